@@ -1,0 +1,120 @@
+"""From whatever the user passed to contiguous NumPy arrays of a known type and shape."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from mhc_np.extras import import_extra
+
+Array = npt.NDArray[Any]
+# Arrays, nested lists and other frameworks' tensors share no type that a checker could use.
+ArrayLike = Any
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def quiet(function: Callable[P, R]) -> Callable[P, R]:
+    """Run without NumPy's floating-point warnings: masks and NaN tokens are valid input."""
+
+    @functools.wraps(function)
+    def quietly(*args: P.args, **kwargs: P.kwargs) -> R:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return quietly
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.char in "efd" or dtype.name == "bfloat16"
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type of the arithmetic, and of coefficients, for streams of `dtype`."""
+    return FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    """Round to `dtype`. What is too large for it becomes infinite, without a warning."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def widen(array: Array) -> Array:
+    return cast(array, compute_type(array.dtype))
+
+
+def as_float(name: str, value: ArrayLike) -> Array:
+    """Return `value` as an aligned, C-contiguous float array in native byte order."""
+    if type(value) is np.ndarray and (value.dtype is FLOAT32 or value.dtype is FLOAT64):
+        flags = value.flags
+        if flags.c_contiguous and flags.aligned:
+            return value
+    array = _as_numpy(name, value)
+    if array.dtype.kind not in "iu" and not is_float(array.dtype):
+        got = "None" if value is None else f"{type(value).__name__} of {array.dtype}"
+        raise TypeError(
+            f"{name}: expected an array of float64, float32, float16, bfloat16 or integers, "
+            f"got {got}"
+        )
+    if array.dtype.kind in "iu" or isinstance(value, list | tuple):
+        dtype = FLOAT64
+    else:
+        dtype = np.dtype(array.dtype.type)
+    return np.require(array, dtype, "CA")
+
+
+def as_computed(name: str, value: ArrayLike) -> Array:
+    """Like `as_float`, with 16-bit types widened to float32."""
+    return widen(as_float(name, value))
+
+
+def as_shaped(name: str, value: ArrayLike, shape: Shape, dtype: DType, meaning: str) -> Array:
+    """Return `value` as an array of exactly `shape`, which `meaning` explains in an error.
+
+    The result has type `dtype` if it came so, and otherwise the type computed with: a float32
+    argument beside bfloat16 streams is not rounded on the way in.
+    """
+    array = as_float(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name}: expected shape {shape}, {meaning}, got {array.shape}")
+    return array if array.dtype == dtype else cast(array, compute_type(dtype))
+
+
+def as_gradient(name: str, value: ArrayLike, shape: Shape, dtype: DType) -> Array:
+    """Like `as_shaped`, for the gradient of a result; None stands for zero."""
+    if value is None:
+        return np.zeros(shape, dtype)
+    return as_shaped(name, value, shape, dtype, "that of the forward's result")
+
+
+def _as_numpy(name: str, value: ArrayLike) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.device.type != "cpu":
+            raise TypeError(f"{name}: expected an array on the CPU, got one on {value.device}")
+        value = value.detach()
+        if value.dtype == torch.bfloat16:
+            ml_dtypes = import_extra("ml_dtypes", extra="bfloat16", purpose="A bfloat16 tensor")
+            return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    elif type(value).__name__ == "MaskedArray":
+        raise TypeError(f"{name}: expected a plain array, got a masked one; mask logits with -inf")
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
+            f"{name}: expected a rectangular array on the CPU, got a {type(value).__name__} "
+            f"that NumPy cannot read as one ({error})"
+        ) from error

@@ -1,0 +1,35 @@
+"""Checks of scalar options, with errors that say what came and what was expected."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_integer(name: str, value: object, *, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name}: expected an integer, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name}: expected an integer of at least {minimum}, got {value}")
+    return int(value)
+
+
+def check_number(
+    name: str, value: object, *, positive: bool = False, maximum: float = math.inf
+) -> float:
+    """Return `value` as a finite float that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}: expected a number, got {value!r}")
+    number = float(value)
+    if not (math.isfinite(number) and 0 <= number <= maximum) or (positive and number == 0):
+        expected = "a finite number above 0" if positive else "a finite number of at least 0"
+        if maximum < math.inf:
+            expected = f"a number in {'(' if positive else '['}0, {maximum:g}]"
+        raise ValueError(f"{name}: expected {expected}, got {value}")
+    return number

@@ -1,0 +1,1 @@
+"""Compiled backends. Nothing here is imported until it is used, except `threads`."""

@@ -1,0 +1,128 @@
+"""The steps of a layer chained together, forward and backward, on any backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, quiet
+from mhc_np.conventions import Convention
+from mhc_np.ops.backends import Backend, Share, select_backend, sinkhorn_work
+from mhc_np.ops.inputs import Streams, as_tuple, sum_scale_gradient, sum_to_shape
+from mhc_np.params import LayerParams, Mappings
+
+SublayerPullback = Callable[[Array], tuple[Any, Any]]
+SublayerVjp = Callable[[Array], tuple[Any, SublayerPullback]]
+
+
+class LayerPass:
+    """One layer on one input: its coefficients, and what follows from them.
+
+    The arguments are checked ones, with one token axis. A static layer's logits and
+    `mappings` have a token axis of length 1. `previous_pre` replaces h_pre in `aggregate`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        convention: Convention,
+        x: Array,
+        params: LayerParams,
+        previous_pre: Array | None = None,
+    ) -> None:
+        self.backend, self.convention, self.x, self.params = backend, convention, x, params
+        weight, bias, scale = params
+        if weight is None or scale is None:
+            self.logits, self.saved = bias[None], None
+        else:
+            self.logits, self.saved = backend.compute_logits(x, weight, bias, scale, convention)
+        self.mappings = backend.constrain(self.logits, x.shape[1], convention)
+        self.lagged = previous_pre is not None
+        self.h_pre = self.each_token(self.mappings.pre) if previous_pre is None else previous_pre
+
+    def each_token(self, coefficients: Array) -> Array:
+        tokens = len(self.x)
+        return coefficients if len(coefficients) == tokens else coefficients.repeat(tokens, 0)
+
+    def aggregate(self) -> Array:
+        return self.backend.aggregate(self.x, self.h_pre)
+
+    def post(self, y: Array) -> Array:
+        return self.backend.layer_post(self.x, y, *self._post_and_res(), self.convention)
+
+    def pre_backward(
+        self, grad_u: Array, grad: Mappings, other_shares: Sequence[Share] = ()
+    ) -> tuple[Array, LayerParams, Array | None]:
+        """From the gradients of u and `mappings`, those of x, the parameters and previous_pre."""
+        backend, x, n = self.backend, self.x, self.x.shape[1]
+        share, grad_h_pre = backend.aggregate_backward(grad_u, x, self.h_pre)
+        shares = [*other_shares, share]
+        if not self.lagged:
+            grad_pre = _add(grad.pre, sum_to_shape(grad_h_pre, grad.pre.shape))
+            grad = Mappings(grad_pre, grad.post, grad.res)
+        grad_logits = backend.constrain_backward(grad, self.logits, n, self.convention)
+
+        weight, _, scale = self.params
+        if weight is None or scale is None:
+            grad_params = LayerParams(None, grad_logits[0], None)
+        else:
+            share, grad_weight, grad_bias, grad_scale = backend.compute_logits_backward(
+                grad_logits, x, weight, scale, self.convention, self.saved
+            )
+            shares.append(share)
+            grad_params = LayerParams(grad_weight, grad_bias, sum_scale_gradient(grad_scale, n))
+        return backend.add_shares(x, shares), grad_params, grad_h_pre if self.lagged else None
+
+    def backward(
+        self, grad: Array, y: Array, f_pullback: SublayerPullback, grad_pre: Array | None = None
+    ) -> tuple[Array, LayerParams, Array | None, Any]:
+        """Like `pre_backward`, from the gradient of `post(y)`, and with the sublayer's own.
+
+        `grad_pre` is the gradient, for each token, of the next layer's use of this one's h_pre.
+        """
+        share, grad_y, grad_post, grad_res = self.backend.layer_post_backward(
+            grad, self.x, y, *self._post_and_res(), self.convention
+        )
+        grad_u, anything = f_pullback(grad_y)
+        pre, post, res = self.mappings
+        grad_mappings = Mappings(
+            np.zeros(pre.shape, pre.dtype)
+            if grad_pre is None
+            else sum_to_shape(grad_pre, pre.shape),
+            sum_to_shape(grad_post, post.shape),
+            sum_to_shape(grad_res, res.shape),
+        )
+        return *self.pre_backward(grad_u, grad_mappings, [share]), anything
+
+    def _post_and_res(self) -> tuple[Array, Array]:
+        return self.each_token(self.mappings.post), self.each_token(self.mappings.res)
+
+
+def select_layer_backend(name: str, streams: Streams, convention: Convention) -> Backend:
+    entries = len(streams.values) * streams.n**2
+    return select_backend(name, streams.values.size + sinkhorn_work(entries, convention))
+
+
+def call_sublayer_vjp(
+    name: str, f_vjp: SublayerVjp, streams: Streams, u: Array
+) -> tuple[Array, SublayerPullback]:
+    """Call the user's function with the user's leading axes, and check what comes back."""
+    y, f_pullback = as_tuple(f"{name}(u)", f_vjp(streams.restore(u)), ("y", "f_pullback"))
+    check_callable(f"{name}(u)[1]", f_pullback)
+
+    def checked_pullback(grad_y: Array) -> tuple[Array, Any]:
+        result = f_pullback(streams.restore(grad_y))
+        grad_u, anything = as_tuple(f"the pullback of {name}", result, ("grad_u", "anything"))
+        return streams.gradient(f"grad_u of {name}", grad_u, streams.width), anything
+
+    return streams.vector(f"y of {name}", y), checked_pullback
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name}: expected a function, got {type(value).__name__}")
+
+
+@quiet
+def _add(first: Array, second: Array) -> Array:
+    return first + second

@@ -1,0 +1,113 @@
+"""Reading the streams into a sublayer's input, and writing its output back."""
+
+from mhc_np.arrays import Array, ArrayLike
+from mhc_np.conventions import ConventionLike, as_convention
+from mhc_np.ops.backends import select_backend
+from mhc_np.ops.inputs import Streams
+
+
+def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array:
+    """u = Σ_j h_pre[j] · x[j], the sublayer's input.
+
+    Parameters
+    ----------
+    x : (..., n, C) array
+    h_pre : (..., n) array
+        Any weights. Their leading axes broadcast to those of x.
+    backend : {"auto", "numpy", "numba"}
+
+    Returns
+    -------
+    u : (..., C) array
+    """
+    streams = Streams(x)
+    pre = streams.coefficients("h_pre", h_pre, streams.n)
+    chosen = select_backend(backend, streams.values.size)
+    return streams.restore(chosen.aggregate(streams.values, pre.values))
+
+
+def aggregate_backward(
+    grad: ArrayLike, x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto"
+) -> tuple[Array, Array]:
+    """The backward pass of `aggregate`.
+
+    Returns
+    -------
+    grad_x, grad_h_pre : arrays of the shapes of x and h_pre
+    """
+    streams = Streams(x)
+    pre = streams.coefficients("h_pre", h_pre, streams.n)
+    grad = streams.gradient("grad", grad, streams.width)
+    chosen = select_backend(backend, streams.values.size)
+    share, grad_pre = chosen.aggregate_backward(grad, streams.values, pre.values)
+    grad_x = chosen.add_shares(streams.values, [share])
+    return streams.restore(grad_x), streams.sum_back(grad_pre, pre)
+
+
+def layer_post(
+    x: ArrayLike,
+    y: ArrayLike,
+    h_post: ArrayLike,
+    h_res: ArrayLike,
+    *,
+    convention: ConventionLike = "plain",
+    backend: str = "auto",
+) -> Array:
+    """x_next[i] = Σ_j h_res[i, j] · x[j] + h_post[i] · y (Eq. 3).
+
+    A convention with `transpose` uses h_res[j, i].
+
+    Parameters
+    ----------
+    x : (..., n, C) array
+    y : (..., C) array
+        The sublayer's output.
+    h_post : (..., n) array
+    h_res : (..., n, n) array
+        Any coefficients, constrained or not. Their leading axes broadcast to those of x.
+    convention : str or Convention
+    backend : {"auto", "numpy", "numba"}
+
+    Returns
+    -------
+    x_next : (..., n, C) array
+    """
+    streams, rules = Streams(x), as_convention(convention)
+    y = streams.vector("y", y)
+    post = streams.coefficients("h_post", h_post, streams.n)
+    res = streams.coefficients("h_res", h_res, streams.n, streams.n)
+    chosen = select_backend(backend, streams.values.size)
+    return streams.restore(chosen.layer_post(streams.values, y, post.values, res.values, rules))
+
+
+def layer_post_backward(
+    grad: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    h_post: ArrayLike,
+    h_res: ArrayLike,
+    *,
+    convention: ConventionLike = "plain",
+    backend: str = "auto",
+) -> tuple[Array, Array, Array, Array]:
+    """The backward pass of `layer_post`.
+
+    Returns
+    -------
+    grad_x, grad_y, grad_h_post, grad_h_res : arrays of the shapes of the arguments
+    """
+    streams, rules = Streams(x), as_convention(convention)
+    y = streams.vector("y", y)
+    post = streams.coefficients("h_post", h_post, streams.n)
+    res = streams.coefficients("h_res", h_res, streams.n, streams.n)
+    grad = streams.gradient("grad", grad, streams.n, streams.width)
+    chosen = select_backend(backend, streams.values.size)
+    share, grad_y, grad_post, grad_res = chosen.layer_post_backward(
+        grad, streams.values, y, post.values, res.values, rules
+    )
+    return (
+        streams.restore(chosen.add_shares(streams.values, [share])),
+        streams.restore(grad_y),
+        streams.sum_back(grad_post, post),
+        streams.sum_back(grad_res, res),
+    )

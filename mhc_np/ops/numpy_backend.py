@@ -1,0 +1,60 @@
+"""The reference as a backend: it widens 16-bit streams, and rounds them on the way out."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from mhc_np.arrays import Array, cast, quiet, widen
+from mhc_np.conventions import Convention
+from mhc_np.reference import layer
+from mhc_np.reference import sinkhorn as reference_sinkhorn
+
+sinkhorn = quiet(reference_sinkhorn.sinkhorn)
+sinkhorn_backward = quiet(reference_sinkhorn.sinkhorn_backward)
+constrain = quiet(layer.constrain)
+constrain_backward = quiet(layer.constrain_backward)
+
+
+@quiet
+def compute_logits(
+    x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
+) -> tuple[Array, None]:
+    return layer.compute_logits(widen(x), weight, bias, scale, convention), None
+
+
+@quiet
+def compute_logits_backward(
+    grad: Array, x: Array, weight: Array, scale: Array, convention: Convention, saved: None
+) -> tuple[Array, Array, Array, Array]:
+    return layer.compute_logits_backward(grad, widen(x), weight, scale, convention)
+
+
+@quiet
+def aggregate(x: Array, h_pre: Array) -> Array:
+    return cast(layer.aggregate(widen(x), h_pre), x.dtype)
+
+
+@quiet
+def aggregate_backward(grad: Array, x: Array, h_pre: Array) -> tuple[Array, Array]:
+    return layer.aggregate_backward(widen(grad), widen(x), h_pre)
+
+
+@quiet
+def layer_post(x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention) -> Array:
+    return cast(layer.layer_post(widen(x), widen(y), h_post, h_res, convention), x.dtype)
+
+
+@quiet
+def layer_post_backward(
+    grad: Array, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
+) -> tuple[Array, Array, Array, Array]:
+    share, grad_y, grad_h_post, grad_h_res = layer.layer_post_backward(
+        widen(grad), widen(x), widen(y), h_post, h_res, convention
+    )
+    return share, cast(grad_y, x.dtype), grad_h_post, grad_h_res
+
+
+@quiet
+def add_shares(x: Array, shares: Sequence[Array]) -> Array:
+    return cast(functools.reduce(np.add, shares), x.dtype)
