@@ -72,7 +72,7 @@ def as_float(name: str, value: ArrayLike) -> Array:
         dtype = FLOAT64
     else:
         dtype = np.dtype(array.dtype.type)
-    return np.require(array, dtype, "CA")
+    return np.require(array, dtype, ("C", "A"))
 
 
 def as_computed(name: str, value: ArrayLike) -> Array:

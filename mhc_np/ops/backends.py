@@ -34,6 +34,17 @@ class Backend(Protocol):
     ) -> tuple[Array, Any]:
         """The logits, and whatever spares the backward pass from computing them again."""
 
+    def logits_and_aggregate(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        scale: Array,
+        convention: Convention,
+        h_pre: Array | None,
+    ) -> tuple[Array, Any, Array]:
+        """`compute_logits`, and u: by `h_pre`, or else by the gates of the first n logits."""
+
     def compute_logits_backward(
         self, grad: Array, x: Array, weight: Array, scale: Array, convention: Convention, saved: Any
     ) -> tuple[Share, Array, Array, Array]: ...

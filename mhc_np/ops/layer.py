@@ -51,8 +51,8 @@ def layer_pre(
     """
     streams, rules = Streams(x), as_convention(convention)
     run = _start(streams, params, rules, backend, _check_previous(streams, previous_pre, rules))
-    mappings = restore_mappings(run.mappings, _mappings_leading(streams, run))
-    return streams.restore(run.aggregate()), mappings
+    u = run.pre()
+    return streams.restore(u), restore_mappings(run.mappings, _mappings_leading(streams, run))
 
 
 def layer_pre_backward(
@@ -83,6 +83,7 @@ def layer_pre_backward(
     leading, dtype = _mappings_leading(streams, run), streams.compute_type
     grad_mappings = as_mappings_gradient("grad_mappings", grad_mappings, leading, streams.n, dtype)
 
+    run.replay()
     grad_x, grad_params, grad_previous = run.pre_backward(grad_u, grad_mappings)
     if previous is None or grad_previous is None:
         return streams.restore(grad_x), grad_params
@@ -116,7 +117,7 @@ def layer(
     streams = Streams(x)
     check_callable("f", f)
     run = _start(streams, params, _without_lag(convention), backend)
-    y = streams.vector("f(u)", f(streams.restore(run.aggregate())))
+    y = streams.vector("f(u)", f(streams.restore(run.pre())))
     return streams.restore(run.post(y))
 
 
@@ -152,7 +153,7 @@ def layer_vjp(
     streams = Streams(x)
     check_callable("f_vjp", f_vjp)
     run = _start(streams, params, _without_lag(convention), backend)
-    y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, run.aggregate())
+    y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, run.pre())
 
     def pullback(grad_x_next: ArrayLike) -> tuple[Array, LayerParams, Any]:
         grad = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)

@@ -1,5 +1,6 @@
 """The steps of a layer chained together, forward and backward, on any backend."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ SublayerVjp = Callable[[Array], tuple[Any, SublayerPullback]]
 class LayerPass:
     """One layer on one input: its coefficients, and what follows from them.
 
-    The arguments are checked ones, with one token axis. A static layer's logits and
-    `mappings` have a token axis of length 1. `previous_pre` replaces h_pre in `aggregate`.
+    The arguments are checked ones, with one token axis. A static layer's logits and `mappings`
+    have a token axis of length 1. `previous_pre` replaces h_pre in the aggregation.
     """
 
     def __init__(
@@ -31,21 +32,36 @@ class LayerPass:
         previous_pre: Array | None = None,
     ) -> None:
         self.backend, self.convention, self.x, self.params = backend, convention, x, params
-        weight, bias, scale = params
+        self.previous_pre = previous_pre
+
+    def pre(self) -> Array:
+        """Compute the coefficients, and return u. This or `replay` must run first."""
+        weight, bias, scale = self.params
         if weight is None or scale is None:
-            self.logits, self.saved = bias[None], None
+            self.replay()
         else:
-            self.logits, self.saved = backend.compute_logits(x, weight, bias, scale, convention)
-        self.mappings = backend.constrain(self.logits, x.shape[1], convention)
-        self.lagged = previous_pre is not None
-        self.h_pre = self.each_token(self.mappings.pre) if previous_pre is None else previous_pre
+            logits, saved, u = self.backend.logits_and_aggregate(
+                self.x, weight, bias, scale, self.convention, self.previous_pre
+            )
+            self._constrain(logits, saved)
+            # Sinkhorn may have found a token undefined, which the fused pass could not know.
+            if not math.isnan(self.mappings.pre.max(initial=0)):
+                return u
+        return self.backend.aggregate(self.x, self._applied_pre())
+
+    def replay(self) -> None:
+        """Compute the coefficients alone."""
+        weight, bias, scale = self.params
+        if weight is None or scale is None:
+            self._constrain(bias[None], None)
+        else:
+            self._constrain(
+                *self.backend.compute_logits(self.x, weight, bias, scale, self.convention)
+            )
 
     def each_token(self, coefficients: Array) -> Array:
         tokens = len(self.x)
         return coefficients if len(coefficients) == tokens else coefficients.repeat(tokens, 0)
-
-    def aggregate(self) -> Array:
-        return self.backend.aggregate(self.x, self.h_pre)
 
     def post(self, y: Array) -> Array:
         return self.backend.layer_post(self.x, y, *self._post_and_res(), self.convention)
@@ -55,9 +71,10 @@ class LayerPass:
     ) -> tuple[Array, LayerParams, Array | None]:
         """From the gradients of u and `mappings`, those of x, the parameters and previous_pre."""
         backend, x, n = self.backend, self.x, self.x.shape[1]
-        share, grad_h_pre = backend.aggregate_backward(grad_u, x, self.h_pre)
+        share, grad_h_pre = backend.aggregate_backward(grad_u, x, self._applied_pre())
         shares = [*other_shares, share]
-        if not self.lagged:
+        lagged = self.previous_pre is not None
+        if not lagged:
             grad_pre = _add(grad.pre, sum_to_shape(grad_h_pre, grad.pre.shape))
             grad = Mappings(grad_pre, grad.post, grad.res)
         grad_logits = backend.constrain_backward(grad, self.logits, n, self.convention)
@@ -71,7 +88,7 @@ class LayerPass:
             )
             shares.append(share)
             grad_params = LayerParams(grad_weight, grad_bias, sum_scale_gradient(grad_scale, n))
-        return backend.add_shares(x, shares), grad_params, grad_h_pre if self.lagged else None
+        return backend.add_shares(x, shares), grad_params, grad_h_pre if lagged else None
 
     def backward(
         self, grad: Array, y: Array, f_pullback: SublayerPullback, grad_pre: Array | None = None
@@ -93,6 +110,15 @@ class LayerPass:
             sum_to_shape(grad_res, res.shape),
         )
         return *self.pre_backward(grad_u, grad_mappings, [share]), anything
+
+    def _constrain(self, logits: Array, saved: Any) -> None:
+        self.logits, self.saved = logits, saved
+        self.mappings = self.backend.constrain(logits, self.x.shape[1], self.convention)
+
+    def _applied_pre(self) -> Array:
+        if self.previous_pre is None:
+            return self.each_token(self.mappings.pre)
+        return self.previous_pre
 
     def _post_and_res(self) -> tuple[Array, Array]:
         return self.each_token(self.mappings.post), self.each_token(self.mappings.res)

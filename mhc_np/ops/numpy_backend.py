@@ -24,6 +24,16 @@ def compute_logits(
 
 
 @quiet
+def logits_and_aggregate(
+    x: Array, weight: Array, bias: Array, scale: Array, convention: Convention, h_pre: Array | None
+) -> tuple[Array, None, Array]:
+    z = layer.compute_logits(widen(x), weight, bias, scale, convention)
+    if h_pre is None:
+        h_pre = layer.pre_gate(z[:, : x.shape[1]], convention)
+    return z, None, aggregate(x, h_pre)
+
+
+@quiet
 def compute_logits_backward(
     grad: Array, x: Array, weight: Array, scale: Array, convention: Convention, saved: None
 ) -> tuple[Array, Array, Array, Array]:

@@ -38,7 +38,7 @@ def compute_logits_backward(
 def constrain(z: Array, n: int, convention: Convention) -> Mappings:
     """Gates by sigmoid, and the mixing matrix by Sinkhorn (Eq. 8)."""
     z_pre, z_post, z_res = _split(z, n)
-    h_pre = sigmoid(z_pre) + convention.pre_eps
+    h_pre = pre_gate(z_pre, convention)
     h_post = convention.post_scale * sigmoid(z_post)
     if convention.residual == "sinkhorn":
         h_res = sinkhorn(z_res, convention)
@@ -85,6 +85,10 @@ def layer_post_backward(
     applied = h_res.mT if convention.transpose else h_res
     grad_h_res = x @ grad.mT if convention.transpose else grad @ x.mT
     return applied.mT @ grad, _weighted_sum(h_post, grad), _dot_streams(grad, y), grad_h_res
+
+
+def pre_gate(z: Array, convention: Convention) -> Array:
+    return np.where(z == np.inf, np.nan, sigmoid(z) + convention.pre_eps)
 
 
 def sigmoid(z: Array) -> Array:

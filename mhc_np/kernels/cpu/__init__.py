@@ -1,0 +1,22 @@
+"""The backend "numba". Its functions are those of `mhc_np.ops.backends.Backend`."""
+
+from mhc_np.kernels.cpu.gates import constrain, constrain_backward
+from mhc_np.kernels.cpu.mixing import aggregate, aggregate_backward, layer_post, layer_post_backward
+from mhc_np.kernels.cpu.projection import compute_logits, logits_and_aggregate
+from mhc_np.kernels.cpu.projection_backward import add_shares, compute_logits_backward
+from mhc_np.kernels.cpu.sinkhorn_dispatch import sinkhorn, sinkhorn_backward
+
+__all__ = [
+    "add_shares",
+    "aggregate",
+    "aggregate_backward",
+    "compute_logits",
+    "compute_logits_backward",
+    "constrain",
+    "constrain_backward",
+    "layer_post",
+    "layer_post_backward",
+    "logits_and_aggregate",
+    "sinkhorn",
+    "sinkhorn_backward",
+]

@@ -1,0 +1,164 @@
+"""`compute_logits`: the norm and the projection, and with them `aggregate`, in one pass over x."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.conventions import Convention
+from mhc_np.kernels.cpu.buffers import empty
+from mhc_np.kernels.cpu.compiler import Constant, Kernel, helper
+from mhc_np.kernels.cpu.gates import sigmoid
+from mhc_np.kernels.cpu.halves import bits
+from mhc_np.kernels.cpu.mixing import over_tokens, weighted_sum
+from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, store, workspace, zeros
+from mhc_np.kernels.cpu.tiles import LONG, SHORT, VECTOR_BYTES, fma
+
+BLOCK = 12  # tokens that share a panel of the weight while it is in the cache
+_PANEL = 32  # vectors
+_PADDED_PANEL = _PANEL + 1  # rows a power of two apart would compete for the same cache sets
+_ONE_TOKEN, _MANY_TOKENS = Constant(1), Constant(LONG)
+
+
+class Projection(NamedTuple):
+    mixes: Array  # weight @ v / r
+    norms: Array  # float64, (tokens, 2): r, and the square root within it
+
+
+def compute_logits(
+    x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
+) -> tuple[Array, Projection]:
+    z, saved, _ = _run(x, weight, bias, scale, convention, None, 0)
+    return z, saved
+
+
+def logits_and_aggregate(
+    x: Array, weight: Array, bias: Array, scale: Array, convention: Convention, h_pre: Array | None
+) -> tuple[Array, Projection, Array]:
+    return _run(x, weight, bias, scale, convention, h_pre, len(x))
+
+
+def token_group(tokens: int) -> Constant:
+    """How many tokens one tile takes. A token's sums have the same order in either."""
+    return _ONE_TOKEN if tokens < 3 else _MANY_TOKENS
+
+
+def _run(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    scale: Array,
+    convention: Convention,
+    h_pre: Array | None,
+    aggregated: int,
+) -> tuple[Array, Projection, Array]:
+    (tokens, n, width), m, dtype = x.shape, len(weight), weight.dtype
+    z, mixes = np.empty((tokens, m), dtype), np.empty((tokens, m), dtype)
+    norms, u = np.empty((tokens, 2)), empty((aggregated, 1, width), x.dtype)
+    pre = np.empty((aggregated, 1, n), dtype) if h_pre is None else h_pre[:, None]
+    eps = (convention.norm_eps, 0.0) if convention.norm_eps_inside else (0.0, convention.norm_eps)
+    x = bits(x)
+    args = z, mixes, norms, bits(u), pre, x, x.reshape(tokens, n * width), weight, bias, scale
+    options = *eps, h_pre is None, convention.pre_eps, token_group(tokens)
+
+    def work(start: int, stop: int) -> None:
+        shape = min(BLOCK, stop - start), (m + SHORT) * VECTOR_BYTES // dtype.itemsize
+        _project(np.empty(shape, dtype), *args, *options, start, stop)
+
+    over_tokens(work, x, multiple=BLOCK)
+    return z, Projection(mixes, norms), u[:, 0]
+
+
+@Kernel
+def _project(
+    sums: Array,
+    z: Array,
+    mixes: Array,
+    norms: Array,
+    u: Array,
+    pre: Array,
+    x: Array,
+    v: Array,
+    weight: Array,
+    bias: Array,
+    scale: Array,
+    eps_inside: float,
+    eps_outside: float,
+    own_pre: bool,
+    pre_eps: float,
+    group: int,
+    start: int,
+    stop: int,
+) -> None:
+    """v is x with its streams end to end. If u has no tokens, nothing is aggregated."""
+    (m, length), step = weight.shape, lanes(v)
+    for block in range(start, stop, BLOCK):
+        tokens = min(BLOCK, stop - block)
+        _dots_and_squares(sums, v, weight, block, tokens, group)
+        for i in range(tokens):
+            t = block + i
+            squares = lane_sum(load(sums, (i, sums.shape[1] - step), step, 1, 1))[0]
+            root = math.sqrt(np.float64(squares) / length + eps_inside)
+            if not 1e-13 < root + eps_outside < math.inf:
+                root = math.sqrt(_wide_mean_square(v, t) + eps_inside)
+            norms[t, 0], norms[t, 1] = root + eps_outside, root
+            for k in range(m):
+                mixes[t, k] = lane_sum(load(sums, (i, k * step), step, 1, 1))[0] / norms[t, 0]
+                if math.isinf(mixes[t, k]):  # an overflow must not pass for a mask
+                    mixes[t, k] = math.nan
+                z[t, k] = scale[k] * mixes[t, k] + bias[k]
+            if len(u):
+                for j in range(x.shape[1] if own_pre else 0):
+                    pre[t, 0, j] = sigmoid(z[t, j]) + pre_eps
+                weighted_sum(u, pre, x, t)
+
+
+@helper
+def _dots_and_squares(
+    sums: Array, v: Array, weight: Array, block: int, tokens: int, group: int
+) -> None:
+    """Give each token a vector of partial sums for each logit, and a last one for its squares."""
+    (m, length), step = weight.shape, lanes(v)
+    packed = workspace(v, group, _PADDED_PANEL)
+    squares_at = sums.shape[1] - step
+    for i in range(tokens):
+        for c in range(0, sums.shape[1], step):
+            store(sums, (i, c), step, zeros(v, 1, 1))
+
+    # The next block arrives from memory during the arithmetic, a little in each step.
+    ahead, pace = 0, group * SHORT * step // m
+    for panel in range(0, length, _PANEL * step):
+        count = min(_PANEL * step, length - panel)
+        whole = count - count % step
+        for i in range(0, tokens, group):
+            squares = zeros(v, group, 1)
+            for c in range(0, count, step):
+                values = load(v, (block + i, panel + c), count - c, group, 1)
+                squares = fma(values, values, squares)
+                store(packed, (0, c), step, values)
+            store(
+                sums, (i, squares_at), step, squares + load(sums, (i, squares_at), step, group, 1)
+            )
+
+            for k in range(0, m, SHORT):
+                dots = zeros(v, group, SHORT)
+                for c in range(0, whole, step):
+                    prefetch(v, (block + BLOCK, ahead), 1)
+                    ahead += pace
+                    weights = load(weight, (k, panel + c), step, SHORT, 1)
+                    dots = fma(load(packed, (0, c), step, group, 1), weights.T, dots)
+                if whole < count:
+                    weights = load(weight, (k, panel + whole), count - whole, SHORT, 1)
+                    dots = fma(load(packed, (0, whole), step, group, 1), weights.T, dots)
+                dots = dots + load(sums, (i, k * step), SHORT * step, group, SHORT)
+                store(sums, (i, k * step), SHORT * step, dots)
+
+
+@helper
+def _wide_mean_square(v: Array, t: int) -> float:
+    """In float64, for a token whose squares leave float32's range."""
+    length, total = v.shape[1], 0.0
+    for c in range(length):
+        total += np.float64(lane_sum(load(v, (t, c), 1, 1, 1))[0]) ** 2
+    return total / length if total < math.inf else math.nan

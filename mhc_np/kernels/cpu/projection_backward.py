@@ -1,0 +1,179 @@
+"""The backward pass of `compute_logits`, and the one write of the streams' gradient."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.conventions import Convention
+from mhc_np.kernels.cpu.buffers import empty
+from mhc_np.kernels.cpu.compiler import Kernel, helper
+from mhc_np.kernels.cpu.halves import bits
+from mhc_np.kernels.cpu.mixing import (
+    CHUNK_VALUES,
+    add_weighted,
+    fetch_token,
+    mix,
+    over_tokens,
+    stream_group,
+)
+from mhc_np.kernels.cpu.projection import Projection, compute_logits, token_group
+from mhc_np.kernels.cpu.shares import Mixed, Projected
+from mhc_np.kernels.cpu.tile_memory import lanes, load, prefetch, repeat, store, workspace, zeros
+from mhc_np.kernels.cpu.tiles import LONG, SHORT, fma
+from mhc_np.kernels.threads import run_in_chunks
+
+_BLOCK, _PANEL = 64, 16  # the tokens and vectors of v that the weight's gradient packs at a time
+_PADDED_PANEL = _PANEL + 1
+_COLUMNS = _PANEL * 16  # a whole number of panels at every vector length
+
+
+def compute_logits_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    scale: Array,
+    convention: Convention,
+    saved: Projection | None,
+) -> tuple[Projected, Array, Array, Array]:
+    if saved is None:
+        _, saved = compute_logits(x, weight, scale, scale, convention)  # any bias will do
+    tokens, (m, length), dtype = len(x), weight.shape, weight.dtype
+    grad_mixes, grad_dots = np.empty((tokens, m), dtype), np.empty((m, tokens), dtype)
+    factors, totals = np.empty((tokens, 2), dtype), np.zeros((2, m), dtype)
+    results = grad_mixes, grad_dots, factors, totals
+    _through_scale_and_norm(*results, np.zeros((2, m)), grad, *saved, scale, length)
+
+    grad_weight = empty(weight.shape, dtype) if tokens else np.zeros_like(weight)
+    work = partial(_weight_gradient, grad_weight, grad_dots, bits(x.reshape(tokens, length)))
+    run_in_chunks(work, length, (CHUNK_VALUES // (_COLUMNS * (tokens + m)) + 1) * _COLUMNS)
+    return Projected(grad_mixes, weight, factors), grad_weight, totals[0], totals[1]
+
+
+def add_shares(x: Array, shares: Sequence[Mixed | Projected]) -> Array:
+    mixed = [share for share in shares if isinstance(share, Mixed)]
+    projected = [share for share in shares if isinstance(share, Projected)]
+    if not projected:
+        return mix(x, *mixed)
+
+    (tokens, n, width), dtype = x.shape, projected[0].weight.dtype
+    first, second = (*mixed, *[Mixed.nothing(dtype, x.dtype)] * (2 - len(mixed)))
+    terms = *projected[0], first.weights, bits(first.rows), second.weights, bits(second.rows)
+    grad_x, group = empty(x.shape, x.dtype), token_group(tokens)
+
+    def work(start: int, stop: int) -> None:
+        product = empty((group, n, width), dtype)
+        arrays = product, product.reshape(group, -1), bits(grad_x), bits(x), *terms
+        _streams_gradient(*arrays, group, stream_group(n), start, stop)
+
+    over_tokens(work, x, multiple=LONG)
+    return grad_x
+
+
+@Kernel
+def _through_scale_and_norm(
+    grad_mixes: Array,
+    grad_dots: Array,
+    factors: Array,
+    totals: Array,
+    wide_totals: Array,
+    grad: Array,
+    mixes: Array,
+    norms: Array,
+    scale: Array,
+    length: int,
+) -> None:
+    """`totals` gets the gradients of the bias and the scale, and `grad_dots` that of weight @ v."""
+    for t in range(len(grad)):
+        r, root, along_mixes = norms[t, 0], norms[t, 1], 0.0
+        for k in range(len(scale)):
+            grad_mixes[t, k] = scale[k] * grad[t, k]
+            grad_dots[k, t] = grad_mixes[t, k] / r
+            along_mixes += np.float64(grad_mixes[t, k]) * mixes[t, k]
+            wide_totals[0, k] += grad[t, k]
+            wide_totals[1, k] += np.float64(grad[t, k]) * mixes[t, k]
+        factors[t, 0] = -along_mixes / (length * (root if root != 0 else 1.0))
+        factors[t, 1] = 1 / r
+    for k in range(len(scale)):
+        totals[0, k], totals[1, k] = wide_totals[0, k], wide_totals[1, k]
+
+
+@Kernel
+def _weight_gradient(out: Array, grad_dots: Array, v: Array, start: int, stop: int) -> None:
+    """out[:, start:stop] = grad_dots @ v[:, start:stop]. One thread sums a column, in order."""
+    (m, tokens), step, span = grad_dots.shape, lanes(v), SHORT * lanes(v)
+    packed = workspace(v, _BLOCK, _PADDED_PANEL)
+    for panel in range(start, stop, _PANEL * step):
+        count = min(_PANEL * step, stop - panel)
+        for block in range(0, tokens, _BLOCK):
+            size = min(_BLOCK, tokens - block)
+            for i in range(size):
+                for c in range(0, count, step):
+                    store(packed, (i, c), step, load(v, (block + i, panel + c), count - c, 1, 1))
+
+            ahead = 0  # the next block's vectors, which arrive during the arithmetic
+            for c in range(0, count, span):
+                for k in range(0, m, LONG):
+                    total = zeros(v, LONG, SHORT)
+                    for i in range(size):
+                        if ahead < _BLOCK * _PANEL:
+                            row, column = block + _BLOCK + ahead // _PANEL, ahead % _PANEL * step
+                            prefetch(v, (row, panel + column), 1)
+                        ahead += 1
+                        values = load(packed, (i, c), count - c, 1, SHORT)
+                        total = fma(repeat(grad_dots, (k, block + i), LONG), values, total)
+                    if block > 0:
+                        total = total + load(out, (k, panel + c), count - c, LONG, SHORT)
+                    store(out, (k, panel + c), count - c, total)
+
+
+@Kernel
+def _streams_gradient(
+    product: Array,
+    flat_product: Array,
+    out: Array,
+    x: Array,
+    grad_mixes: Array,
+    weight: Array,
+    factors: Array,
+    weights: Array,
+    rows: Array,
+    weights2: Array,
+    rows2: Array,
+    tokens: int,
+    streams: int,
+    start: int,
+    stop: int,
+) -> None:
+    """`product` and `flat_product` are two views of one workspace, for `tokens` tokens."""
+    (_, n, width), span = x.shape, SHORT * lanes(x)
+    for first in range(start, stop, tokens):
+        _multiply(flat_product, grad_mixes, weight, first, tokens, x, rows)
+        for t in range(first, min(first + tokens, stop)):
+            for c in range(0, width, span):
+                fetch_token(rows2, t + 1, c)
+                for j in range(0, n, streams):
+                    total = load(product, (t - first, j, c), width - c, streams, SHORT)
+                    total = fma(factors[t, 0], load(x, (t, j, c), width - c, streams, SHORT), total)
+                    total = add_weighted(total * factors[t, 1], weights, rows, t, j, c, streams)
+                    total = add_weighted(total, weights2, rows2, t, j, c, streams)
+                    store(out, (t, j, c), width - c, total)
+
+
+@helper
+def _multiply(
+    out: Array, left: Array, weight: Array, first: int, tokens: int, wanted: Array, wanted2: Array
+) -> None:
+    """out = left[first : first + tokens] @ weight, while those tokens of `wanted` arrive."""
+    (m, length), span = weight.shape, SHORT * lanes(weight)
+    ahead, pace = 0, tokens * span // m
+    for c in range(0, length, span):
+        total = zeros(weight, tokens, SHORT)
+        for k in range(m):
+            prefetch(wanted, (first, 0, ahead), 1)
+            prefetch(wanted2, (first, 0, ahead), 1)
+            ahead += pace
+            values = load(weight, (k, c), length - c, 1, SHORT)
+            total = fma(repeat(left, (first, k), tokens), values, total)
+        store(out, (0, c), length - c, total)
