@@ -1,0 +1,1 @@
+"""What the tests share: independent oracles, comparisons, and the table of operations."""

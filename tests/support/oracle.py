@@ -1,0 +1,95 @@
+"""The layer in plain loops over 60-digit numbers. It must not import mhc_np.
+
+`rules` is any object with a convention's fields.
+"""
+
+import mpmath
+import numpy as np
+
+mp = mpmath.mp.clone()
+mp.dps = 60
+
+
+def exact(array):
+    return np.frompyfunc(lambda value: mp.mpf(float(value)), 1, 1)(array)
+
+
+def rounded(values):
+    return np.array(values, dtype=object).astype(np.float64)
+
+
+def transposed(rows):
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def normalise_rows(rows, guard, eps):
+    def divisor(total):
+        return {"none": total, "add": total + eps, "max": max(total, eps)}[guard]
+
+    divisors = [divisor(sum(row)) for row in rows]
+    return [[entry / d for entry in row] for row, d in zip(rows, divisors, strict=True)]
+
+
+def sinkhorn(z, rules):
+    rows = [list(row) for row in z] if rules.first == "row" else transposed(z)
+    p = [[mp.exp(entry - max(row)) for entry in row] for row in rows]
+    for iteration in range(rules.iterations):
+        if iteration == 0 and rules.start == "softmax":
+            p = [[entry + rules.eps for entry in row] for row in normalise_rows(p, "none", 0)]
+        else:
+            p = normalise_rows(p, rules.guard, rules.eps)
+        p = transposed(normalise_rows(transposed(p), rules.guard, rules.eps))
+    return p if rules.first == "row" else transposed(p)
+
+
+def sinkhorn_gradient(grad, z, rules):
+    """By central differences, with a step far too small to leave an error in a float."""
+    result, step = np.zeros(z.shape), mp.mpf(10) ** -25
+    for index in zip(*np.nonzero(np.isfinite(z)), strict=True):
+        losses = []
+        for sign in (1, -1):
+            moved = exact(z)
+            moved[index] += sign * step
+            losses.append((np.array(sinkhorn(moved, rules)) * exact(grad)).sum())
+        result[index] = (losses[0] - losses[1]) / (2 * step)
+    return result
+
+
+def sigmoid(z):
+    return 1 / (1 + mp.exp(-z))
+
+
+def dot(a, b):
+    return sum(left * right for left, right in zip(a, b, strict=True))
+
+
+def logits(x, weight, bias, scale, rules):
+    if weight is None:
+        return list(bias)
+    n, v = len(x), [value for stream in x for value in stream]
+    mean_square = dot(v, v) / len(v)
+    if rules.norm_eps_inside:
+        r = mp.sqrt(mean_square + rules.norm_eps)
+    else:
+        r = mp.sqrt(mean_square) + rules.norm_eps
+    parts = [0] * n + [1] * n + [2] * n * n
+    return [scale[part] * dot(weight[k], v) / r + bias[k] for k, part in enumerate(parts)]
+
+
+def token(x, weight, bias, scale, f, rules):
+    """Every value of the layer, for one token."""
+    n, z = len(x), logits(x, weight, bias, scale, rules)
+    h_pre = [sigmoid(z[j]) + rules.pre_eps for j in range(n)]
+    h_post = [rules.post_scale * sigmoid(z[n + i]) for i in range(n)]
+    h_res = [z[2 * n + i * n : 2 * n + (i + 1) * n] for i in range(n)]
+    if rules.residual == "sinkhorn":
+        h_res = sinkhorn(h_res, rules)
+    applied = transposed(h_res) if rules.transpose else h_res
+    channels = transposed(x)
+    u = [dot(h_pre, channel) for channel in channels]
+    x_next = [
+        [dot(applied[i], channel) + h_post[i] * f(u[c]) for c, channel in enumerate(channels)]
+        for i in range(n)
+    ]
+    values = {"z": z, "h_pre": h_pre, "h_post": h_post, "h_res": h_res, "u": u, "x_next": x_next}
+    return {name: rounded(value) for name, value in values.items()}
