@@ -55,12 +55,15 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
     starts = deque(range(0, count, chunk))
 
     def drain() -> None:
-        while True:
-            try:
-                start = starts.popleft()
-            except IndexError:
-                return
-            work(start, min(start + chunk, count))
+        try:
+            while True:
+                try:
+                    start = starts.popleft()
+                except IndexError:
+                    return
+                work(start, min(start + chunk, count))
+        finally:
+            starts.clear()  # after an exception, the other threads stop too
 
     helpers: list[Future[None]] = []
     try:

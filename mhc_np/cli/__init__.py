@@ -1,0 +1,35 @@
+"""The command ``mhc-np``."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mhc_np import __version__
+from mhc_np.cli import demo
+
+COULD_NOT_RUN = 2
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mhc-np", description="A reference for Manifold-Constrained Hyper-Connections."
+    )
+    parser.add_argument("--version", action="version", version=f"mhc-np {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for command in (demo,):
+        command.add_parser(commands)
+    args = parser.parse_args(argv)
+
+    # Messages hold formulas, which a console without Unicode must not turn into a crash.
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        return args.run(args)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        message = " ".join(str(error).split()) or type(error).__name__
+        print(f"mhc-np {args.command}: {message}", file=sys.stderr)
+        return COULD_NOT_RUN

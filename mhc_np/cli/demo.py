@@ -1,0 +1,116 @@
+"""``mhc-np demo``: one layer of DeepSeek-V4's size on the kernels, checked and timed."""
+
+import argparse
+import time
+import timeit
+from typing import Any
+
+import numpy as np
+
+import mhc_np
+from mhc_np import LayerParams
+from mhc_np.arrays import Array
+from mhc_np.checks import check_integer
+
+STREAMS, WIDTH, CONVENTION = 4, 4096, "deepseek_v4"
+TOLERANCE = 1e-5  # float32 rounding leaves about 1e-6
+RESULTS = "x_next", "grad_x", "grad_weight", "grad_bias", "grad_scale"
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "demo",
+        help="run, check and time one layer",
+        description="Run a layer of DeepSeek-V4's size forward and backward on the Numba kernels, "
+        "check it and time it. Exits 1 if a check fails.",
+    )
+    parser.add_argument("--tokens", type=int, default=1024, help="default: %(default)s")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    tokens = check_integer("--tokens", args.tokens, minimum=1)
+    rng = np.random.default_rng(0)
+    x, grad = rng.standard_normal((2, tokens, STREAMS, WIDTH), np.float32)
+    params = LayerParams(
+        0.02 * rng.standard_normal((24, STREAMS * WIDTH), np.float32),
+        2 * rng.standard_normal(24, np.float32),
+        np.array([0.5, 0.2, 1.0], np.float32),
+    )
+    print(f"One {CONVENTION} layer: {tokens} tokens, {STREAMS} streams of width {WIDTH}, float32.")
+    print("Compiling the kernels, or loading them if they are cached ...", end=" ", flush=True)
+    start = time.perf_counter()
+    got = _forward_and_backward(x, params, grad, "numba")
+    print(f"{time.perf_counter() - start:.1f} s")
+
+    _print_matrix(mhc_np.layer_pre(x, params, convention=CONVENTION, backend="numba")[1].res[0])
+
+    print("\nDistance from the float64 reference, relative to the largest entry:")
+    want = _forward_and_backward(x.astype(np.float64), params, grad, "numpy")
+    passed = [
+        _report(name, np.abs(a - b).max() / np.abs(b).max())
+        for name, a, b in zip(RESULTS, got, want, strict=True)
+    ]
+    print("\nThe kernels' gradients against central differences along a random direction:")
+    passed.append(_report("all inputs", _gradient_error(x, params, grad, got[1:], rng)))
+
+    reference, kernels = (_seconds(x, params, grad, backend) for backend in ("numpy", "numba"))
+    print(
+        f"\nForward and backward: NumPy reference {reference * 1e3:.1f} ms, kernels "
+        f"{kernels * 1e3:.1f} ms (threads: {mhc_np.get_num_threads()}). "
+        f"Speed-up: {reference / kernels:.1f}x."
+    )
+    print("All checks passed." if all(passed) else "A check FAILED.")
+    return 0 if all(passed) else 1
+
+
+def _forward_and_backward(x: Array, params: LayerParams, grad: Array, backend: str) -> list[Any]:
+    def identity_vjp(u: Array) -> Any:
+        return u, lambda grad_y: (grad_y, None)
+
+    x_next, pullback = mhc_np.layer_vjp(
+        x, params, identity_vjp, convention=CONVENTION, backend=backend
+    )
+    grad_x, grad_params, _ = pullback(grad)
+    return [x_next, grad_x, *grad_params]
+
+
+def _gradient_error(
+    x: Array, params: LayerParams, grad: Array, gradients: list[Array], rng: np.random.Generator
+) -> float:
+    inputs: list[Any] = [x, *params]
+    # Scaled so that each input has about the same say in the slope.
+    directions = [rng.standard_normal(g.shape) / np.linalg.norm(g) for g in gradients]
+
+    def loss(step: float) -> float:
+        streams, *moved = (a + step * d for a, d in zip(inputs, directions, strict=True))
+        x_next = mhc_np.layer(
+            streams, LayerParams(*moved), lambda u: u, convention=CONVENTION, backend="numpy"
+        )
+        return float(np.vdot(x_next, grad))
+
+    step = 1e-7 * min(float(np.linalg.norm(g)) for g in gradients)
+    slopes = [np.vdot(g, d) for g, d in zip(gradients, directions, strict=True)]
+    numerical = (loss(step) - loss(-step)) / (2 * step)
+    return abs(sum(slopes) - numerical) / sum(map(abs, slopes))
+
+
+def _seconds(x: Array, params: LayerParams, grad: Array, backend: str) -> float:
+    time.sleep(0.3)  # BLAS threads spin for a while after a call
+    return min(timeit.repeat(lambda: _forward_and_backward(x, params, grad, backend), number=1))
+
+
+def _print_matrix(h_res: Array) -> None:
+    def line(values: Array) -> str:
+        return "".join(f"{value:8.4f}" for value in values)
+
+    print("\nh_res of the first token. Twenty iterations need not bring its rows to 1.")
+    for row in h_res:
+        print(f"{line(row)}  | sum {row.sum():.4f}")
+    print(f"{line(h_res.sum(0))}  column sums")
+
+
+def _report(name: str, error: float) -> bool:
+    passed = bool(error <= TOLERANCE)
+    print(f"  {name:12} {error:.1e}  {'ok' if passed else f'FAILED: the limit is {TOLERANCE}'}")
+    return passed

@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mhc_np.cli import main
+from mhc_np.kernels import cpu
+from mhc_np.reference import layer as reference
+
+
+def test_demo_passes_and_prints_every_part():
+    command = [sys.executable, "-m", "mhc_np", "demo", "--tokens", "16"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for part in ("Compiling", "column sums", "grad_weight", "central differences", "Speed-up"):
+        assert part in output
+    assert output.count(" ok\n") == 6
+
+
+@pytest.mark.parametrize("factor", [1.0001, np.nan])
+def test_demo_fails_on_a_wrong_kernel(factor, monkeypatch, capsys):
+    right = cpu.layer_post
+    monkeypatch.setattr(cpu, "layer_post", lambda *args: right(*args) * factor)
+    assert main(["demo", "--tokens", "4"]) == 1
+    assert "x_next" in next(line for line in capsys.readouterr().out.split("\n") if "FAIL" in line)
+
+
+def test_demo_fails_on_a_wrong_gradient_that_both_backends_share(monkeypatch, capsys):
+    for module in (cpu, reference):
+
+        def wrong(grad, *args, right=module.aggregate_backward):
+            return right(1.01 * grad, *args)
+
+        monkeypatch.setattr(module, "aggregate_backward", wrong)
+    assert main(["demo", "--tokens", "4"]) == 1
+    assert "all inputs" in next(
+        line for line in capsys.readouterr().out.split("\n") if "FAIL" in line
+    )
+
+
+def test_a_bad_flag_is_one_line(capsys):
+    assert main(["demo", "--tokens", "0"]) == 2
+    assert capsys.readouterr().err == (
+        "mhc-np demo: --tokens: expected an integer of at least 1, got 0\n"
+    )
