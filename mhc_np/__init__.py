@@ -3,6 +3,8 @@
 The public interface is the names in ``__all__``. The modules that define them may change.
 """
 
+from mhc_np import diagnostics
+from mhc_np.checkpoints import Checkpoint, adapt_weight, load_checkpoint
 from mhc_np.conventions import CONVENTIONS, Convention
 from mhc_np.kernels.threads import get_num_threads, set_num_threads
 from mhc_np.ops.coefficients import (
@@ -11,25 +13,55 @@ from mhc_np.ops.coefficients import (
     constrain,
     constrain_backward,
 )
+from mhc_np.ops.ends import collapse, collapse_backward, expand, expand_backward
+from mhc_np.ops.history import (
+    history_skip,
+    history_skip_backward,
+    mix_history,
+    mix_history_backward,
+    mix_history_matrix,
+    mix_history_matrix_backward,
+)
 from mhc_np.ops.layer import layer, layer_pre, layer_pre_backward, layer_vjp
 from mhc_np.ops.mixing import aggregate, aggregate_backward, layer_post, layer_post_backward
+from mhc_np.ops.projections import (
+    project_doubly_stochastic,
+    project_doubly_stochastic_backward,
+    project_identity_preserving,
+    project_identity_preserving_backward,
+    project_matrix_mixing,
+    project_matrix_mixing_backward,
+    project_simplex,
+    project_simplex_backward,
+)
 from mhc_np.ops.sinkhorn import sinkhorn, sinkhorn_backward
-from mhc_np.params import LayerParams, Mappings, init_params
+from mhc_np.ops.stack import stack, stack_vjp
+from mhc_np.params import HeadParams, LayerParams, Mappings, init_params
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CONVENTIONS",
+    "Checkpoint",
     "Convention",
+    "HeadParams",
     "LayerParams",
     "Mappings",
+    "adapt_weight",
     "aggregate",
     "aggregate_backward",
+    "collapse",
+    "collapse_backward",
     "compute_logits",
     "compute_logits_backward",
     "constrain",
     "constrain_backward",
+    "diagnostics",
+    "expand",
+    "expand_backward",
     "get_num_threads",
+    "history_skip",
+    "history_skip_backward",
     "init_params",
     "layer",
     "layer_post",
@@ -37,7 +69,22 @@ __all__ = [
     "layer_pre",
     "layer_pre_backward",
     "layer_vjp",
+    "load_checkpoint",
+    "mix_history",
+    "mix_history_backward",
+    "mix_history_matrix",
+    "mix_history_matrix_backward",
+    "project_doubly_stochastic",
+    "project_doubly_stochastic_backward",
+    "project_identity_preserving",
+    "project_identity_preserving_backward",
+    "project_matrix_mixing",
+    "project_matrix_mixing_backward",
+    "project_simplex",
+    "project_simplex_backward",
     "set_num_threads",
     "sinkhorn",
     "sinkhorn_backward",
+    "stack",
+    "stack_vjp",
 ]

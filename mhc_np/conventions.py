@@ -1,7 +1,7 @@
 """The choices on which implementations of mHC differ, and the named sets of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from types import MappingProxyType
 from typing import Literal
 
@@ -108,3 +108,16 @@ def as_convention(convention: ConventionLike) -> Convention:
     if not isinstance(convention, str):
         raise TypeError(f"convention: expected a name or a Convention, got {convention!r}")
     return CONVENTIONS[check_choice("convention", convention, CONVENTIONS)]
+
+
+def differences(convention: Convention, base: Convention) -> dict[str, object]:
+    return {
+        name: value for name, value in asdict(convention).items() if value != getattr(base, name)
+    }
+
+
+def describe(convention: Convention) -> str:
+    """The nearest name, with the fields that differ from it."""
+    name = min(CONVENTIONS, key=lambda name: len(differences(convention, CONVENTIONS[name])))
+    changes = [f"{k}={v}" for k, v in differences(convention, CONVENTIONS[name]).items()]
+    return f"{name} with {', '.join(changes)}" if changes else name

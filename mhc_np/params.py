@@ -46,6 +46,21 @@ class LayerParams(NamedTuple):
         return cls(None, np.concatenate([pre, post, res.ravel()]), None)
 
 
+class HeadParams(NamedTuple):
+    """The parameters of the learned exit from a stack.
+
+    Attributes
+    ----------
+    weight : (n, n·C) array
+    bias : (n,) array
+    scale : (1,) array
+    """
+
+    weight: Array
+    bias: Array
+    scale: Array
+
+
 class Mappings(NamedTuple):
     """The coefficients with which a layer reads, writes and mixes its streams.
 

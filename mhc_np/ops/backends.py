@@ -70,6 +70,13 @@ class Backend(Protocol):
     def add_shares(self, x: Array, shares: Sequence[Share]) -> Array:
         """The gradient of x, from at most one share of each backward pass above."""
 
+    def mix_history(self, states: Sequence[Array], weights: Array) -> Array:
+        """The result has the type of the first state."""
+
+    def mix_history_backward(
+        self, grad: Array, states: Sequence[Array], weights: Array
+    ) -> tuple[Array, Array]: ...
+
 
 def select_backend(name: str, work: int) -> Backend:
     """`work` counts the stream values to be read, plus `sinkhorn_work`."""

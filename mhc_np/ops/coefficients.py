@@ -98,7 +98,7 @@ def constrain(
     Mappings
     """
     z, rules = as_computed("logits", logits), as_convention(convention)
-    n = count_streams(z)
+    n = count_streams("logits", z)
     chosen = select_backend(backend, sinkhorn_work(z.size, rules))
     return restore_mappings(chosen.constrain(z.reshape(-1, z.shape[-1]), n, rules), z.shape[:-1])
 
@@ -113,7 +113,7 @@ def constrain_backward(
     grad_logits : (..., n² + 2n) array
     """
     z, rules = as_computed("logits", logits), as_convention(convention)
-    n = count_streams(z)
+    n = count_streams("logits", z)
     grad = as_mappings_gradient("grad", grad, z.shape[:-1], n, z.dtype)
     chosen = select_backend(backend, sinkhorn_work(z.size, rules))
     return chosen.constrain_backward(grad, z.reshape(-1, z.shape[-1]), n, rules).reshape(z.shape)

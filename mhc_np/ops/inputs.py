@@ -11,6 +11,7 @@ from mhc_np.arrays import (
     ArrayLike,
     DType,
     Shape,
+    as_computed,
     as_float,
     as_gradient,
     as_shaped,
@@ -18,7 +19,7 @@ from mhc_np.arrays import (
     compute_type,
     quiet,
 )
-from mhc_np.params import LayerParams, Mappings
+from mhc_np.params import HeadParams, LayerParams, Mappings
 
 
 class Coefficients(NamedTuple):
@@ -86,6 +87,16 @@ class Streams:
         scale = as_shaped(f"{name}.scale", scale, (3,), dtype, "one each for pre, post and res")
         return LayerParams(weight, bias, scale[_part_of_each_logit(n)])
 
+    def head(self, head: Any) -> HeadParams:
+        """Check a head's parameters. The result has one scale for each logit."""
+        weight, bias, scale = as_tuple("head", head, HeadParams._fields)
+        n, dtype = self.n, self.compute_type
+        return HeadParams(
+            as_shaped("head.weight", weight, (n, n * self.width), dtype, "(n, n·C) for this x"),
+            as_shaped("head.bias", bias, (n,), dtype, "(n,) for the n streams of x"),
+            as_shaped("head.scale", scale, (1,), dtype, "one for all the logits").repeat(n),
+        )
+
 
 @quiet
 def sum_scale_gradient(grad: Array, n: int) -> Array:
@@ -98,6 +109,15 @@ def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
         return value
     got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
     raise TypeError(f"{name}: expected a tuple ({', '.join(fields)}), got {got}")
+
+
+def as_square(name: str, value: ArrayLike) -> Array:
+    z = as_computed(name, value)
+    if z.ndim < 2 or z.shape[-1] != z.shape[-2] or z.shape[-1] == 0:
+        raise ValueError(
+            f"{name}: expected square matrices, shape (..., n, n) with n >= 1, got {z.shape}"
+        )
+    return z
 
 
 def as_mappings_gradient(name: str, grad: Any, leading: Shape, n: int, dtype: DType) -> Mappings:
@@ -113,13 +133,13 @@ def restore_mappings(mappings: Mappings, leading: Shape) -> Mappings:
     return Mappings(*(array.reshape(leading + array.shape[1:]) for array in mappings))
 
 
-def count_streams(logits: Array) -> int:
+def count_streams(name: str, logits: Array) -> int:
     """The n for which the last axis has n² + 2n entries."""
     m = logits.shape[-1] if logits.ndim else 0
     n = math.isqrt(m + 1) - 1
     if n == 0 or n * n + 2 * n != m:
         raise ValueError(
-            f"logits: expected shape (..., n² + 2n), so 3, 8, 15, 24, ... entries on the last "
+            f"{name}: expected shape (..., n² + 2n), so 3, 8, 15, 24, ... entries on the last "
             f"axis, got {logits.shape}"
         )
     return n

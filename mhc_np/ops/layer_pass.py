@@ -66,6 +66,10 @@ class LayerPass:
     def post(self, y: Array) -> Array:
         return self.backend.layer_post(self.x, y, *self._post_and_res(), self.convention)
 
+    def advance(self, y: Array) -> tuple[Array, Array]:
+        """What the next layer of a stack starts from: the streams, and this layer's h_pre."""
+        return self.post(y), self.each_token(self.mappings.pre)
+
     def pre_backward(
         self, grad_u: Array, grad: Mappings, other_shares: Sequence[Share] = ()
     ) -> tuple[Array, LayerParams, Array | None]:
@@ -124,9 +128,11 @@ class LayerPass:
         return self.each_token(self.mappings.post), self.each_token(self.mappings.res)
 
 
-def select_layer_backend(name: str, streams: Streams, convention: Convention) -> Backend:
+def select_layer_backend(
+    name: str, streams: Streams, convention: Convention, layers: int = 1
+) -> Backend:
     entries = len(streams.values) * streams.n**2
-    return select_backend(name, streams.values.size + sinkhorn_work(entries, convention))
+    return select_backend(name, layers * (streams.values.size + sinkhorn_work(entries, convention)))
 
 
 def call_sublayer_vjp(

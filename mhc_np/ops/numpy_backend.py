@@ -7,7 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, cast, quiet, widen
 from mhc_np.conventions import Convention
-from mhc_np.reference import layer
+from mhc_np.reference import history, layer
 from mhc_np.reference import sinkhorn as reference_sinkhorn
 
 sinkhorn = quiet(reference_sinkhorn.sinkhorn)
@@ -68,3 +68,18 @@ def layer_post_backward(
 @quiet
 def add_shares(x: Array, shares: Sequence[Array]) -> Array:
     return cast(functools.reduce(np.add, shares), x.dtype)
+
+
+@quiet
+def mix_history(states: Sequence[Array], weights: Array) -> Array:
+    return cast(history.mix_history([*map(widen, states)], weights), states[0].dtype)
+
+
+@quiet
+def mix_history_backward(
+    grad: Array, states: Sequence[Array], weights: Array
+) -> tuple[Array, Array]:
+    grad_states, grad_weights = history.mix_history_backward(
+        widen(grad), [*map(widen, states)], weights
+    )
+    return cast(grad_states, states[0].dtype), grad_weights

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from mhc_np.arrays import Array, ArrayLike, as_computed, as_gradient
+from mhc_np.arrays import Array, ArrayLike, as_gradient
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.ops.backends import select_backend, sinkhorn_work
+from mhc_np.ops.inputs import as_square
 
 
 def sinkhorn(
@@ -61,12 +62,7 @@ def sinkhorn_backward(
 def _check(
     logits: ArrayLike, iterations: int | None, convention: ConventionLike
 ) -> tuple[Array, Convention]:
-    z = as_computed("logits", logits)
-    if z.ndim < 2 or z.shape[-1] != z.shape[-2] or z.shape[-1] == 0:
-        raise ValueError(
-            f"logits: expected square matrices, shape (..., n, n) with n >= 1, got {z.shape}"
-        )
-    rules = as_convention(convention)
+    z, rules = as_square("logits", logits), as_convention(convention)
     return z, rules if iterations is None else replace(rules, iterations=iterations)
 
 

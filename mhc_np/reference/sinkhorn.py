@@ -4,6 +4,8 @@ The matrix is held as the logarithms of its entries, in float64. An entry far to
 float can grow back over the iterations, and this way it does.
 """
 
+from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,20 +25,21 @@ class Step(NamedTuple):
 
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
-    z = _first_axis_as_rows(logits, convention).astype(np.float64)
-    log_p, _ = _iterate(z, convention)
+    z = first_axis_as_rows(logits, convention).astype(np.float64)
+    log_p, _ = deque(normalisations(z, convention), maxlen=1).pop()
     undefined = np.isnan(log_p).any(axis=(ROW, COLUMN), keepdims=True)
     p = np.where(undefined, np.nan, np.exp(log_p))
-    return _first_axis_as_rows(p, convention).astype(logits.dtype, order="C")
+    return first_axis_as_rows(p, convention).astype(logits.dtype, order="C")
 
 
 def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
-    z = _first_axis_as_rows(logits, convention).astype(np.float64)
-    log_p, (first, *later) = _iterate(z, convention)
+    z = first_axis_as_rows(logits, convention).astype(np.float64)
+    matrices, (first, *later) = zip(*normalisations(z, convention), strict=True)
+    log_p = matrices[-1]  # they are all one array, which each step changed in place
 
     # g is the gradient by log p. A step is log p' = log p − log divisor(Σ p), and the derivative
     # of that last term by log p is slope · p'.
-    g = _first_axis_as_rows(grad, convention) * np.exp(log_p)
+    g = first_axis_as_rows(grad, convention) * np.exp(log_p)
     for step in reversed(later):
         g -= step.slope * np.exp(log_p) * g.sum(step.axis, keepdims=True)
         log_p += np.log(step.divisor)
@@ -50,28 +53,29 @@ def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Arr
     # Under a guard the shift does not cancel, so the maximum has a gradient. Ties share it.
     is_max = shifted == 0
     g -= is_max / is_max.sum(ROW, keepdims=True) * g.sum(ROW, keepdims=True)
-    return _first_axis_as_rows(g, convention).astype(logits.dtype, order="C")
+    return first_axis_as_rows(g, convention).astype(logits.dtype, order="C")
 
 
-def _iterate(z: Array, convention: Convention) -> tuple[Array, list[Step]]:
-    """The logarithm of the result, and the normalisations that led to it."""
+def normalisations(z: Array, convention: Convention) -> Iterator[tuple[Array, Step]]:
+    """Yield each step, rows first, with the logarithm of the matrix that it leaves."""
     guard = convention.guard if convention.eps > 0 else "none"
     softmax = convention.start == "softmax"
 
     shifted = z - z.max(ROW, keepdims=True)
-    steps = [_normalisation(shifted, ROW, "none" if softmax else guard, convention.eps)]
+    step = _normalisation(shifted, ROW, "none" if softmax else guard, convention.eps)
     if softmax and convention.eps > 0:
-        log_p = np.log(np.exp(shifted) / steps[0].divisor + convention.eps)
+        log_p = np.log(np.exp(shifted) / step.divisor + convention.eps)
     elif guard == "none":
         # The next step cancels any factor on a column, so lift each clear of underflow.
-        log_p = _shift_rows_then_columns(z) - np.log(steps[0].divisor)
+        log_p = _shift_rows_then_columns(z) - np.log(step.divisor)
     else:
-        log_p = shifted - np.log(steps[0].divisor)
+        log_p = shifted - np.log(step.divisor)
+    yield log_p, step
 
-    for axis in [COLUMN] + [ROW, COLUMN] * (convention.iterations - 1):
-        steps.append(_normalisation(log_p, axis, guard, convention.eps))
-        log_p -= np.log(steps[-1].divisor)
-    return log_p, steps
+    for count in range(1, 2 * convention.iterations):
+        step = _normalisation(log_p, COLUMN if count % 2 else ROW, guard, convention.eps)
+        log_p -= np.log(step.divisor)
+        yield log_p, step
 
 
 def _normalisation(log_p: Array, axis: int, guard: str, eps: float) -> Step:
@@ -98,5 +102,5 @@ def _shift_rows_then_columns(z: Array) -> Array:
     return 2 * (shifted - shifted.max(COLUMN, keepdims=True))
 
 
-def _first_axis_as_rows(matrices: Array, convention: Convention) -> Array:
+def first_axis_as_rows(matrices: Array, convention: Convention) -> Array:
     return matrices if convention.first == "row" else matrices.mT

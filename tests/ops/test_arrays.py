@@ -78,7 +78,7 @@ def test_the_first_array_sets_the_type(op, dtype, backend):
     assert {array.dtype for array in leaves(results)} == {np.dtype(dtype)}
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if not op.composite], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if not op.layers], ids=lambda op: op.name)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_streams_are_computed_in_float32_and_rounded_once(op, dtype, backend):
     inputs = Inputs((7,), width=70, dtype=dtype)
@@ -136,4 +136,4 @@ def test_a_bad_value_stays_in_its_token(op, value, backend):
 def test_float32_agrees_with_float64(op, backend):
     run, grad, args = prepare(op, Inputs((2, 5), width=33, dtype=np.float32), backend)
     reference, _, _ = prepare(op, Inputs(), "numpy")
-    assert_close(run(grad, args), reference(*as_float64((grad, args))), 5e-6)
+    assert_close(run(grad, args), reference(*as_float64((grad, args))), 5e-6 * max(op.layers, 1))

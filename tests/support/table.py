@@ -57,6 +57,16 @@ class Inputs:
             np.array([0.7, 0.4, 1.3], self.compute_type),
         )
 
+    def head(self):
+        weight, bias, _ = self.params()
+        return mhc_np.HeadParams(weight[: self.n], bias[: self.n], np.array([0.8], bias.dtype))
+
+    def history(self, states=3):
+        return [self.y() for _ in range(states)]
+
+    def shared(self, *shape):
+        return self.normal(shape, self.compute_type)
+
     def static_params(self):
         return mhc_np.LayerParams(None, self.params().bias, None)
 
@@ -68,7 +78,7 @@ class Op:
     forward: Callable
     backward: Callable  # returns one gradient for each argument
     options: tuple = ("convention", "backend")
-    composite: bool = False  # a chain of operations, each of which rounds 16-bit streams
+    layers: int = 0  # whole layers in a chain: each rounds 16-bit streams and adds its own error
 
     def bind(self, **options):
         """Forward and backward with those of `options` that the operation takes."""
@@ -81,10 +91,10 @@ class Op:
 
 def public(name, arguments, variant="", options=("convention", "backend"), **fixed):
     def forward(*args, **taken):
-        return getattr(mhc_np, name)(*args, **fixed, **taken)
+        return getattr(mhc_np, name)(*args, **taken | fixed)
 
     def backward(*args, **taken):
-        return getattr(mhc_np, f"{name}_backward")(*args, **fixed, **taken)
+        return getattr(mhc_np, f"{name}_backward")(*args, **taken | fixed)
 
     return Op(f"{name}-{variant}" if variant else name, arguments, forward, backward, options)
 
@@ -125,7 +135,70 @@ LAYER_OPS = [
         lagged(mhc_np.layer_pre_backward),
     ),
     public("layer_post", lambda i: (i.x(), i.y(), i.coefficients(i.n), i.coefficients(i.n, i.n))),
-    Op("layer", lambda i: (i.x(), i.params()), layer, layer_backward, composite=True),
-    Op("layer-static", lambda i: (i.x(), i.static_params()), layer, layer_backward, composite=True),
+    Op("layer", lambda i: (i.x(), i.params()), layer, layer_backward, layers=1),
+    Op("layer-static", lambda i: (i.x(), i.static_params()), layer, layer_backward, layers=1),
 ]
-OPS = [*LAYER_OPS]
+
+
+def stack_op(name):
+    def split(layers, head=None):
+        return {"layers": layers, "head": head, "convention": name}
+
+    def arguments(i):
+        head = (i.head(),) if mhc_np.CONVENTIONS[name].exit == "head" else ()
+        return i.y(), [i.params(), i.static_params(), i.params()], *head
+
+    def forward(h, *params, **options):
+        return mhc_np.stack(h, fs=[np.tanh] * 3, **split(*params), **options)
+
+    def backward(grad, h, *params, **options):
+        _, pullback = mhc_np.stack_vjp(h, f_vjps=[tanh_vjp] * 3, **split(*params), **options)
+        grad_h, grad_layers, _, grad_head = pullback(grad)
+        return grad_h, grad_layers, grad_head
+
+    return Op(f"stack-{name}", arguments, forward, backward, ("backend",), layers=3)
+
+
+def per_sample(i):
+    return i.history(), i.shared(*(*i.leading, i.width)[:1], 3)
+
+
+BACKEND = ("backend",)
+STACK_OPS = [
+    public("expand", lambda i: (i.y(),), options=(), n=3),
+    public("collapse", lambda i: (i.x(),), "mean", convention="glm5"),
+    public("collapse", lambda i: (i.x(), i.head()), "head", convention="megatron_dev"),
+    *map(stack_op, ["plain", "deepseek_v4", "deepseek_v41"]),
+]
+PROJECTION_OPS = [
+    *(
+        public(name, lambda i: (i.logits(i.n + 2),), method, (), temperature=6.0, method=method)
+        for name, methods in [
+            ("project_simplex", ["euclidean", "softmax"]),
+            ("project_identity_preserving", ["clamp", "euclidean", "softmax"]),
+        ]
+        for method in methods
+    ),
+    public(
+        "project_doubly_stochastic", lambda i: (i.logits(i.n, i.n),), "", BACKEND, temperature=0.7
+    ),
+]
+HISTORY_OPS = [
+    public("mix_history", lambda i: (i.history(), i.shared(3)), "shared", BACKEND),
+    public("mix_history", per_sample, "per_sample", BACKEND),
+    public(
+        "history_skip", lambda i: (i.y(), i.history(4), i.shared(3)), "", BACKEND, temperature=4
+    ),
+    public(
+        "history_skip",
+        lambda i: (i.y(), i.history(3), i.shared(4)),
+        "identity",
+        BACKEND,
+        constraint="identity",
+        temperature=4,
+    ),
+    public(
+        "mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3)), options=()
+    ),
+]
+OPS = [*LAYER_OPS, *STACK_OPS, *PROJECTION_OPS, *HISTORY_OPS]

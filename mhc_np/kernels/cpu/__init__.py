@@ -1,6 +1,7 @@
 """The backend "numba". Its functions are those of `mhc_np.ops.backends.Backend`."""
 
 from mhc_np.kernels.cpu.gates import constrain, constrain_backward
+from mhc_np.kernels.cpu.history import mix_history, mix_history_backward
 from mhc_np.kernels.cpu.mixing import aggregate, aggregate_backward, layer_post, layer_post_backward
 from mhc_np.kernels.cpu.projection import compute_logits, logits_and_aggregate
 from mhc_np.kernels.cpu.projection_backward import add_shares, compute_logits_backward
@@ -17,6 +18,8 @@ __all__ = [
     "layer_post",
     "layer_post_backward",
     "logits_and_aggregate",
+    "mix_history",
+    "mix_history_backward",
     "sinkhorn",
     "sinkhorn_backward",
 ]

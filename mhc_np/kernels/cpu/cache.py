@@ -8,10 +8,8 @@ everything that went into it, checksummed, and replaced atomically.
 import contextlib
 import functools
 import hashlib
-import os
 import pickle
 import sys
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,8 @@ import llvmlite
 import numba
 from numba.core import serialize
 from numba.core.caching import CompileResultCacheImpl, NullCache
+
+from mhc_np.files.writing import write_atomically
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -42,15 +42,10 @@ class KernelCache(NullCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         path = self._path(signature, compiled.codegen)
         payload = serialize.dumps(self._format.reduce(compiled))
-        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         # A cache that cannot be written costs time and nothing else.
         with contextlib.suppress(OSError):
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                unfinished.write_bytes(hashlib.sha256(payload).digest() + payload)
-                os.replace(unfinished, path)
-            finally:
-                unfinished.unlink(missing_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, hashlib.sha256(payload).digest() + payload)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         versions = sys.version, numba.__version__, llvmlite.__version__

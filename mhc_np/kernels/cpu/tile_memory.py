@@ -250,6 +250,18 @@ def workspace(typer: Any, like: Any, rows: Any, vectors: Any) -> Any:
     return kind(like, rows, vectors), codegen
 
 
+@intrinsic
+def array_at(typer: Any, address: Any, like: Any) -> Any:
+    """The array at `address`, which must have the type and the shape of `like`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(like)(context, builder, args[1])
+        array.data = builder.inttoptr(args[0], array.data.type)
+        return array._getvalue()
+
+    return like(address, like), codegen
+
+
 def _shuffle(builder: Any, a: Any, b: Any, order: Any) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(_INT32, len(order))(list(order)))
 

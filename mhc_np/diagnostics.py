@@ -1,0 +1,188 @@
+"""Measures of a model's stability, in NumPy alone and in float64."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_float, cast, quiet
+from mhc_np.checks import check_integer, check_number
+from mhc_np.conventions import ConventionLike, as_convention
+from mhc_np.ops.inputs import Streams, as_square, as_tuple
+from mhc_np.ops.stack import Stack
+from mhc_np.params import LayerParams, Mappings
+from mhc_np.reference.sinkhorn import COLUMN, ROW, first_axis_as_rows, normalisations
+
+__all__ = [
+    "Gains",
+    "LayerTrace",
+    "column_error",
+    "gains",
+    "iterations_needed",
+    "row_error",
+    "saturated_gates",
+    "stream_distances",
+    "trace",
+]
+
+
+class Gains(NamedTuple):
+    """Amax gains, each with one entry for each layer. A plain residual connection's are 1.
+
+    Attributes
+    ----------
+    forward, backward : (L,) array
+        Of each layer's own matrix.
+    composite_forward, composite_backward : (L,) array
+        Of the product from the first layer up to each. The last is the whole stack's.
+    """
+
+    forward: Array
+    backward: Array
+    composite_forward: Array
+    composite_backward: Array
+
+
+class LayerTrace(NamedTuple):
+    """What `trace` saw in one layer, with one token axis.
+
+    Attributes
+    ----------
+    res_logits : (tokens, n, n) array
+    mappings : Mappings
+    distances : (n, n) array
+        The `stream_distances` of the layer's output.
+    """
+
+    res_logits: Array
+    mappings: Mappings
+    distances: Array
+
+
+def row_error(h_res: ArrayLike) -> Array:
+    """For each (n, n) matrix, the largest distance of a row's sum from 1."""
+    return _sum_error(_as_matrices("h_res", h_res), ROW)
+
+
+def column_error(h_res: ArrayLike) -> Array:
+    """For each (n, n) matrix, the largest distance of a column's sum from 1."""
+    return _sum_error(_as_matrices("h_res", h_res), COLUMN)
+
+
+@quiet
+def iterations_needed(
+    logits: ArrayLike,
+    tolerance: float = 1e-6,
+    *,
+    limit: int = 1000,
+    convention: ConventionLike = "plain",
+) -> Array:
+    """For each (n, n) matrix, the fewest Sinkhorn iterations that bring both errors to `tolerance`.
+
+    The counts are floats: inf where `limit` iterations are not enough, and NaN where the matrix
+    is undefined. The guard ``"add"`` keeps the sums about eps below 1 for ever.
+    """
+    z, tolerance = _as_matrices("logits", logits), check_number("tolerance", tolerance)
+    rules = replace(as_convention(convention), iterations=check_integer("limit", limit, minimum=1))
+    needed = np.full(z.shape[:-2], np.inf)
+    for step, (log_p, _) in enumerate(normalisations(first_axis_as_rows(z, rules), rules), 1):
+        if step % 2 == 0:
+            p = np.exp(log_p)
+            error = np.maximum(_sum_error(p, ROW), _sum_error(p, COLUMN))
+            needed[np.isinf(needed) & (error <= tolerance)] = step // 2
+            needed[np.isnan(error)] = np.nan
+            if not np.isinf(needed).any():
+                break
+    return needed
+
+
+@quiet
+def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Gains:
+    """The paper's Amax gains, averaged over tokens.
+
+    Forward, the largest absolute row sum of the matrix that is applied; backward, the largest
+    absolute column sum. The convention says whether that matrix is h_res or its transpose.
+
+    Parameters
+    ----------
+    h_res : sequence of (..., n, n) arrays
+        Each layer's, in the order in which they run. Leading axes broadcast.
+    convention : str or Convention
+    """
+    transpose = as_convention(convention).transpose
+    matrices = [_as_matrices(f"h_res[{k}]", layer) for k, layer in enumerate(h_res)]
+    shapes = [matrix.shape for matrix in matrices]
+    try:
+        np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+        consistent = len({shape[-1] for shape in shapes}) == 1
+    except ValueError:
+        consistent = False
+    if not consistent or any(0 in shape for shape in shapes):
+        raise ValueError(f"h_res: expected layers with the same tokens and n, got shapes {shapes}")
+
+    applied = [matrix.mT if transpose else matrix for matrix in matrices]
+    products = list(accumulate(applied, lambda product, matrix: matrix @ product))
+    return Gains(
+        *(
+            np.array([np.abs(matrix.sum(axis)).max(-1).mean() for matrix in series])
+            for series in (applied, products)
+            for axis in (ROW, COLUMN)
+        )
+    )
+
+
+def saturated_gates(
+    mappings: Mappings, *, margin: float = 0.01, convention: ConventionLike = "plain"
+) -> tuple[Array, Array]:
+    """For h_pre and h_post, whether each gate's sigmoid is within `margin` of 0 or 1.
+
+    Such a gate has a slope below `margin`, and hardly learns.
+    """
+    rules, margin = as_convention(convention), check_number("margin", margin, maximum=0.5)
+    pre, post, _ = as_tuple("mappings", mappings, Mappings._fields)
+    pre = cast(as_float("mappings.pre", pre), FLOAT64) - rules.pre_eps
+    post = cast(as_float("mappings.post", post), FLOAT64)
+    return (
+        np.minimum(pre, 1 - pre) <= margin,
+        np.minimum(post, rules.post_scale - post) <= margin * rules.post_scale,
+    )
+
+
+@quiet
+def stream_distances(x: ArrayLike) -> Array:
+    """(n, n): the distance between each two streams over all tokens, relative to a typical norm.
+
+    It is 0 for streams that are copies, and about 1.41 for unrelated ones.
+    """
+    streams = cast(Streams(x).values, FLOAT64).swapaxes(0, 1)
+    distances = np.array([[np.linalg.norm(a - b) for b in streams] for a in streams])
+    typical = np.linalg.norm(streams) / np.sqrt(len(streams))
+    return np.where(distances == 0, 0, distances / typical)
+
+
+def trace(
+    h: ArrayLike,
+    layers: Sequence[LayerParams],
+    fs: Sequence[Callable[[Array], ArrayLike]],
+    *,
+    convention: ConventionLike = "plain",
+) -> list[LayerTrace]:
+    """Run the layers as `stack` does, and record what the measures above need of each."""
+    model = Stack(h, layers, "fs", fs, convention, "numpy")
+    n, traces = model.streams.n, []
+    for run, x, _ in model.forward(fs):
+        res_logits = run.each_token(run.logits)[:, 2 * n :].reshape(-1, n, n).copy()
+        mappings = Mappings(*map(run.each_token, run.mappings))
+        traces.append(LayerTrace(res_logits, mappings, stream_distances(x)))
+    return traces
+
+
+def _as_matrices(name: str, value: ArrayLike) -> Array:
+    return cast(as_square(name, value), FLOAT64)
+
+
+@quiet
+def _sum_error(matrices: Array, axis: int) -> Array:
+    return np.abs(matrices.sum(axis) - 1).max(-1)

@@ -1,0 +1,1 @@
+"""Users' files: read lazily, checked against their headers first, and never unpickled."""

@@ -1,0 +1,55 @@
+"""JSON files, and the paths that they name."""
+
+import json
+import math
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from mhc_np.files.tensors import FileError
+
+_LARGEST = 2**27  # bytes; the index of a large model has a few tens of megabytes
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Takes UTF-8, 16 or 32, with or without a byte order mark."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found and found[key] != value:
+                raise ValueError(f"the key {key!r} appears twice, with different values")
+            found[key] = value
+        return found
+
+    if not path.is_file():
+        raise FileError(f"{path}: no such file")
+    if path.stat().st_size > _LARGEST:
+        raise FileError(f"{path}: too large for a JSON file of this kind")
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path}: not valid JSON ({error})") from error
+    if not isinstance(document, dict):
+        raise FileError(f"{path}: expected a JSON object, got {type(document).__name__}")
+    return document
+
+
+def path_named_in(document: Path, name: object, *, follow_links: bool) -> Path:
+    """A path relative to the document's folder, which it must not leave. Either slash will do."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise FileError(f"{document}: expected a file name, got {name!r}")
+    relative = PurePosixPath(name.replace("\\", "/"))
+    path = document.parent / relative
+    leaves = relative.is_absolute() or bool(PureWindowsPath(name).drive) or ".." in relative.parts
+    if leaves or not (follow_links or path.resolve().is_relative_to(document.parent.resolve())):
+        raise FileError(f"{document}: the path {name!r} leaves the folder")
+    return path
+
+
+def strict_json(value: Any) -> Any:
+    """`value` with null for each NaN and infinity, which JSON does not have."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

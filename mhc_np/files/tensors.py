@@ -1,0 +1,236 @@
+"""Tensors in .npy, .npz, .safetensors and raw files, of which only what is asked for is read."""
+
+import contextlib
+import math
+import shutil
+import tempfile
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, DType, Shape
+from mhc_np.extras import import_extra
+
+_SAFETENSORS_TYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "U16": "uint16",
+    "I16": "int16",
+}
+# What zipfile and NumPy's header parser raise on damaged input.
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    OSError,
+    OverflowError,
+    SyntaxError,
+    RuntimeError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+class FileError(ValueError):
+    """A file that is damaged, or is not what it should be. The message names it."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """`read(start, stop)` gives those entries in C order. bfloat16 comes widened to float32."""
+
+    origin: str
+    shape: Shape
+    type_name: str
+    read: Callable[[int, int], Array]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read_all(self) -> Array:
+        return self.read(0, self.size).reshape(self.shape)
+
+
+def open_tensors(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
+    """The tensors of one file by name, readable until `resources` closes."""
+    if not path.is_file():
+        raise FileError(f"{path}: no such file")
+    if path.suffix == ".npz":
+        return _open_npz(path, resources)
+    if path.suffix == ".safetensors":
+        return _open_safetensors(path, resources)
+    if path.suffix == ".npy":
+        file = resources.enter_context(path.open("rb"))
+        return {path.stem: _open_npy(str(path), file, path.stat().st_size, resources)}
+    raise FileError(
+        f"{path}: expected a .safetensors, .npz or .npy file. Pickles (.pt, .bin) are never opened"
+    )
+
+
+def open_raw(
+    path: Path, type_name: str, shape: Shape, resources: contextlib.ExitStack
+) -> StoredTensor:
+    """A file of little-endian values in C order, and nothing else."""
+    if not path.is_file():
+        raise FileError(f"{path}: no such file")
+    stored = np.dtype("V2") if type_name == "bfloat16" else np.dtype(type_name).newbyteorder("<")
+    _check_size(str(path), path.stat().st_size, shape, stored)
+    file = resources.enter_context(path.open("rb"))
+    return StoredTensor(str(path), shape, type_name, _reader(str(path), file, 0, stored))
+
+
+def in_memory(origin: str, array: Array) -> StoredTensor:
+    read = _slice_reader(origin, array, array.shape)
+    return StoredTensor(origin, array.shape, _type_name(array.dtype), read)
+
+
+def widen_bfloat16(bits: Array) -> Array:
+    return (bits.view("<u2").astype(np.uint32) << 16).view(np.float32)
+
+
+@contextlib.contextmanager
+def _blaming(origin: str, *others: type[Exception]) -> Iterator[None]:
+    caught = _DAMAGE + others
+    try:
+        yield
+    except FileError:
+        raise
+    except caught as error:
+        raise FileError(f"{origin}: truncated or damaged ({str(error)[:200]})") from error
+
+
+def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
+    tensors = {}
+    with _blaming(str(path)):
+        archive = resources.enter_context(zipfile.ZipFile(path))
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if name == member.filename:
+                continue
+            # Deflate cannot shrink anything by more than 1032 times.
+            if member.file_size > path.stat().st_size * (1032 if member.compress_type else 1):
+                raise FileError(f"{path}: {name} claims more data than the file can hold")
+            if name in tensors:
+                raise FileError(f"{path}: holds two arrays named {name}")
+            file = resources.enter_context(archive.open(member))
+            tensors[name] = _open_npy(f"{path}: {name}", file, member.file_size, resources)
+    return tensors
+
+
+def _open_npy(
+    origin: str, file: IO[bytes], size: int, resources: contextlib.ExitStack
+) -> StoredTensor:
+    formats = np.lib.format
+    with _blaming(origin), warnings.catch_warnings(action="ignore"):
+        major, _ = formats.read_magic(file)
+        read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+    offset = file.tell()
+    if dtype.hasobject:
+        return StoredTensor(origin, shape, "object", _refusing(origin))
+    _check_size(origin, size - offset, shape, dtype)
+    if not fortran_order or math.prod(shape) == 0:
+        return StoredTensor(origin, shape, _type_name(dtype), _reader(origin, file, offset, dtype))
+
+    mapped: list[Array] = []
+
+    def read_fortran(start: int, stop: int) -> Array:
+        """A token's values lie all over such a file, so it is mapped, unzipped if need be."""
+        if not mapped:
+            with _blaming(origin):
+                source = file
+                if isinstance(file, zipfile.ZipExtFile):
+                    source = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                    file.seek(0)
+                    shutil.copyfileobj(file, source)
+                    source.flush()
+                mapped.append(np.memmap(source, dtype, "r", offset, shape, "F"))
+        return _slice_reader(origin, mapped[0], shape)(start, stop)
+
+    return StoredTensor(origin, shape, _type_name(dtype), read_fortran)
+
+
+def _open_safetensors(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
+    purpose = "Reading a .safetensors file"
+    safetensors = import_extra("safetensors", extra="safetensors", purpose=purpose)
+    import_extra("ml_dtypes", extra="safetensors", purpose=purpose)  # it teaches NumPy bfloat16
+    tensors = {}
+    with _blaming(str(path), safetensors.SafetensorError):
+        file = resources.enter_context(safetensors.safe_open(path, framework="numpy"))
+        for name in file.keys():  # noqa: SIM118  (it is not a mapping)
+            part, origin = file.get_slice(name), f"{path}: {name}"
+            shape, code = tuple(part.get_shape()), part.get_dtype()
+            read = _slice_reader(origin, part if shape else file.get_tensor(name), shape)
+            tensors[name] = StoredTensor(origin, shape, _SAFETENSORS_TYPES.get(code, code), read)
+    return tensors
+
+
+def _check_size(origin: str, size: int, shape: Shape, dtype: DType) -> None:
+    needed = math.prod(shape) * dtype.itemsize
+    if size != needed or min(shape, default=0) < 0:
+        raise FileError(
+            f"{origin}: {'truncated' if size < needed else 'the wrong size'}: shape {shape} of "
+            f"{_type_name(dtype)} needs {needed} bytes, and there are {size}"
+        )
+
+
+def _type_name(dtype: DType) -> str:
+    """NumPy saves bfloat16 as two anonymous bytes."""
+    return "bfloat16" if dtype.str[1:] == "V2" and dtype.names is None else dtype.name
+
+
+def _decode(values: Array) -> Array:
+    if _type_name(values.dtype) == "bfloat16":
+        return widen_bfloat16(values)
+    return values.astype(values.dtype.newbyteorder("="))
+
+
+def _reader(origin: str, file: IO[bytes], offset: int, dtype: DType) -> Callable[[int, int], Array]:
+    def read(start: int, stop: int) -> Array:
+        with _blaming(origin):
+            file.seek(offset + start * dtype.itemsize)
+            data = file.read((stop - start) * dtype.itemsize)
+            return _decode(np.frombuffer(data, dtype, stop - start))
+
+    return read
+
+
+def _slice_reader(origin: str, array: Any, shape: Shape) -> Callable[[int, int], Array]:
+    """For anything that can be sliced. It reads at most about twice what is asked for."""
+
+    def pieces(prefix: tuple[slice, ...], start: int, stop: int) -> Iterator[Array]:
+        inner = math.prod(shape[len(prefix) + 1 :])
+        low, high = start // inner, -(-stop // inner)
+        if inner <= stop - start:
+            block = np.asarray(array[(*prefix, slice(low, high))] if shape else array)
+            yield block.ravel()[start - low * inner : stop - low * inner]
+            return
+        for i in range(low, high):
+            within = max(start - i * inner, 0), min(stop - i * inner, inner)
+            yield from pieces((*prefix, slice(i, i + 1)), *within)
+
+    def read(start: int, stop: int) -> Array:
+        if start == stop:
+            return np.empty(0, np.float32)
+        with _blaming(origin):
+            return np.concatenate([_decode(piece) for piece in pieces((), start, stop)])
+
+    return read
+
+
+def _refusing(origin: str) -> Callable[[int, int], Array]:
+    def read(start: int, stop: int) -> Array:
+        raise FileError(f"{origin}: holds Python objects, which are never unpickled")
+
+    return read

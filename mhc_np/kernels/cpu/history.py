@@ -1,0 +1,88 @@
+"""`mix_history`, on states that stay where they are: kernels get a table of their addresses."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mhc_np.arrays import Array, widen
+from mhc_np.kernels.cpu.buffers import empty
+from mhc_np.kernels.cpu.compiler import Kernel
+from mhc_np.kernels.cpu.halves import bits
+from mhc_np.kernels.cpu.mixing import CHUNK_VALUES
+from mhc_np.kernels.cpu.tile_memory import array_at, lane_sum, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tiles import SHORT, fma, row_sum
+from mhc_np.kernels.threads import run_in_chunks
+
+_PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of steps
+
+
+def mix_history(states: Sequence[Array], weights: Array) -> Array:
+    out = empty(states[0].shape, states[0].dtype)
+    _run(_forward, states, weights, bits(out))
+    return out
+
+
+def mix_history_backward(
+    grad: Array, states: Sequence[Array], weights: Array
+) -> tuple[Array, Array]:
+    grad_states = empty((len(states), *grad.shape), states[0].dtype)
+    dots = np.empty((*weights.shape, _count_pieces(grad)))
+    _run(_backward, states, weights, bits(grad_states), dots, bits(grad))
+    with np.errstate(all="ignore"):
+        return grad_states, dots.sum(-1).astype(weights.dtype)
+
+
+def _count_pieces(state: Array) -> int:
+    return -(-state.shape[1] // _PIECE)
+
+
+def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array) -> None:
+    if len({state.dtype for state in states}) > 1:
+        states = [widen(state) for state in states]
+    addresses, pieces = np.array([state.ctypes.data for state in states]), _count_pieces(states[0])
+
+    def work(start: int, stop: int) -> None:
+        # Naming `states` here keeps them alive for as long as any thread uses their addresses.
+        kernel(*arrays, addresses, bits(states[0]), weights, pieces, start, stop)
+
+    values = len(states) * min(max(states[0].shape[1], 1), _PIECE)
+    run_in_chunks(work, len(weights) * pieces, CHUNK_VALUES // values + 1)
+
+
+@Kernel
+def _forward(
+    out: Array, addresses: Array, like: Array, weights: Array, pieces: int, start: int, stop: int
+) -> None:
+    length = like.shape[1]
+    for task in range(start, stop):
+        b, first = task // pieces, task % pieces * _PIECE
+        for c in range(first, min(first + _PIECE, length), SHORT * lanes(like)):
+            total = zeros(like, 1, SHORT)
+            for h in range(len(addresses)):
+                values = load(array_at(addresses[h], like), (b, c), length - c, 1, SHORT)
+                total = fma(weights[b, h], values, total)
+            store(out, (b, c), length - c, total)
+
+
+@Kernel
+def _backward(
+    grad_states: Array,
+    dots: Array,
+    grad: Array,
+    addresses: Array,
+    like: Array,
+    weights: Array,
+    pieces: int,
+    start: int,
+    stop: int,
+) -> None:
+    length = like.shape[1]
+    for task in range(start, stop):
+        b, first = task // pieces, task % pieces * _PIECE
+        for h in range(len(addresses)):
+            state, total = array_at(addresses[h], like), zeros(like, 1, SHORT)
+            for c in range(first, min(first + _PIECE, length), SHORT * lanes(like)):
+                g = load(grad, (b, c), length - c, 1, SHORT)
+                total = fma(g, load(state, (b, c), length - c, 1, SHORT), total)
+                store(grad_states, (h, b, c), length - c, weights[b, h] * g)
+            dots[b, h, task % pieces] = lane_sum(row_sum(total))[0]

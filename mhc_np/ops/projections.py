@@ -1,0 +1,237 @@
+"""Projections of logits onto mixing weights. Throughout, s = logits / temperature."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, as_gradient, cast, quiet
+from mhc_np.checks import check_choice, check_integer, check_number
+from mhc_np.ops.sinkhorn import sinkhorn, sinkhorn_backward
+from mhc_np.reference import projections as reference
+
+SIMPLEX_METHODS = "euclidean", "softmax"
+IDENTITY_METHODS = "clamp", "euclidean", "softmax"
+_BLOCK_VALUES = 2**15  # temporaries of this size stay in the cache
+
+
+def project_simplex(
+    logits: ArrayLike, temperature: float = 1.0, *, method: str = "euclidean"
+) -> Array:
+    """The point nearest to s whose entries are at least 0 and sum to 1 (sparsemax).
+
+    Parameters
+    ----------
+    logits : (..., H) array
+        −inf masks an entry.
+    temperature : float
+        Near 0 the result is one-hot, and when high it is 1/H.
+    method : {"euclidean", "softmax"}
+        ``"softmax"`` gives softmax(s) instead.
+
+    Returns
+    -------
+    weights : (..., H) array
+        Zeros are exact.
+    """
+    rows, temperature = _check_rows(logits), _check_temperature(temperature)
+    softmax = check_choice("method", method, SIMPLEX_METHODS) == "softmax"
+    project = reference.softmax if softmax else reference.simplex
+    return _by_blocks(lambda z: project(z, temperature), rows)
+
+
+def project_simplex_backward(
+    grad: ArrayLike, logits: ArrayLike, temperature: float = 1.0, *, method: str = "euclidean"
+) -> Array:
+    """The backward pass of `project_simplex`. An entry whose weight is 0 gets no gradient.
+
+    Returns
+    -------
+    grad_logits : (..., H) array
+    """
+    rows, temperature = _check_rows(logits), _check_temperature(temperature)
+    grad = as_gradient("grad", grad, rows.shape, rows.dtype)
+    if check_choice("method", method, SIMPLEX_METHODS) == "softmax":
+        return _by_blocks(lambda g, z: reference.softmax_backward(g, z, temperature), grad, rows)
+    return _by_blocks(lambda g, z: reference.simplex_backward(g, z, temperature)[0], grad, rows)
+
+
+def project_identity_preserving(
+    logits: ArrayLike, epsilon: float = 0.1, temperature: float = 1.0, *, method: str = "clamp"
+) -> Array:
+    """Weights that sum to 1, of which the last, the newest state's, is at least `epsilon`.
+
+    Parameters
+    ----------
+    logits : (..., H) array
+    epsilon : float in [0, 1]
+    temperature : float
+    method : {"clamp", "euclidean", "softmax"}
+        ``"clamp"`` clamps the last entry of s to [epsilon, 1], and projects the others on the
+        simplex whose sum is what remains. ``"euclidean"`` is the nearest point to s that meets
+        the constraints. ``"softmax"`` is (1 − epsilon)·softmax(s), plus epsilon on the last entry.
+
+    Returns
+    -------
+    weights : (..., H) array
+    """
+    options = check_identity_options(epsilon, temperature, method)
+    return _by_blocks(lambda z: reference.identity_preserving(z, *options), _check_rows(logits))
+
+
+def project_identity_preserving_backward(
+    grad: ArrayLike,
+    logits: ArrayLike,
+    epsilon: float = 0.1,
+    temperature: float = 1.0,
+    *,
+    method: str = "clamp",
+) -> Array:
+    """The backward pass of `project_identity_preserving`. At either end, the clamp holds.
+
+    Returns
+    -------
+    grad_logits : (..., H) array
+    """
+    rows, options = _check_rows(logits), check_identity_options(epsilon, temperature, method)
+    grad = as_gradient("grad", grad, rows.shape, rows.dtype)
+    return _by_blocks(
+        lambda g, z: reference.identity_preserving_backward(g, z, *options), grad, rows
+    )
+
+
+@quiet
+def project_doubly_stochastic(
+    logits: ArrayLike, iterations: int = 10, temperature: float = 1.0, *, backend: str = "auto"
+) -> Array:
+    """`sinkhorn` of s in the convention ``"plain"``, at any size.
+
+    Parameters
+    ----------
+    logits : (..., n, n) array
+    iterations : int
+    temperature : float
+    backend : {"auto", "numpy", "numba"}
+
+    Returns
+    -------
+    weights : (..., n, n) array
+        Columns sum to 1, and rows as nearly as the iterations allow.
+    """
+    z, iterations = as_computed("logits", logits), _check_iterations(iterations)
+    s = _divide(z, _check_temperature(temperature))
+    return cast(sinkhorn(s, iterations, backend=backend), z.dtype)
+
+
+@quiet
+def project_doubly_stochastic_backward(
+    grad: ArrayLike,
+    logits: ArrayLike,
+    iterations: int = 10,
+    temperature: float = 1.0,
+    *,
+    backend: str = "auto",
+) -> Array:
+    """The backward pass of `project_doubly_stochastic`, in O(n² + iterations·n) memory.
+
+    Returns
+    -------
+    grad_logits : (..., n, n) array
+    """
+    z, iterations = as_computed("logits", logits), _check_iterations(iterations)
+    temperature = _check_temperature(temperature)
+    grad_s = sinkhorn_backward(grad, _divide(z, temperature), iterations, backend=backend)
+    return cast(_divide(grad_s, temperature), z.dtype)
+
+
+@quiet
+def project_matrix_mixing(
+    logits: ArrayLike, iterations: int = 10, temperature: float = 1.0
+) -> Array:
+    """Weights for `mix_history_matrix`.
+
+    From exp(s), each iteration makes every output channel's weights sum to 1 over (input, age),
+    and then every input channel's over (output, age).
+
+    Parameters
+    ----------
+    logits : (C, C, H) array
+        Indexed by output channel, input channel and age.
+    iterations : int
+    temperature : float
+
+    Returns
+    -------
+    weights : (C, C, H) array
+    """
+    z, options = (
+        _check_cube(logits),
+        (_check_iterations(iterations), _check_temperature(temperature)),
+    )
+    return cast(reference.matrix_mixing(cast(z, FLOAT64), *options), z.dtype)
+
+
+@quiet
+def project_matrix_mixing_backward(
+    grad: ArrayLike, logits: ArrayLike, iterations: int = 10, temperature: float = 1.0
+) -> Array:
+    """The backward pass of `project_matrix_mixing`.
+
+    Returns
+    -------
+    grad_logits : (C, C, H) array
+    """
+    z, options = (
+        _check_cube(logits),
+        (_check_iterations(iterations), _check_temperature(temperature)),
+    )
+    grad = as_gradient("grad", grad, z.shape, FLOAT64)
+    return cast(reference.matrix_mixing_backward(grad, cast(z, FLOAT64), *options), z.dtype)
+
+
+def check_identity_options(
+    epsilon: float, temperature: float, method: str
+) -> tuple[float, float, str]:
+    return (
+        check_number("epsilon", epsilon, maximum=1),
+        _check_temperature(temperature),
+        check_choice("method", method, IDENTITY_METHODS),
+    )
+
+
+def _check_temperature(temperature: float) -> float:
+    return check_number("temperature", temperature, positive=True)
+
+
+def _check_iterations(iterations: int) -> int:
+    return check_integer("iterations", iterations, minimum=1)
+
+
+def _check_rows(logits: ArrayLike) -> Array:
+    rows = as_computed("logits", logits)
+    if rows.ndim == 0 or rows.shape[-1] == 0:
+        raise ValueError(f"logits: expected shape (..., H) with H >= 1, got {rows.shape}")
+    return rows
+
+
+def _check_cube(logits: ArrayLike) -> Array:
+    z = as_computed("logits", logits)
+    if z.ndim != 3 or z.shape[0] != z.shape[1] or z.size == 0:
+        raise ValueError(f"logits: expected shape (C, C, H) with C, H >= 1, got {z.shape}")
+    return z
+
+
+def _divide(array: Array, temperature: float) -> Array:
+    """In float64: a rounded quotient of large logits would lose their differences."""
+    return array if temperature == 1 else cast(array, FLOAT64) / temperature
+
+
+@quiet
+def _by_blocks(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Apply a function of float64 rows, and round its result to the type of the arrays."""
+    out, entries = np.empty_like(arrays[0]), arrays[0].shape[-1]
+    out_rows, *rows = (array.reshape(-1, entries) for array in (out, *arrays))
+    step = _BLOCK_VALUES // entries + 1
+    for start in range(0, len(out_rows), step):
+        block = slice(start, start + step)
+        out_rows[block] = function(*(cast(array[block], FLOAT64) for array in rows))
+    return out

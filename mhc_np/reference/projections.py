@@ -1,0 +1,124 @@
+"""Projections of logits onto weights, each with its backward pass. All take float64.
+
+The first three work along the last axis, on s = logits / temperature.
+"""
+
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.conventions import Convention
+from mhc_np.reference.sinkhorn import sinkhorn, sinkhorn_backward
+
+
+def softmax(logits: Array, temperature: float) -> Array:
+    e = np.exp(_shifted(logits, temperature))
+    return e / e.sum(-1, keepdims=True)
+
+
+def softmax_backward(grad: Array, logits: Array, temperature: float) -> Array:
+    p = softmax(logits, temperature)
+    return p * (grad - (grad * p).sum(-1, keepdims=True)) / temperature
+
+
+def simplex(logits: Array, temperature: float, budget: Array | float = 1.0) -> Array:
+    """The point nearest to s with entries >= 0 that sum to `budget`: max(s − threshold, 0)."""
+    s = _shifted(logits, temperature)
+    # The threshold that would spend the budget on the k largest entries is highest at the right k.
+    totals = np.sort(s, axis=-1)[..., ::-1].cumsum(-1)
+    threshold = ((totals - budget) / np.arange(1, s.shape[-1] + 1)).max(-1, keepdims=True)
+    return np.maximum(s - threshold, 0)
+
+
+def simplex_backward(
+    grad: Array, logits: Array, temperature: float, budget: Array | float = 1.0
+) -> tuple[Array, Array]:
+    """The gradients of the logits and of the budget. An entry with no weight gets none."""
+    weights = simplex(logits, temperature, budget)
+    support = weights > 0
+    size = np.maximum(support.sum(-1, keepdims=True), 1)
+    mean = np.where(support, grad, 0).sum(-1, keepdims=True) / size
+    grad_logits = np.where(support, grad - mean, 0) / temperature
+    return np.where(np.isnan(weights), np.nan, grad_logits), mean
+
+
+def identity_preserving(logits: Array, epsilon: float, temperature: float, method: str) -> Array:
+    """Weights that sum to 1, of which the last is at least `epsilon`."""
+    if method == "softmax":
+        weights = (1 - epsilon) * softmax(logits, temperature)
+        weights[..., -1] += epsilon
+        return weights
+
+    last = np.clip(_wanted_last(logits, temperature, method), epsilon, 1)
+    alone, older = _older_entries(logits)
+    last = np.where(alone, 1, last)
+    weights = np.concatenate([simplex(older, temperature, 1 - last), last], axis=-1)
+    return _spoil_undefined(weights[..., -logits.shape[-1] :], logits)
+
+
+def identity_preserving_backward(
+    grad: Array, logits: Array, epsilon: float, temperature: float, method: str
+) -> Array:
+    if method == "softmax":
+        return (1 - epsilon) * softmax_backward(grad, logits, temperature)
+    if logits.shape[-1] == 1:
+        return _spoil_undefined(np.zeros_like(logits), logits)
+
+    wanted = _wanted_last(logits, temperature, method)
+    alone, older = _older_entries(logits)
+    budget = np.where(alone, 0, 1 - np.clip(wanted, epsilon, 1))
+    grad_older, grad_budget = simplex_backward(grad[..., :-1], older, temperature, budget)
+    free = (epsilon < wanted) & (wanted < 1) & ~alone
+    grad_last = np.where(free, grad[..., -1:] - grad_budget, 0) / temperature
+    grad_logits = np.concatenate([grad_older, grad_last], axis=-1)
+    if method == "euclidean":  # above the floor, it is the plain projection
+        grad_logits = np.where(free, simplex_backward(grad, logits, temperature)[0], grad_logits)
+    return _spoil_undefined(grad_logits, logits)
+
+
+def matrix_mixing(logits: Array, iterations: int, temperature: float) -> Array:
+    """Neither normalisation changes how a pair of channels splits its weight over the ages.
+
+    So W is that split, a softmax, times the Sinkhorn of each pair's total.
+    """
+    log_total, split = _split_over_ages(logits / temperature)
+    return sinkhorn(log_total, Convention(iterations=iterations))[..., None] * split
+
+
+def matrix_mixing_backward(
+    grad: Array, logits: Array, iterations: int, temperature: float
+) -> Array:
+    log_total, split = _split_over_ages(logits / temperature)
+    rules = Convention(iterations=iterations)
+    grad_pair = (grad * split).sum(-1)
+    through_total = sinkhorn_backward(grad_pair, log_total, rules)[..., None]
+    through_split = sinkhorn(log_total, rules)[..., None] * (grad - grad_pair[..., None])
+    return split * (through_total + through_split) / temperature
+
+
+def _shifted(logits: Array, temperature: float) -> Array:
+    """s less its maximum, which changes no projection and keeps large logits' differences."""
+    return (logits - logits.max(-1, keepdims=True)) / temperature
+
+
+def _wanted_last(logits: Array, temperature: float, method: str) -> Array:
+    s = logits / temperature if method == "clamp" else simplex(logits, temperature)
+    return s[..., -1:]
+
+
+def _older_entries(logits: Array) -> tuple[Array, Array]:
+    """Whether all entries but the last are masked, and those entries, or zeros if they are."""
+    older = logits[..., :-1] if logits.shape[-1] > 1 else np.full_like(logits, -np.inf)
+    alone = (older == -np.inf).all(-1, keepdims=True)
+    return alone, np.where(alone, 0, older)
+
+
+def _spoil_undefined(values: Array, logits: Array) -> Array:
+    return np.where((logits < np.inf).all(-1, keepdims=True), values, np.nan)
+
+
+def _split_over_ages(s: Array) -> tuple[Array, Array]:
+    """log Σ_h exp(s), and each age's share of that sum."""
+    top = s.max(-1, keepdims=True)
+    e = np.exp(s - np.where(top == -np.inf, 0, top))
+    total = e.sum(-1, keepdims=True)
+    return (top + np.log(total))[..., 0], e / np.where(total == 0, 1, total)

@@ -1,0 +1,78 @@
+from collections import deque
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import mhc_np
+from support.compare import assert_close, assert_same_bits
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 2, 5), (3, 7000), (0, 4), (3, 0)])
+@pytest.mark.parametrize("container", [list, tuple, deque, np.array])
+def test_mix_is_the_weighted_sum_and_returns_gradients_as_given(container, shape, backend, rng):
+    states, grad = rng.standard_normal((4, *shape)), rng.standard_normal(shape)
+    history = container([states[h, ...] for h in range(4)])
+    for weights in (rng.standard_normal(4), rng.standard_normal((*shape[:1], 4))):
+        spread = weights.T.reshape(*weights.T.shape, *[1] * (states.ndim - weights.ndim))
+        assert_close(
+            mhc_np.mix_history(history, weights, backend=backend), (spread * states).sum(0), 1e-14
+        )
+
+        got, grad_weights = mhc_np.mix_history_backward(grad, history, weights, backend=backend)
+        assert type(got) is (np.ndarray if container is np.array else list)
+        assert_close(np.array(got), spread * grad, 0)
+        summed = tuple(range(weights.ndim, states.ndim))
+        assert_close(grad_weights, (states * grad).sum(summed).T, 1e-13)
+
+
+def test_states_of_mixed_types_take_the_first_ones(backend, rng):
+    states = rng.standard_normal((3, 50)).astype(ml_dtypes.bfloat16)
+    mixed = [states[0], states[1].astype(np.float32), states[2].astype(np.float64)]
+    for function, grad in ((mhc_np.mix_history, ()), (mhc_np.mix_history_backward, (states[0],))):
+        got, want = (function(*grad, h, [1, 2, 3], backend=backend) for h in (mixed, list(states)))
+        assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize(("states", "logits"), [(5, 3), (2, 4), (3, 3)])
+@pytest.mark.parametrize(
+    ("options", "project"),
+    [
+        ({}, mhc_np.project_simplex),
+        ({"method": "softmax"}, lambda z: mhc_np.project_simplex(z, method="softmax")),
+        (
+            {"constraint": "identity", "epsilon": 0.4, "temperature": 3},
+            lambda z: mhc_np.project_identity_preserving(z, 0.4, 3),
+        ),
+    ],
+)
+def test_skip_mixes_the_newest_states_by_the_last_logits(
+    states, logits, options, project, backend, rng
+):
+    x, history, z = rng.standard_normal(6), rng.standard_normal((states, 6)), rng.random(logits)
+    k = min(states, logits)
+    got = mhc_np.history_skip(x, history, z, backend=backend, **options)
+    assert_close(got, x + project(z[-k:]) @ history[-k:], 1e-14)
+
+    _, grad_history, grad_z = mhc_np.history_skip_backward(
+        x, x, history, z, backend=backend, **options
+    )
+    assert (grad_history.shape, grad_z.shape) == (history.shape, z.shape)
+    assert not grad_history[:-k].any()
+    assert not grad_z[:-k].any()
+
+
+def test_an_empty_history_gives_x(backend, rng):
+    x, grad = rng.standard_normal((2, 3, 4))
+    assert_same_bits(mhc_np.history_skip(x, [], [1, 2], backend=backend), x)
+    grad_x, grad_history, grad_z = mhc_np.history_skip_backward(
+        grad, x, [], [1, 2], backend=backend
+    )
+    assert_same_bits(grad_x, grad)
+    assert (grad_history, grad_z.tolist()) == ([], [0, 0])
+
+
+def test_matrix_mix_is_indexed_by_output_input_and_age(rng):
+    history, weights = rng.standard_normal((3, 2, 5, 4)), rng.standard_normal((4, 4, 3))
+    want = np.einsum("oih,habi->abo", weights, history)
+    assert_close(mhc_np.mix_history_matrix(list(history), weights), want, 1e-14)

@@ -1,0 +1,131 @@
+import json
+
+import numpy as np
+import pytest
+
+import mhc_np
+from mhc_np import diagnostics
+from mhc_np.cli import main
+from support import models
+from support.compare import assert_close
+from support.table import Inputs
+
+
+def test_row_and_column_errors_are_separate():
+    h_res = [[0.5, 0.2], [0.5, 0.9]]
+    assert diagnostics.row_error(h_res) == pytest.approx(0.4)
+    assert diagnostics.column_error(h_res) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("convention", ["plain", "paper", "deepseek_v4"])
+def test_iterations_needed_is_the_first_count_that_is_enough(convention, rng):
+    z = rng.standard_normal((30, 4, 4)) * rng.uniform(0, 4, (30, 1, 1))
+    results = np.array([mhc_np.sinkhorn(z, k, convention=convention) for k in range(1, 41)])
+    enough = (np.abs(np.dstack([results.sum(-1), results.sum(-2)]) - 1) <= 1e-4).all(-1)
+    want = np.where(enough.any(0), enough.argmax(0) + 1, np.inf)
+    assert 0 < np.isinf(want).sum() < 20
+    z[0, 0, 0] = want[0] = np.nan
+    got = diagnostics.iterations_needed(z, 1e-4, limit=40, convention=convention)
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("convention", ["plain", "deepseek_v4"])
+def test_gains_are_what_ones_become_through_the_layers(convention, rng):
+    matrices = [rng.standard_normal(shape) for shape in [(5, 3, 3), (3, 3), (5, 3, 3)]]
+    ones, nothing = np.ones((5, 3, 1)), (np.zeros((5, 1)), np.zeros(3))
+
+    def forward(layers):
+        x = ones
+        for h_res in layers:
+            x = mhc_np.layer_post(x, *nothing, h_res, convention=convention)
+        return np.abs(x).max(1).mean()
+
+    def backward(layers):
+        grad = ones
+        for h_res in reversed(layers):
+            grad = mhc_np.layer_post_backward(grad, ones, *nothing, h_res, convention=convention)[0]
+        return np.abs(grad).max(1).mean()
+
+    want = [
+        np.array([through(matrices[k * alone : k + 1]) for k in range(3)])
+        for alone in (1, 0)
+        for through in (forward, backward)
+    ]
+    assert_close(diagnostics.gains(matrices, convention=convention), want, 1e-14)
+
+
+@pytest.mark.parametrize(
+    "h_res", [[], [np.eye(2), np.eye(3)], [np.ones((k, 2, 2)) for k in (2, 3)]]
+)
+def test_gains_of_layers_that_do_not_fit_are_refused(h_res):
+    with pytest.raises(ValueError, match="h_res: expected"):
+        diagnostics.gains(h_res, convention="plain")
+
+
+def test_saturation_is_judged_on_the_sigmoid():
+    rules = mhc_np.Convention(pre_eps=0.1, post_scale=3)
+    mappings = mhc_np.constrain([-5, -4, 4, 5, 5, 4, 0, -5] + [0] * 16, convention=rules)
+    pre, post = diagnostics.saturated_gates(mappings, convention=rules)
+    assert pre.tolist() == post.tolist() == [True, False, False, True]
+
+
+def test_stream_distances_tell_copies_from_unrelated_streams(rng):
+    x = 7 * rng.standard_normal((50, 3, 200))
+    x[:, 2] = x[:, 0]
+    want = np.sqrt(2) * np.array([[0, 1, 0], [1, 0, 1], [0, 1, 0]])
+    np.testing.assert_allclose(diagnostics.stream_distances(x), want, rtol=0.03)
+    assert not diagnostics.stream_distances(0 * x).any()
+
+
+def test_trace_records_each_layer():
+    inputs = Inputs()
+    h, layers = inputs.y(), [inputs.static_params(), inputs.params()]
+    first, second = diagnostics.trace(h, layers, [np.tanh] * 2, convention="glm5")
+    x = mhc_np.layer(mhc_np.expand(h, 4), layers[0], np.tanh, convention="glm5")
+    assert_close(first.distances, diagnostics.stream_distances(x), 1e-14)
+    assert_close(second.mappings, mhc_np.layer_pre(x, layers[1], convention="glm5")[1], 1e-14)
+    for trace in (first, second):
+        assert_close(mhc_np.sinkhorn(trace.res_logits, convention="glm5"), trace.mappings.res, 0)
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    np.savez(tmp_path / "model.npz", **models.tensors())
+    models.write_config(tmp_path)
+    return tmp_path
+
+
+def test_inspect_prints_each_layer_and_draws(checkpoint, capsys):
+    assert main(["inspect", str(checkpoint), "--plot", str(checkpoint / "a.png")]) == 0
+    output = capsys.readouterr().out
+    for part in ("deepseek_v4", "synthetic", "0.attn", "1.ffn", "never diverge: none"):
+        assert part in output
+    assert (checkpoint / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_inspect_finds_planted_trouble(checkpoint, capsys):
+    tensors = {name: np.zeros_like(array) for name, array in models.tensors().items()}
+    for name in tensors:
+        if name.startswith("layers") and name.endswith("base"):
+            tensors[name][:] = [-9, 0, 0, 0, 0, 0, 1, 2, *2 * np.eye(4).ravel()]
+    np.savez(checkpoint / "model.npz", **tensors)
+    assert main(["inspect", str(checkpoint), "--json", "--set", "residual=unconstrained"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["never_diverge"] == [[0, 1]]
+    assert [layer["composite_forward_gain"] for layer in report["layers"]] == [2, 4, 8, 16]
+    last = report["layers"][-1]
+    assert (last["row_error"], last["saturated_pre"], last["saturated_post"]) == (1, 0.25, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--plot", "a.txt"], "--plot: expected"),
+        (["--set", "iterations"], "FIELD=VALUE"),
+        (["--set", "rounds=3"], "got 'rounds'"),
+        (["--set", "eps=small"], "eps: expected a number"),
+    ],
+)
+def test_inspect_refuses_bad_flags(flags, message, checkpoint, capsys):
+    assert main(["inspect", str(checkpoint), *flags]) == 2
+    assert message in capsys.readouterr().err
