@@ -216,7 +216,7 @@ def main(argv=None):
     for name in RULES:
         results[name] = np.array([train(name, s, args.steps, args.rate) for s in range(args.seeds)])
         losses = " ".join(f"{loss:.3f}" for loss in results[name][:, -1, 1])
-        peaks = " ".join(f"{gain:.2f}" for gain in results[name][:, :, 2].max(1))
+        peaks = " ".join(f"{gain:.3g}" for gain in results[name][:, :, 2].max(1))
         print(f"{name:14} held-out loss {losses}   peak composite gain {peaks}", flush=True)
     print(f"{time.perf_counter() - start:.0f} s")
     if args.plot:

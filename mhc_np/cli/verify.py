@@ -1,0 +1,140 @@
+"""``mhc-np verify`` and ``mhc-np vectors``: verification through files."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
+from mhc_np.cli.progress import show_progress
+from mhc_np.conventions import CONVENTIONS
+from mhc_np.verify.dumps import find_manifest, verify_files
+from mhc_np.verify.manifest import Settings
+from mhc_np.verify.operations import OPERATIONS
+from mhc_np.verify.precision import FORMATS, ROUNDINGS
+from mhc_np.verify.report import REPORT_VERSION
+from mhc_np.verify.vectors import FILE_FORMATS, write_vectors
+
+_LAYER_OPS = [
+    name for name, op in OPERATIONS.items() if not op.is_backward and "project" not in name
+]
+_OP_OPTIONS = {"iterations": int, "temperature": float, "epsilon": float, "method": str}
+
+
+def add_parser(commands: Any) -> None:
+    verify = commands.add_parser(
+        "verify",
+        help="check a port's saved outputs",
+        description="Check a dump of a port's tensors, or its outputs for exported vectors. Flags "
+        "override the manifest. Exit status: 0 passed, 1 failed, 2 could not check.",
+    )
+    verify.add_argument(
+        "dump",
+        type=Path,
+        help="an .npz or .safetensors file, a folder of .npy files, or a manifest or its folder",
+    )
+    verify.add_argument("--op", choices=OPERATIONS, metavar="OP", help="%(choices)s")
+    verify.add_argument(
+        "--map",
+        action="append",
+        default=[],
+        metavar="OURS=YOURS",
+        help="the name of a tensor, as in x=hidden; may be repeated",
+    )
+    verify.add_argument("--json", action="store_true", help="print the reports as JSON")
+    verify.set_defaults(run=run_verify)
+
+    vectors = commands.add_parser(
+        "vectors",
+        help="write test vectors for a port in any language",
+        description="Write the test cases, their expected outputs and their tolerances.",
+    )
+    vectors.add_argument("folder", type=Path)
+    vectors.add_argument("--format", choices=FILE_FORMATS, default="npz", help="default: npz")
+    vectors.add_argument(
+        "--op",
+        nargs="+",
+        action="extend",
+        choices=OPERATIONS,
+        metavar="OP",
+        help=f"default: {', '.join(_LAYER_OPS)}",
+    )
+    vectors.add_argument("--backward", action="store_true", help="add each op's backward pass")
+    vectors.add_argument("--streams", nargs="+", type=int, default=[4], metavar="N")
+    vectors.add_argument("--widths", nargs="+", type=int, metavar="C")
+    vectors.add_argument(
+        "--overwrite", action="store_true", help="replace vectors, and outputs for them"
+    )
+    vectors.set_defaults(run=run_vectors)
+
+    for parser in (verify, vectors):
+        add_convention_flags(parser, "Required, except for the project_* ops")
+        parser.add_argument("--dtype", choices=FORMATS, help="of the streams")
+        parser.add_argument(
+            "--rounding",
+            nargs="+",
+            action="extend",
+            choices=ROUNDINGS,
+            help="what the port does on purpose",
+        )
+        parser.add_argument("--cases", nargs="+", action="extend", metavar="CASE")
+        parser.add_argument(
+            "--strict",
+            action="store_true",
+            default=None,
+            help="warnings and missing cases are faults",
+        )
+        for name, kind in _OP_OPTIONS.items():
+            parser.add_argument(f"--{name}", type=kind, help="for the ops that take it")
+
+
+def run_verify(args: argparse.Namespace) -> int:
+    manifest = find_manifest(args.dump)
+    settings = _settings(args, manifest.settings() if manifest else Settings())
+    settings.op = args.op or settings.op
+    settings.names |= dict(split_pair("--map", pair, "OURS=YOURS") for pair in args.map)
+    reports = verify_files(
+        args.dump, settings, manifest, args.cases, partial(show_progress, "checking")
+    )
+    passed = all(reports)
+    if args.json:
+        documents = [report.to_dict() for report in reports]
+        summary = {
+            key: [item for d in documents for item in d[key]] for key in ("faults", "warnings")
+        }
+        header = {"format": "mhc-np verification", "version": REPORT_VERSION, "passed": passed}
+        print(json.dumps(header | summary | {"reports": documents}, indent=2))
+    else:
+        print(*reports, sep="\n")
+    return 0 if passed else 1
+
+
+def run_vectors(args: argparse.Namespace) -> int:
+    settings = _settings(args, Settings(dtype="float32"))
+    ops = args.op or _LAYER_OPS
+    if settings.convention is None and not all(op.startswith("project_") for op in ops):
+        raise ValueError(f"--convention: expected one of {', '.join(CONVENTIONS)}, got none")
+    ops = list(
+        dict.fromkeys(ops + [f"{OPERATIONS[op].base}_backward" for op in ops if args.backward])
+    )
+    selection, progress = (args.cases, args.streams, args.widths), partial(show_progress, "writing")
+    manifest = write_vectors(
+        args.folder, args.format, ops, settings, selection, args.overwrite, progress
+    )
+    print(f"Wrote {len(manifest['cases'])} cases of {', '.join(ops)} to {args.folder}.")
+    print(f"Write the outputs that its manifest names, then run: mhc-np verify {args.folder}")
+    return 0
+
+
+def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
+    options = {name: getattr(args, name) for name in _OP_OPTIONS if getattr(args, name) is not None}
+    flags = Settings(
+        None, CONVENTIONS.get(args.convention), args.dtype, args.rounding, options, args.strict
+    )
+    settings = flags.over(defaults)
+    if args.set:
+        if settings.convention is None:
+            raise ValueError("--set: expected a --convention to change, got none")
+        settings.convention = with_settings(settings.convention, args.set)
+    return settings

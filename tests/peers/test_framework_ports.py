@@ -1,0 +1,148 @@
+"""The verifier on PyTorch, JAX and other people's code."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from mhc_np import CONVENTIONS, verify
+from support.autograd_port import AutogradPort
+
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
+DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "layer", "head"]
+
+
+@DTYPES
+@pytest.mark.parametrize("style", [0, 1])
+@pytest.mark.parametrize(
+    ("op", "convention"),
+    [(op, "deepseek_v4") for op in OPS]
+    + [("layer", c) for c in CONVENTIONS]
+    + [("sinkhorn", "plain")],
+)
+def test_torch_ports_pass(op, convention, style, dtype):
+    import torch
+
+    fn = getattr(AutogradPort(torch, CONVENTIONS[convention], style), op)
+    report = verify.check(
+        op, fn, convention=convention, dtype=dtype, framework="torch", backward=True
+    )
+    report.raise_if_failed()
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("op", "convention", "style"),
+    [("layer", "deepseek_v4", 1), ("layer_pre", "plain", 0), ("sinkhorn", "paper", 1)],
+)
+def test_jax_ports_pass(op, convention, style, dtype):
+    import jax
+
+    fn = jax.jit(getattr(AutogradPort(jax.numpy, CONVENTIONS[convention], style), op))
+    report = verify.check(
+        op, fn, convention=convention, dtype=dtype, framework="jax", backward=True
+    )
+    report.raise_if_failed()
+    assert report.skipped == {"views": "the framework has no views"}
+
+
+def run_module(kind, norm_eps, names, x, *params):
+    import torch
+
+    sizes = {"hc_mult": x.shape[1], "hidden_size": x.shape[2]}
+    module = kind(
+        SimpleNamespace(**sizes, hc_sinkhorn_iters=20, hc_eps=1e-6, rms_norm_eps=norm_eps)
+    )
+    return torch.func.functional_call(module, dict(zip(names, params, strict=True)), x[None])
+
+
+@DTYPES
+@pytest.mark.parametrize("convention", ["deepseek_v4", "glm5"])
+def test_transformers_layers_pass_and_are_identified(convention, dtype):
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
+    from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextHyperConnection
+
+    kind, eps = (
+        (Glm5NextTextHyperConnection, 1e-5)
+        if convention == "glm5"
+        else (DeepseekV4HyperConnection, 1e-6)
+    )
+
+    def layer_pre(*args):
+        post, comb, collapsed = run_module(kind, eps, ("fn", "base", "scale"), *args)
+        return collapsed[0], post[0], comb[0]
+
+    def layer(x, y, *params):  # transformers' decoder layers mix in the streams' type
+        u, post, comb = layer_pre(x, *params)
+        return u, post.to(x.dtype)[..., None] * y[:, None] + comb.to(x.dtype).mT @ x
+
+    how = {"dtype": dtype, "framework": "torch"}
+    verify.check(
+        "layer_pre", layer_pre, convention=convention, backward=True, **how
+    ).raise_if_failed()
+    how["rounding"] = ["coefficients"]
+    verify.check("layer", layer, convention=convention, backward=True, **how).raise_if_failed()
+    assert verify.identify("layer", layer, **how) == [convention]
+
+
+@DTYPES
+def test_transformers_head_passes(dtype):
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperHead
+
+    def head(*args):
+        return run_module(DeepseekV4HyperHead, 1e-6, ("hc_fn", "hc_base", "hc_scale"), *args)[0]
+
+    report = verify.check(
+        "head", head, convention="deepseek_v4", dtype=dtype, framework="torch", backward=True
+    )
+    report.raise_if_failed()
+
+
+def test_entmax_passes_and_the_mhc_package_is_softmax():
+    from entmax import sparsemax
+    from mhc import constraints
+
+    how = {"framework": "torch", "backward": True}
+    verify.check("project_simplex", sparsemax, strict=True, **how).raise_if_failed()
+    for op in ("project_simplex", "project_identity_preserving"):
+        assert [f.name for f in verify.check(op, getattr(constraints, op), **how).faults] == [
+            "softmax"
+        ]
+        verify.check(
+            op, getattr(constraints, op), options={"method": "softmax"}, **how
+        ).raise_if_failed()
+    (fault,) = verify.check(
+        "project_doubly_stochastic", constraints.project_doubly_stochastic, **how
+    ).faults
+    assert "eps 1e-09, added to the sums" in fault.message
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "fault", ["zero_gradient", "implicit_gradient", "iterations", "norm_gradient"]
+)
+def test_faults_of_the_backward_pass_alone(fault, dtype):
+    from dataclasses import replace
+
+    import torch
+
+    rules = CONVENTIONS["deepseek_v4"]
+
+    class Faulty(AutogradPort):
+        def sinkhorn(self, z):
+            count = {"implicit_gradient": 600, "iterations": 8}.get(fault, 20)
+            other = AutogradPort(torch, replace(rules, iterations=count), 0).sinkhorn(z)
+            return super().sinkhorn(z).detach() + (other - other.detach()) * (
+                fault != "zero_gradient"
+            )
+
+        def logits(self, x, weight, inside):
+            v = x.float().flatten(1)
+            r = (v.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+            return v @ weight.T / (r.detach() if fault == "norm_gradient" else r)
+
+    fn = Faulty(torch, rules, 0).layer_pre
+    report = verify.check(
+        "layer_pre", fn, convention=rules, dtype=dtype, framework="torch", backward=True
+    )
+    assert [f.name for f in report.faults] == [fault], report

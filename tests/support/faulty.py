@@ -1,0 +1,81 @@
+"""The planted faults: what the verifier must call each, and words that its message must hold."""
+# ruff: noqa: E501  (the table reads best with one port to a line)
+
+from typing import NamedTuple
+
+from mhc_np import CONVENTIONS
+from support.ports import NumpyPort, off_by, racing, refusing
+
+
+class Planted(NamedTuple):
+    faults: str
+    op: str
+    changes: dict
+    words: str = ""
+    convention: str = "deepseek_v4"
+    wrap: object = None
+
+    def port(self):
+        fn = getattr(NumpyPort(CONVENTIONS[self.convention], **self.changes), self.op)
+        return self.wrap(fn) if self.wrap else fn
+
+    @property
+    def id(self):
+        return "-".join([self.faults.replace(" ", "+"), self.op, *map(str, self.changes.values())])
+
+
+PLANTED = [
+    Planted("transposed", "layer_pre", {"bug": "returns_transpose"}, "returned transposed"),
+    Planted("transposed", "layer_post", {"transpose": False}, "mixed by h_res itself"),
+    Planted("transposed", "layer", {"transpose": True}, "the transpose of h_res", "plain"),
+    Planted("transposed", "sinkhorn", {"bug": "column_major"}, "column by column"),
+    Planted("iterations", "layer_pre", {"iterations": 19}, "matches 19 Sinkhorn"),
+    Planted("iterations", "layer", {"iterations": 19}, "matches 19 Sinkhorn"),
+    Planted("iterations", "sinkhorn", {"iterations": 37}, "matches 37 Sinkhorn", "plain"),
+    Planted("order", "layer", {"first": "column"}, "columns first", "plain"),
+    Planted("order", "split_sinkhorn", {"first": "row"}, "rows first", "paper"),
+    Planted("sinkhorn_eps", "layer", {"eps": 0}, "has no eps"),
+    Planted("sinkhorn_eps", "sinkhorn", {"eps": 3.7e-5}, "eps 3.7e-05"),
+    Planted("sinkhorn_eps", "layer_pre", {"guard": "max"}, "fits as well. sinkhorn_eps: Sinkhorn has eps 1e-06, added after the first softmax and a floor"),
+    Planted("sinkhorn_eps", "sinkhorn", {"guard": "add", "eps": 1e-9}, "1e-09, added to the sums", "plain"),
+    Planted("pre_eps", "layer_pre", {"pre_eps": 0}, "h_pre has 0 added"),
+    Planted("pre_eps", "head", {"pre_eps": 0}, "h_pre has 0 added"),
+    Planted("pre_eps", "layer", {"bug": "post_eps"}, "h_post has 1e-06 added"),
+    Planted("post_scale", "layer", {"post_scale": 1}, "is 1·sigmoid"),
+    Planted("post_scale", "layer_pre", {"post_scale": 1.37}, "is 1.37·sigmoid"),
+    Planted("norm_eps", "layer", {"norm_eps": 1e-6}, "has eps 1e-06 inside", "glm5"),
+    Planted("norm_eps", "layer_pre", {"norm_eps": 2.5e-8}, "has eps 2.5e-08 inside"),
+    Planted("norm_eps", "layer_pre", {"norm_eps": 1e-6}, "has eps 1e-06 inside", "deepseek_v41"),
+    Planted("norm_divisor", "layer", {"bug": "divides_by_width"}, "4 times"),
+    Planted("norm_divisor", "layer_pre", {"bug": "half_the_squares"}, "first 50%"),
+    Planted("split_order", "layer", {"bug": "pre_res_post"}, "bias is read as pre, res, post"),
+    Planted("split_order", "split_sinkhorn", {"bug": "scale_order"}, "scale is read as pre, res, post"),
+    Planted("pre_lag", "layer_pre", {"pre_lag": False}, "own h_pre", "deepseek_v41"),
+    Planted("low_precision", "layer", {"bug": "coefficients16"}, "h_res to bfloat16"),
+    Planted("low_precision", "layer_pre", {"bug": "weight16"}, "weight to bfloat16"),
+    Planted("low_precision", "layer_pre", {"bug": "tf32"}, '"tf32"'),
+    Planted("low_precision", "aggregate", {"bug": "sums16"}, "errors of u"),
+    Planted("low_precision", "sinkhorn", {"bug": "sinkhorn16"}, "arithmetic in bfloat16"),
+    Planted("overflow", "layer_pre", {"bug": "unshifted"}, "range of exp"),
+    Planted("overflow", "layer", {"bug": "zero_by_zero"}, "all-zero token"),
+    Planted("implicit_gradient", "sinkhorn_backward", {}, "the limit", "plain"),
+    Planted("softmax", "project_simplex", {"bug": "softmax"}, "'softmax'"),
+    Planted("tail", "layer", {"bug": "token_tail"}, "tokens after the last multiple of 8"),
+    Planted("tail", "layer_post", {"bug": "channel_tail"}, "channels after the last multiple of 4"),
+    Planted("tail", "layer_pre", {"bug": "norm_tail"}, "multiple of"),
+    Planted("strides", "layer_post", {"bug": "strides"}),
+    Planted("batch_dependent", "layer_pre", {"bug": "batch_norm"}),
+    Planted("nondeterministic", "layer_post", {}, wrap=lambda fn: racing(fn, 0.1)),
+    Planted("mutates_input", "layer_post", {"bug": "mutates"}, "y is changed"),
+    Planted("raised", "aggregate", {}, 'unsupported shape, in "tokens_3"', wrap=lambda fn: refusing(fn, [3])),
+    Planted("unknown", "layer_pre", {}, "h_res is wrong", wrap=lambda fn: off_by(fn, 2, 1e-4)),
+    Planted("unknown", "split_sinkhorn", {}, "h_post is wrong", wrap=lambda fn: off_by(fn, 1, 1e-4, True)),
+    Planted("iterations transposed", "layer", {"iterations": 10, "transpose": False}, "matches 10"),
+    Planted("order iterations", "layer_pre", {"first": "column", "iterations": 7}, "matches 7"),
+    Planted("norm_eps post_scale", "layer", {"norm_eps": 1e-4, "post_scale": 1}, "0.0001"),
+    Planted("iterations sinkhorn_eps", "sinkhorn", {"iterations": 21, "eps": 1e-8}, "1e-08"),
+    Planted("iterations overflow", "sinkhorn", {"iterations": 5, "bug": "unshifted"}, "matches 5"),
+    Planted("post_scale tail", "layer", {"post_scale": 1, "bug": "token_tail"}),
+    Planted("iterations unknown", "layer_pre", {"iterations": 19}, "u is wrong", wrap=lambda fn: off_by(fn, 0, 0.05, True)),
+    Planted("pre_eps transposed", "layer", {"pre_eps": 0, "transpose": False}, "the convention liger"),
+]  # fmt: skip

@@ -1,0 +1,51 @@
+"""The package's own functions, with the verifier's signatures."""
+
+import numpy as np
+
+import mhc_np as m
+
+
+def own_port(op, convention, backend, **options):
+    k = {"convention": convention, "backend": backend}
+
+    def pre_arguments(x, weight, bias, scale, previous_pre=None):
+        return (x, m.LayerParams(weight, bias, scale)), k | {"previous_pre": previous_pre}
+
+    def layer_pre(*inputs):
+        args, keywords = pre_arguments(*inputs)
+        u, h = m.layer_pre(*args, **keywords)
+        logits = m.compute_logits(*args, **k)
+        return {"u": u, "h_pre": h.pre, "h_post": h.post, "h_res": h.res, "logits": logits}
+
+    def layer_pre_backward(grad_u, grad_post, grad_res, *inputs):
+        args, keywords = pre_arguments(*inputs)
+        grad_x, grads, *lagged = m.layer_pre_backward(
+            (grad_u, (None, grad_post, grad_res)), *args, **keywords
+        )
+        return grad_x, *grads, *lagged
+
+    def layer(x, y, *params):
+        pre = layer_pre(x, *params)
+        return pre["u"], m.layer_post(x, y, pre["h_post"], pre["h_res"], **k)
+
+    def layer_backward(grad_u, grad_x_next, x, y, *params):
+        _, pullback = m.layer_vjp(x, params, lambda u: (y, lambda grad_y: (grad_u, grad_y)), **k)
+        grad_x, grads, grad_y = pullback(grad_x_next)
+        return grad_x, grad_y, *grads
+
+    def split_sinkhorn(mixes, bias, scale):
+        n = int(np.sqrt(len(bias) + 1)) - 1
+        return m.constrain(mixes.astype(bias.dtype) * np.repeat(scale, [n, n, n * n]) + bias, **k)
+
+    def head_backward(grad, x, *head):
+        grad_x, grads = m.collapse_backward(grad, x, head, **k)
+        return grad_x, *grads
+
+    written_here = locals() | {"head": lambda x, *head: m.collapse(x, head, **k)}
+    if op in written_here:
+        return written_here[op]
+    if op.startswith("project_"):
+        keywords = options | ({"backend": backend} if "doubly" in op else {})
+    else:
+        keywords = {"backend": backend} if op.startswith("aggregate") else k
+    return lambda *args: getattr(m, op)(*args, **keywords)

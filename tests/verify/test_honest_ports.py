@@ -1,0 +1,87 @@
+"""No false alarms."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from mhc_np import CONVENTIONS, verify
+from mhc_np.verify.operations import OPERATIONS
+from support.own_port import own_port
+from support.ports import NumpyPort
+
+OWN_OPS = [op for op in OPERATIONS if op != "split_sinkhorn_backward"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("op", OWN_OPS)
+def test_our_kernels_pass_even_the_stress_cases(op, dtype):
+    rules = None if "project" in op else "deepseek_v4"
+    fn = own_port(op, rules, "numba")
+    verify.check(op, fn, convention=rules, dtype=dtype, strict=True).raise_if_failed()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "float32"])
+@pytest.mark.parametrize(
+    ("op", "convention", "streams"),
+    [
+        ("layer_pre_backward", "deepseek_v41", 4),
+        ("layer_backward", "megatron", 3),
+        ("layer_backward", "paper", 1),
+        ("layer", "plain", 8),
+        ("head_backward", "megatron_dev", 2),
+    ],
+)
+def test_our_backends_pass_in_other_conventions_types_and_sizes(
+    op, convention, streams, dtype, backend
+):
+    fn = own_port(op, convention, backend)
+    report = verify.check(
+        op, fn, convention=convention, dtype=dtype, streams=[streams], strict=True
+    )
+    report.raise_if_failed()
+
+
+@pytest.mark.parametrize("backward", ["", "_backward"])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("project_simplex", {"temperature": 0.3, "method": "softmax"}),
+        ("project_identity_preserving", {"epsilon": 0.4, "temperature": 7, "method": "euclidean"}),
+        ("project_doubly_stochastic", {"iterations": 3, "temperature": 0.3}),
+    ],
+)
+def test_options_reach_the_reference(op, options, backward):
+    fn = own_port(op + backward, None, "numpy", **options)
+    verify.check(op + backward, fn, options=options, strict=True).raise_if_failed()
+    assert not verify.check(op + backward, fn, cases=["mild"]).passed
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("op", ["layer_pre", "layer"])
+def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype):
+    fn = getattr(NumpyPort(CONVENTIONS[convention], sequential=True), op)
+    verify.check(op, fn, convention=convention, dtype=dtype).raise_if_failed()
+
+
+@pytest.mark.parametrize(
+    ("bug", "rounding"),
+    [
+        ("tf32", "tf32"),
+        ("coefficients16", "coefficients"),
+        ("mixes_in_16", "coefficients"),
+        ("truncates", "truncate"),
+    ],
+)
+def test_declared_rounding_is_allowed_and_hides_no_fault(bug, rounding):
+    def check(declared, **changes):
+        fn = NumpyPort(CONVENTIONS["deepseek_v4"], bug, **changes).layer
+        return verify.check(
+            "layer", fn, convention="deepseek_v4", dtype="bfloat16", rounding=declared
+        )
+
+    check([rounding]).raise_if_failed()
+    (fault,) = check([]).faults
+    assert fault.name == "low_precision"
+    assert f'"{rounding}"' in fault.message
+    assert [fault.name for fault in check([rounding], pre_eps=0).faults] == ["pre_eps"]

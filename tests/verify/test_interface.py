@@ -1,0 +1,196 @@
+import hashlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mhc_np import CONVENTIONS, init_params, verify
+from mhc_np.verify import comparing
+from mhc_np.verify.cases import CASES_VERSION, make_inputs, select_cases
+from mhc_np.verify.variant import intended
+from support.own_port import own_port
+from support.ports import NumpyPort
+from support.table import Inputs
+
+V4 = CONVENTIONS["deepseek_v4"]
+PORT = NumpyPort(V4)
+
+
+def test_the_cases_change_only_with_their_version():
+    digest = hashlib.sha256()
+    for op in ("layer", "layer_post", "split_sinkhorn", "sinkhorn", "project_simplex"):
+        variant = intended(op, V4, "bfloat16", None, ())
+        for case in select_cases(variant, None, [4], None):
+            for array in make_inputs(case, variant).values():
+                digest.update(array.astype("<f4").tobytes())
+    assert (CASES_VERSION, digest.hexdigest()[:16]) == (1, "444214f3c1b682d2")
+
+
+def test_sizes_and_cases_can_be_restricted_and_skips_are_reported():
+    shapes = set()
+
+    def fn(x, h_pre):
+        shapes.add(x.shape[1:])
+        return PORT.aggregate(x, h_pre)
+
+    report = verify.check("aggregate", fn, convention=V4, streams=[2, 4], widths=[128, 256])
+    assert shapes == {(2, 128), (2, 256), (4, 128), (4, 256)}
+    assert (report.passed, report.cases["width_7-n2"]) == (True, "skipped")
+    assert "skipped" in str(report)
+    assert verify.check("aggregate", fn, convention=V4, cases=["mild"]).cases == {"mild": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("fn", "how"),
+    [
+        (PORT.aggregate, {"cases": ["width_7"], "widths": [64]}),
+        (PORT.aggregate, {"cases": []}),
+        (PORT.aggregate, {"cases": ["tokens_0"]}),
+        (lambda x, h: {}, {}),
+    ],
+)
+def test_a_run_that_checked_nothing_does_not_pass(fn, how):
+    report = verify.check("aggregate", fn, convention=V4, **how)
+    assert [fault.name for fault in report.faults] == ["nothing_checked"]
+
+
+def test_outputs_left_out_of_a_dict_are_reported():
+    report = verify.check("layer_pre", lambda *a: {"h_res": PORT.layer_pre(*a)[2]}, convention=V4)
+    assert (report.passed, report.not_checked) == (True, ["u", "h_post"])
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda *a: PORT.layer(*a)[0], "expected u, x_next"),
+        (lambda *a: PORT.layer(*a)[::-1], "expected u of shape"),
+        (lambda *a: {"result": 0}, "got 'result'"),
+    ],
+)
+def test_outputs_that_cannot_be_compared_are_a_fault(fn, words):
+    (fault,) = verify.check("layer", fn, convention=V4, cases=["mild"]).faults
+    assert fault.name == "shape"
+    assert words in fault.message
+
+
+def test_a_failed_report_raises_its_text_and_converts_to_json():
+    report = verify.check("sinkhorn", lambda z: z * np.nan, convention=V4, cases=["mild"])
+    with pytest.raises(AssertionError, match=r"^sinkhorn, deepseek_v4, float32: FAILED 1 of 1"):
+        report.raise_if_failed()
+    document = json.loads(report.to_json(), parse_constant=pytest.fail)
+    assert (document["version"], document["passed"], document["worst"]["got"]) == (1, False, None)
+    assert not report
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        ({"op": "attention"}, ValueError, "op: expected"),
+        ({"convention": None}, TypeError, "convention: expected"),
+        ({"fn": 3}, TypeError, "fn: expected"),
+        ({"dtype": "int8"}, ValueError, "dtype: expected"),
+        ({"framework": "mlx"}, ValueError, "framework: expected"),
+        ({"backward": True}, ValueError, "sinkhorn_backward"),
+        ({"options": {"temperature": 2}}, ValueError, "options: expected"),
+        ({"rounding": ["fp8"]}, ValueError, "rounding: expected"),
+        ({"cases": ["typo"]}, ValueError, "cases: expected .*'mild'"),
+        ({"streams": []}, ValueError, "streams: expected"),
+    ],
+)
+def test_bad_arguments_are_named(how, error, message):
+    with pytest.raises(error, match=message):
+        verify.check(**{"op": "sinkhorn", "fn": PORT.sinkhorn, "convention": V4} | how)
+
+
+def test_no_framework_is_imported_until_it_is_asked_for():
+    code = """if True:
+        import sys
+        sys.modules["torch"] = None
+        import mhc_np.verify
+        assert not {"jax", "numba", "ml_dtypes"} & set(sys.modules)
+        mhc_np.verify.check("sinkhorn", abs, convention="plain", framework="torch")
+    """
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert 'pip install ".[torch]"' in error
+
+
+@pytest.mark.parametrize("name", CONVENTIONS)
+def test_identify_tells_every_convention_from_the_others(name):
+    assert verify.identify("layer", NumpyPort(CONVENTIONS[name]).layer, dtype="bfloat16") == [name]
+
+
+def test_identify_lists_all_that_an_op_cannot_tell_apart_and_none_for_a_wrong_port():
+    assert verify.identify("sinkhorn", NumpyPort(CONVENTIONS["plain"]).sinkhorn) == [
+        "plain",
+        "transformer_engine",
+    ]
+    assert verify.identify("sinkhorn", NumpyPort(V4, iterations=19).sinkhorn) == []
+
+
+def test_audit_of_a_typical_weak_test(rng):
+    inputs = {"x": rng.standard_normal((16, 4, 64)), **init_params(4, 64, rng=0)._asdict()}
+    slipping = verify.audit("layer_pre", inputs, atol=1e-2, rtol=1e-2, convention=V4)
+    assert {"transposed", "iterations", "order", "sinkhorn_eps", "pre_eps", "norm_eps"} <= set(
+        slipping
+    )
+    assert {"split_order", "low_precision", "overflow", "tail", "strides"} <= set(slipping)
+    assert not {"post_scale", "batch_dependent"} & set(slipping)
+
+
+def test_audit_of_a_strong_test_lists_nothing(rng):
+    logits = (8 * rng.standard_normal((33, 4, 5)) + 100)[..., :4]
+    assert verify.audit("sinkhorn", {"logits": logits}, atol=1e-6, rtol=0, convention=V4) == []
+
+
+def test_audit_notices_a_gradient_check_that_compares_zeros(rng):
+    logits = 4 * rng.standard_normal((9, 4, 4))
+    for grad, listed in ((np.ones_like(logits), True), (rng.standard_normal(logits.shape), False)):
+        inputs = {"grad_h_res": grad, "logits": logits}
+        slipping = verify.audit("sinkhorn_backward", inputs, atol=1e-5, rtol=1e-5, convention=V4)
+        assert ("zero_gradient" in slipping) == ("implicit_gradient" in slipping) == listed
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """A backward pass of 50 tokens, which is compared 7 at a time."""
+    monkeypatch.setattr(comparing, "CHUNK_VALUES", 7 * (4 * 8 + 8 * 16))
+    i = Inputs((50,), width=8, dtype=np.float32)
+    inputs = {"grad_u": i.y(), "grad_x_next": i.x(), "x": i.x(), "y": i.y(), **i.params()._asdict()}
+
+    def record(convention=V4):
+        outputs = own_port("layer_backward", convention, "numpy")(*inputs.values())
+        return inputs, {
+            f"grad_{name}": a for name, a in zip(list(inputs)[2:], outputs, strict=True)
+        }
+
+    return record
+
+
+def test_compare_in_chunks_judges_every_token_and_the_sums(recorded):
+    assert verify.compare("layer_backward", *recorded(), convention=V4).passed
+    for name, index in (("grad_x", (37, 2, 5)), ("grad_weight", (3, 9))):
+        inputs, outputs = recorded()
+        outputs[name][index] += 0.01
+        report = verify.compare("layer_backward", inputs, outputs, convention=V4)
+        assert (report.faults[0].name, report.worst.output, report.worst.index) == (
+            "unknown",
+            name,
+            index,
+        )
+
+
+def test_compare_in_chunks_diagnoses(recorded):
+    report = verify.compare("layer_backward", *recorded("liger"), convention="megatron_dev")
+    assert "transposed" in [fault.name for fault in report.faults]
+    assert "all 50 tokens were checked" in str(report)
+    inputs, outputs = recorded()
+    outputs["grad_y"][48:] = 0
+    assert verify.compare("layer_backward", inputs, outputs, convention=V4).faults[0].name == "tail"
+
+
+def test_compare_fails_where_the_reference_is_undefined():
+    nan = np.full((2, 4, 4), np.nan)
+    report = verify.compare("sinkhorn", {"logits": nan}, {"h_res": nan}, convention=V4)
+    assert [fault.name for fault in report.faults] == ["undefined"]
