@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mhc_np.arrays import Array, ArrayLike, as_float, quiet
+from mhc_np.arrays import ArrayLike, as_float, quiet
 from mhc_np.checks import check_number
 from mhc_np.conventions import ConventionLike
 from mhc_np.files.tensors import in_memory

@@ -1,0 +1,106 @@
+"""Inputs and measures that the benchmarks share."""
+
+import tracemalloc
+
+import numpy as np
+
+import mhc_np
+
+BACKENDS = ["numpy", "numba"]
+THREADS = 2
+
+
+def normal(*shape, dtype="float32", seed=0):
+    """Large arrays repeat a block of numbers, which is quicker than drawing them all."""
+    if dtype == "bfloat16":
+        import ml_dtypes
+
+        dtype = ml_dtypes.bfloat16
+    count = int(np.prod(shape))
+    block = np.random.default_rng(seed).standard_normal(min(count, 1_000_003), np.float32)
+    return np.resize(block.astype(dtype), shape)
+
+
+def layer_inputs(tokens, n=4, width=4096, dtype="float32"):
+    """x, parameters that give logits of deviation 2 or so, and an upstream gradient."""
+    wide = "float64" if dtype == "float64" else "float32"
+    params = mhc_np.init_params(n, width, rng=0, dtype=wide)._replace(scale=np.full(3, 2, wide))
+    x, grad = (normal(tokens, n, width, dtype=dtype, seed=seed) for seed in (1, 2))
+    return x, params, grad
+
+
+def identity(u):
+    return u
+
+
+def identity_vjp(u):
+    return u, lambda grad_y: (grad_y, None)
+
+
+def operation(name, tokens=2048, n=4, width=4096, dtype="float32", **options):
+    """Functions of no arguments for the forward and the backward pass of a step of the layer."""
+    x, params, grad = layer_inputs(tokens, n, width, dtype)
+    if name == "layer":
+        _, pullback = mhc_np.layer_vjp(x, params, identity_vjp, **options)
+        return lambda: mhc_np.layer(x, params, identity, **options), lambda: pullback(grad)
+    y, logits = grad[:, 0].copy(), 2 * normal(tokens, n * (n + 2), dtype=params.bias.dtype)
+    h = mhc_np.constrain(logits, backend="numpy")
+    head = mhc_np.HeadParams(params.weight[:n], params.bias[:n], params.scale[:1])
+    upstream, *args = {
+        "compute_logits": (logits, x, params),
+        "constrain": (h, logits),
+        "aggregate": (y, x, h.pre),
+        "layer_pre": ((y, h), x, params),
+        "layer_post": (grad, x, y, h.post, h.res),
+        "collapse": (y, x, head),
+    }[name]
+    if name == "collapse":
+        options["convention"] = "deepseek_v4"
+    return passes(name, upstream, *args, **options)
+
+
+def passes(name, upstream, *args, **options):
+    forward, backward = getattr(mhc_np, name), getattr(mhc_np, f"{name}_backward")
+    return lambda: forward(*args, **options), lambda: backward(upstream, *args, **options)
+
+
+class Passes:
+    """Times the two functions that a subclass's `make` returns."""
+
+    repeat = (5, 15, 3.0)
+
+    def setup(self, *params):
+        mhc_np.set_num_threads(THREADS)
+        self.forward, self.backward = self.make(*params)
+        self.forward()  # compiling is measured elsewhere
+        self.backward()
+
+    def time_forward(self, *params):
+        self.forward()
+
+    def time_backward(self, *params):
+        self.backward()
+
+
+def leaves(tree):
+    if isinstance(tree, tuple | list):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [] if tree is None else [tree]
+
+
+def peak_bytes(function):
+    """The most that is allocated during a call, and the size of what it returns."""
+    tracemalloc.start()
+    try:
+        results = leaves(function())
+        return tracemalloc.get_traced_memory()[1], sum(array.nbytes for array in results)
+    finally:
+        tracemalloc.stop()
+
+
+def with_unit(unit):
+    def decorate(function):
+        function.unit = unit
+        return function
+
+    return decorate

@@ -1,0 +1,85 @@
+"""The time of Sinkhorn, of the layer and of each of its steps. Unless varied: 2048 × 4 × 4096."""
+
+import numpy as np
+
+from . import common, formulas
+from .common import BACKENDS, Passes, normal
+
+
+class Sinkhorn(Passes):
+    param_names = ("backend", "n", "dtype", "convention")
+    params = (BACKENDS, [2, 4, 8], ["float32", "float64"], ["plain", "deepseek_v4"])
+
+    def make(self, backend, n, dtype, convention):
+        if backend == "numpy" and (n, dtype, convention) != (4, "float32", "plain"):
+            raise NotImplementedError
+        z = normal(65536, n, n, dtype=dtype)
+        return common.passes("sinkhorn", z, 2 * z, backend=backend, convention=convention)
+
+
+class WideLogits(Passes):
+    """Matrices that leave float32's range take the general path."""
+
+    param_names = ("deviation",)
+    params = ([15, 100],)
+
+    def make(self, deviation):
+        z = normal(65536, 4, 4)
+        return common.passes("sinkhorn", z, deviation * z, backend="numba")
+
+
+class Steps(Passes):
+    param_names = ("operation", "backend", "dtype")
+    params = (
+        [
+            "compute_logits",
+            "constrain",
+            "aggregate",
+            "layer_pre",
+            "layer_post",
+            "collapse",
+            "layer",
+        ],
+        BACKENDS,
+        ["float32", "bfloat16", "float64"],
+    )
+
+    def make(self, name, backend, dtype):
+        if backend == "numpy" and dtype != "float32":
+            raise NotImplementedError
+        return common.operation(name, dtype=dtype, backend=backend)
+
+
+class Shapes(Passes):
+    param_names = ("tokens × n × C",)
+    params = (
+        [
+            *((tokens, 4, 4096) for tokens in (1, 16, 256, 2048, 20480)),
+            *((2048, 4, width) for width in (64, 7168)),
+            *((2048, n, 4096) for n in (2, 8)),
+        ],
+    )
+
+    def make(self, shape):
+        return common.operation("layer", *shape, backend="numba")
+
+
+class Conventions(Passes):
+    param_names = ("convention",)
+    params = (["plain", "deepseek_v4"],)
+
+    def make(self, convention):
+        return common.operation("layer", backend="numba", convention=convention)
+
+
+class DirectNumPy:
+    """The yardstick: the formulas in float32, without the reference's care for range."""
+
+    def setup(self):
+        self.z, (self.x, self.parameters, _) = 2 * normal(65536, 4, 4), common.layer_inputs(2048)
+
+    def time_sinkhorn(self):
+        formulas.sinkhorn(np, self.z)
+
+    def time_layer(self):
+        formulas.layer(np, lambda z: 1 / (1 + np.exp(-z)), True, self.x, *self.parameters)
