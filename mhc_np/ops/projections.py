@@ -1,6 +1,7 @@
 """Projections of logits onto mixing weights. Throughout, s = logits / temperature."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
@@ -231,7 +232,9 @@ def _by_blocks(function: Callable[..., Array], *arrays: Array) -> Array:
     out, entries = np.empty_like(arrays[0]), arrays[0].shape[-1]
     out_rows, *rows = (array.reshape(-1, entries) for array in (out, *arrays))
     step = _BLOCK_VALUES // entries + 1
+    # NumPy is slow along a short contiguous axis, so short rows are stored column by column.
+    order: Literal["C", "F"] = "F" if entries <= 64 else "C"
     for start in range(0, len(out_rows), step):
         block = slice(start, start + step)
-        out_rows[block] = function(*(cast(array[block], FLOAT64) for array in rows))
+        out_rows[block] = function(*(array[block].astype(FLOAT64, order) for array in rows))
     return out

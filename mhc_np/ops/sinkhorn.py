@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mhc_np.arrays import Array, ArrayLike, as_gradient
 from mhc_np.conventions import Convention, ConventionLike, as_convention
-from mhc_np.ops.backends import select_backend, sinkhorn_work
+from mhc_np.ops.backends import Backend, select_backend, sinkhorn_work
 from mhc_np.ops.inputs import as_square
 
 
@@ -34,7 +34,7 @@ def sinkhorn(
     (..., n, n) array
     """
     z, rules = _check(logits, iterations, convention)
-    chosen = select_backend(backend, sinkhorn_work(z.size, rules))
+    chosen = _select(backend, z, rules)
     return chosen.sinkhorn(_one_token_axis(z), rules).reshape(z.shape)
 
 
@@ -54,7 +54,7 @@ def sinkhorn_backward(
     """
     z, rules = _check(logits, iterations, convention)
     grad = as_gradient("grad", grad, z.shape, z.dtype)
-    chosen = select_backend(backend, sinkhorn_work(z.size, rules))
+    chosen = _select(backend, z, rules)
     grad_logits = chosen.sinkhorn_backward(_one_token_axis(grad), _one_token_axis(z), rules)
     return grad_logits.reshape(z.shape)
 
@@ -64,6 +64,11 @@ def _check(
 ) -> tuple[Array, Convention]:
     z, rules = as_square("logits", logits), as_convention(convention)
     return z, rules if iterations is None else replace(rules, iterations=iterations)
+
+
+def _select(name: str, z: Array, convention: Convention) -> Backend:
+    """On large matrices, NumPy's vectorised exp outruns the general kernel."""
+    return select_backend(name, sinkhorn_work(z.size, convention) if z.shape[-1] < 32 else 0)
 
 
 def _one_token_axis(matrices: Array) -> Array:

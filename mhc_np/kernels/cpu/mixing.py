@@ -15,7 +15,7 @@ from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, repe
 from mhc_np.kernels.cpu.tiles import SHORT, Tile, fma
 from mhc_np.kernels.threads import run_in_chunks
 
-CHUNK_VALUES = 2**20  # of the streams, in one thread's turn
+CHUNK_VALUES = 2**21  # of the streams, in one thread's turn
 _SUM_LENGTH = 4096  # longer sums are cut into pieces, to keep them accurate
 
 

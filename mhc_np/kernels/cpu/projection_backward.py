@@ -113,8 +113,8 @@ def _weight_gradient(out: Array, grad_dots: Array, v: Array, start: int, stop: i
                     store(packed, (i, c), step, load(v, (block + i, panel + c), count - c, 1, 1))
 
             ahead = 0  # the next block's vectors, which arrive during the arithmetic
-            for c in range(0, count, span):
-                for k in range(0, m, LONG):
+            for k in range(0, m, LONG):
+                for c in range(0, count, span):
                     total = zeros(v, LONG, SHORT)
                     for i in range(size):
                         if ahead < _BLOCK * _PANEL:
@@ -171,9 +171,12 @@ def _multiply(
     for c in range(0, length, span):
         total = zeros(weight, tokens, SHORT)
         for k in range(m):
-            prefetch(wanted, (first, 0, ahead), 1)
-            prefetch(wanted2, (first, 0, ahead), 1)
-            ahead += pace
+            if tokens == 1:  # then it is the weight that keeps the arithmetic waiting
+                prefetch(weight, (k, c + 2 * span), SHORT)
+            else:
+                prefetch(wanted, (first, 0, ahead), 1)
+                prefetch(wanted2, (first, 0, ahead), 1)
+                ahead += pace
             values = load(weight, (k, c), length - c, 1, SHORT)
             total = fma(repeat(left, (first, k), tokens), values, total)
         store(out, (0, c), length - c, total)
