@@ -91,14 +91,14 @@ def peer(library, matmul, args, grad):
     return lambda: f(*plain), both
 
 
-def median_seconds(function, budget=0.25):
+def seconds_of(function, budget=0.25, summary=statistics.median):
     function()
     times, end = [], time.perf_counter() + budget
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return summary(times)
 
 
 def serve(connection, library, tokens):
@@ -118,7 +118,7 @@ def serve(connection, library, tokens):
     del want
     connection.send("ready")
     while connection.recv():
-        connection.send([[median_seconds(function) for function in form] for form in forms])
+        connection.send([[seconds_of(function) for function in form] for form in forms])
 
 
 def measure(tokens, rounds):
@@ -157,8 +157,8 @@ def print_floors():
             halves = (np.array_split(a, common.THREADS) for a in (np.empty_like(x), x))
             list(pool.map(np.copyto, *halves))
 
-        rate = 2 * x.nbytes / median_seconds(copy, 1)
-    flops = 2 * 2048**3 / median_seconds(lambda: square @ square, 1)
+        rate = 2 * x.nbytes / seconds_of(copy, 2, min)
+    flops = 2 * 2048**3 / seconds_of(lambda: square @ square, 2, min)
     print(f"\nCopying into a new array: {rate / 1e9:.1f} GB/s. sgemm: {flops / 1e9:.0f} GFLOP/s.\n")
     print("| step | pass | ms | floor | share of the floor's speed |\n|---|---|---|---|---|")
     # The least traffic in multiples of x, and the count of products with the weight.
@@ -176,7 +176,7 @@ def print_floors():
             ("forward", "backward"), functions, pair, strict=True
         ):
             floor = max(traffic * x.nbytes / rate, products * 2 * 24 * x.size / flops)
-            seconds = median_seconds(function, 0.5)
+            seconds = seconds_of(function, 0.5)
             print(
                 f"| `{name}` | {label} | {seconds * 1e3:.1f} | {floor * 1e3:.1f} "
                 f"| {floor / seconds:.0%} |"

@@ -3,6 +3,9 @@
 The public interface is the names in ``__all__``. The modules that define them may change.
 """
 
+import importlib
+from types import ModuleType
+
 from mhc_np import diagnostics
 from mhc_np.checkpoints import Checkpoint, adapt_weight, load_checkpoint
 from mhc_np.conventions import CONVENTIONS, Convention
@@ -88,3 +91,9 @@ __all__ = [
     "stack",
     "stack_vjp",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "verify":  # imported on use: most programs never need it
+        return importlib.import_module("mhc_np.verify")
+    raise AttributeError(f"module 'mhc_np' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mhc_np.arrays import Array, ArrayLike, as_computed, as_float, as_shaped
 from mhc_np.checks import check_integer, check_number
 from mhc_np.conventions import CONVENTIONS, Convention, ConventionLike, as_convention
-from mhc_np.files.documents import path_named_in, read_json_object
+from mhc_np.files.documents import check_stored_iterations, path_named_in, read_json_object
 from mhc_np.files.tensors import FileError, StoredTensor, in_memory, open_tensors
 from mhc_np.ops.inputs import count_streams
 from mhc_np.params import HeadParams, LayerParams
@@ -195,6 +195,7 @@ def _convention_of(config: dict[str, Any]) -> Convention:
         )
     rules = CONVENTIONS[name]
     iterations = config.get("hc_sinkhorn_iters", rules.iterations)
+    check_stored_iterations("config.json", iterations)
     eps = check_number("config.json: hc_eps", config.get("hc_eps", rules.eps))
     norm_key = "norm_eps" if "rms_norm_eps" not in config else "rms_norm_eps"
     return replace(

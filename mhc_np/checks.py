@@ -26,7 +26,10 @@ def check_number(
     """Return `value` as a finite float that is not negative."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}: expected a number, got {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not (math.isfinite(number) and 0 <= number <= maximum) or (positive and number == 0):
         expected = "a finite number above 0" if positive else "a finite number of at least 0"
         if maximum < math.inf:

@@ -1,5 +1,6 @@
 """Inputs and measures that the benchmarks share."""
 
+import abc
 import tracemalloc
 
 import numpy as np
@@ -64,10 +65,12 @@ def passes(name, upstream, *args, **options):
     return lambda: forward(*args, **options), lambda: backward(upstream, *args, **options)
 
 
-class Passes:
-    """Times the two functions that a subclass's `make` returns."""
-
+class Passes(abc.ABC):
     repeat = (5, 15, 3.0)
+
+    @abc.abstractmethod
+    def make(self, *params):
+        """The forward and the backward pass, as functions of no arguments."""
 
     def setup(self, *params):
         mhc_np.set_num_threads(THREADS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from mhc_np.files.tensors import FileError
 
+_MOST_ITERATIONS = 10_000
 _LARGEST = 2**27  # bytes; the index of a large model has a few tens of megabytes
 
 
@@ -32,6 +33,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise FileError(f"{path}: expected a JSON object, got {type(document).__name__}")
     return document
+
+
+def check_stored_iterations(document: object, count: object) -> None:
+    """A number in a damaged file must not keep the reader busy for days."""
+    if isinstance(count, int) and count > _MOST_ITERATIONS:
+        raise FileError(f"{document}: expected at most {_MOST_ITERATIONS} iterations, got {count}")
 
 
 def path_named_in(document: Path, name: object, *, follow_links: bool) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.conventions import Convention, as_convention
-from mhc_np.files.documents import path_named_in, read_json_object
+from mhc_np.files.documents import check_stored_iterations, path_named_in, read_json_object
 from mhc_np.files.tensors import FileError, StoredTensor, open_raw, open_tensors
 from mhc_np.verify.precision import FORMATS
 
@@ -63,6 +63,9 @@ class Manifest:
             return self.get(self.document, key, kind, required=False)
 
         convention = optional("convention", str | dict)
+        for holder in (convention, optional("options", dict)):
+            if isinstance(holder, dict):
+                check_stored_iterations(self.path, holder.get("iterations"))
         if isinstance(convention, dict):
             known = [item.name for item in fields(Convention)]
             convention = Convention(

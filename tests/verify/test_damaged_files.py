@@ -1,0 +1,89 @@
+"""Whatever is done to a file, the command ends with a verdict or with one clear line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import mhc_np
+from mhc_np.cli import main
+from support import models
+
+DATA = Path(__file__).parents[1] / "data"
+ODD_VALUES = [None, True, -1, 1.5, 10**30, "", "x", [], [[]], [-1], [0, 10**30], {}, {"a": 1}]
+
+
+def assert_ends_cleanly(args, capsys):
+    status, error = main([str(arg) for arg in args]), capsys.readouterr().err
+    assert status in (0, 1, 2)
+    assert len(error.splitlines()) == (status == 2), error
+
+
+def damaged(data, rng):
+    """Headers lie at the start of a file, and a zip's directory at its end."""
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        data[rng.integers(-200, 200) % len(data)] = rng.choice([*b"0123456789-(),'\0\xff"])
+    return bytes(data[: rng.integers(len(data))] if rng.random() < 0.1 else data)
+
+
+@pytest.mark.parametrize("form", ["npy", "npz", "compressed.npz", "safetensors"])
+def test_damaged_dumps(form, tmp_path, rng, capsys):
+    x, h_pre = rng.standard_normal((2, 4, 3), np.float32), rng.random((2, 4), np.float32)
+    tensors, path = (
+        {"x": x, "h_pre": h_pre, "u": mhc_np.aggregate(x, h_pre)},
+        tmp_path / f"x.{form}",
+    )
+    if form == "npy":
+        for name, array in tensors.items():
+            np.save(tmp_path / name, array)
+    elif form == "safetensors":
+        save_file(tensors, path)
+    else:
+        (np.savez if form == "npz" else np.savez_compressed)(path, **tensors)
+    whole, target = path.read_bytes(), tmp_path if form == "npy" else path
+    for _ in range(120):
+        path.write_bytes(damaged(whole, rng))
+        assert_ends_cleanly(
+            ["verify", target, "--op", "aggregate", "--convention", "plain"], capsys
+        )
+
+
+def with_each_value_replaced(node, rng):
+    keys = range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
+    for key in keys:
+        if key in ("expected", "tolerances"):
+            continue
+        odd = [ODD_VALUES[k] for k in rng.choice(len(ODD_VALUES), 2)]
+        for value in (*odd, *with_each_value_replaced(node[key], rng)):
+            changed = node.copy()
+            changed[key] = value
+            yield changed
+
+
+@pytest.mark.parametrize("sample", ["dump-v1", pytest.param("vectors-v1", marks=pytest.mark.slow)])
+def test_manifests_with_odd_values(sample, tmp_path, rng, capsys):
+    folder = shutil.copytree(DATA / sample, tmp_path / sample)
+    for document in with_each_value_replaced(
+        json.loads((folder / "manifest.json").read_text()), rng
+    ):
+        (folder / "manifest.json").write_text(json.dumps(document))
+        assert_ends_cleanly(["verify", folder], capsys)
+
+
+def test_configs_with_odd_values(tmp_path, capsys):
+    np.savez(tmp_path / "model.npz", **models.tensors(blocks=1))
+    for key in (
+        "model_type",
+        "text_config",
+        "hc_mult",
+        "hc_eps",
+        "hc_sinkhorn_iters",
+        "num_hidden_layers",
+    ):
+        for value in ODD_VALUES:
+            models.write_config(tmp_path, **{key: value})
+            assert_ends_cleanly(["inspect", tmp_path, "--tokens", 1, "--tolerance", 1], capsys)
