@@ -33,6 +33,8 @@ def save_shards(folder, tensors, index):
 def test_loads_in_running_order(form, spelling, dtype, tmp_path):
     tensors = {name: a.astype(dtype) for name, a in models.tensors(spelling, blocks=11).items()}
     stored = dict(sorted(tensors.items())) | {"embed.weight": np.zeros(3, np.int8)}
+    if form in ("file", "shards"):
+        stored["scale"] = np.ones((), ml_dtypes.float8_e4m3fn)  # which NumPy cannot be given
     stored |= {f"mtp.0.{name}": a for name, a in models.tensors(spelling, 1, n=2).items()}
     if form == "mapping":
         source = stored

@@ -133,8 +133,13 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
         None, CONVENTIONS.get(args.convention), args.dtype, args.rounding, options, args.strict
     )
     settings = flags.over(defaults)
-    if args.set:
-        if settings.convention is None:
-            raise ValueError("--set: expected a --convention to change, got none")
-        settings.convention = with_settings(settings.convention, args.set)
+    if args.set and settings.convention is None:
+        raise ValueError("--set: expected a --convention to change, got none")
+    if settings.convention is not None:
+        # --iterations N and --set iterations=N mean the same, whichever the op looks at.
+        changes = args.set + [f"iterations={args.iterations}"] * (args.iterations is not None)
+        settings.convention = with_settings(settings.convention, changes)
+        if any(change.strip().startswith("iterations") for change in changes):
+            count = {"iterations": settings.convention.iterations}
+            settings.options = (settings.options or {}) | count
     return settings

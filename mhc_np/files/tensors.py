@@ -1,6 +1,7 @@
 """Tensors in .npy, .npz, .safetensors and raw files, of which only what is asked for is read."""
 
 import contextlib
+import functools
 import math
 import shutil
 import tempfile
@@ -171,9 +172,15 @@ def _open_safetensors(path: Path, resources: contextlib.ExitStack) -> dict[str, 
         for name in file.keys():  # noqa: SIM118  (it is not a mapping)
             part, origin = file.get_slice(name), f"{path}: {name}"
             shape, code = tuple(part.get_shape()), part.get_dtype()
-            read = _slice_reader(origin, part if shape else file.get_tensor(name), shape)
+            read = _slice_reader(origin, part, shape)
+            if not shape:
+                read = functools.partial(_read_scalar, file, name)
             tensors[name] = StoredTensor(origin, shape, _SAFETENSORS_TYPES.get(code, code), read)
     return tensors
+
+
+def _read_scalar(file: Any, name: str, start: int, stop: int) -> Array:
+    return _decode(file.get_tensor(name).reshape(1))
 
 
 def _check_size(origin: str, size: int, shape: Shape, dtype: DType) -> None:

@@ -111,6 +111,17 @@ class Tape:
 
         return self.record(result, (a, pull))
 
+    def sum_of_squares(self, v: Node, operand_unit: float) -> Node:
+        """Of each row. After one huge term, the small ones are all rounded the same way."""
+        row = self.reshape(v, v.shape[0], 1, v.shape[1])
+        total = self.reshape(self.matmul(row, self.transpose(row), operand_unit), v.shape[0], 1)
+        if self.with_bounds:
+            terms, (value, error) = v.bounded.value**2, total.bounded
+            step = self.precision.unit * value
+            absorbed = np.where(terms < 4 * step, np.minimum(terms, step), 0)
+            total.bounded = Bounded(value, error + absorbed.sum(1, keepdims=True))
+        return total
+
     def blur(self, a: Node, unit: float) -> Node:
         """A value, and its gradient, that a port may round with that relative error."""
         count = unit / self.precision.unit
@@ -165,7 +176,7 @@ class Tape:
         return Bounded(value, moved + 4 * unit * np.abs(value) + self.precision.underflow)
 
     def _sum_error(self, length: int) -> tuple[float, float]:
-        """The error of a sum in any order, as factors on Σ|terms| and on |Σ terms|."""
+        """The error of a sum in any order, as factors on Σ|t| and on |Σ t| + sqrt(Σ t²)."""
         sums = self.precision.sums
         unit = FORMATS[sums].unit if sums else self.precision.unit
         return (min(length, 5) + 1) * unit, 1.5 * math.sqrt(length) * unit * (length > 5)
@@ -180,7 +191,8 @@ class Tape:
             return Bounded(value)
         on_terms, on_sum = self._sum_error(a.value.size // max(value.size, 1))
         error = (a.bound + on_terms * np.abs(a.value)).sum(axes).reshape(shape)
-        return Bounded(value, error + on_sum * np.abs(value))
+        spread_out = np.sqrt((a.value**2).sum(axes)).reshape(shape)
+        return Bounded(value, error + on_sum * (np.abs(value) + spread_out))
 
     def _matmul(self, a: Bounded, b: Bounded, operand_unit: float) -> Bounded:
         value = a.value @ b.value
@@ -191,8 +203,11 @@ class Tape:
         error = (a.bound + on_terms * left) @ right + (on_sum + operand_unit) * np.abs(value)
         if b.error is not None:
             error += (left + a.bound) @ b.error
-        if operand_unit:  # independent errors, which in a long sum mostly cancel
-            error += operand_unit * np.minimum(2 * left @ right, 4 * np.sqrt(left**2 @ right**2))
+        if on_sum or operand_unit:
+            spread_out = np.sqrt(left**2 @ right**2)
+            error += on_sum * spread_out
+            if operand_unit:  # independent errors, which in a long sum mostly cancel
+                error += operand_unit * np.minimum(2 * left @ right, 4 * spread_out)
         return Bounded(value, error)
 
 

@@ -183,7 +183,9 @@ def _with_widths(cases: list[Case], widths: list[int]) -> list[Case]:
 
 
 def _obstacle(case: Case, variant: Variant, by_default: bool) -> str:
-    if case.offset * variant.temperature > FORMATS[variant.precision.dtype].largest:
+    if (abs(case.offset) + 6 * case.deviation) * variant.temperature > FORMATS[
+        variant.precision.dtype
+    ].largest:
         return f"beyond the range of {variant.precision.dtype}"
     if case.pattern == "masks" and variant.convention.residual == "unconstrained":
         return "an unconstrained matrix has no masks"

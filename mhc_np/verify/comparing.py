@@ -62,10 +62,16 @@ def compare(
         found = layouts.match_names(variant.op, wanted, [str(name) for name in arrays], {})
         for name in arrays.keys() - set(found.values()) if label == "outputs" else ():
             raise ValueError(f"outputs: expected names among {', '.join(wanted)}, got {name!r}")
-        tensors |= {name: in_memory(key, as_float(key, arrays[key])) for name, key in found.items()}
+        tensors |= {name: as_stored(key, arrays[key]) for name, key in found.items()}
         names |= found
     layouts.require(variant.op, tensors, inputs)
     return compare_recording(Recording(variant, tensors, names, dtype))
+
+
+def as_stored(name: str, array: ArrayLike) -> StoredTensor:
+    """16-bit integers may be the bits of floats, as in a file."""
+    is_bits = isinstance(array, np.ndarray) and array.dtype.name in ("uint16", "int16")
+    return in_memory(name, array if is_bits else as_float(name, array))
 
 
 class Recording:

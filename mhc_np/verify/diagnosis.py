@@ -20,6 +20,7 @@ from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.variant import Variant
 
 _MOST_FAULTS = 5
+_GROSS = 20  # tolerances
 _EVIDENCE_CASES, _EVIDENCE_TOKENS = 4, 6
 # Rounding that can be declared, with the share of its tolerance that its errors usually use up.
 _DECLARABLE = [
@@ -68,7 +69,8 @@ class _Search:
             if step is None:
                 break
             current, rest = step, after
-        return self._simplified(current), []
+        found = self._simplified(current)
+        return found if not rest or self._mends_a_gross_error(found) else self.intended, []
 
     def locate(self, variant: Variant) -> tuple[list[Fault], list[Failure]]:
         """The faults that the place of the errors gives away, and the errors that remain."""
@@ -112,6 +114,12 @@ class _Search:
 
     def _wrong_outputs(self, variant: Variant) -> set[str]:
         return {failure.output for failure in self.locate(variant)[1]}
+
+    def _mends_a_gross_error(self, variant: Variant) -> bool:
+        """An error just over the tolerance can be fitted away by chance, and proves nothing."""
+        mended = self._wrong_outputs(self.intended) - self._wrong_outputs(variant)
+        failures = self.locate(self.intended)[1]
+        return any(f.verdict.ratio.max() > _GROSS for f in failures if f.output in mended)
 
     def _as_good(self, variant: Variant, found: Variant) -> bool:
         if not all(o.passes(found) for o in self.observations):
@@ -182,8 +190,11 @@ class _Search:
             looser, first = variant.changed(changes), rest[0]
             if (first.observation.judge(looser)[first.output].wrong & first.wrong).any():
                 continue
-            if variant != self.intended and not self.locate(self.intended.changed(changes))[1]:
-                continue  # the knobs that were turned would be blamed for nothing
+            # Beside 16-bit arithmetic, or where rounding alone would do, a turned knob is a guess.
+            if variant != self.intended and (
+                "rounding" not in changes or not self.locate(self.intended.changed(changes))[1]
+            ):
+                continue
             one_sided = "truncate" in looser.precision.rounding - precision.rounding
             if (
                 patterns.looks_like_rounding(rest, looser, one_sided, used)

@@ -11,8 +11,8 @@ from mhc_np.verify.comparing import Progress, Recording, compare_recording
 from mhc_np.verify.manifest import MANIFEST_NAME, Manifest, Settings
 from mhc_np.verify.observations import Observation
 from mhc_np.verify.report import Fault, Report, list_cases
-from mhc_np.verify.variant import Variant, intended
-from mhc_np.verify.vectors import variant_of
+from mhc_np.verify.variant import Variant
+from mhc_np.verify.vectors import check_options_apply, variant_of
 
 
 def verify_files(
@@ -31,7 +31,8 @@ def verify_files(
         raise ValueError("--op: expected the operation that the dump holds, got none")
     if flags.convention is None and not flags.op.startswith("project_"):
         raise ValueError("--convention: expected the one that the port follows, got none")
-    variant = intended(flags.op, flags.convention, "float32", flags.options, flags.rounding or ())
+    variant = variant_of(flags.op, flags)
+    check_options_apply([flags.op], flags)
     with contextlib.ExitStack() as resources:
         if manifest is not None:
             stored = manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
@@ -92,13 +93,13 @@ def _verify_vectors(
             else:
                 skip(report, entry["name"], "the port wrote no outputs")
             progress(done := done + 1, total)
-        if not observations:
+        if not observations and not settings.strict:
             absent.append(op)
             continue
         assess(report, variant, observations, bool(settings.strict))
         _note_omissions(report, variant, observations, bool(settings.strict))
         reports.append(report)
-    if not reports:
+    if all(report.skipped.keys() == report.cases.keys() for report in reports):
         raise FileError(f"{manifest.path}: found no outputs of {settings.op or 'any op'} to check")
     reports[-1].notes += [f"the port wrote no outputs for {', '.join(absent)}"] if absent else []
     return reports

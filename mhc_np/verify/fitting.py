@@ -12,6 +12,7 @@ from mhc_np.verify.observations import Observation
 from mhc_np.verify.variant import Variant
 
 _HOPELESS = 1e9  # the most that one entry can count, in tolerances
+_MOST_ITERATIONS = 3200
 _GOLDEN = (3 - math.sqrt(5)) / 2
 
 
@@ -74,8 +75,14 @@ def fit(knob: Knob, misfit: Misfit) -> Changes:
     if misfit(best) == 0:
         return best
 
-    at = knob.grid.index(best[knob.tuned])
-    low, high = knob.grid[max(at - 1, 0)], knob.grid[min(at + 1, len(knob.grid) - 1)]
+    grid, chasing_the_limit = list(knob.grid), "grad_" in "".join(misfit.evidence[0].outputs)
+    while knob.tuned == "iterations" and best["iterations"] == grid[-1] < _MOST_ITERATIONS:
+        if chasing_the_limit:  # as an implicit gradient would make it, slowly and in vain
+            break
+        grid.append(2 * grid[-1])
+        best = min(best, {"iterations": grid[-1]}, key=rank)
+    at = grid.index(best[knob.tuned])
+    low, high = grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)]
     search = _search_counts if knob.tuned.endswith("iterations") else _search_numbers
     value = search(lambda value: misfit(best | {knob.tuned: value}), low, best[knob.tuned], high)
     # With the value found, another choice may be the right one after all.

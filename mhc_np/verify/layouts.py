@@ -80,6 +80,10 @@ def infer_sizes(op: Operation, shapes: Mapping[str, Shape]) -> Sizes:
     fitting = [sizes for sizes in readings if not complaints[sizes]]
     if not fitting:
         raise ValueError(min(complaints.values(), key=len)[0])
+    # A lone 4 × 4 is surely one matrix, but 16 × 16 may be sixteen flattened ones.
+    if first == "logits" and len(fitting) > 1 and len(shapes[first]) == 2 and fitting[0].n > 4:
+        one, many = ((sizes.tokens, sizes.n, sizes.n) for sizes in fitting)
+        raise ValueError(f"logits: the shape {shapes[first]} may mean {one} or {many}; reshape it")
     return fitting[0]
 
 

@@ -109,9 +109,8 @@ class _Model:
             summed = tape.multiply(
                 v, tape.constant(np.arange(length) < variant.summed_fraction * length)
             )
-        row = tape.reshape(summed, self.tokens, 1, length)
         unit = variant.precision.projection_unit
-        squares = tape.reshape(tape.matmul(row, tape.transpose(row), unit), self.tokens, 1)
+        squares = tape.sum_of_squares(summed, unit)
         mean_square = tape.multiply(squares, tape.constant(variant.square_factor / length))
         inside, outside = (
             (eps, 0) if self.rules.norm_eps_inside or variant.op.base == "head" else (0, eps)

@@ -44,7 +44,9 @@ def sinkhorn_step(
         moves = logits.bounded.bound + unit * (once + steps * each_step)
         last_step = unit * (4 + z.shape[-1] + magnitude(z) + magnitude(top)) * p
         moved = _probe(lambda z: sinkhorn(z, rules), z, moves, p)
-        result = Bounded(p, moved + last_step + floor)
+        # An entry that consists of eps does not follow its logit, and the sums round too.
+        drift = unit * steps * (4 + magnitude(np.log(p)) / 2) * p * np.abs(1 - p)
+        result = Bounded(p, moved + drift + last_step + floor)
 
     def pull(grad: Bounded) -> Bounded:
         g = grad.value
@@ -65,7 +67,7 @@ def sinkhorn_step(
             )
         # Every term of an entry's gradient has that entry, at some step, as a factor.
         largest = np.abs(g).max(_MATRIX, keepdims=True)
-        cancelling = unit * (16 + 2 * steps + magnitude(top)) * _highest(z, backward_rules)
+        cancelling = unit * (16 + 6 * steps + magnitude(top)) * _highest(z, backward_rules)
         return Bounded(value, error + (cancelling + floor) * largest)
 
     return tape.record(result, (logits, pull))

@@ -11,6 +11,7 @@ from mhc_np.verify.operations import OPERATIONS, Operation
 from mhc_np.verify.precision import FORMATS, ROUNDINGS, Precision
 
 PARTS = "pre", "post", "res"
+PROJECTION_ITERATIONS = 10
 _CONVENTION_FIELDS = frozenset(field.name for field in fields(Convention))
 _PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
 
@@ -80,8 +81,8 @@ def intended(
     for name in given.keys() - operation.options:
         takes = ", ".join(operation.options) or "none"
         raise ValueError(f"options: expected those of {op} ({takes}), got {name!r}")
-    if is_projection and rules.iterations == Convention().iterations:
-        given.setdefault("iterations", 10)
+    if is_projection and not isinstance(convention, Convention):
+        given.setdefault("iterations", PROJECTION_ITERATIONS)
     if given.get("iterations") is not None:
         rules = replace(rules, iterations=given["iterations"])
     methods = IDENTITY_METHODS if "floor" in operation.stages else SIMPLEX_METHODS

@@ -24,7 +24,7 @@ from mhc_np.verify.manifest import (
 )
 from mhc_np.verify.model import expect
 from mhc_np.verify.operations import OPERATIONS
-from mhc_np.verify.variant import Variant, intended
+from mhc_np.verify.variant import PROJECTION_ITERATIONS, Variant, intended
 
 FILE_FORMATS = "npz", "safetensors", "raw"
 _GROUPS = "inputs", "expected", "tolerances", "outputs"
@@ -64,18 +64,26 @@ def variant_of(op: str, settings: Settings) -> Variant:
     """Of options that several ops share, each op takes its own."""
     takes = OPERATIONS[op].options if op in OPERATIONS else ()
     options = {name: value for name, value in (settings.options or {}).items() if name in takes}
+    if op.startswith("project_doubly_stochastic"):
+        options.setdefault("iterations", PROJECTION_ITERATIONS)
     return intended(
         op, settings.convention, settings.dtype or "float32", options, settings.rounding or ()
     )
+
+
+def check_options_apply(ops: list[str], settings: Settings) -> None:
+    taken = {name for op in ops for name in OPERATIONS[op].options}
+    if any("sinkhorn" in OPERATIONS[op].stages for op in ops):
+        taken.add("iterations")  # through the convention
+    for name in (settings.options or {}).keys() - taken:
+        raise ValueError(f"--{name}: expected an op that takes it, got {', '.join(ops)}")
 
 
 def _plan(
     ops: list[str], settings: Settings, selection: tuple[Any, Any, Any]
 ) -> Iterator[tuple[Variant, Case]]:
     names, streams, widths = selection
-    unused = set(settings.options or {}) - {name for op in ops for name in OPERATIONS[op].options}
-    if unused:
-        raise ValueError(f"--{min(unused)}: expected an op that takes it, got {', '.join(ops)}")
+    check_options_apply(ops, settings)
     unknown = set(names or ())
     for op in ops:
         variant = variant_of(op, settings)

@@ -32,6 +32,7 @@ PLANTED = [
     Planted("iterations", "layer_pre", {"iterations": 19}, "matches 19 Sinkhorn"),
     Planted("iterations", "layer", {"iterations": 19}, "matches 19 Sinkhorn"),
     Planted("iterations", "sinkhorn", {"iterations": 37}, "matches 37 Sinkhorn", "plain"),
+    Planted("iterations", "sinkhorn", {"iterations": 500}, "matches 500 Sinkhorn"),
     Planted("order", "layer", {"first": "column"}, "columns first", "plain"),
     Planted("order", "split_sinkhorn", {"first": "row"}, "rows first", "paper"),
     Planted("sinkhorn_eps", "layer", {"eps": 0}, "has no eps"),

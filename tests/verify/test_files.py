@@ -216,6 +216,14 @@ def test_missing_outputs_are_skips(tmp_path, run):
     assert run("verify", tmp_path, "--strict")[0] == 1
 
 
+def test_an_op_without_outputs_fails_only_when_strict(tmp_path, run):
+    run("vectors", tmp_path, *FLAGS, "--op", "layer", "--cases", "mild")
+    answer(tmp_path, NumpyPort(V4, iterations=2))
+    (tmp_path / "layer/mild/outputs.npz").unlink()
+    assert run("verify", tmp_path, "--iterations", 2)[0] == 0
+    assert run("verify", tmp_path, "--iterations", 2, "--strict")[0] == 1
+
+
 def test_vectors_never_lose_a_file(tmp_path, run, monkeypatch):
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

@@ -1,5 +1,7 @@
 """No false alarms."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from mhc_np import CONVENTIONS, verify
 from mhc_np.verify.operations import OPERATIONS
 from support.own_port import own_port
 from support.ports import NumpyPort
+from support.table import Inputs
 
 OWN_OPS = [op for op in OPERATIONS if op != "split_sinkhorn_backward"]
 
@@ -85,3 +88,29 @@ def test_declared_rounding_is_allowed_and_hides_no_fault(bug, rounding):
     assert fault.name == "low_precision"
     assert f'"{rounding}"' in fault.message
     assert [fault.name for fault in check([rounding], pre_eps=0).faults] == ["pre_eps"]
+
+
+@pytest.mark.parametrize("convention", ["plain", "deepseek_v4", "megatron"])
+@pytest.mark.parametrize(("n", "iterations"), [(2, 20), (4, 20), (4, 100), (8, 5)])
+def test_many_matrices_at_trained_deviations_pass(convention, n, iterations, rng):
+    z, grad = rng.standard_normal((2, 3200 // n**2, n, n), np.float32)
+    z *= rng.uniform(1, 12, (len(z), 1, 1)).astype(np.float32)
+    rules = replace(CONVENTIONS[convention], iterations=iterations)
+    for fn in (NumpyPort(rules).sinkhorn, own_port("sinkhorn", rules, "numba")):
+        verify.compare("sinkhorn", {"z": z}, {"h_res": fn(z)}, convention=rules).raise_if_failed()
+    outputs = {"grad_logits": own_port("sinkhorn_backward", rules, "numba")(grad, z)}
+    inputs = {"grad_h_res": grad, "logits": z}
+    verify.compare("sinkhorn_backward", inputs, outputs, convention=rules).raise_if_failed()
+
+
+@pytest.mark.parametrize("outlier", [300, 2000, 5000, 7e4])
+def test_sequential_sums_pass_with_one_huge_channel(outlier):
+    inputs = Inputs((8,), width=4096, dtype=np.float32)
+    x, params = inputs.x(), inputs.params()._replace(weight=0.04 * inputs.shared(24, 16384))
+    x[:, :, 17] = outlier
+    results = NumpyPort(CONVENTIONS["deepseek_v4"], sequential=True).layer_pre(x, *params)
+    outputs = dict(zip(("u", "h_post", "h_res"), results, strict=True))
+    report = verify.compare(
+        "layer_pre", {"x": x, **params._asdict()}, outputs, convention="deepseek_v4"
+    )
+    report.raise_if_failed()

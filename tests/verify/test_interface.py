@@ -3,10 +3,11 @@ import json
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from mhc_np import CONVENTIONS, init_params, verify
+from mhc_np import CONVENTIONS, Convention, init_params, verify
 from mhc_np.verify import comparing
 from mhc_np.verify.cases import CASES_VERSION, make_inputs, select_cases
 from mhc_np.verify.variant import intended
@@ -194,3 +195,20 @@ def test_compare_fails_where_the_reference_is_undefined():
     nan = np.full((2, 4, 4), np.nan)
     report = verify.compare("sinkhorn", {"logits": nan}, {"h_res": nan}, convention=V4)
     assert [fault.name for fault in report.faults] == ["undefined"]
+
+
+def test_a_count_that_is_given_for_the_doubly_stochastic_projection_holds():
+    op, twenty = "project_doubly_stochastic", Convention(iterations=20)
+    for count, how in ((10, {}), (10, {"convention": "plain"}), (20, {"convention": twenty})):
+        fn = own_port(op, None, "numpy", iterations=count)
+        assert verify.check(op, fn, cases=["wide_logits"], **how).passed
+
+
+def test_compare_takes_bits_and_refuses_an_ambiguous_shape(rng):
+    inputs = Inputs(dtype=ml_dtypes.bfloat16)
+    x, h_pre = inputs.x(), inputs.coefficients(4)
+    bits = {"x": x.view("u2"), "h_pre": h_pre}, {"u": PORT.aggregate(x, h_pre).view("u2")}
+    assert verify.compare("aggregate", *bits, convention=V4, dtype="bfloat16").passed
+    flat = rng.standard_normal((16, 16))
+    with pytest.raises(ValueError, match=r"may mean \(1, 16, 16\) or \(16, 4, 4\)"):
+        verify.compare("sinkhorn", {"logits": flat}, {"h_res": flat}, convention=V4)
