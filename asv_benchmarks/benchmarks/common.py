@@ -66,7 +66,7 @@ def passes(name, upstream, *args, **options):
 
 
 class Passes(abc.ABC):
-    repeat = (5, 15, 3.0)
+    rounds, repeat = 1, (5, 9, 1.0)
 
     @abc.abstractmethod
     def make(self, *params):
