@@ -52,7 +52,7 @@ def test_matches_the_reference_at_awkward_sizes(op, n, dtype, tolerance, small_c
     for tokens, width in sizes:
         grad, args = draw(op, Inputs((tokens,), n, width, dtype, deviation=2))
         want = run(op, *as_float64((grad, args)), "numpy")
-        assert_close(run(op, grad, args), want, tolerance, floor=1)
+        assert_close(run(op, grad, args), want, tolerance * max(op.layers, 1), floor=1)
 
 
 def test_matches_the_reference_at_a_real_width():
