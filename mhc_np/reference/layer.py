@@ -10,29 +10,32 @@ from mhc_np.conventions import Convention
 from mhc_np.params import Mappings
 from mhc_np.reference.sinkhorn import sinkhorn, sinkhorn_backward
 
+_FAINT = 1e-5  # times a weight or a gradient of 1e-30, this is close to float32's underflow
+
 
 def compute_logits(
     x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
 ) -> Array:
     """z = scale · (weight @ v) / r + bias (Eq. 7, 14 to 16), with a scale for each logit."""
-    v = x.reshape(len(x), weight.shape[1])
-    r, _ = _norm(v, convention)
-    return scale * ((v / r) @ weight.T) + bias
+    v, r, _ = _flatten_and_norm(x, scale, convention)
+    dynamic = (scale * ((v / r) @ weight.T)).astype(x.dtype, copy=False)
+    return np.where(np.isinf(dynamic), np.nan, dynamic) + bias  # an overflow is not a mask
 
 
 def compute_logits_backward(
     grad: Array, x: Array, weight: Array, scale: Array, convention: Convention
 ) -> tuple[Array, Array, Array, Array]:
-    v = x.reshape(len(x), weight.shape[1])
-    r, root = _norm(v, convention)
+    v, r, root = _flatten_and_norm(x, scale, convention)
     mixes = (v / r) @ weight.T
-    grad_mixes = scale * grad
+    grad_mixes = scale.astype(v.dtype) * grad
 
     # v acts through weight @ v and through r. A bare root has no derivative at 0: take 0.
     dr_dv = v / np.where(root == 0, 1, root) / v.shape[1]
     grad_v = (grad_mixes @ weight - (grad_mixes * mixes).sum(1, keepdims=True) * dr_dv) / r
     grad_weight = grad_mixes.T @ (v / r)
-    return grad_v.reshape(x.shape), grad_weight, _sum_tokens(grad), _sum_tokens(grad * mixes)
+    grads = grad_v.reshape(x.shape), grad_weight, _sum_tokens(grad), _sum_tokens(grad * mixes)
+    grad_x, grad_weight, grad_bias, grad_scale = (g.astype(x.dtype, copy=False) for g in grads)
+    return grad_x, grad_weight, grad_bias, grad_scale
 
 
 def constrain(z: Array, n: int, convention: Convention) -> Mappings:
@@ -100,8 +103,9 @@ def sigmoid_slope(z: Array) -> Array:
     return sigmoid(z) * sigmoid(-z)  # s·(1 − s) would round to 0 for large z
 
 
-def _norm(v: Array, convention: Convention) -> tuple[Array, Array]:
-    """r, and the square root within it."""
+def _flatten_and_norm(x: Array, scale: Array, convention: Convention) -> tuple[Array, Array, Array]:
+    """v, r and the square root within r: in float64, if float32 might lose a faint product."""
+    v = x.reshape(len(x), x.shape[1] * x.shape[2])
     mean_square = np.square(v, dtype=np.float64).mean(1, keepdims=True)
     mean_square[np.isinf(mean_square)] = np.nan  # v / inf would pass for a token of zeros
     if convention.norm_eps_inside:
@@ -109,7 +113,12 @@ def _norm(v: Array, convention: Convention) -> tuple[Array, Array]:
     else:
         root = np.sqrt(mean_square)
         r = root + convention.norm_eps
-    return r.astype(v.dtype), root.astype(v.dtype)
+    r[(r < 1e-154) & (mean_square > 0)] = np.nan  # the squares have lost their digits
+
+    sizes = np.append(np.sqrt(mean_square), np.abs(scale))
+    if ((sizes > 0) & (sizes < _FAINT)).any():
+        return v.astype(np.float64), r, root
+    return v, r.astype(v.dtype), root.astype(v.dtype)
 
 
 def _split(z: Array, n: int) -> tuple[Array, Array, Array]:
@@ -133,4 +142,4 @@ def _outer(weights: Array, vector: Array) -> Array:
 
 
 def _sum_tokens(values: Array) -> Array:
-    return values.sum(0, dtype=np.float64).astype(values.dtype)
+    return values.sum(0, dtype=np.float64)

@@ -13,16 +13,17 @@ from mhc_np.kernels.cpu.gates import sigmoid
 from mhc_np.kernels.cpu.halves import bits
 from mhc_np.kernels.cpu.mixing import over_tokens, weighted_sum
 from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, store, workspace, zeros
-from mhc_np.kernels.cpu.tiles import LONG, SHORT, VECTOR_BYTES, fma
+from mhc_np.kernels.cpu.tiles import LONG, SHORT, VECTOR_BYTES, fma, maximum
 
 BLOCK = 12  # tokens that share a panel of the weight while it is in the cache
 _PANEL = 32  # vectors
 _PADDED_PANEL = _PANEL + 1  # rows a power of two apart would compete for the same cache sets
 _ONE_TOKEN, _MANY_TOKENS = Constant(1), Constant(LONG)
+FAINT = 1e-5  # times a weight or a gradient of 1e-30, this is close to float32's underflow
 
 
 class Projection(NamedTuple):
-    mixes: Array  # weight @ v / r
+    mixes: Array  # float64: weight @ v / r
     norms: Array  # float64, (tokens, 2): r, and the square root within it
 
 
@@ -54,7 +55,7 @@ def _run(
     aggregated: int,
 ) -> tuple[Array, Projection, Array]:
     (tokens, n, width), m, dtype = x.shape, len(weight), weight.dtype
-    z, mixes = np.empty((tokens, m), dtype), np.empty((tokens, m), dtype)
+    z, mixes = np.empty((tokens, m), dtype), np.empty((tokens, m))
     norms, u = np.empty((tokens, 2)), empty((aggregated, 1, width), x.dtype)
     pre = np.empty((aggregated, 1, n), dtype) if h_pre is None else h_pre[:, None]
     eps = (convention.norm_eps, 0.0) if convention.norm_eps_inside else (0.0, convention.norm_eps)
@@ -100,14 +101,20 @@ def _project(
             t = block + i
             squares = lane_sum(load(sums, (i, sums.shape[1] - step), step, 1, 1))[0]
             root = math.sqrt(np.float64(squares) / length + eps_inside)
-            if not 1e-13 < root + eps_outside < math.inf:
-                root = math.sqrt(_wide_mean_square(v, t) + eps_inside)
+            faint = squares < FAINT**2 * length and not _is_zero(v, t)
+            if (faint and root + eps_outside < 1e-13) or not root < math.inf:
+                root = math.sqrt(_wide_dot(v, t, v, t) / length + eps_inside)
+                if not (root + eps_outside >= 1e-154 and root < math.inf):  # beyond float64 too
+                    root = math.nan
             norms[t, 0], norms[t, 1] = root + eps_outside, root
             for k in range(m):
-                mixes[t, k] = lane_sum(load(sums, (i, k * step), step, 1, 1))[0] / norms[t, 0]
-                if math.isinf(mixes[t, k]):  # an overflow must not pass for a mask
-                    mixes[t, k] = math.nan
-                z[t, k] = scale[k] * mixes[t, k] + bias[k]
+                dot = np.float64(lane_sum(load(sums, (i, k * step), step, 1, 1))[0])
+                if faint and abs(dot) < 1e-33:
+                    dot = _wide_dot(v, t, weight, k)
+                mixes[t, k] = dot / norms[t, 0]
+                z[t, k] = scale[k] * mixes[t, k]
+                # An overflow must not pass for a mask.
+                z[t, k] = math.nan if math.isinf(z[t, k]) else z[t, k] + bias[k]
             if len(u):
                 for j in range(x.shape[1] if own_pre else 0):
                     pre[t, 0, j] = sigmoid(z[t, j]) + pre_eps
@@ -156,9 +163,20 @@ def _dots_and_squares(
 
 
 @helper
-def _wide_mean_square(v: Array, t: int) -> float:
-    """In float64, for a token whose squares leave float32's range."""
-    length, total = v.shape[1], 0.0
-    for c in range(length):
-        total += np.float64(lane_sum(load(v, (t, c), 1, 1, 1))[0]) ** 2
-    return total / length if total < math.inf else math.nan
+def _is_zero(v: Array, t: int) -> bool:
+    """Padding is common, and must not take the slow way of a faint token."""
+    length, largest = v.shape[1], zeros(v, 1, 1)
+    for c in range(0, length, lanes(v)):
+        values = load(v, (t, c), length - c, 1, 1)
+        largest = maximum(largest, maximum(values, 0 - values))
+    return lane_sum(largest)[0] == 0
+
+
+@helper
+def _wide_dot(left: Array, i: int, right: Array, j: int) -> float:
+    """left[i] · right[j] in float64, for products that leave float32's range."""
+    total = 0.0
+    for c in range(left.shape[1]):
+        a, b = load(left, (i, c), 1, 1, 1), load(right, (j, c), 1, 1, 1)
+        total += np.float64(lane_sum(a)[0]) * lane_sum(b)[0]
+    return total

@@ -18,7 +18,7 @@ from mhc_np.kernels.cpu.mixing import (
     over_tokens,
     stream_group,
 )
-from mhc_np.kernels.cpu.projection import Projection, compute_logits, token_group
+from mhc_np.kernels.cpu.projection import FAINT, Projection, compute_logits, token_group
 from mhc_np.kernels.cpu.shares import Mixed, Projected
 from mhc_np.kernels.cpu.tile_memory import lanes, load, prefetch, repeat, store, workspace, zeros
 from mhc_np.kernels.cpu.tiles import LONG, SHORT, fma
@@ -27,6 +27,7 @@ from mhc_np.kernels.threads import run_in_chunks
 _BLOCK, _PANEL = 64, 16  # the tokens and vectors of v that the weight's gradient packs at a time
 _PADDED_PANEL = _PANEL + 1
 _COLUMNS = _PANEL * 16  # a whole number of panels at every vector length
+_HUGE_NORM = 1e6  # what underflows in grad / r would, times a larger v, come back into range
 
 
 def compute_logits_backward(
@@ -43,10 +44,13 @@ def compute_logits_backward(
     grad_mixes, grad_dots = np.empty((tokens, m), dtype), np.empty((m, tokens), dtype)
     factors, totals = np.empty((tokens, 2), dtype), np.zeros((2, m), dtype)
     results = grad_mixes, grad_dots, factors, totals
-    _through_scale_and_norm(*results, np.zeros((2, m)), grad, *saved, scale, length)
+    v = x.reshape(tokens, length)
+    if _through_scale_and_norm(*results, np.zeros((2, m)), grad, *saved, scale, length):
+        with np.errstate(all="ignore"):
+            grad_dots, v = (scale * grad).T.copy(), np.divide(v, saved.norms[:, :1], dtype=dtype)
 
     grad_weight = empty(weight.shape, dtype) if tokens else np.zeros_like(weight)
-    work = partial(_weight_gradient, grad_weight, grad_dots, bits(x.reshape(tokens, length)))
+    work = partial(_weight_gradient, grad_weight, grad_dots, bits(v))
     run_in_chunks(work, length, (CHUNK_VALUES // (_COLUMNS * (tokens + m)) + 1) * _COLUMNS)
     return Projected(grad_mixes, weight, factors), grad_weight, totals[0], totals[1]
 
@@ -83,20 +87,39 @@ def _through_scale_and_norm(
     norms: Array,
     scale: Array,
     length: int,
-) -> None:
-    """`totals` gets the gradients of the bias and the scale, and `grad_dots` that of weight @ v."""
+) -> bool:
+    """`totals` gets the gradients of the bias and the scale, and `grad_dots` that of weight @ v.
+
+    Returns whether some norm is too large for `grad_dots` to be trusted.
+    """
+    huge = False
     for t in range(len(grad)):
         r, root, along_mixes = norms[t, 0], norms[t, 1], 0.0
+        lift = _lift(grad[t], scale, r)
+        huge |= r > _HUGE_NORM
         for k in range(len(scale)):
-            grad_mixes[t, k] = scale[k] * grad[t, k]
-            grad_dots[k, t] = grad_mixes[t, k] / r
+            grad_mix = np.float64(scale[k]) * grad[t, k]
+            grad_mixes[t, k] = grad_mix * lift
+            grad_dots[k, t] = grad_mix / r
             along_mixes += np.float64(grad_mixes[t, k]) * mixes[t, k]
             wide_totals[0, k] += grad[t, k]
             wide_totals[1, k] += np.float64(grad[t, k]) * mixes[t, k]
         factors[t, 0] = -along_mixes / (length * (root if root != 0 else 1.0))
-        factors[t, 1] = 1 / r
+        factors[t, 1] = 1 / (r * lift)
     for k in range(len(scale)):
         totals[0, k], totals[1, k] = wide_totals[0, k], wide_totals[1, k]
+    return huge
+
+
+@helper
+def _lift(grad: Array, scale: Array, r: float) -> float:
+    """A factor that keeps a token's grad_mixes, and their product with the weight, in range."""
+    size = 0.0
+    for k in range(len(scale)):
+        size = max(size, abs(np.float64(scale[k]) * grad[k]))
+    if size == 0:
+        return 1.0
+    return max(1.0, FAINT / max(size, r), 1e-30 / size)
 
 
 @Kernel
