@@ -8,16 +8,20 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
 
 from mhc_np.checks import check_integer
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor
+
+R = TypeVar("R")
 
 _chosen_count: int | None = None
 _pool: "tuple[int, ThreadPoolExecutor] | None" = None
 _pool_lock = threading.Lock()
+_fork_lock = threading.RLock()
 
 
 def set_num_threads(k: int) -> None:
@@ -81,6 +85,36 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
                 helper.result()
 
 
+def run_apart(task: Callable[[], R]) -> R:
+    """Call `task` on a thread of its own. Ctrl-C ends the wait at once, and the task runs on."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(task())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="mhc_np").start()
+    except RuntimeError:  # no thread can be started, as when Python is exiting
+        return task()
+    return outcome.result()
+
+
+def run_unbroken(task: Callable[[], R]) -> R:
+    """`run_apart`, and a fork waits for the task's end.
+
+    An import of Numba or a compilation that either cuts short leaves Numba unusable.
+    """
+
+    def locked() -> R:
+        with _fork_lock:
+            return task()
+
+    return run_apart(locked)
+
+
 def _get_pool(size: int) -> "ThreadPoolExecutor":
     from concurrent.futures import ThreadPoolExecutor
 
@@ -98,3 +132,10 @@ def _forget_parents_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parents_threads)
+    # `Future` has imported `logging`, so a fork waits here before it takes that module's lock,
+    # which a compilation needs.
+    os.register_at_fork(
+        before=_fork_lock.acquire,
+        after_in_parent=_fork_lock.release,
+        after_in_child=_fork_lock.release,
+    )

@@ -2,9 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
-import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +13,7 @@ import pytest
 import mhc_np
 from mhc_np.kernels.threads import run_in_chunks
 from support.compare import assert_same_bits
+from support.processes import python
 from support.table import Inputs, layer_backward
 
 AGGREGATE = """
@@ -24,15 +22,6 @@ assert mhc_np.aggregate(np.ones((2, 3)), [1, 2], backend="numba").tolist() == [3
 from mhc_np.kernels.cpu.mixing import _mix
 print("cached" if _mix._dispatcher.stats.cache_hits else "compiled")
 """
-
-
-def python(code, cwd=None, **env):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(
-        command, env=os.environ | env, cwd=cwd, capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 def test_import_and_small_calls_load_numpy_alone_and_large_calls_load_numba():

@@ -8,6 +8,7 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from mhc_np.kernels.cpu.cache import open_cache
+from mhc_np.kernels.threads import run_unbroken
 
 # No fastmath: it would hide NaN, and let LLVM reorder sums. No runtime: kernels never allocate.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -44,7 +45,7 @@ class Kernel:
         )
         entry_point = self._entry_points.get(key)
         if entry_point is None:
-            entry_point = self._entry_points[key] = self._compile(args)
+            entry_point = self._entry_points[key] = run_unbroken(lambda: self._compile(args))
         return entry_point(*args)
 
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:

@@ -1,5 +1,8 @@
 """Runs the Sinkhorn kernels: in lanes where they apply, and the general one for the rest."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from mhc_np.arrays import Array
@@ -7,11 +10,14 @@ from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu import sinkhorn_general, sinkhorn_lanes
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Constant
+from mhc_np.kernels.cpu.halting import NEVER, run_until_interrupted
 from mhc_np.kernels.cpu.sinkhorn_rules import rules_of
 from mhc_np.kernels.cpu.tiles import VECTOR_BYTES
 from mhc_np.kernels.threads import run_in_chunks
 
 _LANE_WORK, _GENERAL_WORK = 2**21, 2**16  # entries × iterations in one chunk
+_LONG_WORK = 2**24  # a chunk of more may keep Ctrl-C waiting for a second
+_MOST_ITERATIONS = 2**61  # kernels count the steps in 64 bits
 
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
@@ -32,15 +38,16 @@ def sinkhorn_of_rows(z: Array, n: int, convention: Convention) -> Array:
     out, redo = empty((tokens, n * n), z.dtype), np.empty((1, tokens), z.dtype)
     in_lanes, chunk = _plan(n, convention)
 
-    def work(start: int, stop: int) -> None:
+    def work(halt: Array, start: int, stop: int) -> None:
+        options = rules, halt, start, stop
         if not in_lanes:
             redo[0, start:stop] = 1
-        elif not sinkhorn_lanes.forward(out, redo, z, offset, Constant(n), rules, start, stop):
+        elif not sinkhorn_lanes.forward(out, redo, z, offset, Constant(n), *options):
             return
         workspaces = np.empty((2, n, n)), np.empty((3, n))
-        sinkhorn_general.forward(out, redo, *workspaces, z, offset, rules, start, stop)
+        sinkhorn_general.forward(out, redo, *workspaces, z, offset, *options)
 
-    run_in_chunks(work, tokens, chunk)
+    _run(work, tokens, chunk, n * n * rules.iterations)
     return out.reshape(tokens, n, n)
 
 
@@ -51,23 +58,38 @@ def sinkhorn_of_rows_backward(grad: Array, z: Array, n: int, convention: Convent
     out, redo = empty(z.shape, z.dtype), np.empty((1, tokens), z.dtype)
     in_lanes, chunk = _plan(n, convention)
 
-    def work(start: int, stop: int) -> None:
+    def work(halt: Array, start: int, stop: int) -> None:
+        options = rules, halt, start, stop
         if in_lanes:
             history = empty((steps, 2, n, VECTOR_BYTES // z.itemsize), z.dtype)
             arrays = out, redo, history, grad, z
-            if not sinkhorn_lanes.backward(*arrays, offset, Constant(n), rules, start, stop):
+            if not sinkhorn_lanes.backward(*arrays, offset, Constant(n), *options):
                 return
         else:
             redo[0, start:stop] = 1
         workspaces = np.empty((3, n, n)), np.empty((steps + 2, n))
-        sinkhorn_general.backward(out, redo, *workspaces, grad, z, offset, rules, start, stop)
+        sinkhorn_general.backward(out, redo, *workspaces, grad, z, offset, *options)
 
-    run_in_chunks(work, tokens, chunk)
+    _run(work, tokens, chunk, n * n * rules.iterations)
     return out
+
+
+def _run(work: Callable[[Array, int, int], None], tokens: int, chunk: int, each: int) -> None:
+    """`each` is the work of one matrix, which no chunk can be less than."""
+    if min(tokens, chunk) * each <= _LONG_WORK:
+        run_in_chunks(partial(work, NEVER), tokens, chunk)
+        return
+
+    def task(halt: Array) -> None:
+        run_in_chunks(lambda start, stop: halt[0] or work(halt, start, stop), tokens, chunk)
+
+    run_until_interrupted(task)
 
 
 def _plan(n: int, convention: Convention) -> tuple[bool, int]:
     """Whether the lanes apply, and the matrices in a chunk."""
+    if convention.iterations > _MOST_ITERATIONS:
+        raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
     work = n * n * convention.iterations
     if n > sinkhorn_lanes.MAX_STREAMS or 0 < convention.eps < sinkhorn_lanes.MIN_EPS:
         return False, _GENERAL_WORK // work + 1

@@ -9,6 +9,7 @@ import math
 
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.compiler import Kernel, helper
+from mhc_np.kernels.cpu.halting import is_set
 from mhc_np.kernels.cpu.sinkhorn_rules import Rules
 
 
@@ -21,13 +22,14 @@ def forward(
     z: Array,
     offset: int,
     rules: Rules,
+    halt: Array,
     start: int,
     stop: int,
 ) -> None:
     log_p, n = matrices[0], matrices.shape[1]
     for t in range(start, stop):
         if redo[0, t]:
-            defined = _iterate(log_p, matrices[1], divisors, z[t, offset:], rules)
+            defined = _iterate(log_p, matrices[1], divisors, z[t, offset:], rules, halt)
             for i in range(n):
                 for j in range(n):
                     out[t, _entry(i, j, n, rules)] = math.exp(log_p[i, j]) if defined else math.nan
@@ -43,6 +45,7 @@ def backward(
     z: Array,
     offset: int,
     rules: Rules,
+    halt: Array,
     start: int,
     stop: int,
 ) -> None:
@@ -51,12 +54,14 @@ def backward(
     for t in range(start, stop):
         if not redo[0, t]:
             continue
-        defined = _iterate(log_p, shifted, divisors, z[t, offset:], rules)
+        defined = _iterate(log_p, shifted, divisors, z[t, offset:], rules, halt)
         for i in range(n):
             for j in range(n):
                 g[i, j] = grad[t, _entry(i, j, n, rules)] * math.exp(log_p[i, j])
 
         for step in range(2 * rules.iterations - 1, 0, -1):
+            if is_set(halt):
+                return
             for line in range(n):
                 sums[line], logs[line] = 0.0, math.log(divisors[step, line])
             for i in range(n):
@@ -76,12 +81,16 @@ def backward(
 
 
 @helper
-def _iterate(log_p: Array, shifted: Array, divisors: Array, z: Array, rules: Rules) -> bool:
+def _iterate(
+    log_p: Array, shifted: Array, divisors: Array, z: Array, rules: Rules, halt: Array
+) -> bool:
     """Fill the first three arguments, and return whether the result is free of NaN."""
     n = len(log_p)
     _first_normalisation(log_p, shifted, divisors, z, rules)
     logs = divisors[-1]
     for step in range(1, 2 * rules.iterations):
+        if is_set(halt):
+            return False
         sums = divisors[min(step, len(divisors) - 2)]
         for line in range(n):
             sums[line] = 0.0

@@ -9,6 +9,7 @@ Each row of `z` holds a matrix, from `offset` on.
 
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.compiler import Kernel, helper
+from mhc_np.kernels.cpu.halting import is_set
 from mhc_np.kernels.cpu.sinkhorn_rules import Rules
 from mhc_np.kernels.cpu.tile_memory import (
     lane_sum,
@@ -33,7 +34,15 @@ _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e30
 
 @Kernel
 def forward(
-    out: Array, redo: Array, z: Array, offset: int, n: int, rules: Rules, start: int, stop: int
+    out: Array,
+    redo: Array,
+    z: Array,
+    offset: int,
+    n: int,
+    rules: Rules,
+    halt: Array,
+    start: int,
+    stop: int,
 ) -> float:
     failures = 0.0
     for t in range(start, stop, lanes(z)):
@@ -44,6 +53,8 @@ def forward(
         a = b = filled(row_sum(k), 1)
         b, _ = _normalise(k.T, b, a, rules)
         for _iteration in range(rules.iterations - 1):
+            if is_set(halt):
+                return 0.0
             a, _ = _normalise(k, a, b, rules)
             b, _ = _normalise(k.T, b, a, rules)
         store_matrices(out, (t, 0), _orient(a * (k * b.T), rules))
@@ -64,6 +75,7 @@ def backward(
     offset: int,
     n: int,
     rules: Rules,
+    halt: Array,
     start: int,
     stop: int,
 ) -> float:

@@ -1,0 +1,16 @@
+"""Code in a fresh Python process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def python(code, cwd=None, **env):
+    """What it printed. It must exit with 0, and a hang ends as a failure."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(
+        command, env=os.environ | env, cwd=cwd, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
