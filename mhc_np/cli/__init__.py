@@ -9,6 +9,7 @@ from mhc_np.cli import demo, inspect, verify
 
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
+_LONGEST_MESSAGE = 1000  # it may quote a value of any length from a file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,5 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         print(f"mhc-np {args.command}: {message}", file=sys.stderr)
         return COULD_NOT_RUN

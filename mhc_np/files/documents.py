@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -48,7 +49,8 @@ def path_named_in(document: Path, name: object, *, follow_links: bool) -> Path:
     relative = PurePosixPath(name.replace("\\", "/"))
     path = document.parent / relative
     leaves = relative.is_absolute() or bool(PureWindowsPath(name).drive) or ".." in relative.parts
-    if leaves or not (follow_links or path.resolve().is_relative_to(document.parent.resolve())):
+    real = Path(os.path.realpath(path))  # `resolve` raises a RuntimeError on a loop of links
+    if leaves or not (follow_links or real.is_relative_to(document.parent.resolve())):
         raise FileError(f"{document}: the path {name!r} leaves the folder")
     return path
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import math
 import shutil
 import tempfile
@@ -27,10 +28,12 @@ _SAFETENSORS_TYPES = {
     "U16": "uint16",
     "I16": "int16",
 }
+_LONGEST_HEADER = 2**14  # bytes; NumPy refuses over 10,000, but only after it has read them all
 # What zipfile and NumPy's header parser raise on damaged input.
 _DAMAGE = (
     ValueError,
     TypeError,
+    IndexError,
     EOFError,
     OSError,
     OverflowError,
@@ -119,6 +122,9 @@ def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTe
             name = member.filename.removesuffix(".npy")
             if name == member.filename:
                 continue
+            # NumPy writes no other kind, and zipfile unpacks the others with no bound on memory.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise FileError(f"{path}: {name} is not compressed as NumPy does it, by deflate")
             # Deflate cannot shrink anything by more than 1032 times.
             if member.file_size > path.stat().st_size * (1032 if member.compress_type else 1):
                 raise FileError(f"{path}: {name} claims more data than the file can hold")
@@ -134,10 +140,11 @@ def _open_npy(
 ) -> StoredTensor:
     formats = np.lib.format
     with _blaming(origin), warnings.catch_warnings(action="ignore"):
-        major, _ = formats.read_magic(file)
+        start = io.BytesIO(file.read(_LONGEST_HEADER))
+        major, _ = formats.read_magic(start)
         read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-    offset = file.tell()
+        shape, fortran_order, dtype = read_header(start)
+    offset = start.tell()
     if dtype.hasobject:
         return StoredTensor(origin, shape, "object", _refusing(origin))
     _check_size(origin, size - offset, shape, dtype)
@@ -184,8 +191,10 @@ def _read_scalar(file: Any, name: str, start: int, stop: int) -> Array:
 
 
 def _check_size(origin: str, size: int, shape: Shape, dtype: DType) -> None:
+    if len(shape) > 64 or not all(0 <= length < 2**63 for length in shape):
+        raise FileError(f"{origin}: has a shape that no array can have")
     needed = math.prod(shape) * dtype.itemsize
-    if size != needed or min(shape, default=0) < 0:
+    if size != needed:
         raise FileError(
             f"{origin}: {'truncated' if size < needed else 'the wrong size'}: shape {shape} of "
             f"{_type_name(dtype)} needs {needed} bytes, and there are {size}"

@@ -21,6 +21,7 @@ from mhc_np.verify.report import Report, worst_entry
 from mhc_np.verify.variant import Variant, intended, type_name
 
 CHUNK_VALUES = 2**19  # of the streams; a matrix counts for more, because of the probes
+_LARGEST_ABSENT_TOKEN = 2**22  # values; with no tokens, no data bounds the sizes in a header
 Progress = Callable[[int, int], None]
 
 
@@ -92,6 +93,10 @@ class Recording:
         self.sizes = layouts.infer_sizes(
             op, {name: tensor.shape for name, tensor in tensors.items()}
         )
+        tokens, n, width = self.sizes
+        if tokens == 0 and n * max(n, width) > _LARGEST_ABSENT_TOKEN:
+            first = tensors[op.forward_inputs[0]]
+            raise ValueError(f"{first.origin}: expected some tokens, got the shape {first.shape}")
         self.outputs = [name for name in op.all_outputs if name in tensors]
         self.readings = [
             f"{stored_as[name]} {tensor.shape} as {name} {self._shape(name, self.sizes.tokens)}"

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from safetensors.numpy import save_file
 import mhc_np
 from mhc_np.cli import main
 from support import models
+from support.processes import python
 
 DATA = Path(__file__).parents[1] / "data"
 ODD_VALUES = [None, True, -1, 1.5, 10**30, "", "x", [], [[]], [-1], [0, 10**30], {}, {"a": 1}]
@@ -87,3 +90,60 @@ def test_configs_with_odd_values(tmp_path, capsys):
         for value in ODD_VALUES:
             models.write_config(tmp_path, **{key: value})
             assert_ends_cleanly(["inspect", tmp_path, "--tokens", 1, "--tolerance", 1], capsys)
+
+
+def refusal(args, capsys):
+    assert main([str(arg) for arg in args]) == 2
+    return capsys.readouterr().err
+
+
+SINKHORN = "--op", "sinkhorn", "--convention", "plain"
+
+
+@pytest.mark.parametrize(
+    ("descr", "shape", "words"),
+    [
+        ((), (), "damaged"),
+        ("<f4", (0, 10**30), "no array can have"),
+        ("<f4", (10**4000, 10**4000), "no array can have"),
+        ("<f4", (0, 10**9, 10**9), "expected some tokens"),
+    ],
+    ids=["no type", "long axis", "axes of 4000 digits", "no tokens"],
+)
+def test_a_header_with_nothing_behind_it(descr, shape, words, tmp_path, capsys):
+    for name in ("logits", "h_res"):
+        with (tmp_path / f"{name}.npy").open("wb") as file:
+            header = {"descr": descr, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+    message = refusal(["verify", tmp_path, *SINKHORN], capsys)
+    assert words in message
+    assert ".npy" in message
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_compression_with_no_bound_on_memory_is_refused(method, tmp_path, capsys):
+    with zipfile.ZipFile(tmp_path / "dump.npz", "w", method) as archive:
+        archive.writestr("logits.npy", bytes(1000))
+    assert "deflate" in refusal(["verify", tmp_path / "dump.npz", *SINKHORN], capsys)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+def test_a_loop_of_links(tmp_path, capsys):
+    folder = shutil.copytree(DATA / "dump-v1", tmp_path / "dump")
+    (folder / "z.bin").unlink()
+    (folder / "z.bin").symlink_to("z.bin")
+    assert "z.bin: no such file" in refusal(["verify", folder], capsys)
+
+
+def test_a_long_value_is_not_quoted_whole(tmp_path, capsys):
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "convention": "x" * 10**5}))
+    message = refusal(["verify", tmp_path], capsys)
+    assert "convention: expected" in message
+    assert len(message) < 1100
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+@pytest.mark.parametrize("rounds", [15, pytest.param(500, marks=pytest.mark.slow)])
+def test_every_reader_under_a_cap_on_memory_and_time(rounds, tmp_path):
+    code = f"from support.fuzzing import fuzz; print(fuzz({str(tmp_path)!r}, {rounds}))"
+    assert python(code, cwd=DATA.parent, OPENBLAS_NUM_THREADS="1") == "[]"
