@@ -59,6 +59,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("name", ["mathematics.md", "derivations.md", "projections.md"])
+def test_formulas_avoid_what_github_breaks(name):
+    text = text_of(ROOT / "docs" / name)
+    assert re.findall(r"\$\$|\\operatorname(?!`)", text) == []
+    # Markdown would take these for an escape, or for the start of emphasis.
+    inline = re.findall(r"\$[^$]+\$", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    assert [formula for formula in inline if re.search(r"\\[^a-zA-Z ]|\W_|\*", formula)] == []
+
+
 def test_the_table_of_conventions_is_the_code():
     lines = [line for line in text_of(ROOT / "docs/conventions.md").splitlines() if line[:1] == "|"]
     (_, *fields), _, *rows = (
