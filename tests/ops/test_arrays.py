@@ -1,5 +1,7 @@
 """What every operation promises about types, layouts and isolation, on every backend."""
 
+import inspect
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,9 +15,13 @@ from support.compare import (
     map_tree,
     random_like,
 )
+from support.layouts import LAYOUTS
 from support.table import OPS, Inputs
 
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+every_op_on_tokens = pytest.mark.parametrize(
+    "op", [op for op in OPS if op.has_tokens], ids=lambda op: op.name
+)
 HALVES = [np.float16, ml_dtypes.bfloat16]
 
 
@@ -26,31 +32,23 @@ def prepare(op, inputs, backend):
     return lambda grad, args: (forward(*args), backward(grad, *args)), grad, args
 
 
-def strided(array):
-    larger = np.zeros([2 * size for size in array.shape], array.dtype)
-    view = larger[(slice(None, None, -2),) * array.ndim]
-    view[...] = array
-    return view
-
-
-def read_only(array):
-    array = array.copy()
-    array.flags.writeable = False
-    return array
-
-
-def unaligned(array):
-    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
-
-
-def other_byte_order(array):
-    return array.astype(array.dtype.newbyteorder())
+def test_the_table_has_every_public_operation():
+    functions = {name for name in mhc_np.__all__ if inspect.isfunction(getattr(mhc_np, name))}
+    others = {
+        "adapt_weight",
+        "init_params",
+        "load_checkpoint",
+        "get_num_threads",
+        "set_num_threads",
+    }
+    operations = {
+        name.removesuffix("_backward").removesuffix("_vjp") for name in functions - others
+    }
+    assert operations == {op.name.partition("-")[0] for op in OPS}
 
 
 @every_op
-@pytest.mark.parametrize(
-    "layout", [strided, read_only, unaligned, other_byte_order, np.asfortranarray]
-)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_gives_the_same_bits_and_is_left_unchanged(op, layout, backend):
     run, grad, args = prepare(op, Inputs((2, 3), dtype=np.float32), backend)
     moved = map_tree(layout, (grad, args))
@@ -106,7 +104,7 @@ def test_lists_and_integers_become_float64(backend):
         assert_same_bits(mhc_np.sinkhorn(logits, backend=backend), want)
 
 
-@every_op
+@every_op_on_tokens
 @pytest.mark.parametrize("leading", [(0,), (2, 0)])
 def test_zero_tokens_give_empty_results_and_zero_parameter_gradients(op, leading, backend):
     forward, backward = op.bind(backend=backend)
@@ -117,7 +115,7 @@ def test_zero_tokens_give_empty_results_and_zero_parameter_gradients(op, leading
         assert not gradient.any()
 
 
-@every_op
+@every_op_on_tokens
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_bad_value_stays_in_its_token(op, value, backend):
     tokens, bad = 19, 17

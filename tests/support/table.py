@@ -79,6 +79,7 @@ class Op:
     backward: Callable  # returns one gradient for each argument
     options: tuple = ("convention", "backend")
     layers: int = 0  # whole layers in a chain: each rounds 16-bit streams and adds its own error
+    has_tokens: bool = True
 
     def bind(self, **options):
         """Forward and backward with those of `options` that the operation takes."""
@@ -163,6 +164,10 @@ def per_sample(i):
     return i.history(), i.shared(*(*i.leading, i.width)[:1], 3)
 
 
+def cube_of_logits(i):
+    return (i.normal((i.n, i.n, 3), i.dtype, i.deviation),)
+
+
 BACKEND = ("backend",)
 STACK_OPS = [
     public("expand", lambda i: (i.y(),), options=(), n=3),
@@ -181,6 +186,10 @@ PROJECTION_OPS = [
     ),
     public(
         "project_doubly_stochastic", lambda i: (i.logits(i.n, i.n),), "", BACKEND, temperature=0.7
+    ),
+    replace(
+        public("project_matrix_mixing", cube_of_logits, options=(), temperature=0.7),
+        has_tokens=False,
     ),
 ]
 HISTORY_OPS = [

@@ -1,0 +1,62 @@
+"""Just inside, and just outside, what the verifier allows."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from mhc_np import CONVENTIONS, verify
+from support.ports import NumpyPort
+from support.table import Inputs
+
+
+def aggregate_passes(x, h_pre, u, dtype):
+    inputs = {"x": np.full((2, 1, 3), x, dtype), "h_pre": np.full((2, 1), h_pre, np.float32)}
+    outputs = {"u": np.full((2, 3), u, dtype)}
+    return verify.compare("aggregate", inputs, outputs, convention="plain").passed
+
+
+def test_a_16_bit_output_must_be_the_nearest_value():
+    spacing = 2.0**-7
+    assert aggregate_passes(1, 1 + 0.49 * spacing, 1, ml_dtypes.bfloat16)
+    assert not aggregate_passes(1, 1 + 0.51 * spacing, 1, ml_dtypes.bfloat16)
+
+
+def test_infinity_is_right_only_for_an_overflow_of_its_sign():
+    assert aggregate_passes(6e4, -2, -np.inf, np.float16)
+    assert not aggregate_passes(6e4, -2, np.inf, np.float16)
+    assert not aggregate_passes(6e4, 1, np.inf, np.float16)
+
+
+@pytest.mark.parametrize(
+    ("roundings", "declared", "passes"),
+    [(24, [], False), (24, ["fast_math"], True), (48, ["fast_math"], False)],
+)
+def test_fast_math_allows_a_sigmoid_eight_times_its_four_roundings(roundings, declared, passes):
+    zeros = np.zeros((2, 24), np.float32)
+    inputs = {"mixes": zeros, "bias": zeros[0], "scale": zeros[0, :3]}
+    outputs = {"h_post": np.full((2, 4), 1 + roundings * 2.0**-24, np.float32)}
+    report = verify.compare(
+        "split_sinkhorn", inputs, outputs, convention="plain", rounding=declared
+    )
+    assert report.passed == passes
+
+
+@pytest.mark.parametrize("parity", [0, 1])
+def test_a_leak_into_every_other_token_is_named(parity):
+    def fn(x, h_pre):
+        u = NumpyPort(CONVENTIONS["plain"]).aggregate(x, h_pre)
+        u[parity::2] += np.roll(u, 1, 0)[parity::2]
+        return u
+
+    report = verify.check("aggregate", fn, convention="plain", cases=["mild"])
+    assert [fault.name for fault in report.faults] == ["batch_dependent"]
+
+
+def test_audit_tells_atol_from_rtol():
+    i = Inputs()
+    inputs = {"x": 1e-6 * i.x(), "y": 1e-6 * i.y()}
+    inputs |= {"h_post": i.coefficients(4), "h_res": i.coefficients(4, 4)}
+    assert "transposed" in verify.audit("layer_post", inputs, atol=1e-3, rtol=0, convention="plain")
+    assert "transposed" not in verify.audit(
+        "layer_post", inputs, atol=0, rtol=1e-3, convention="plain"
+    )
