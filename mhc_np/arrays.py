@@ -19,6 +19,9 @@ Shape = tuple[int, ...]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+# Turns the argument of a name into a float array: `as_float`, or a GPU's like of it.
+Take = Callable[[str, ArrayLike], Array]
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -36,6 +39,22 @@ def quiet(function: Callable[P, R]) -> Callable[P, R]:
 
 def is_float(dtype: DType) -> bool:
     return dtype.char in "efd" or dtype.name == "bfloat16"
+
+
+def bfloat16() -> DType:
+    return np.dtype(
+        import_extra("ml_dtypes", extra="bfloat16", purpose="A bfloat16 tensor").bfloat16
+    )
+
+
+def is_on_device(value: ArrayLike) -> bool:
+    """Whether `value` lies on an NVIDIA GPU."""
+    if type(value) is np.ndarray:
+        return False
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return value.is_cuda
+    return hasattr(value, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__")
 
 
 def compute_type(dtype: DType) -> DType:
@@ -75,39 +94,38 @@ def as_float(name: str, value: ArrayLike) -> Array:
     return np.require(array, dtype, ("C", "A"))
 
 
-def as_computed(name: str, value: ArrayLike) -> Array:
+def as_computed(name: str, value: ArrayLike, take: Take = as_float) -> Array:
     """Like `as_float`, with 16-bit types widened to float32."""
-    return widen(as_float(name, value))
+    return widen(take(name, value))
 
 
-def as_shaped(name: str, value: ArrayLike, shape: Shape, dtype: DType, meaning: str) -> Array:
+def as_shaped(
+    name: str, value: ArrayLike, shape: Shape, dtype: DType, meaning: str, take: Take = as_float
+) -> Array:
     """Return `value` as an array of exactly `shape`, which `meaning` explains in an error.
 
     The result has type `dtype` if it came so, and otherwise the type computed with: a float32
     argument beside bfloat16 streams is not rounded on the way in.
     """
-    array = as_float(name, value)
+    array = take(name, value)
     if array.shape != shape:
         raise ValueError(f"{name}: expected shape {shape}, {meaning}, got {array.shape}")
     return array if array.dtype == dtype else cast(array, compute_type(dtype))
 
 
-def as_gradient(name: str, value: ArrayLike, shape: Shape, dtype: DType) -> Array:
-    """Like `as_shaped`, for the gradient of a result; None stands for zero."""
-    if value is None:
-        return np.zeros(shape, dtype)
-    return as_shaped(name, value, shape, dtype, "that of the forward's result")
-
-
 def _as_numpy(name: str, value: ArrayLike) -> Array:
+    if is_on_device(value):
+        raise TypeError(
+            f"{name}: expected an array on the CPU, got one on a GPU; only the backend 'cuda' "
+            "takes those, and 'auto' chooses it by the first array"
+        )
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.device.type != "cpu":
             raise TypeError(f"{name}: expected an array on the CPU, got one on {value.device}")
         value = value.detach()
         if value.dtype == torch.bfloat16:
-            ml_dtypes = import_extra("ml_dtypes", extra="bfloat16", purpose="A bfloat16 tensor")
-            return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            return value.view(torch.int16).numpy().view(bfloat16())
     elif type(value).__name__ == "MaskedArray":
         raise TypeError(f"{name}: expected a plain array, got a masked one; mask logits with -inf")
     try:

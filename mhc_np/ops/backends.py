@@ -5,9 +5,12 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from mhc_np.arrays import Array
 from mhc_np.checks import check_choice
 from mhc_np.conventions import Convention
+from mhc_np.kernels.threads import run_unbroken
 from mhc_np.ops import numpy_backend
 from mhc_np.params import Mappings
 
@@ -22,7 +25,8 @@ AUTO_THRESHOLD = 2**20
 class Backend(Protocol):
     """The operations of `mhc_np.reference`, on checked, C-contiguous arrays with one token axis.
 
-    Streams and their gradients may be 16-bit. Results of that kind take the type of x.
+    Streams and their gradients may be 16-bit. Results of that kind take the type of x. `scale` has
+    three numbers, or for a head one. `alone` says that no other share will join the one returned.
     """
 
     def sinkhorn(self, logits: Array, convention: Convention) -> Array: ...
@@ -34,16 +38,21 @@ class Backend(Protocol):
     ) -> tuple[Array, Any]:
         """The logits, and whatever spares the backward pass from computing them again."""
 
-    def logits_and_aggregate(
+    def layer_pre(
         self,
         x: Array,
         weight: Array,
         bias: Array,
         scale: Array,
         convention: Convention,
-        h_pre: Array | None,
-    ) -> tuple[Array, Any, Array]:
-        """`compute_logits`, and u: by `h_pre`, or else by the gates of the first n logits."""
+        previous_pre: Array | None,
+    ) -> tuple[Array, Any, Mappings, Array]:
+        """The results of `compute_logits`, `constrain` and `aggregate`."""
+
+    def head(
+        self, x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
+    ) -> Array:
+        """`compute_logits`, `pre_gate` and `aggregate`."""
 
     def compute_logits_backward(
         self, grad: Array, x: Array, weight: Array, scale: Array, convention: Convention, saved: Any
@@ -55,16 +64,29 @@ class Backend(Protocol):
         self, grad: Mappings, z: Array, n: int, convention: Convention
     ) -> Array: ...
 
+    def pre_gate(self, z: Array, convention: Convention) -> Array: ...
+
+    def pre_gate_backward(self, grad: Array, z: Array) -> Array: ...
+
     def aggregate(self, x: Array, h_pre: Array) -> Array: ...
 
-    def aggregate_backward(self, grad: Array, x: Array, h_pre: Array) -> tuple[Share, Array]: ...
+    def aggregate_backward(
+        self, grad: Array, x: Array, h_pre: Array, alone: bool
+    ) -> tuple[Share, Array]: ...
 
     def layer_post(
         self, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
     ) -> Array: ...
 
     def layer_post_backward(
-        self, grad: Array, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
+        self,
+        grad: Array,
+        x: Array,
+        y: Array,
+        h_post: Array,
+        h_res: Array,
+        convention: Convention,
+        alone: bool,
     ) -> tuple[Share, Array, Array, Array]: ...
 
     def add_shares(self, x: Array, shares: Sequence[Share]) -> Array:
@@ -78,12 +100,12 @@ class Backend(Protocol):
     ) -> tuple[Array, Array]: ...
 
 
-def select_backend(name: str, work: int) -> Backend:
-    """`work` counts the stream values to be read, plus `sinkhorn_work`."""
-    if name == "numba":
+def select_backend(name: str, first: Array, work: int) -> Backend:
+    """`first` has been taken by its `Place`. `work` counts stream values, plus `sinkhorn_work`."""
+    if not isinstance(first, np.ndarray):
+        return importlib.import_module("mhc_np.kernels.cuda")
+    if check_choice("backend", name, ("auto", "numpy", "numba", "cuda")) == "numba":
         return _load_kernels()
-    if check_choice("backend", name, ("auto", "numpy", "numba", "cuda")) == "cuda":
-        raise RuntimeError("backend: this version has no CUDA kernels; use 'numba' or 'numpy'")
     if name == "auto" and work >= AUTO_THRESHOLD and _kernels_load():
         return _load_kernels()
     return numpy_backend
@@ -96,13 +118,13 @@ def sinkhorn_work(entries: int, convention: Convention) -> int:
 @functools.cache
 def _load_kernels() -> Any:
     try:
-        importlib.import_module("numba")
+        run_unbroken(lambda: importlib.import_module("numba"))
     except (ImportError, OSError) as error:
         raise ImportError(
             f"backend: 'numba' needs Numba, which failed to import ({error}); "
             "backend='numpy' works without it"
         ) from error
-    return importlib.import_module("mhc_np.kernels.cpu")
+    return run_unbroken(lambda: importlib.import_module("mhc_np.kernels.cpu"))
 
 
 @functools.cache

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
-from mhc_np.arrays import Array, ArrayLike, as_computed, as_gradient
+from mhc_np.arrays import Array, ArrayLike, as_computed
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.backends import select_backend, sinkhorn_work
 from mhc_np.ops.inputs import (
-    Streams,
+    as_gradient,
     as_mappings_gradient,
     count_streams,
+    open_streams,
     restore_mappings,
-    sum_scale_gradient,
 )
+from mhc_np.ops.places import give_all, open_place
 from mhc_np.params import LayerParams, Mappings
 
 
@@ -33,18 +32,18 @@ def compute_logits(
     x : (..., n, C) array
     params : LayerParams
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     z : (..., n² + 2n) array
         [pre: n | post: n | res: n², row by row]. A static layer's has no leading axes.
     """
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     weight, bias, scale = streams.params(params)
-    chosen = select_backend(backend, streams.values.size)
+    chosen = select_backend(backend, streams.values, streams.values.size)
     if weight is None or scale is None:
-        return bias.copy()
+        return streams.place.give(bias.copy())
     return streams.restore(chosen.compute_logits(streams.values, weight, bias, scale, rules)[0])
 
 
@@ -63,19 +62,19 @@ def compute_logits_backward(
     grad_x : (..., n, C) array
     grad_params : LayerParams
     """
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     weight, bias, scale = streams.params(params)
-    chosen = select_backend(backend, streams.values.size)
+    chosen = select_backend(backend, streams.values, streams.values.size)
+    x, place = streams.values, streams.place
     if weight is None or scale is None:
-        grad_bias = as_gradient("grad", grad, bias.shape, bias.dtype).copy()
-        return streams.restore(np.zeros_like(streams.values)), LayerParams(None, grad_bias, None)
+        grad_bias = place.give(as_gradient("grad", grad, bias.shape, bias.dtype, place).copy())
+        return streams.restore(place.full(x.shape, 0, x.dtype)), LayerParams(None, grad_bias, None)
 
-    grad = as_gradient("grad", grad, streams.leading + bias.shape, bias.dtype)
-    share, grad_weight, grad_bias, grad_scale = chosen.compute_logits_backward(
-        grad.reshape(-1, len(bias)), streams.values, weight, scale, rules, None
+    grad = as_gradient("grad", grad, streams.leading + bias.shape, bias.dtype, place)
+    share, *grads = chosen.compute_logits_backward(
+        grad.reshape(-1, len(bias)), x, weight, scale, rules, None
     )
-    grad_params = LayerParams(grad_weight, grad_bias, sum_scale_gradient(grad_scale, streams.n))
-    return streams.restore(chosen.add_shares(streams.values, [share])), grad_params
+    return streams.restore(chosen.add_shares(x, [share])), give_all(LayerParams(*grads))
 
 
 def constrain(
@@ -91,15 +90,16 @@ def constrain(
     logits : (..., n² + 2n) array
         As `compute_logits` returns them.
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     Mappings
     """
-    z, rules = as_computed("logits", logits), as_convention(convention)
+    place = open_place(backend, logits)
+    z, rules = as_computed("logits", logits, place.take), as_convention(convention)
     n = count_streams("logits", z)
-    chosen = select_backend(backend, sinkhorn_work(z.size, rules))
+    chosen = select_backend(backend, z, sinkhorn_work(z.size, rules))
     return restore_mappings(chosen.constrain(z.reshape(-1, z.shape[-1]), n, rules), z.shape[:-1])
 
 
@@ -112,8 +112,10 @@ def constrain_backward(
     -------
     grad_logits : (..., n² + 2n) array
     """
-    z, rules = as_computed("logits", logits), as_convention(convention)
+    place = open_place(backend, logits)
+    z, rules = as_computed("logits", logits, place.take), as_convention(convention)
     n = count_streams("logits", z)
-    grad = as_mappings_gradient("grad", grad, z.shape[:-1], n, z.dtype)
-    chosen = select_backend(backend, sinkhorn_work(z.size, rules))
-    return chosen.constrain_backward(grad, z.reshape(-1, z.shape[-1]), n, rules).reshape(z.shape)
+    grad = as_mappings_gradient("grad", grad, z.shape[:-1], n, z.dtype, place)
+    chosen = select_backend(backend, z, sinkhorn_work(z.size, rules))
+    grad_logits = chosen.constrain_backward(grad, z.reshape(-1, z.shape[-1]), n, rules)
+    return place.give(grad_logits.reshape(z.shape))

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from mhc_np.arrays import Array, ArrayLike, as_float, as_gradient, compute_type, quiet
+from mhc_np.arrays import Array, ArrayLike, cast, compute_type
 from mhc_np.checks import check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.ops.backends import Backend, select_backend
-from mhc_np.ops.inputs import Streams, sum_to_shape
+from mhc_np.ops.inputs import Streams, as_gradient, open_streams
+from mhc_np.ops.places import Place, give_all, open_place, place_of
 from mhc_np.params import HeadParams
-from mhc_np.reference.layer import pre_gate, sigmoid_slope
 
 
 def expand(h: ArrayLike, n: int) -> Array:
@@ -26,10 +24,10 @@ def expand(h: ArrayLike, n: int) -> Array:
     -------
     x : (..., n, C) array
     """
-    return _check_hidden(h)[..., None, :].repeat(check_integer("n", n, minimum=1), axis=-2)
+    place = open_place("auto", h)
+    return place.give(copy_into_streams(h, check_integer("n", n, minimum=1), place))
 
 
-@quiet
 def expand_backward(grad: ArrayLike, h: ArrayLike, n: int) -> Array:
     """The backward pass of `expand`.
 
@@ -37,13 +35,12 @@ def expand_backward(grad: ArrayLike, h: ArrayLike, n: int) -> Array:
     -------
     grad_h : (..., C) array
     """
-    h = _check_hidden(h)
+    place = open_place("auto", h)
+    h = _check_hidden(h, place)
     shape = (*h.shape[:-1], check_integer("n", n, minimum=1), h.shape[-1])
-    grad = as_gradient("grad", grad, shape, h.dtype)
-    total = grad[..., 0, :].astype(compute_type(h.dtype))
-    for stream in range(1, n):  # in order, so that a token's bits do not depend on the batch
-        total += grad[..., stream, :]
-    return total.astype(h.dtype, copy=False)
+    grad = as_gradient("grad", grad, shape, h.dtype, place)
+    total = place.sum_streams(grad.reshape(-1, *shape[-2:]))
+    return place.give(cast(total, h.dtype).reshape(h.shape))
 
 
 def collapse(
@@ -63,7 +60,7 @@ def collapse(
     head : HeadParams
         For the exit ``"head"``, and no other.
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
@@ -91,7 +88,7 @@ def collapse_backward(
     streams, exit_ = _start(x, head, convention, backend)
     grad = streams.gradient("grad", grad, streams.width)
     grad_x, grad_head, _ = exit_.backward(grad, streams.values)
-    return streams.restore(grad_x), grad_head
+    return streams.restore(grad_x), give_all(grad_head)
 
 
 class Exit:
@@ -111,52 +108,57 @@ class Exit:
 
     def forward(self, x: Array, last_pre: Array | None = None) -> Array:
         if self.head is not None:
-            return self.backend.logits_and_aggregate(x, *self.head, self.convention, None)[2]
+            return self.backend.head(x, *self.head, self.convention)
         return self.backend.aggregate(x, self._weights(x, last_pre))
 
-    @quiet
     def backward(
         self, grad: Array, x: Array, last_pre: Array | None = None
     ) -> tuple[Array, HeadParams | None, Array | None]:
         """The gradients of x, the head and `last_pre`."""
         backend, rules = self.backend, self.convention
         if self.head is None:
-            share, grad_weights = backend.aggregate_backward(grad, x, self._weights(x, last_pre))
+            weights = self._weights(x, last_pre)
+            share, grad_weights = backend.aggregate_backward(grad, x, weights, alone=True)
             grad_last_pre = grad_weights if rules.exit == "last_pre" else None
             return backend.add_shares(x, [share]), None, grad_last_pre
 
         weight, bias, scale = self.head
         z, saved = backend.compute_logits(x, weight, bias, scale, rules)
-        gates = pre_gate(z, rules)
-        share, grad_gates = backend.aggregate_backward(grad, x, gates)
-        grad_z = np.where(np.isnan(gates), np.nan, grad_gates * sigmoid_slope(z))
-        through_logits, grad_weight, grad_bias, grad_scale = backend.compute_logits_backward(
-            grad_z, x, weight, scale, rules, saved
+        gates = backend.pre_gate(z, rules)
+        share, grad_gates = backend.aggregate_backward(grad, x, gates, alone=False)
+        through_logits, *grads = backend.compute_logits_backward(
+            backend.pre_gate_backward(grad_gates, z), x, weight, scale, rules, saved
         )
-        grad_head = HeadParams(grad_weight, grad_bias, sum_to_shape(grad_scale, (1,)))
-        return backend.add_shares(x, [share, through_logits]), grad_head, None
+        return backend.add_shares(x, [share, through_logits]), HeadParams(*grads), None
 
     def _weights(self, x: Array, last_pre: Array | None) -> Array:
         if last_pre is not None and self.convention.exit == "last_pre":
             return last_pre
         weight = 1 / x.shape[1] if self.convention.exit == "mean" else 1
-        return np.full(x.shape[:2], weight, compute_type(x.dtype))
+        return place_of(x).full(x.shape[:2], weight, compute_type(x.dtype))
+
+
+def copy_into_streams(h: ArrayLike, n: int, place: Place) -> Array:
+    h = _check_hidden(h, place)
+    *leading, width = h.shape
+    return place.broadcast(h.reshape(*leading, 1, width), (*leading, n, width))
 
 
 def _start(
     x: ArrayLike, head: Any, convention: ConventionLike, backend: str
 ) -> tuple[Streams, Exit]:
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     if rules.exit == "last_pre":
         raise ValueError(
             "convention: expected the exit 'sum', 'mean' or 'head', got 'last_pre'; "
             "use aggregate with the last layer's h_pre"
         )
-    return streams, Exit(select_backend(backend, streams.values.size), rules, streams, head)
+    chosen = select_backend(backend, streams.values, streams.values.size)
+    return streams, Exit(chosen, rules, streams, head)
 
 
-def _check_hidden(h: ArrayLike) -> Array:
-    array = as_float("h", h)
+def _check_hidden(h: ArrayLike, place: Place) -> Array:
+    array = place.take("h", h)
     if array.ndim == 0 or array.shape[-1] == 0:
         raise ValueError(f"h: expected shape (..., C) with C >= 1, got {array.shape}")
     return array

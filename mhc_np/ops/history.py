@@ -13,7 +13,6 @@ from mhc_np.arrays import (
     Array,
     ArrayLike,
     as_float,
-    as_gradient,
     as_shaped,
     cast,
     compute_type,
@@ -23,6 +22,8 @@ from mhc_np.arrays import (
 from mhc_np.checks import check_choice
 from mhc_np.ops import projections
 from mhc_np.ops.backends import select_backend
+from mhc_np.ops.inputs import as_gradient
+from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.reference import history as reference
 
 History = Any  # a list, tuple or deque of H arrays, or an array whose first axis is H
@@ -37,14 +38,15 @@ def mix_history(history: History, weights: ArrayLike, *, backend: str = "auto") 
         A sequence is read in place, and not gathered into one array.
     weights : (H,) or (batch, H) array
         With a row for each sample, batch is the first axis of each state.
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     array like one state
     """
-    states = _check_states(history)
-    return _mix(states, _check_weights(weights, states), backend)
+    place = _open_place(backend, history)
+    states = _check_states(history, place)
+    return place.give(_mix(states, _check_weights(weights, states), backend))
 
 
 def mix_history_backward(
@@ -57,11 +59,12 @@ def mix_history_backward(
     grad_history : a list if `history` was a sequence, and otherwise an array
     grad_weights : array
     """
-    states = _check_states(history)
+    place = _open_place(backend, history)
+    states = _check_states(history, place)
     grad_states, grad_weights = _mix_backward(
         grad, states, _check_weights(weights, states), backend
     )
-    return _as_given(grad_states, history), grad_weights
+    return _as_given(grad_states, history), place.give(grad_weights)
 
 
 def history_skip(
@@ -95,7 +98,7 @@ def history_skip(
     array like x
     """
     project, _ = _choose_projection(constraint, epsilon, temperature, method)
-    x, states, z, count = _check_skip(x, history, logits)
+    x, states, z, count = _check_skip(x, history, logits, backend)
     weights = _skip_weights(project, z[len(z) - count :], x)
     return _mix([x, *states[len(states) - count :]], weights, backend)
 
@@ -121,7 +124,7 @@ def history_skip_backward(
     grad_logits : (H,) array
     """
     project, project_backward = _choose_projection(constraint, epsilon, temperature, method)
-    x, states, z, count = _check_skip(x, history, logits)
+    x, states, z, count = _check_skip(x, history, logits, backend)
     weights = _skip_weights(project, z[len(z) - count :], x)
     grads, grad_weights = _mix_backward(grad, [x, *states[len(states) - count :]], weights, backend)
 
@@ -173,7 +176,7 @@ def mix_history_matrix_backward(
 
 
 def _mix(states: list[Array], weights: Array, backend: str) -> Array:
-    chosen = select_backend(backend, len(states) * states[0].size)
+    chosen = select_backend(backend, weights, len(states) * states[0].size)
     return chosen.mix_history(*_by_sample(states, weights)).reshape(states[0].shape)
 
 
@@ -181,9 +184,11 @@ def _mix_backward(
     grad: ArrayLike, states: list[Array], weights: Array, backend: str
 ) -> tuple[Array, Array]:
     first, (rows, weight_rows) = states[0], _by_sample(states, weights)
-    grad = as_gradient("grad", grad, first.shape, first.dtype).reshape(rows[0].shape)
-    chosen = select_backend(backend, len(states) * first.size)
-    grad_states, grad_weights = chosen.mix_history_backward(grad, rows, weight_rows)
+    grad = as_gradient("grad", grad, first.shape, first.dtype, place_of(first))
+    chosen = select_backend(backend, weights, len(states) * first.size)
+    grad_states, grad_weights = chosen.mix_history_backward(
+        grad.reshape(rows[0].shape), rows, weight_rows
+    )
     return grad_states.reshape(len(states), *first.shape), grad_weights.reshape(weights.shape)
 
 
@@ -199,29 +204,34 @@ def _is_sequence(history: History) -> bool:
 
 
 def _as_given(grad_states: Array, history: History) -> History:
+    give = place_of(grad_states).give
     if _is_sequence(history):
-        return [grad_states[h, ...] for h in range(len(grad_states))]
-    return grad_states
+        return [give(grad_states[h, ...]) for h in range(len(grad_states))]
+    return give(grad_states)
 
 
-def _check_states(history: History, x: Array | None = None) -> list[Array]:
+def _open_place(backend: str, history: History) -> Place:
+    return open_place(backend, history[0] if _is_sequence(history) and history else history)
+
+
+def _check_states(history: History, place: Place, x: Array | None = None) -> list[Array]:
     """The states, each like x or, without an x, like the first."""
     if not _is_sequence(history):
-        array = as_float("history", history)
+        array = place.take("history", history)
         if array.ndim == 0:
             raise ValueError("history: expected a sequence of states or an array of them, got ()")
         history = [array[h, ...] for h in range(len(array))]
     if x is None and not history:
         raise ValueError("history: expected at least one state, got none")
-    like, name = (as_float("history[0]", history[0]), "history[0]") if x is None else (x, "x")
+    like, name = (place.take("history[0]", history[0]), "history[0]") if x is None else (x, "x")
     return [
-        as_shaped(f"history[{h}]", state, like.shape, like.dtype, f"that of {name}")
+        as_shaped(f"history[{h}]", state, like.shape, like.dtype, f"that of {name}", place.take)
         for h, state in enumerate(history)
     ]
 
 
 def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
-    array = cast(as_float("weights", weights), compute_type(states[0].dtype))
+    array = cast(place_of(states[0]).take("weights", weights), compute_type(states[0].dtype))
     shared, each = (len(states),), (*states[0].shape[:1], len(states))
     if array.shape not in (shared, each):
         raise ValueError(
@@ -231,7 +241,7 @@ def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
 
 
 def _check_matrix(history: History, weights: ArrayLike) -> tuple[Array, list[Array], Array]:
-    states = _check_states(history)
+    states = _check_states(history, HOST)
     first = states[0]
     if first.ndim == 0 or first.shape[-1] == 0:
         raise ValueError(
@@ -244,12 +254,13 @@ def _check_matrix(history: History, weights: ArrayLike) -> tuple[Array, list[Arr
 
 
 def _check_skip(
-    x: ArrayLike, history: History, logits: ArrayLike
+    x: ArrayLike, history: History, logits: ArrayLike, backend: str
 ) -> tuple[Array, list[Array], Array, int]:
+    check_choice("backend", backend, ("auto", "numpy", "numba"))  # projections run on the host
     x, z = as_float("x", x), cast(as_float("logits", logits), FLOAT64)
     if z.ndim != 1:
         raise ValueError(f"logits: expected shape (H,), got {z.shape}")
-    states = _check_states(history, x)
+    states = _check_states(history, HOST, x)
     return x, states, z, min(len(states), len(z))
 
 

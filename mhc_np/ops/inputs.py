@@ -1,10 +1,7 @@
 """Checks of a layer's arguments, and the way between the user's leading axes and one token axis."""
 
-import functools
 import math
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from mhc_np.arrays import (
     Array,
@@ -12,13 +9,11 @@ from mhc_np.arrays import (
     DType,
     Shape,
     as_computed,
-    as_float,
-    as_gradient,
     as_shaped,
     cast,
     compute_type,
-    quiet,
 )
+from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.params import HeadParams, LayerParams, Mappings
 
 
@@ -30,10 +25,10 @@ class Coefficients(NamedTuple):
 class Streams:
     """The checked streams, against which every other argument is checked."""
 
-    __slots__ = ("compute_type", "leading", "n", "values", "width")
+    __slots__ = ("compute_type", "leading", "n", "place", "values", "width")
 
-    def __init__(self, x: ArrayLike) -> None:
-        array = as_float("x", x)
+    def __init__(self, x: ArrayLike, place: Place = HOST) -> None:
+        self.place, array = place, place.take("x", x)
         if array.ndim < 2 or 0 in array.shape[-2:]:
             raise ValueError(f"x: expected shape (..., n, C) with n, C >= 1, got {array.shape}")
         self.leading: Shape = array.shape[:-2]
@@ -42,22 +37,22 @@ class Streams:
         self.compute_type = compute_type(array.dtype)
 
     def restore(self, array: Array) -> Array:
-        """Give a result the leading axes of x."""
-        return array.reshape(self.leading + array.shape[1:])
+        """A result as the user gets it, with the leading axes of x."""
+        return self.place.give(array.reshape(self.leading + array.shape[1:]))
 
     def vector(self, name: str, value: ArrayLike) -> Array:
         """Check an argument with C values for each token."""
-        shape = (*self.leading, self.width)
-        array = as_shaped(name, value, shape, self.values.dtype, "x's without the stream axis")
+        shape, meaning = (*self.leading, self.width), "x's without the stream axis"
+        array = as_shaped(name, value, shape, self.values.dtype, meaning, self.place.take)
         return array.reshape(-1, self.width)
 
     def gradient(self, name: str, value: ArrayLike, *trailing: int) -> Array:
         """Check the gradient of a result that has the streams' type."""
-        array = as_gradient(name, value, self.leading + trailing, self.values.dtype)
+        array = as_gradient(name, value, self.leading + trailing, self.values.dtype, self.place)
         return array.reshape(-1, *trailing)
 
     def coefficients(self, name: str, value: ArrayLike, *trailing: int) -> Coefficients:
-        array = cast(as_float(name, value), self.compute_type)
+        array = cast(self.place.take(name, value), self.compute_type)
         full = self.leading + trailing
         if array.shape == full:
             return Coefficients(array.reshape(-1, *trailing), full)
@@ -66,42 +61,53 @@ class Streams:
                 f"{name}: expected shape {full}, or {trailing} after leading axes that "
                 f"broadcast to {self.leading}, got {array.shape}"
             )
-        values = np.ascontiguousarray(np.broadcast_to(array, full))
-        return Coefficients(values.reshape(-1, *trailing), array.shape)
+        return Coefficients(self.place.broadcast(array, full).reshape(-1, *trailing), array.shape)
 
     def sum_back(self, grad: Array, coefficients: Coefficients) -> Array:
-        """Give the gradient of `coefficients` the shape in which they came."""
-        return sum_to_shape(self.restore(grad), coefficients.given_shape)
+        """The gradient of `coefficients` as the user gets it, in the shape in which they came."""
+        grad = grad.reshape(self.leading + grad.shape[1:])
+        return self.place.give(self.place.sum_to_shape(grad, coefficients.given_shape))
 
     def params(self, params: Any, name: str = "params") -> LayerParams:
-        """Check a layer's parameters. The result has one scale for each logit."""
         weight, bias, scale = as_tuple(name, params, LayerParams._fields)
-        n, dtype = self.n, self.compute_type
+        n, dtype, take = self.n, self.compute_type, self.place.take
         m = n * n + 2 * n
-        bias = as_shaped(f"{name}.bias", bias, (m,), dtype, "(n² + 2n,) for the n streams of x")
+        bias = as_shaped(
+            f"{name}.bias", bias, (m,), dtype, "(n² + 2n,) for the n streams of x", take
+        )
         if weight is None and scale is None:
             return LayerParams(None, bias, None)
         weight = as_shaped(
-            f"{name}.weight", weight, (m, n * self.width), dtype, "(n² + 2n, n·C) for this x"
+            f"{name}.weight", weight, (m, n * self.width), dtype, "(n² + 2n, n·C) for this x", take
         )
-        scale = as_shaped(f"{name}.scale", scale, (3,), dtype, "one each for pre, post and res")
-        return LayerParams(weight, bias, scale[_part_of_each_logit(n)])
+        scale = as_shaped(
+            f"{name}.scale", scale, (3,), dtype, "one each for pre, post and res", take
+        )
+        return LayerParams(weight, bias, scale)
 
     def head(self, head: Any) -> HeadParams:
-        """Check a head's parameters. The result has one scale for each logit."""
         weight, bias, scale = as_tuple("head", head, HeadParams._fields)
-        n, dtype = self.n, self.compute_type
+        n, dtype, take = self.n, self.compute_type, self.place.take
         return HeadParams(
-            as_shaped("head.weight", weight, (n, n * self.width), dtype, "(n, n·C) for this x"),
-            as_shaped("head.bias", bias, (n,), dtype, "(n,) for the n streams of x"),
-            as_shaped("head.scale", scale, (1,), dtype, "one for all the logits").repeat(n),
+            as_shaped(
+                "head.weight", weight, (n, n * self.width), dtype, "(n, n·C) for this x", take
+            ),
+            as_shaped("head.bias", bias, (n,), dtype, "(n,) for the n streams of x", take),
+            as_shaped("head.scale", scale, (1,), dtype, "one for all the logits", take),
         )
 
 
-@quiet
-def sum_scale_gradient(grad: Array, n: int) -> Array:
-    """From the gradient of each logit's scale to those of the three scales."""
-    return np.add.reduceat(grad, (0, n, 2 * n))
+def open_streams(x: ArrayLike, backend: str) -> Streams:
+    return Streams(x, open_place(backend, x))
+
+
+def as_gradient(
+    name: str, value: ArrayLike, shape: Shape, dtype: DType, place: Place = HOST
+) -> Array:
+    """Like `as_shaped`, for the gradient of a result; None stands for zero."""
+    if value is None:
+        return place.full(shape, 0, dtype)
+    return as_shaped(name, value, shape, dtype, "that of the forward's result", place.take)
 
 
 def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
@@ -111,8 +117,8 @@ def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
     raise TypeError(f"{name}: expected a tuple ({', '.join(fields)}), got {got}")
 
 
-def as_square(name: str, value: ArrayLike) -> Array:
-    z = as_computed(name, value)
+def as_square(name: str, value: ArrayLike, place: Place = HOST) -> Array:
+    z = as_computed(name, value, place.take)
     if z.ndim < 2 or z.shape[-1] != z.shape[-2] or z.shape[-1] == 0:
         raise ValueError(
             f"{name}: expected square matrices, shape (..., n, n) with n >= 1, got {z.shape}"
@@ -120,17 +126,20 @@ def as_square(name: str, value: ArrayLike) -> Array:
     return z
 
 
-def as_mappings_gradient(name: str, grad: Any, leading: Shape, n: int, dtype: DType) -> Mappings:
+def as_mappings_gradient(
+    name: str, grad: Any, leading: Shape, n: int, dtype: DType, place: Place
+) -> Mappings:
     pre, post, res = (None,) * 3 if grad is None else as_tuple(name, grad, Mappings._fields)
     return Mappings(
-        as_gradient(f"{name}.pre", pre, (*leading, n), dtype).reshape(-1, n),
-        as_gradient(f"{name}.post", post, (*leading, n), dtype).reshape(-1, n),
-        as_gradient(f"{name}.res", res, (*leading, n, n), dtype).reshape(-1, n, n),
+        as_gradient(f"{name}.pre", pre, (*leading, n), dtype, place).reshape(-1, n),
+        as_gradient(f"{name}.post", post, (*leading, n), dtype, place).reshape(-1, n),
+        as_gradient(f"{name}.res", res, (*leading, n, n), dtype, place).reshape(-1, n, n),
     )
 
 
 def restore_mappings(mappings: Mappings, leading: Shape) -> Mappings:
-    return Mappings(*(array.reshape(leading + array.shape[1:]) for array in mappings))
+    give = place_of(mappings.pre).give
+    return Mappings(*(give(array.reshape(leading + array.shape[1:])) for array in mappings))
 
 
 def count_streams(name: str, logits: Array) -> int:
@@ -145,21 +154,6 @@ def count_streams(name: str, logits: Array) -> int:
     return n
 
 
-def sum_to_shape(grad: Array, shape: Shape) -> Array:
-    """The gradient of broadcasting an array of `shape`."""
-    if grad.shape == shape:
-        return grad
-    padded = (1,) * (grad.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, length in enumerate(padded) if length == 1)
-    with np.errstate(all="ignore"):
-        return grad.sum(axes, dtype=np.float64).astype(grad.dtype).reshape(shape)
-
-
 def _broadcasts(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(given in (1, wanted) for given, wanted in pairs)
-
-
-@functools.cache
-def _part_of_each_logit(n: int) -> Array:
-    return np.repeat(np.arange(3), (n, n, n * n))

@@ -10,6 +10,7 @@ from mhc_np.ops.inputs import (
     Streams,
     as_mappings_gradient,
     as_tuple,
+    open_streams,
     restore_mappings,
 )
 from mhc_np.ops.layer_pass import (
@@ -19,6 +20,7 @@ from mhc_np.ops.layer_pass import (
     check_callable,
     select_layer_backend,
 )
+from mhc_np.ops.places import give_all
 from mhc_np.params import LayerParams, Mappings
 
 
@@ -40,7 +42,7 @@ def layer_pre(
         The h_pre of the layer before, to aggregate with. A convention with `pre_lag` requires
         it, and the others refuse it.
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
@@ -49,7 +51,7 @@ def layer_pre(
     mappings : Mappings
         This layer's own coefficients. A static layer's have no leading axes.
     """
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     run = _start(streams, params, rules, backend, _check_previous(streams, previous_pre, rules))
     u = run.pre()
     return streams.restore(u), restore_mappings(run.mappings, _mappings_leading(streams, run))
@@ -73,7 +75,7 @@ def layer_pre_backward(
     grad_previous_pre : array
         Only under a convention with `pre_lag`.
     """
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     previous = _check_previous(streams, previous_pre, rules)
     if grad is None:
         grad = (None, None)
@@ -81,13 +83,15 @@ def layer_pre_backward(
     grad_u = streams.gradient("grad_u", grad_u, streams.width)
     run = _start(streams, params, rules, backend, previous)
     leading, dtype = _mappings_leading(streams, run), streams.compute_type
-    grad_mappings = as_mappings_gradient("grad_mappings", grad_mappings, leading, streams.n, dtype)
+    grad_mappings = as_mappings_gradient(
+        "grad_mappings", grad_mappings, leading, streams.n, dtype, streams.place
+    )
 
     run.replay()
     grad_x, grad_params, grad_previous = run.pre_backward(grad_u, grad_mappings)
     if previous is None or grad_previous is None:
-        return streams.restore(grad_x), grad_params
-    return streams.restore(grad_x), grad_params, streams.sum_back(grad_previous, previous)
+        return streams.restore(grad_x), give_all(grad_params)
+    return streams.restore(grad_x), give_all(grad_params), streams.sum_back(grad_previous, previous)
 
 
 def layer(
@@ -108,13 +112,13 @@ def layer(
         Takes u and returns y, both (..., C).
     convention : str or Convention
         One without `pre_lag`.
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     x_next : (..., n, C) array
     """
-    streams = Streams(x)
+    streams = open_streams(x, backend)
     check_callable("f", f)
     run = _start(streams, params, _without_lag(convention), backend)
     y = streams.vector("f(u)", f(streams.restore(run.pre())))
@@ -140,7 +144,7 @@ def layer_vjp(
         ``grad_u, anything``: the sublayer's own gradients, for example.
     convention : str or Convention
         One without `pre_lag`.
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
@@ -150,7 +154,7 @@ def layer_vjp(
         more than once. It refers to x, y and the parameters without copying them, so leave them
         unchanged until then.
     """
-    streams = Streams(x)
+    streams = open_streams(x, backend)
     check_callable("f_vjp", f_vjp)
     run = _start(streams, params, _without_lag(convention), backend)
     y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, run.pre())
@@ -158,7 +162,7 @@ def layer_vjp(
     def pullback(grad_x_next: ArrayLike) -> tuple[Array, LayerParams, Any]:
         grad = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
         grad_x, grad_params, _, anything = run.backward(grad, y, f_pullback)
-        return streams.restore(grad_x), grad_params, anything
+        return streams.restore(grad_x), give_all(grad_params), anything
 
     return streams.restore(run.post(y)), pullback
 

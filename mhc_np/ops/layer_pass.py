@@ -1,15 +1,13 @@
 """The steps of a layer chained together, forward and backward, on any backend."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from mhc_np.arrays import Array, quiet
+from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.ops.backends import Backend, Share, select_backend, sinkhorn_work
-from mhc_np.ops.inputs import Streams, as_tuple, sum_scale_gradient, sum_to_shape
+from mhc_np.ops.inputs import Streams, as_tuple
+from mhc_np.ops.places import place_of
 from mhc_np.params import LayerParams, Mappings
 
 SublayerPullback = Callable[[Array], tuple[Any, Any]]
@@ -32,28 +30,24 @@ class LayerPass:
         previous_pre: Array | None = None,
     ) -> None:
         self.backend, self.convention, self.x, self.params = backend, convention, x, params
-        self.previous_pre = previous_pre
+        self.previous_pre, self.place = previous_pre, place_of(x)
 
     def pre(self) -> Array:
         """Compute the coefficients, and return u. This or `replay` must run first."""
         weight, bias, scale = self.params
         if weight is None or scale is None:
             self.replay()
-        else:
-            logits, saved, u = self.backend.logits_and_aggregate(
-                self.x, weight, bias, scale, self.convention, self.previous_pre
-            )
-            self._constrain(logits, saved)
-            # Sinkhorn may have found a token undefined, which the fused pass could not know.
-            if not math.isnan(self.mappings.pre.max(initial=0)):
-                return u
-        return self.backend.aggregate(self.x, self._applied_pre())
+            return self.backend.aggregate(self.x, self._applied_pre())
+        self.logits, self.saved, self.mappings, u = self.backend.layer_pre(
+            self.x, weight, bias, scale, self.convention, self.previous_pre
+        )
+        return u
 
     def replay(self) -> None:
         """Compute the coefficients alone."""
         weight, bias, scale = self.params
         if weight is None or scale is None:
-            self._constrain(bias[None], None)
+            self._constrain(bias.reshape(1, -1), None)
         else:
             self._constrain(
                 *self.backend.compute_logits(self.x, weight, bias, scale, self.convention)
@@ -61,7 +55,9 @@ class LayerPass:
 
     def each_token(self, coefficients: Array) -> Array:
         tokens = len(self.x)
-        return coefficients if len(coefficients) == tokens else coefficients.repeat(tokens, 0)
+        if len(coefficients) == tokens:
+            return coefficients
+        return self.place.broadcast(coefficients, (tokens, *coefficients.shape[1:]))
 
     def post(self, y: Array) -> Array:
         return self.backend.layer_post(self.x, y, *self._post_and_res(), self.convention)
@@ -71,27 +67,33 @@ class LayerPass:
         return self.post(y), self.each_token(self.mappings.pre)
 
     def pre_backward(
-        self, grad_u: Array, grad: Mappings, other_shares: Sequence[Share] = ()
+        self, grad_u: Array, grad: Any, other_shares: Sequence[Share] = ()
     ) -> tuple[Array, LayerParams, Array | None]:
-        """From the gradients of u and `mappings`, those of x, the parameters and previous_pre."""
-        backend, x, n = self.backend, self.x, self.x.shape[1]
-        share, grad_h_pre = backend.aggregate_backward(grad_u, x, self._applied_pre())
+        """From the gradients of u and `mappings`, those of x, the parameters and previous_pre.
+
+        `grad` has the gradients of `mappings`. That of h_pre may be None, for zero.
+        """
+        backend, place, x, n = self.backend, self.place, self.x, self.x.shape[1]
+        share, grad_h_pre = backend.aggregate_backward(grad_u, x, self._applied_pre(), False)
         shares = [*other_shares, share]
-        lagged = self.previous_pre is not None
+        lagged, (grad_pre, grad_post, grad_res) = self.previous_pre is not None, grad
         if not lagged:
-            grad_pre = _add(grad.pre, sum_to_shape(grad_h_pre, grad.pre.shape))
-            grad = Mappings(grad_pre, grad.post, grad.res)
+            own = place.sum_to_shape(grad_h_pre, self.mappings.pre.shape)
+            grad_pre = own if grad_pre is None else place.add(grad_pre, own)
+        elif grad_pre is None:
+            grad_pre = place.full(grad_post.shape, 0, grad_post.dtype)
+        grad = Mappings(grad_pre, grad_post, grad_res)
         grad_logits = backend.constrain_backward(grad, self.logits, n, self.convention)
 
         weight, _, scale = self.params
         if weight is None or scale is None:
-            grad_params = LayerParams(None, grad_logits[0], None)
+            grad_params = LayerParams(None, grad_logits.reshape(-1), None)
         else:
-            share, grad_weight, grad_bias, grad_scale = backend.compute_logits_backward(
+            share, *grads = backend.compute_logits_backward(
                 grad_logits, x, weight, scale, self.convention, self.saved
             )
             shares.append(share)
-            grad_params = LayerParams(grad_weight, grad_bias, sum_scale_gradient(grad_scale, n))
+            grad_params = LayerParams(*grads)
         return backend.add_shares(x, shares), grad_params, grad_h_pre if lagged else None
 
     def backward(
@@ -102,14 +104,12 @@ class LayerPass:
         `grad_pre` is the gradient, for each token, of the next layer's use of this one's h_pre.
         """
         share, grad_y, grad_post, grad_res = self.backend.layer_post_backward(
-            grad, self.x, y, *self._post_and_res(), self.convention
+            grad, self.x, y, *self._post_and_res(), self.convention, False
         )
         grad_u, anything = f_pullback(grad_y)
-        pre, post, res = self.mappings
-        grad_mappings = Mappings(
-            np.zeros(pre.shape, pre.dtype)
-            if grad_pre is None
-            else sum_to_shape(grad_pre, pre.shape),
+        (pre, post, res), sum_to_shape = self.mappings, self.place.sum_to_shape
+        grad_mappings = (
+            None if grad_pre is None else sum_to_shape(grad_pre, pre.shape),
             sum_to_shape(grad_post, post.shape),
             sum_to_shape(grad_res, res.shape),
         )
@@ -131,8 +131,9 @@ class LayerPass:
 def select_layer_backend(
     name: str, streams: Streams, convention: Convention, layers: int = 1
 ) -> Backend:
-    entries = len(streams.values) * streams.n**2
-    return select_backend(name, layers * (streams.values.size + sinkhorn_work(entries, convention)))
+    x = streams.values
+    work = x.size + sinkhorn_work(len(x) * streams.n**2, convention)
+    return select_backend(name, x, layers * work)
 
 
 def call_sublayer_vjp(
@@ -153,8 +154,3 @@ def call_sublayer_vjp(
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name}: expected a function, got {type(value).__name__}")
-
-
-@quiet
-def _add(first: Array, second: Array) -> Array:
-    return first + second

@@ -3,7 +3,7 @@
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.backends import select_backend
-from mhc_np.ops.inputs import Streams
+from mhc_np.ops.inputs import open_streams
 
 
 def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array:
@@ -14,15 +14,15 @@ def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array
     x : (..., n, C) array
     h_pre : (..., n) array
         Any weights. Their leading axes broadcast to those of x.
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     u : (..., C) array
     """
-    streams = Streams(x)
+    streams = open_streams(x, backend)
     pre = streams.coefficients("h_pre", h_pre, streams.n)
-    chosen = select_backend(backend, streams.values.size)
+    chosen = select_backend(backend, streams.values, streams.values.size)
     return streams.restore(chosen.aggregate(streams.values, pre.values))
 
 
@@ -35,11 +35,11 @@ def aggregate_backward(
     -------
     grad_x, grad_h_pre : arrays of the shapes of x and h_pre
     """
-    streams = Streams(x)
+    streams = open_streams(x, backend)
     pre = streams.coefficients("h_pre", h_pre, streams.n)
     grad = streams.gradient("grad", grad, streams.width)
-    chosen = select_backend(backend, streams.values.size)
-    share, grad_pre = chosen.aggregate_backward(grad, streams.values, pre.values)
+    chosen = select_backend(backend, streams.values, streams.values.size)
+    share, grad_pre = chosen.aggregate_backward(grad, streams.values, pre.values, alone=True)
     grad_x = chosen.add_shares(streams.values, [share])
     return streams.restore(grad_x), streams.sum_back(grad_pre, pre)
 
@@ -66,17 +66,17 @@ def layer_post(
     h_res : (..., n, n) array
         Any coefficients, constrained or not. Their leading axes broadcast to those of x.
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     x_next : (..., n, C) array
     """
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     y = streams.vector("y", y)
     post = streams.coefficients("h_post", h_post, streams.n)
     res = streams.coefficients("h_res", h_res, streams.n, streams.n)
-    chosen = select_backend(backend, streams.values.size)
+    chosen = select_backend(backend, streams.values, streams.values.size)
     return streams.restore(chosen.layer_post(streams.values, y, post.values, res.values, rules))
 
 
@@ -96,14 +96,14 @@ def layer_post_backward(
     -------
     grad_x, grad_y, grad_h_post, grad_h_res : arrays of the shapes of the arguments
     """
-    streams, rules = Streams(x), as_convention(convention)
+    streams, rules = open_streams(x, backend), as_convention(convention)
     y = streams.vector("y", y)
     post = streams.coefficients("h_post", h_post, streams.n)
     res = streams.coefficients("h_res", h_res, streams.n, streams.n)
     grad = streams.gradient("grad", grad, streams.n, streams.width)
-    chosen = select_backend(backend, streams.values.size)
+    chosen = select_backend(backend, streams.values, streams.values.size)
     share, grad_y, grad_post, grad_res = chosen.layer_post_backward(
-        grad, streams.values, y, post.values, res.values, rules
+        grad, streams.values, y, post.values, res.values, rules, alone=True
     )
     return (
         streams.restore(chosen.add_shares(streams.values, [share])),

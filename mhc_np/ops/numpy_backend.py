@@ -7,6 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, cast, quiet, widen
 from mhc_np.conventions import Convention
+from mhc_np.params import Mappings
 from mhc_np.reference import history, layer
 from mhc_np.reference import sinkhorn as reference_sinkhorn
 
@@ -14,6 +15,8 @@ sinkhorn = quiet(reference_sinkhorn.sinkhorn)
 sinkhorn_backward = quiet(reference_sinkhorn.sinkhorn_backward)
 constrain = quiet(layer.constrain)
 constrain_backward = quiet(layer.constrain_backward)
+pre_gate = quiet(layer.pre_gate)
+pre_gate_backward = quiet(layer.pre_gate_backward)
 
 
 @quiet
@@ -23,14 +26,22 @@ def compute_logits(
     return layer.compute_logits(widen(x), weight, bias, scale, convention), None
 
 
-@quiet
-def logits_and_aggregate(
-    x: Array, weight: Array, bias: Array, scale: Array, convention: Convention, h_pre: Array | None
-) -> tuple[Array, None, Array]:
-    z = layer.compute_logits(widen(x), weight, bias, scale, convention)
-    if h_pre is None:
-        h_pre = layer.pre_gate(z[:, : x.shape[1]], convention)
-    return z, None, aggregate(x, h_pre)
+def layer_pre(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    scale: Array,
+    convention: Convention,
+    previous_pre: Array | None,
+) -> tuple[Array, None, Mappings, Array]:
+    z, _ = compute_logits(x, weight, bias, scale, convention)
+    mappings = constrain(z, x.shape[1], convention)
+    return z, None, mappings, aggregate(x, mappings.pre if previous_pre is None else previous_pre)
+
+
+def head(x: Array, weight: Array, bias: Array, scale: Array, convention: Convention) -> Array:
+    z, _ = compute_logits(x, weight, bias, scale, convention)
+    return aggregate(x, pre_gate(z, convention))
 
 
 @quiet
@@ -46,7 +57,7 @@ def aggregate(x: Array, h_pre: Array) -> Array:
 
 
 @quiet
-def aggregate_backward(grad: Array, x: Array, h_pre: Array) -> tuple[Array, Array]:
+def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Array, Array]:
     return layer.aggregate_backward(widen(grad), widen(x), h_pre)
 
 
@@ -57,7 +68,13 @@ def layer_post(x: Array, y: Array, h_post: Array, h_res: Array, convention: Conv
 
 @quiet
 def layer_post_backward(
-    grad: Array, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
+    grad: Array,
+    x: Array,
+    y: Array,
+    h_post: Array,
+    h_res: Array,
+    convention: Convention,
+    alone: bool,
 ) -> tuple[Array, Array, Array, Array]:
     share, grad_y, grad_h_post, grad_h_res = layer.layer_post_backward(
         widen(grad), widen(x), widen(y), h_post, h_res, convention

@@ -5,9 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, as_gradient, cast, quiet
+from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast, quiet
 from mhc_np.checks import check_choice, check_integer, check_number
-from mhc_np.ops.sinkhorn import sinkhorn, sinkhorn_backward
+from mhc_np.conventions import Convention
+from mhc_np.ops.inputs import as_gradient, as_square
+from mhc_np.ops.places import open_place, place_of
+from mhc_np.ops.sinkhorn import iterate, iterate_backward
 from mhc_np.reference import projections as reference
 
 SIMPLEX_METHODS = "euclidean", "softmax"
@@ -100,7 +103,6 @@ def project_identity_preserving_backward(
     )
 
 
-@quiet
 def project_doubly_stochastic(
     logits: ArrayLike, iterations: int = 10, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
@@ -111,19 +113,19 @@ def project_doubly_stochastic(
     logits : (..., n, n) array
     iterations : int
     temperature : float
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     weights : (..., n, n) array
         Columns sum to 1, and rows as nearly as the iterations allow.
     """
-    z, iterations = as_computed("logits", logits), _check_iterations(iterations)
-    s = _divide(z, _check_temperature(temperature))
-    return cast(sinkhorn(s, iterations, backend=backend), z.dtype)
+    place = open_place(backend, logits)
+    z, rules = as_square("logits", logits, place), Convention(iterations=iterations)
+    weights = iterate(_divide(z, _check_temperature(temperature)), rules, backend)
+    return place.give(cast(weights, z.dtype))
 
 
-@quiet
 def project_doubly_stochastic_backward(
     grad: ArrayLike,
     logits: ArrayLike,
@@ -138,10 +140,10 @@ def project_doubly_stochastic_backward(
     -------
     grad_logits : (..., n, n) array
     """
-    z, iterations = as_computed("logits", logits), _check_iterations(iterations)
-    temperature = _check_temperature(temperature)
-    grad_s = sinkhorn_backward(grad, _divide(z, temperature), iterations, backend=backend)
-    return cast(_divide(grad_s, temperature), z.dtype)
+    place, temperature = open_place(backend, logits), _check_temperature(temperature)
+    z, rules = as_square("logits", logits, place), Convention(iterations=iterations)
+    grad_s = iterate_backward(grad, _divide(z, temperature), rules, backend)
+    return place.give(cast(_divide(grad_s, temperature), z.dtype))
 
 
 @quiet
@@ -223,7 +225,7 @@ def _check_cube(logits: ArrayLike) -> Array:
 
 def _divide(array: Array, temperature: float) -> Array:
     """In float64: a rounded quotient of large logits would lose their differences."""
-    return array if temperature == 1 else cast(array, FLOAT64) / temperature
+    return array if temperature == 1 else place_of(array).divide(array, temperature)
 
 
 @quiet

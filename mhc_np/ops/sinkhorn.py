@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from mhc_np.arrays import Array, ArrayLike, as_gradient
+from mhc_np.arrays import Array, ArrayLike
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.ops.backends import Backend, select_backend, sinkhorn_work
-from mhc_np.ops.inputs import as_square
+from mhc_np.ops.inputs import as_gradient, as_square
+from mhc_np.ops.places import open_place, place_of
 
 
 def sinkhorn(
@@ -27,15 +28,15 @@ def sinkhorn(
     iterations : int, optional
         By default, the convention's count.
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
     (..., n, n) array
     """
-    z, rules = _check(logits, iterations, convention)
-    chosen = _select(backend, z, rules)
-    return chosen.sinkhorn(_one_token_axis(z), rules).reshape(z.shape)
+    place = open_place(backend, logits)
+    z = as_square("logits", logits, place)
+    return place.give(iterate(z, _rules(iterations, convention), backend))
 
 
 def sinkhorn_backward(
@@ -52,23 +53,30 @@ def sinkhorn_backward(
     -------
     grad_logits : (..., n, n) array
     """
-    z, rules = _check(logits, iterations, convention)
-    grad = as_gradient("grad", grad, z.shape, z.dtype)
-    chosen = _select(backend, z, rules)
-    grad_logits = chosen.sinkhorn_backward(_one_token_axis(grad), _one_token_axis(z), rules)
-    return grad_logits.reshape(z.shape)
+    place = open_place(backend, logits)
+    z = as_square("logits", logits, place)
+    return place.give(iterate_backward(grad, z, _rules(iterations, convention), backend))
 
 
-def _check(
-    logits: ArrayLike, iterations: int | None, convention: ConventionLike
-) -> tuple[Array, Convention]:
-    z, rules = as_square("logits", logits), as_convention(convention)
-    return z, rules if iterations is None else replace(rules, iterations=iterations)
+def iterate(z: Array, convention: Convention, backend: str) -> Array:
+    """`sinkhorn` of checked logits, with the result left in their place."""
+    return _select(backend, z, convention).sinkhorn(_one_token_axis(z), convention).reshape(z.shape)
+
+
+def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend: str) -> Array:
+    grad = _one_token_axis(as_gradient("grad", grad, z.shape, z.dtype, place_of(z)))
+    chosen = _select(backend, z, convention)
+    return chosen.sinkhorn_backward(grad, _one_token_axis(z), convention).reshape(z.shape)
+
+
+def _rules(iterations: int | None, convention: ConventionLike) -> Convention:
+    rules = as_convention(convention)
+    return rules if iterations is None else replace(rules, iterations=iterations)
 
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:
     """On large matrices, NumPy's vectorised exp outruns the general kernel."""
-    return select_backend(name, sinkhorn_work(z.size, convention) if z.shape[-1] < 32 else 0)
+    return select_backend(name, z, sinkhorn_work(z.size, convention) if z.shape[-1] < 32 else 0)
 
 
 def _one_token_axis(matrices: Array) -> Array:

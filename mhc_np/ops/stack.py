@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mhc_np.arrays import Array, ArrayLike, as_float
+from mhc_np.arrays import Array, ArrayLike
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.conventions import ConventionLike, as_convention
-from mhc_np.ops.ends import Exit, expand, expand_backward
+from mhc_np.ops.ends import Exit, copy_into_streams
 from mhc_np.ops.inputs import Streams, as_tuple, count_streams
 from mhc_np.ops.layer_pass import (
     LayerPass,
@@ -20,6 +20,7 @@ from mhc_np.ops.layer_pass import (
     check_callable,
     select_layer_backend,
 )
+from mhc_np.ops.places import give_all, open_place
 from mhc_np.params import HeadParams, LayerParams
 
 StackGradients = tuple[Array, list[LayerParams], list[Any], HeadParams | None]
@@ -48,7 +49,7 @@ def stack(
     head : HeadParams
         For the exit ``"head"``, and no other.
     convention : str or Convention
-    backend : {"auto", "numpy", "numba"}
+    backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
     -------
@@ -122,10 +123,10 @@ def stack_vjp(
                 grad_x, grad_params, grad_pre, anything = runs.pop().backward(
                     grad_x, y, f_pullback, grad_pre
                 )
-                grad_layers.append(grad_params)
+                grad_layers.append(give_all(grad_params))
                 anythings.append(anything)
-        grad_h = expand_backward(streams.restore(grad_x), model.h, streams.n)
-        return grad_h, grad_layers[::-1], anythings[::-1], grad_head
+        grad_h = streams.restore(streams.place.sum_streams(grad_x))
+        return grad_h, grad_layers[::-1], anythings[::-1], give_all(grad_head)
 
     return streams.restore(exit_.forward(x, pre)), pullback
 
@@ -153,9 +154,10 @@ class Stack:
         for index, f in enumerate(fs):
             check_callable(f"{name}[{index}]", f)
 
-        bias = as_float("layers[0].bias", as_tuple("layers[0]", layers[0], LayerParams._fields)[1])
-        self.h, self.convention = as_float("h", h), as_convention(convention)
-        self.streams = Streams(expand(self.h, count_streams("layers[0].bias", bias)))
+        self.convention, place = as_convention(convention), open_place(backend, h)
+        _, bias, _ = as_tuple("layers[0]", layers[0], LayerParams._fields)
+        n = count_streams("layers[0].bias", place.take("layers[0].bias", bias))
+        self.streams = Streams(copy_into_streams(h, n, place), place)
         self.layers = [self.streams.params(p, f"layers[{i}]") for i, p in enumerate(layers)]
         self.backend = select_layer_backend(backend, self.streams, self.convention, len(layers))
 
@@ -174,9 +176,8 @@ class Stack:
             yield run, x, pre
 
     def first_pre(self) -> Array:
-        pre = np.zeros(self.streams.values.shape[:2], self.streams.compute_type)
-        pre[:, 0] = 1
-        return pre
+        stream_0 = np.eye(self.streams.n)[0].astype(self.streams.compute_type)
+        return self.streams.coefficients("stream 0", stream_0, self.streams.n).values
 
     def start(self, index: int, x: Array, previous_pre: Array) -> LayerPass:
         lagged = previous_pre if self.convention.pre_lag else None

@@ -16,9 +16,9 @@ _FAINT = 1e-5  # times a weight or a gradient of 1e-30, this is close to float32
 def compute_logits(
     x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
 ) -> Array:
-    """z = scale · (weight @ v) / r + bias (Eq. 7, 14 to 16), with a scale for each logit."""
+    """z = scale · (weight @ v) / r + bias (Eq. 7, 14 to 16)."""
     v, r, _ = _flatten_and_norm(x, scale, convention)
-    dynamic = (scale * ((v / r) @ weight.T)).astype(x.dtype, copy=False)
+    dynamic = (scale[_parts(x, weight)] * ((v / r) @ weight.T)).astype(x.dtype, copy=False)
     return np.where(np.isinf(dynamic), np.nan, dynamic) + bias  # an overflow is not a mask
 
 
@@ -26,14 +26,15 @@ def compute_logits_backward(
     grad: Array, x: Array, weight: Array, scale: Array, convention: Convention
 ) -> tuple[Array, Array, Array, Array]:
     v, r, root = _flatten_and_norm(x, scale, convention)
-    mixes = (v / r) @ weight.T
-    grad_mixes = scale.astype(v.dtype) * grad
+    mixes, parts = (v / r) @ weight.T, _parts(x, weight)
+    grad_mixes = scale[parts].astype(v.dtype) * grad
 
     # v acts through weight @ v and through r. A bare root has no derivative at 0: take 0.
     dr_dv = v / np.where(root == 0, 1, root) / v.shape[1]
     grad_v = (grad_mixes @ weight - (grad_mixes * mixes).sum(1, keepdims=True) * dr_dv) / r
     grad_weight = grad_mixes.T @ (v / r)
-    grads = grad_v.reshape(x.shape), grad_weight, _sum_tokens(grad), _sum_tokens(grad * mixes)
+    grad_scale = np.bincount(parts, _sum_tokens(grad * mixes))
+    grads = grad_v.reshape(x.shape), grad_weight, _sum_tokens(grad), grad_scale
     grad_x, grad_weight, grad_bias, grad_scale = (g.astype(x.dtype, copy=False) for g in grads)
     return grad_x, grad_weight, grad_bias, grad_scale
 
@@ -94,6 +95,10 @@ def pre_gate(z: Array, convention: Convention) -> Array:
     return np.where(z == np.inf, np.nan, sigmoid(z) + convention.pre_eps)
 
 
+def pre_gate_backward(grad: Array, z: Array) -> Array:
+    return np.where(z == np.inf, np.nan, grad * sigmoid_slope(z))
+
+
 def sigmoid(z: Array) -> Array:
     small = np.exp(-np.abs(z))  # never overflows
     return np.where(z >= 0, 1, small) / (1 + small)
@@ -119,6 +124,11 @@ def _flatten_and_norm(x: Array, scale: Array, convention: Convention) -> tuple[A
     if ((sizes > 0) & (sizes < _FAINT)).any():
         return v.astype(np.float64), r, root
     return v, r.astype(v.dtype), root.astype(v.dtype)
+
+
+def _parts(x: Array, weight: Array) -> Array:
+    """Which scale each logit takes: that of pre, post or res. A head has only the first."""
+    return np.minimum(np.arange(len(weight)) // x.shape[1], 2)
 
 
 def _split(z: Array, n: int) -> tuple[Array, Array, Array]:

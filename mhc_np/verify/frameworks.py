@@ -36,7 +36,8 @@ class NumPyFramework:
         return packed[..., 1 : 1 + array.shape[-1]]
 
     def array(self, name: str, tensor: Any) -> Array:
-        return as_float(name, tensor).astype(np.float64)
+        on_host = tensor.copy_to_host() if hasattr(tensor, "copy_to_host") else tensor
+        return as_float(name, on_host).astype(np.float64)
 
     def gradients(
         self, fn: Named, tensors: list[Any], upstream: Mapping[str, Array]
@@ -105,6 +106,9 @@ class JaxFramework(NumPyFramework):
 
     def tensor(self, array: Array, dtype: str) -> Any:
         return self.jax.device_put(super().tensor(array, dtype), self.device)
+
+    def array(self, name: str, tensor: Any) -> Array:
+        return super().array(name, self.jax.device_get(tensor))
 
     def gradients(
         self, fn: Named, tensors: list[Any], upstream: Mapping[str, Array]

@@ -4,14 +4,18 @@ import math
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, quiet
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.compiler import Kernel, helper
 from mhc_np.kernels.cpu.sinkhorn_dispatch import sinkhorn_of_rows, sinkhorn_of_rows_backward
 from mhc_np.kernels.threads import run_in_chunks
 from mhc_np.params import Mappings
+from mhc_np.reference import layer as reference
 
 _CHUNK = 4096  # tokens
+
+# A head's n gates for each token are too little work for a kernel.
+pre_gate, pre_gate_backward = quiet(reference.pre_gate), quiet(reference.pre_gate_backward)
 
 
 def constrain(z: Array, n: int, convention: Convention) -> Mappings:

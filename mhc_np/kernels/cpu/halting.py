@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.cpu.tiles import intrinsic
+from mhc_np.kernels.cpu.vectors import intrinsic
 from mhc_np.kernels.threads import run_apart
 
 NEVER = np.zeros(1, np.uint8)

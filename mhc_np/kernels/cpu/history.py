@@ -7,11 +7,12 @@ import numpy as np
 from mhc_np.arrays import Array, widen
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Kernel
-from mhc_np.kernels.cpu.halves import bits
 from mhc_np.kernels.cpu.mixing import CHUNK_VALUES
 from mhc_np.kernels.cpu.tile_memory import array_at, lane_sum, lanes, load, store, zeros
-from mhc_np.kernels.cpu.tiles import SHORT, fma, row_sum
+from mhc_np.kernels.cpu.vectors import SHORT
+from mhc_np.kernels.halves import bits
 from mhc_np.kernels.threads import run_in_chunks
+from mhc_np.kernels.tiles import fma, row_sum
 
 _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of steps
 

@@ -9,11 +9,12 @@ from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Constant, Kernel, helper
-from mhc_np.kernels.cpu.halves import bits
 from mhc_np.kernels.cpu.shares import Mixed
 from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, repeat, store, zeros
-from mhc_np.kernels.cpu.tiles import SHORT, Tile, fma
+from mhc_np.kernels.cpu.vectors import SHORT
+from mhc_np.kernels.halves import bits
 from mhc_np.kernels.threads import run_in_chunks
+from mhc_np.kernels.tiles import Tile, fma
 
 CHUNK_VALUES = 2**21  # of the streams, in one thread's turn
 _SUM_LENGTH = 4096  # longer sums are cut into pieces, to keep them accurate
@@ -24,7 +25,7 @@ def aggregate(x: Array, h_pre: Array) -> Array:
     return mix(x, Mixed(h_pre[:, None], x)).reshape(tokens, width)
 
 
-def aggregate_backward(grad: Array, x: Array, h_pre: Array) -> tuple[Mixed, Array]:
+def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Mixed, Array]:
     grad_h_pre = np.zeros((len(x), 1, x.shape[1]), h_pre.dtype)
     over_tokens(partial(_dots, grad_h_pre, bits(grad[:, None]), bits(x)), x)
     return Mixed(h_pre[:, :, None], grad[:, None]), grad_h_pre[:, 0]
@@ -36,7 +37,13 @@ def layer_post(x: Array, y: Array, h_post: Array, h_res: Array, convention: Conv
 
 
 def layer_post_backward(
-    grad: Array, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
+    grad: Array,
+    x: Array,
+    y: Array,
+    h_post: Array,
+    h_res: Array,
+    convention: Convention,
+    alone: bool,
 ) -> tuple[Mixed, Array, Array, Array]:
     grad_y = empty(y.shape, x.dtype)
     grad_h_post, grad_applied = (

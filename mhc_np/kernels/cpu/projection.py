@@ -9,11 +9,13 @@ from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Constant, Kernel, helper
-from mhc_np.kernels.cpu.gates import sigmoid
-from mhc_np.kernels.cpu.halves import bits
-from mhc_np.kernels.cpu.mixing import over_tokens, weighted_sum
+from mhc_np.kernels.cpu.gates import constrain, sigmoid
+from mhc_np.kernels.cpu.mixing import aggregate, over_tokens, weighted_sum
 from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, store, workspace, zeros
-from mhc_np.kernels.cpu.tiles import LONG, SHORT, VECTOR_BYTES, fma, maximum
+from mhc_np.kernels.cpu.vectors import LONG, SHORT, VECTOR_BYTES
+from mhc_np.kernels.halves import bits
+from mhc_np.kernels.tiles import fma, maximum
+from mhc_np.params import Mappings
 
 BLOCK = 12  # tokens that share a panel of the weight while it is in the cache
 _PANEL = 32  # vectors
@@ -34,10 +36,24 @@ def compute_logits(
     return z, saved
 
 
-def logits_and_aggregate(
-    x: Array, weight: Array, bias: Array, scale: Array, convention: Convention, h_pre: Array | None
-) -> tuple[Array, Projection, Array]:
-    return _run(x, weight, bias, scale, convention, h_pre, len(x))
+def layer_pre(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    scale: Array,
+    convention: Convention,
+    previous_pre: Array | None,
+) -> tuple[Array, Projection, Mappings, Array]:
+    z, saved, u = _run(x, weight, bias, scale, convention, previous_pre, len(x))
+    mappings = constrain(z, x.shape[1], convention)
+    # Sinkhorn may have found a token undefined, which the fused pass could not know.
+    if previous_pre is None and math.isnan(mappings.pre.max(initial=0)):
+        u = aggregate(x, mappings.pre)
+    return z, saved, mappings, u
+
+
+def head(x: Array, weight: Array, bias: Array, scale: Array, convention: Convention) -> Array:
+    return _run(x, weight, bias, scale, convention, None, len(x))[2]
 
 
 def token_group(tokens: int) -> Constant:
@@ -112,13 +128,19 @@ def _project(
                 if faint and abs(dot) < 1e-33:
                     dot = _wide_dot(v, t, weight, k)
                 mixes[t, k] = dot / norms[t, 0]
-                z[t, k] = scale[k] * mixes[t, k]
+                z[t, k] = scale[part_of(k, x.shape[1])] * mixes[t, k]
                 # An overflow must not pass for a mask.
                 z[t, k] = math.nan if math.isinf(z[t, k]) else z[t, k] + bias[k]
             if len(u):
                 for j in range(x.shape[1] if own_pre else 0):
                     pre[t, 0, j] = sigmoid(z[t, j]) + pre_eps
                 weighted_sum(u, pre, x, t)
+
+
+@helper
+def part_of(logit: int, n: int) -> int:
+    """Which scale a logit takes: that of pre, post or res."""
+    return (logit >= n) + (logit >= 2 * n)
 
 
 @helper

@@ -9,7 +9,6 @@ from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Kernel, helper
-from mhc_np.kernels.cpu.halves import bits
 from mhc_np.kernels.cpu.mixing import (
     CHUNK_VALUES,
     add_weighted,
@@ -18,11 +17,13 @@ from mhc_np.kernels.cpu.mixing import (
     over_tokens,
     stream_group,
 )
-from mhc_np.kernels.cpu.projection import FAINT, Projection, compute_logits, token_group
+from mhc_np.kernels.cpu.projection import FAINT, Projection, compute_logits, part_of, token_group
 from mhc_np.kernels.cpu.shares import Mixed, Projected
 from mhc_np.kernels.cpu.tile_memory import lanes, load, prefetch, repeat, store, workspace, zeros
-from mhc_np.kernels.cpu.tiles import LONG, SHORT, fma
+from mhc_np.kernels.cpu.vectors import LONG, SHORT
+from mhc_np.kernels.halves import bits
 from mhc_np.kernels.threads import run_in_chunks
+from mhc_np.kernels.tiles import fma
 
 _BLOCK, _PANEL = 64, 16  # the tokens and vectors of v that the weight's gradient packs at a time
 _PADDED_PANEL = _PANEL + 1
@@ -38,21 +39,22 @@ def compute_logits_backward(
     convention: Convention,
     saved: Projection | None,
 ) -> tuple[Projected, Array, Array, Array]:
+    (tokens, n, _), (m, length), dtype = x.shape, weight.shape, weight.dtype
     if saved is None:
-        _, saved = compute_logits(x, weight, scale, scale, convention)  # any bias will do
-    tokens, (m, length), dtype = len(x), weight.shape, weight.dtype
+        _, saved = compute_logits(x, weight, np.zeros(m, dtype), scale, convention)
     grad_mixes, grad_dots = np.empty((tokens, m), dtype), np.empty((m, tokens), dtype)
-    factors, totals = np.empty((tokens, 2), dtype), np.zeros((2, m), dtype)
-    results = grad_mixes, grad_dots, factors, totals
+    factors, totals = np.empty((tokens, 2), dtype), np.empty(m + len(scale), dtype)
+    results = grad_mixes, grad_dots, factors, totals, np.zeros(len(totals))
     v = x.reshape(tokens, length)
-    if _through_scale_and_norm(*results, np.zeros((2, m)), grad, *saved, scale, length):
+    if _through_scale_and_norm(*results, grad, *saved, scale, n, length):
         with np.errstate(all="ignore"):
-            grad_dots, v = (scale * grad).T.copy(), np.divide(v, saved.norms[:, :1], dtype=dtype)
+            grad_dots = (scale[np.minimum(np.arange(m) // n, 2)] * grad).T.copy()
+            v = np.divide(v, saved.norms[:, :1], dtype=dtype)
 
     grad_weight = empty(weight.shape, dtype) if tokens else np.zeros_like(weight)
     work = partial(_weight_gradient, grad_weight, grad_dots, bits(v))
     run_in_chunks(work, length, (CHUNK_VALUES // (_COLUMNS * (tokens + m)) + 1) * _COLUMNS)
-    return Projected(grad_mixes, weight, factors), grad_weight, totals[0], totals[1]
+    return Projected(grad_mixes, weight, factors), grad_weight, totals[:m], totals[m:]
 
 
 def add_shares(x: Array, shares: Sequence[Mixed | Projected]) -> Array:
@@ -86,37 +88,38 @@ def _through_scale_and_norm(
     mixes: Array,
     norms: Array,
     scale: Array,
+    n: int,
     length: int,
 ) -> bool:
     """`totals` gets the gradients of the bias and the scale, and `grad_dots` that of weight @ v.
 
     Returns whether some norm is too large for `grad_dots` to be trusted.
     """
-    huge = False
+    huge, m = False, grad.shape[1]
     for t in range(len(grad)):
         r, root, along_mixes = norms[t, 0], norms[t, 1], 0.0
-        lift = _lift(grad[t], scale, r)
+        lift = _lift(grad[t], scale, n, r)
         huge |= r > _HUGE_NORM
-        for k in range(len(scale)):
-            grad_mix = np.float64(scale[k]) * grad[t, k]
+        for k in range(m):
+            grad_mix = np.float64(scale[part_of(k, n)]) * grad[t, k]
             grad_mixes[t, k] = grad_mix * lift
             grad_dots[k, t] = grad_mix / r
             along_mixes += np.float64(grad_mixes[t, k]) * mixes[t, k]
-            wide_totals[0, k] += grad[t, k]
-            wide_totals[1, k] += np.float64(grad[t, k]) * mixes[t, k]
+            wide_totals[k] += grad[t, k]
+            wide_totals[m + part_of(k, n)] += np.float64(grad[t, k]) * mixes[t, k]
         factors[t, 0] = -along_mixes / (length * (root if root != 0 else 1.0))
         factors[t, 1] = 1 / (r * lift)
-    for k in range(len(scale)):
-        totals[0, k], totals[1, k] = wide_totals[0, k], wide_totals[1, k]
+    for k in range(len(totals)):
+        totals[k] = wide_totals[k]
     return huge
 
 
 @helper
-def _lift(grad: Array, scale: Array, r: float) -> float:
+def _lift(grad: Array, scale: Array, n: int, r: float) -> float:
     """A factor that keeps a token's grad_mixes, and their product with the weight, in range."""
     size = 0.0
-    for k in range(len(scale)):
-        size = max(size, abs(np.float64(scale[k]) * grad[k]))
+    for k in range(len(grad)):
+        size = max(size, abs(np.float64(scale[part_of(k, n)]) * grad[k]))
     if size == 0:
         return 1.0
     return max(1.0, FAINT / max(size, r), 1e-30 / size)

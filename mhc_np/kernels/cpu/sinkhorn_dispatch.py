@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from mhc_np.kernels.cpu import sinkhorn_general, sinkhorn_lanes
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Constant
 from mhc_np.kernels.cpu.halting import NEVER, run_until_interrupted
-from mhc_np.kernels.cpu.sinkhorn_rules import rules_of
-from mhc_np.kernels.cpu.tiles import VECTOR_BYTES
+from mhc_np.kernels.cpu.vectors import VECTOR_BYTES
+from mhc_np.kernels.sinkhorn_rules import fits_in_registers, rules_of
 from mhc_np.kernels.threads import run_in_chunks
 
 _LANE_WORK, _GENERAL_WORK = 2**21, 2**16  # entries × iterations in one chunk
@@ -74,7 +75,7 @@ def sinkhorn_of_rows_backward(grad: Array, z: Array, n: int, convention: Convent
     return out
 
 
-def _run(work: Callable[[Array, int, int], None], tokens: int, chunk: int, each: int) -> None:
+def _run(work: Callable[[Array, int, int], Any], tokens: int, chunk: int, each: int) -> None:
     """`each` is the work of one matrix, which no chunk can be less than."""
     if min(tokens, chunk) * each <= _LONG_WORK:
         run_in_chunks(partial(work, NEVER), tokens, chunk)
@@ -91,7 +92,7 @@ def _plan(n: int, convention: Convention) -> tuple[bool, int]:
     if convention.iterations > _MOST_ITERATIONS:
         raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
     work = n * n * convention.iterations
-    if n > sinkhorn_lanes.MAX_STREAMS or 0 < convention.eps < sinkhorn_lanes.MIN_EPS:
+    if not fits_in_registers(n, convention):
         return False, _GENERAL_WORK // work + 1
     # Whole vectors, so that no two threads write the same matrix.
     return True, (_LANE_WORK // work // 16 + 1) * 16

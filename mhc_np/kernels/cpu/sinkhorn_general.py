@@ -10,7 +10,7 @@ import math
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.compiler import Kernel, helper
 from mhc_np.kernels.cpu.halting import is_set
-from mhc_np.kernels.cpu.sinkhorn_rules import Rules
+from mhc_np.kernels.sinkhorn_rules import Rules
 
 
 @Kernel

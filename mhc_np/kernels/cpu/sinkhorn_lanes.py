@@ -10,7 +10,6 @@ Each row of `z` holds a matrix, from `offset` on.
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.compiler import Kernel, helper
 from mhc_np.kernels.cpu.halting import is_set
-from mhc_np.kernels.cpu.sinkhorn_rules import Rules
 from mhc_np.kernels.cpu.tile_memory import (
     lane_sum,
     lanes,
@@ -20,10 +19,9 @@ from mhc_np.kernels.cpu.tile_memory import (
     store_matrices,
     zeros,
 )
-from mhc_np.kernels.cpu.tiles import Tile, exp, filled, fma, if_above, maximum, row_max, row_sum
-
-MAX_STREAMS = 8  # the code is unrolled n² times
-MIN_EPS = 1e-25  # a smaller eps would not outweigh what underflows
+from mhc_np.kernels.sinkhorn_rules import Rules
+from mhc_np.kernels.sinkhorn_steps import first_backward, first_normalisation, orient, total
+from mhc_np.kernels.tiles import Tile, filled, fma, if_above, maximum, row_max, row_sum
 
 # An entry this far below its row's maximum underflows in float32, and might still have mattered.
 # Past the far end, no finite factors can lift it into view.
@@ -46,9 +44,7 @@ def forward(
 ) -> float:
     failures = 0.0
     for t in range(start, stop, lanes(z)):
-        shifted, p, _ = _first_normalisation(
-            _orient(load_matrices(z, (t, offset), n), rules), rules
-        )
+        shifted, p, _ = first_normalisation(orient(load_matrices(z, (t, offset), n), rules), rules)
         k = p + rules.entry_eps
         a = b = filled(row_sum(k), 1)
         b, _ = _normalise(k.T, b, a, rules)
@@ -57,7 +53,7 @@ def forward(
                 return 0.0
             a, _ = _normalise(k, a, b, rules)
             b, _ = _normalise(k.T, b, a, rules)
-        store_matrices(out, (t, 0), _orient(a * (k * b.T), rules))
+        store_matrices(out, (t, 0), orient(a * (k * b.T), rules))
 
         failed = _out_of_range(shifted, a, b, rules, z.itemsize)
         store(redo, (0, t), stop - t, failed)
@@ -82,8 +78,8 @@ def backward(
     """`history` is a workspace of shape (2·iterations, 2, n, lanes). `out` is laid out like z."""
     failures, width, steps = 0.0, lanes(z), 2 * rules.iterations
     for t in range(start, stop, width):
-        logits = _orient(load_matrices(z, (t, offset), n), rules)
-        shifted, p, first_divisor = _first_normalisation(logits, rules)
+        logits = orient(load_matrices(z, (t, offset), n), rules)
+        shifted, p, first_divisor = first_normalisation(logits, rules)
         k = p + rules.entry_eps
         a = b = filled(first_divisor, 1)
         _record(history, 0, a, first_divisor)
@@ -95,7 +91,7 @@ def backward(
             _record(history, step, b, divisor)
 
         # The gradient is scaled to about 1, so that its products with the factors stay in range.
-        g = _orient(load_matrices(grad, (t, 0), n), rules)
+        g = orient(load_matrices(grad, (t, 0), n), rules)
         size = maximum(_largest(maximum(g, 0 - g)), 1e-35)
         grad_k = (g * (1 / size)) * (a * b.T)
 
@@ -111,30 +107,14 @@ def backward(
                     k, grad_k, by_row, by_column, history, step - 1, n, rules
                 )
 
-        g = grad_k * p
-        g = g - p * if_above(first_divisor, rules.first_floor, row_sum(g), 0)
-        is_max = if_above(0, shifted, 0, 1)
-        g = (g - is_max * (row_sum(g) / row_sum(is_max))) * size
-        store_matrices(out, (t, offset), _orient(g, rules))
+        g = first_backward(grad_k * p, shifted, p, first_divisor, rules) * size
+        store_matrices(out, (t, offset), orient(g, rules))
 
-        not_finite = if_above(1, row_sum(row_sum(g).T) * 0, zeros(z, 1, 1), 1)
+        not_finite = if_above(1, total(g) * 0, zeros(z, 1, 1), 1)
         failed = maximum(not_finite, _out_of_range(shifted, a, b, rules, z.itemsize))
         store(redo, (0, t), stop - t, failed)
         failures += lane_sum(failed)[0]
     return failures
-
-
-@helper
-def _first_normalisation(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile]:
-    top = row_max(z)
-    shifted = z - top
-    # What the subtraction rounded away (Knuth's two-sum) would be a relative error of exp.
-    subtracted = z - shifted
-    lost = if_above(shifted, -1000, (z - (shifted + subtracted)) + (subtracted - top), 0)
-    e = exp(shifted)
-    e = fma(e, lost, e)
-    divisor = maximum(rules.first_floor, row_sum(e) + rules.first_add)
-    return shifted, e * (1 / divisor), divisor
 
 
 @helper
@@ -175,7 +155,7 @@ def _out_of_range(shifted: Tile, a: Tile, b: Tile, rules: Rules, itemsize: int) 
     """1 in the lanes whose result cannot be trusted, NaN among them, and 0 in the others."""
     failed = if_above(a, _SMALLEST_FACTOR, if_above(_LARGEST_FACTOR, a, 0, 1), 1)
     failed = if_above(b, _SMALLEST_FACTOR, if_above(_LARGEST_FACTOR, b, failed, 1), 1)
-    if rules.entry_eps == 0:
+    if not rules.has_entry_eps:
         near, far = _GAP_FLOAT32 if itemsize == 4 else _GAP_FLOAT64
         failed = row_max(if_above(near, shifted, if_above(shifted, far, 1, failed), failed))
     return row_max(failed.T)
@@ -184,8 +164,3 @@ def _out_of_range(shifted: Tile, a: Tile, b: Tile, rules: Rules, itemsize: int) 
 @helper
 def _largest(tile: Tile) -> Tile:
     return row_max(row_max(tile).T)
-
-
-@helper
-def _orient(matrix: Tile, rules: Rules) -> Tile:
-    return matrix.T if rules.columns_first else matrix

@@ -14,16 +14,10 @@ from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
-from mhc_np.kernels.cpu import halves
+from mhc_np.kernels import halves
 from mhc_np.kernels.cpu.buffers import CACHE_LINE
-from mhc_np.kernels.cpu.tiles import (
-    VECTOR_BYTES,
-    TileType,
-    call_llvm,
-    intrinsic,
-    splat,
-    vector_name,
-)
+from mhc_np.kernels.cpu.vectors import VECTOR_BYTES, intrinsic
+from mhc_np.kernels.tile_code import TileType, call_llvm, splat, type_name
 
 _INT32 = ir.IntType(32)
 _INDEX = cgutils.intp_t
@@ -100,12 +94,13 @@ class _Place:
         return self.builder.icmp_signed("<", positions, limit)
 
     def _masked(self, action: str) -> str:
-        return f"llvm.masked.{action}.{vector_name(self.stored)}.p0{vector_name(self.stored)}"
+        return f"llvm.masked.{action}.{type_name(self.stored)}.p0{type_name(self.stored)}"
 
 
 def _tile_of(array: Any, rows: Any, columns: Any) -> TileType:
     dtype = types.float64 if array.dtype == types.float64 else types.float32
-    return TileType(dtype, tuple(getattr(size, "literal_value", size) for size in (rows, columns)))
+    shape = tuple(getattr(size, "literal_value", size) for size in (rows, columns))
+    return TileType(dtype, shape, VECTOR_BYTES * 8 // dtype.bitwidth)
 
 
 def _index_of(array: Any) -> Any:

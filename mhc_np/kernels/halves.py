@@ -1,6 +1,6 @@
-"""LLVM code that widens and rounds vectors of 16-bit floats, in integer arithmetic.
+"""LLVM code that widens and rounds 16-bit floats, or vectors of them, in integer arithmetic.
 
-Numba has no such types on the CPU, so kernels see bfloat16 as uint16 and float16 as int16.
+Numba has no such types on the CPU, so all kernels see bfloat16 as uint16 and float16 as int16.
 """
 
 from typing import Any
@@ -9,7 +9,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, DType
+from mhc_np.kernels.tile_code import in_lanes_of
 
 _INFINITY = 0x7F800000
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
@@ -17,13 +18,17 @@ _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 
 def bits(array: Array) -> Array:
     """The array as kernels take it."""
-    if array.itemsize != 2:
-        return array
-    return array.view(np.int16 if array.dtype.char == "e" else np.uint16)
+    return array.view(stored_type(array.dtype)) if array.itemsize == 2 else array
+
+
+def stored_type(dtype: DType) -> DType:
+    if dtype.itemsize != 2:
+        return dtype
+    return np.dtype(np.int16 if dtype.char == "e" else np.uint16)
 
 
 def widen(builder: Any, stored: Any, dtype: Any) -> Any:
-    integers, floats = _vector_types(stored)
+    integers, floats = _word_types(stored)
     word = builder.zext(stored, integers)
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(word, integers(16)), floats)
@@ -44,7 +49,7 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
 
 def narrow(builder: Any, value: Any, dtype: Any) -> Any:
     """Round to nearest, ties to even."""
-    integers, floats = _vector_types(value)
+    integers, floats = _word_types(value)
 
     def drop_bits(word: Any, count: int) -> Any:
         odd = builder.and_(builder.lshr(word, integers(count)), integers(1))
@@ -68,9 +73,8 @@ def narrow(builder: Any, value: Any, dtype: Any) -> Any:
         sign = builder.lshr(builder.xor(word, magnitude), integers(16))
         result, nan = builder.or_(result, sign), 0x7E00
     result = builder.select(builder.fcmp_unordered("uno", value, value), integers(nan), result)
-    return builder.trunc(result, ir.VectorType(ir.IntType(16), value.type.count))
+    return builder.trunc(result, in_lanes_of(value, ir.IntType(16)))
 
 
-def _vector_types(vector: Any) -> tuple[Any, Any]:
-    lanes = vector.type.count
-    return ir.VectorType(ir.IntType(32), lanes), ir.VectorType(ir.FloatType(), lanes)
+def _word_types(value: Any) -> tuple[Any, Any]:
+    return in_lanes_of(value, ir.IntType(32)), in_lanes_of(value, ir.FloatType())

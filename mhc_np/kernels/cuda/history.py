@@ -1,0 +1,80 @@
+"""`mix_history`, on states that stay where they are: kernels get a table of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numba import cuda
+
+from mhc_np.arrays import compute_type
+from mhc_np.kernels.cuda.access import Matrix, load, store, zeros
+from mhc_np.kernels.cuda.access_code import WIDEST
+from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks
+from mhc_np.kernels.cuda.device_array import DeviceArray
+from mhc_np.kernels.cuda.elementwise import sum_to_shape
+from mhc_np.kernels.cuda.reductions import sum_block, threads_for
+from mhc_np.kernels.tiles import add_product, fma
+
+PIECE = 4096  # values of one sample that a block takes
+
+
+def mix_history(states: Sequence[DeviceArray], weights: DeviceArray) -> DeviceArray:
+    out = weights.device.empty(states[0].shape, states[0].dtype)
+    _over_pieces(_forward, states, weights, out)
+    return out
+
+
+def mix_history_backward(
+    grad: DeviceArray, states: Sequence[DeviceArray], weights: DeviceArray
+) -> tuple[DeviceArray, DeviceArray]:
+    grad_states = grad.device.empty((len(states), *grad.shape), states[0].dtype)
+    dots = grad.device.empty((*weights.shape, blocks(grad.shape[1], PIECE)), weights.dtype)
+    _over_pieces(_backward, states, weights, grad_states, dots, grad)
+    return grad_states, sum_to_shape(dots, (*weights.shape, 1)).reshape(weights.shape)
+
+
+def _over_pieces(
+    kernel: Kernel, states: Sequence[DeviceArray], weights: DeviceArray, *arrays: DeviceArray
+) -> None:
+    (batch, length), span = states[0].shape, WIDEST // states[0].dtype.itemsize
+    if len({state.dtype for state in states}) > 1:
+        states = [state.astype(compute_type(state.dtype)) for state in states]
+    pieces, threads = blocks(length, PIECE), threads_for(blocks(length, span))
+    kernel((batch * pieces,), threads, *arrays, [*states], weights, pieces, PIECE, Constant(span))
+
+
+@Kernel
+def _forward(out: Matrix, states: Any, weights: Matrix, pieces: int, piece: int, span: int) -> None:
+    b, first = cuda.blockIdx.x // pieces, cuda.blockIdx.x % pieces * piece
+    c = first + cuda.threadIdx.x * span
+    while c < min(first + piece, out.shape[1]):
+        total = zeros(out, 1, span)
+        for h in range(weights.shape[1]):
+            total = fma(load(weights, (b, h), 1, 1), load(states[h], (b, c), 1, span), total)
+        store(out, (b, c), total)
+        c += cuda.blockDim.x * span
+
+
+@Kernel
+def _backward(
+    grad_states: Matrix,
+    dots: Matrix,
+    grad: Matrix,
+    states: Any,
+    weights: Matrix,
+    pieces: int,
+    piece: int,
+    span: int,
+) -> None:
+    """The piece of `grad` is read for each state, after the first time from the cache."""
+    (batch, count), b, index = weights.shape, cuda.blockIdx.x // pieces, cuda.blockIdx.x % pieces
+    for h in range(count):
+        weight, dot = load(weights, (b, h), 1, 1), zeros(grad, 1, 1)
+        c = index * piece + cuda.threadIdx.x * span
+        while c < min((index + 1) * piece, grad.shape[1]):
+            g = load(grad, (b, c), 1, span)
+            dot = add_product(g, load(states[h], (b, c), 1, span).T, dot)
+            store(grad_states, (h * batch + b, c), weight * g)
+            c += cuda.blockDim.x * span
+        dot = sum_block(dot, grad, 1, 1)
+        if cuda.threadIdx.x == 0:
+            store(dots, (b * count + h, index), dot)

@@ -1,0 +1,21 @@
+"""What the GPU kernels refuse, before anything is compiled for it."""
+
+from mhc_np.conventions import Convention
+from mhc_np.kernels.sinkhorn_rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
+
+
+def check_streams(n: int) -> int:
+    if n > MAX_STREAMS:
+        raise ValueError(
+            f"backend: 'cuda' expects at most {MAX_STREAMS} streams, or rows of a matrix, got {n}; "
+            "'numba' and 'numpy' take any number"
+        )
+    return n
+
+
+def check_sinkhorn(n: int, convention: Convention) -> None:
+    if not fits_in_registers(check_streams(n), convention):
+        raise ValueError(
+            "convention: 'cuda' expects an eps of 0, or from {:g} to {:g}, ".format(*EPS_RANGE)
+            + f"got {convention.eps}; 'numba' and 'numpy' take any"
+        )

@@ -1,0 +1,144 @@
+"""`aggregate` and `layer_post`. A block takes one token, and sweeps once along its width."""
+
+from typing import Any
+
+from numba import cuda
+
+from mhc_np.conventions import Convention
+from mhc_np.kernels.cuda.access import Matrix, load, store, zeros
+from mhc_np.kernels.cuda.access_code import WIDEST
+from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks
+from mhc_np.kernels.cuda.device_array import DeviceArray
+from mhc_np.kernels.cuda.limits import check_streams
+from mhc_np.kernels.cuda.reductions import sum_block, threads_for
+from mhc_np.kernels.cuda.shares import Aggregated, Mixed
+from mhc_np.kernels.tiles import add_product
+
+
+def aggregate(x: DeviceArray, h_pre: DeviceArray) -> DeviceArray:
+    u = x.device.empty((len(x), x.shape[2]), x.dtype)
+    _over_tokens(_aggregate, x, u, x, h_pre)
+    return u
+
+
+def aggregate_backward(
+    grad: DeviceArray, x: DeviceArray, h_pre: DeviceArray, alone: bool
+) -> tuple[Aggregated | DeviceArray, DeviceArray]:
+    grad_x = x.device.empty(x.shape, x.dtype) if alone else None
+    grad_pre = x.device.empty(h_pre.shape, h_pre.dtype)
+    _over_tokens(_aggregate_backward, x, grad_pre, grad_x, grad, x, h_pre)
+    return Aggregated(h_pre, grad) if grad_x is None else grad_x, grad_pre
+
+
+def layer_post(
+    x: DeviceArray, y: DeviceArray, h_post: DeviceArray, h_res: DeviceArray, convention: Convention
+) -> DeviceArray:
+    out = x.device.empty(x.shape, x.dtype)
+    _over_tokens(_layer_post, x, out, x, y, h_post, h_res, convention.transpose)
+    return out
+
+
+def layer_post_backward(
+    grad: DeviceArray,
+    x: DeviceArray,
+    y: DeviceArray,
+    h_post: DeviceArray,
+    h_res: DeviceArray,
+    convention: Convention,
+    alone: bool,
+) -> tuple[Mixed | DeviceArray, DeviceArray, DeviceArray, DeviceArray]:
+    empty, transpose = x.device.empty, convention.transpose
+    grad_x = empty(x.shape, x.dtype) if alone else None
+    grads = (
+        empty(y.shape, x.dtype),
+        empty(h_post.shape, h_res.dtype),
+        empty(h_res.shape, h_res.dtype),
+    )
+    _over_tokens(_layer_post_backward, x, *grads, grad_x, grad, x, y, h_post, h_res, transpose)
+    return Mixed(h_res, grad, transpose) if grad_x is None else grad_x, *grads
+
+
+def _over_tokens(kernel: Kernel, x: DeviceArray, *args: Any) -> None:
+    """A thread takes `span` channels of every stream at a time: half as many if n is large."""
+    tokens, n, width = x.shape
+    span = WIDEST // x.dtype.itemsize // (1 if check_streams(n) <= 4 else 2)
+    kernel((tokens,), threads_for(blocks(width, span)), *args, Constant(n), Constant(span))
+
+
+@Kernel
+def _aggregate(u: Matrix, x: Matrix, h_pre: Matrix, n: int, span: int) -> None:
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    pre = load(h_pre, (t, 0), 1, n)
+    while c < x.shape[1]:
+        store(u, (t, c), pre @ load(x, (t * n, c), n, span))
+        c += cuda.blockDim.x * span
+
+
+@Kernel
+def _aggregate_backward(
+    grad_pre: Matrix, grad_x: Matrix, grad: Matrix, x: Matrix, h_pre: Matrix, n: int, span: int
+) -> None:
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    pre, dots = load(h_pre, (t, 0), 1, n), zeros(x, 1, n)
+    while c < x.shape[1]:
+        g, streams = load(grad, (t, c), 1, span), load(x, (t * n, c), n, span)
+        dots = add_product(g, streams.T, dots)
+        if grad_x is not None:
+            store(grad_x, (t * n, c), pre.T * g)
+        c += cuda.blockDim.x * span
+    dots = sum_block(dots, x, 1, n)
+    if cuda.threadIdx.x == 0:
+        store(grad_pre, (t, 0), dots)
+
+
+@Kernel
+def _layer_post(
+    out: Matrix,
+    x: Matrix,
+    y: Matrix,
+    h_post: Matrix,
+    h_res: Matrix,
+    transpose: bool,
+    n: int,
+    span: int,
+) -> None:
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    post, res = load(h_post, (t, 0), 1, n), load(h_res, (t * n, 0), n, n)
+    applied = res.T if transpose else res
+    while c < x.shape[1]:
+        streams, output = load(x, (t * n, c), n, span), load(y, (t, c), 1, span)
+        store(out, (t * n, c), add_product(applied, streams, post.T * output))
+        c += cuda.blockDim.x * span
+
+
+@Kernel
+def _layer_post_backward(
+    grad_y: Matrix,
+    grad_post: Matrix,
+    grad_res: Matrix,
+    grad_x: Matrix,
+    grad: Matrix,
+    x: Matrix,
+    y: Matrix,
+    h_post: Matrix,
+    h_res: Matrix,
+    transpose: bool,
+    n: int,
+    span: int,
+) -> None:
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    post, res = load(h_post, (t, 0), 1, n), load(h_res, (t * n, 0), n, n)
+    applied = res.T if transpose else res
+    by_post, by_applied = zeros(x, 1, n), zeros(x, n, n)
+    while c < x.shape[1]:
+        g, streams = load(grad, (t * n, c), n, span), load(x, (t * n, c), n, span)
+        by_post = add_product(load(y, (t, c), 1, span), g.T, by_post)
+        by_applied = add_product(g, streams.T, by_applied)
+        store(grad_y, (t, c), post @ g)
+        if grad_x is not None:
+            store(grad_x, (t * n, c), applied.T @ g)
+        c += cuda.blockDim.x * span
+    by_post, by_applied = sum_block(by_post, x, 1, n), sum_block(by_applied, x, n, n)
+    if cuda.threadIdx.x == 0:
+        store(grad_post, (t, 0), by_post)
+        store(grad_res, (t * n, 0), by_applied.T if transpose else by_applied)

@@ -1,0 +1,32 @@
+"""Finds out whether the CUDA kernels can run, before any of them is imported."""
+
+import importlib
+from typing import Any
+
+
+def device_type() -> Any:
+    """The `Device` to use. Raises RuntimeError, naming what is missing."""
+    try:
+        from numba import config, cuda
+    except (ImportError, OSError) as error:
+        raise _missing(f"numba-cuda, which failed to import ({error})") from error
+    if config.ENABLE_CUDASIM:
+        return importlib.import_module("mhc_np.kernels.cuda.simulator").Simulator
+
+    from cuda.bindings import driver
+
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # its type depends on the version of cuda-bindings
+        raise _missing("NVIDIA's driver, and libcuda was not found") from error
+    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise _missing("a GPU, and the driver sees none (see CUDA_VISIBLE_DEVICES)")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise _missing(f"a working driver, and starting it gave {status.name}")
+    if not cuda.cudadrv.nvvm.is_available():
+        raise _missing("the compiler NVVM, which the extras cuda12 and cuda13 install")
+    return importlib.import_module("mhc_np.kernels.cuda.gpu").Gpu
+
+
+def _missing(what: str) -> RuntimeError:
+    return RuntimeError(f"backend: 'cuda' needs {what}; 'numba' and 'numpy' run without a GPU")

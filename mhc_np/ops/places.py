@@ -1,0 +1,118 @@
+"""Where a call's arrays lie, on the host or on a GPU, and the small steps that both can take."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Any, Protocol
+
+import numpy as np
+
+from mhc_np.arrays import (
+    FLOAT64,
+    Array,
+    ArrayLike,
+    DType,
+    Shape,
+    as_float,
+    cast,
+    compute_type,
+    is_on_device,
+    quiet,
+)
+from mhc_np.kernels.threads import run_unbroken
+
+
+class Place(Protocol):
+    """Between `take` and `give`, arrays on a GPU have shape, dtype, reshape, astype and copy."""
+
+    def take(self, name: str, value: ArrayLike) -> Array:
+        """An argument as a C-contiguous float array."""
+
+    def give(self, array: Array) -> Array:
+        """A result as the user gets it."""
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
+
+    def add(self, first: Array, second: Array) -> Array: ...
+
+    def divide(self, array: Array, divisor: float) -> Array:
+        """In float64."""
+
+    def broadcast(self, array: Array, shape: Shape) -> Array:
+        """A contiguous copy."""
+
+    def sum_to_shape(self, array: Array, shape: Shape) -> Array:
+        """The gradient of broadcasting an array of `shape`."""
+
+    def sum_streams(self, x: Array) -> Array:
+        """From (tokens, n, C) to (tokens, C), with bits that do not depend on the batch."""
+
+
+class Host:
+    take = staticmethod(as_float)
+
+    def give(self, array: Array) -> Array:
+        return array
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+
+    @quiet
+    def add(self, first: Array, second: Array) -> Array:
+        return first + second
+
+    @quiet
+    def divide(self, array: Array, divisor: float) -> Array:
+        return cast(array, FLOAT64) / divisor
+
+    def broadcast(self, array: Array, shape: Shape) -> Array:
+        return np.broadcast_to(array, shape).copy()
+
+    def sum_to_shape(self, array: Array, shape: Shape) -> Array:
+        if array.shape == shape:
+            return array
+        padded = (1,) * (array.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, length in enumerate(padded) if length == 1)
+        with np.errstate(all="ignore"):
+            return array.sum(axes, dtype=np.float64).astype(array.dtype).reshape(shape)
+
+    @quiet
+    def sum_streams(self, x: Array) -> Array:
+        total = x[:, 0].astype(compute_type(x.dtype))
+        for stream in range(1, x.shape[1]):
+            total += x[:, stream]
+        return cast(total, x.dtype)
+
+
+HOST: Place = Host()
+
+
+def open_place(backend: str, first: ArrayLike) -> Place:
+    """The place of a call whose first array is `first`."""
+    if isinstance(backend, str) and (
+        backend == "cuda" or (backend == "auto" and is_on_device(first))
+    ):
+        return _device_type()(first)
+    return HOST
+
+
+def place_of(array: Any) -> Place:
+    """For an array that has been taken, or computed."""
+    return HOST if isinstance(array, np.ndarray) else array.device
+
+
+def give_all(arrays: Any) -> Any:
+    """`give` each array of a named tuple, which may hold None or be None."""
+    if arrays is None:
+        return None
+    return arrays._make([None if a is None else place_of(a).give(a) for a in arrays])
+
+
+@functools.cache
+def _device_type() -> Any:
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise RuntimeError(
+            "backend: 'cuda' needs the package numba-cuda. In a clone of mhc_np, run "
+            "pip install '.[cuda13]', or '.[cuda12]' if the driver is for CUDA 12"
+        )
+    return run_unbroken(lambda: importlib.import_module("mhc_np.kernels.cuda_start").device_type())
