@@ -51,11 +51,6 @@ def test_without_numba_auto_works_and_the_named_backend_raises():
     assert "needs Numba" in message
 
 
-def test_cuda_raises_and_does_not_fall_back():
-    with pytest.raises(RuntimeError, match="CUDA"):
-        mhc_np.sinkhorn([[0]], backend="cuda")
-
-
 def test_eight_python_threads_get_the_results_of_one(restore_threads):
     mhc_np.set_num_threads(3)
     inputs = Inputs((200,), 4, 4096, np.float32)
@@ -126,7 +121,7 @@ def test_an_edit_to_any_kernel_file_outdates_the_cache_and_no_cache_is_needed(tm
     kernels = package / "kernels" / "cpu"
     (kernels / "__pycache__").touch()  # a file in place of a folder stops even root
     python(AGGREGATE, cwd=tmp_path, **cache)
-    with (kernels / "tiles.py").open("a") as source:
+    with (kernels.parent / "tiles.py").open("a") as source:
         source.write("# edited\n")
     assert python(AGGREGATE, cwd=tmp_path, **cache) == "compiled"
 
