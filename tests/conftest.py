@@ -1,8 +1,39 @@
+import importlib.util
+import os
+
 import numpy as np
 import pytest
 
 import mhc_np
+from support.races import watch
 from support.table import BACKENDS
+from support.turns import take_turns
+
+CUDA = [
+    pytest.param("cuda", marks=pytest.mark.simulator, id="simulator"),
+    pytest.param("cuda", marks=pytest.mark.gpu, id="gpu"),
+]
+
+
+def pytest_configure():
+    # For the workers of -n: BLAS threads that outnumber the cores spin, and slow all tests.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def cuda_setting(request):
+    """These tests run only when they are asked for, so they fail where others would skip."""
+    markers = {marker.name for marker in request.node.iter_markers()}
+    if not markers & {"simulator", "cubin", "gpu"}:
+        return
+    if importlib.util.find_spec("numba_cuda") is None:
+        pytest.fail("needs numba-cuda: pip install '.[cuda13]'", pytrace=False)
+    if ("simulator" in markers) != (os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"):
+        pytest.fail("set NUMBA_ENABLE_CUDASIM=1 for -m simulator, and for that alone", False)
+    if "simulator" in markers:
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        take_turns(monkeypatch)
+        watch(monkeypatch)
 
 
 @pytest.fixture
@@ -12,6 +43,12 @@ def rng():
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[*BACKENDS, *CUDA])
+def any_backend(request):
+    """For tests that are small enough to simulate."""
     return request.param
 
 

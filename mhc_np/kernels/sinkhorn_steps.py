@@ -24,6 +24,7 @@ from mhc_np.kernels.tiles import (
     row_sum,
 )
 
+_LOG2_E = 1 / math.log(2)
 _FAR = -(2.0**21)  # a logarithm this low would need some 100,000 iterations to come into view
 
 
@@ -68,7 +69,7 @@ def start(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile]:
             high, low = _difference(high, 0 - (low + lost))
     high, low = 2 * high, 2 * low
 
-    k = nearest_integer(high * (1 / math.log(2)))
+    k = nearest_integer(high * _LOG2_E)
     m = exp(fma(k, -LN2_LOW, fma(k, -LN2_HIGH, high)) + low) / divisor
     m, e = if_above(high, _FAR, m, 1), if_above(high, _FAR, k, -math.inf)
     return mantissa(m), e + exponent(m), 0 * divisor

@@ -153,6 +153,12 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.{name}.{type_name(a.type)}", a.type, a, b, c)
 
 
+def absolute(builder: Any, x: Any) -> Any:
+    info, integers = _layout(x)  # NVVM has no llvm.fabs
+    unsigned = builder.and_(builder.bitcast(x, integers), integers((1 << info.bits - 1) - 1))
+    return builder.bitcast(unsigned, x.type)
+
+
 def sqrt(builder: Any, x: Any) -> Any:
     return call_llvm(builder, f"llvm.sqrt.{type_name(x.type)}", x.type, x)
 

@@ -61,6 +61,11 @@ def row_max(tile: Tile) -> Tile:
     return tile.max(1, keepdims=True)
 
 
+@compiled_by(elementwise(code.absolute))
+def absolute(x: Tile) -> Tile:
+    return np.abs(x)
+
+
 @compiled_by(elementwise(code.sqrt))
 def sqrt(x: Tile) -> Tile:
     return np.sqrt(x)

@@ -5,12 +5,10 @@ x is (tokens, n, C); every other array has the same token axis, except the param
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import FAINT, Array
 from mhc_np.conventions import Convention
 from mhc_np.params import Mappings
 from mhc_np.reference.sinkhorn import sinkhorn, sinkhorn_backward
-
-_FAINT = 1e-5  # times a weight or a gradient of 1e-30, this is close to float32's underflow
 
 
 def compute_logits(
@@ -121,7 +119,7 @@ def _flatten_and_norm(x: Array, scale: Array, convention: Convention) -> tuple[A
     r[(r < 1e-154) & (mean_square > 0)] = np.nan  # the squares have lost their digits
 
     sizes = np.append(np.sqrt(mean_square), np.abs(scale))
-    if ((sizes > 0) & (sizes < _FAINT)).any():
+    if ((sizes > 0) & (sizes < FAINT)).any():
         return v.astype(np.float64), r, root
     return v, r.astype(v.dtype), root.astype(v.dtype)
 

@@ -80,6 +80,22 @@ def test_float32_is_right_or_not_finite(op, draws, backend):
         assert_right_or_not_finite(op, backend, convention, *call)
 
 
+def test_the_logits_are_right_or_not_finite_on_any_backend(any_backend, rng):
+    finite = 0
+    for _ in range(40):
+        exponents, convention = rng.uniform(-30, 30, 4), any_convention(rng)
+        print(exponents, convention)
+        call = draw(LOGITS, rng, *exponents)
+        finite += assert_right_or_not_finite(LOGITS, any_backend, convention, *call)
+    assert finite >= 20
+
+
+@pytest.mark.parametrize("exponent", [-30, 30])
+def test_a_norm_whose_squares_leave_the_range_is_right(exponent, any_backend, rng):
+    call = draw(LOGITS, rng, exponent, 0, 0, 0)
+    assert assert_right_or_not_finite(LOGITS, any_backend, NO_EPS, *call)
+
+
 @every_op
 @pytest.mark.parametrize(("streams", "gradients"), [(-30, 0), (30, 0), (0, -30), (0, 30)])
 def test_one_extreme_gives_finite_results(op, streams, gradients, backend, rng):
@@ -98,14 +114,18 @@ def test_one_extreme_gives_finite_results(op, streams, gradients, backend, rng):
         pytest.param((0, 30, -30, -30), 1e-6, id="scale times grad"),
     ],
 )
-def test_a_product_that_underflows_on_the_way_is_not_lost(exponents, norm_eps, dtype, backend, rng):
+def test_a_product_that_underflows_on_the_way_is_not_lost(
+    exponents, norm_eps, dtype, any_backend, rng
+):
     call = draw(LOGITS, rng, *exponents, dtype)
-    assert assert_right_or_not_finite(LOGITS, backend, mhc_np.Convention(norm_eps=norm_eps), *call)
+    assert assert_right_or_not_finite(
+        LOGITS, any_backend, mhc_np.Convention(norm_eps=norm_eps), *call
+    )
 
 
-def test_a_logit_that_overflows_is_not_taken_for_a_mask(backend):
+def test_a_logit_that_overflows_is_not_taken_for_a_mask(any_backend):
     params = mhc_np.LayerParams(np.full((3, 1), -1e30), np.zeros(3), np.full(3, 1e30))
-    assert np.isnan(mhc_np.compute_logits(np.float32([[1]]), params, backend=backend)).all()
+    assert np.isnan(mhc_np.compute_logits(np.float32([[1]]), params, backend=any_backend)).all()
 
 
 def test_a_float64_norm_whose_squares_underflow_gives_nan(backend):

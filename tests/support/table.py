@@ -211,3 +211,4 @@ HISTORY_OPS = [
     ),
 ]
 OPS = [*LAYER_OPS, *STACK_OPS, *PROJECTION_OPS, *HISTORY_OPS]
+CUDA_OPS = [op for op in OPS if "backend" in op.options and not op.name.startswith("history_skip")]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import FAINT, Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Constant, Kernel, helper
@@ -14,14 +14,13 @@ from mhc_np.kernels.cpu.mixing import aggregate, over_tokens, weighted_sum
 from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, store, workspace, zeros
 from mhc_np.kernels.cpu.vectors import LONG, SHORT, VECTOR_BYTES
 from mhc_np.kernels.halves import bits
-from mhc_np.kernels.tiles import fma, maximum
+from mhc_np.kernels.tiles import absolute, fma, maximum
 from mhc_np.params import Mappings
 
 BLOCK = 12  # tokens that share a panel of the weight while it is in the cache
 _PANEL = 32  # vectors
 _PADDED_PANEL = _PANEL + 1  # rows a power of two apart would compete for the same cache sets
 _ONE_TOKEN, _MANY_TOKENS = Constant(1), Constant(LONG)
-FAINT = 1e-5  # times a weight or a gradient of 1e-30, this is close to float32's underflow
 
 
 class Projection(NamedTuple):
@@ -190,7 +189,7 @@ def _is_zero(v: Array, t: int) -> bool:
     length, largest = v.shape[1], zeros(v, 1, 1)
     for c in range(0, length, lanes(v)):
         values = load(v, (t, c), length - c, 1, 1)
-        largest = maximum(largest, maximum(values, 0 - values))
+        largest = maximum(largest, absolute(values))
     return lane_sum(largest)[0] == 0
 
 

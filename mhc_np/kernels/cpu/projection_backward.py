@@ -1,11 +1,12 @@
 """The backward pass of `compute_logits`, and the one write of the streams' gradient."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import FAINT, Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.buffers import empty
 from mhc_np.kernels.cpu.compiler import Kernel, helper
@@ -17,7 +18,7 @@ from mhc_np.kernels.cpu.mixing import (
     over_tokens,
     stream_group,
 )
-from mhc_np.kernels.cpu.projection import FAINT, Projection, compute_logits, part_of, token_group
+from mhc_np.kernels.cpu.projection import Projection, compute_logits, part_of, token_group
 from mhc_np.kernels.cpu.shares import Mixed, Projected
 from mhc_np.kernels.cpu.tile_memory import lanes, load, prefetch, repeat, store, workspace, zeros
 from mhc_np.kernels.cpu.vectors import LONG, SHORT
@@ -93,17 +94,18 @@ def _through_scale_and_norm(
 ) -> bool:
     """`totals` gets the gradients of the bias and the scale, and `grad_dots` that of weight @ v.
 
-    Returns whether some norm is too large for `grad_dots` to be trusted.
+    Returns whether some norm is too extreme for `grad_dots` to be trusted.
     """
-    huge, m = False, grad.shape[1]
+    extreme, m = False, grad.shape[1]
     for t in range(len(grad)):
         r, root, along_mixes = norms[t, 0], norms[t, 1], 0.0
         lift = _lift(grad[t], scale, n, r)
-        huge |= r > _HUGE_NORM
+        extreme |= r > _HUGE_NORM
         for k in range(m):
             grad_mix = np.float64(scale[part_of(k, n)]) * grad[t, k]
             grad_mixes[t, k] = grad_mix * lift
             grad_dots[k, t] = grad_mix / r
+            extreme |= math.isinf(grad_dots[k, t])
             along_mixes += np.float64(grad_mixes[t, k]) * mixes[t, k]
             wide_totals[k] += grad[t, k]
             wide_totals[m + part_of(k, n)] += np.float64(grad[t, k]) * mixes[t, k]
@@ -111,7 +113,7 @@ def _through_scale_and_norm(
         factors[t, 1] = 1 / (r * lift)
     for k in range(len(totals)):
         totals[k] = wide_totals[k]
-    return huge
+    return extreme
 
 
 @helper

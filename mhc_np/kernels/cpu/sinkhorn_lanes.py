@@ -21,7 +21,7 @@ from mhc_np.kernels.cpu.tile_memory import (
 )
 from mhc_np.kernels.sinkhorn_rules import Rules
 from mhc_np.kernels.sinkhorn_steps import first_backward, first_normalisation, orient, total
-from mhc_np.kernels.tiles import Tile, filled, fma, if_above, maximum, row_max, row_sum
+from mhc_np.kernels.tiles import Tile, absolute, filled, fma, if_above, maximum, row_max, row_sum
 
 # An entry this far below its row's maximum underflows in float32, and might still have mattered.
 # Past the far end, no finite factors can lift it into view.
@@ -92,7 +92,7 @@ def backward(
 
         # The gradient is scaled to about 1, so that its products with the factors stay in range.
         g = orient(load_matrices(grad, (t, 0), n), rules)
-        size = maximum(_largest(maximum(g, 0 - g)), 1e-35)
+        size = maximum(_largest(absolute(g)), 1e-35)
         grad_k = (g * (1 / size)) * (a * b.T)
 
         # Only the sums of the gradient by log p, along rows and columns, carry from step to step.

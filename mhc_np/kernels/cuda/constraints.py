@@ -48,15 +48,16 @@ def sinkhorn_backward(
     grad: DeviceArray, logits: DeviceArray, convention: Convention
 ) -> DeviceArray:
     out, n = logits.device.empty(logits.shape, logits.dtype), logits.shape[1]
-    _over_tokens(_sinkhorn_backward, n, convention, out, grad, logits, _history_rows(n, logits))
+    _over_tokens(_sinkhorn_backward, n, convention, out, grad, logits, *_history(n, logits))
     return out
 
 
 def constrain(z: DeviceArray, n: int, convention: Convention) -> Any:
     tokens, number = len(z), z.dtype.type
     pre, post, res = (z.device.empty((tokens, *shape), z.dtype) for shape in [(n,), (n,), (n, n)])
-    options = number(convention.pre_eps), number(convention.post_scale), *_residual(n, convention)
-    _over_tokens(_constrain, n, convention, pre, post, res, z, *options)
+    gates = number(convention.pre_eps), number(convention.post_scale)
+    residual = convention.residual == "sinkhorn", Constant(n * n)
+    _over_tokens(_constrain, n, convention, pre, post, res, z, *gates, *residual)
     return Mappings._make((pre, post, res))
 
 
@@ -64,17 +65,15 @@ def constrain_backward(
     grad: Mappings, z: DeviceArray, n: int, convention: Convention
 ) -> DeviceArray:
     out = z.device.empty(z.shape, z.dtype)
-    options = z.dtype.type(convention.post_scale), *_residual(n, convention), _history_rows(n, z)
-    _over_tokens(_constrain_backward, n, convention, out, *grad, z, *options)
+    options = z.dtype.type(convention.post_scale), convention.residual == "sinkhorn"
+    _over_tokens(_constrain_backward, n, convention, out, *grad, z, *options, *_history(n, z))
     return out
 
 
-def _residual(n: int, convention: Convention) -> tuple[bool, Constant]:
-    return convention.residual == "sinkhorn", Constant(n * n)
-
-
-def _history_rows(n: int, z: DeviceArray) -> Constant:
-    return Constant(max(HISTORY_BYTES // (_THREADS * z.dtype.itemsize), 2 * n))
+def _history(n: int, z: DeviceArray) -> tuple[Constant, Constant]:
+    """The rows of shared memory that hold the logits, and all its rows."""
+    for_divisors = max(HISTORY_BYTES // (_THREADS * z.dtype.itemsize), 2 * n)
+    return Constant(n * n), Constant(n * n + for_divisors)
 
 
 def _over_tokens(kernel: Kernel, n: int, convention: Convention, *args: Any) -> None:
@@ -92,11 +91,11 @@ def _sinkhorn(out: Matrix, z: Matrix, rules: Rules, n: int) -> None:
 
 @Kernel
 def _sinkhorn_backward(
-    out: Matrix, grad: Matrix, z: Matrix, history_rows: int, rules: Rules, n: int
+    out: Matrix, grad: Matrix, z: Matrix, entries: int, history_rows: int, rules: Rules, n: int
 ) -> None:
     at, history = (cuda.grid(1) * n, 0), shared(z, history_rows, _THREADS)
     if at[0] < z.shape[0]:
-        store(out, at, _replay(load(grad, at, n, n), load(z, at, n, n), history, rules, n))
+        store(out, at, _replay(load(grad, at, n, n), load(z, at, n, n), history, entries, rules, n))
 
 
 @Kernel
@@ -140,11 +139,10 @@ def _constrain_backward(
     if t < z.shape[0]:
         z_pre, z_post, z_res, nan = _split(z, t, n, entries)
         g = load(grad_res, (t * n, 0), n, n)
-        g = (
-            _replay(g, z_res, history, rules, n)
-            if constrained
-            else if_above(z_res, -math.inf, g, 0)
-        )
+        if constrained:
+            g = _replay(g, z_res, history, entries, rules, n)
+        else:
+            g = if_above(z_res, -math.inf, g, 0)
         nan = nan + total(0 * g)
         store(out, (t, 0), load(grad_pre, (t, 0), 1, n) * sigmoid_slope(z_pre) + nan)
         store(out, (t, n), load(grad_post, (t, 0), 1, n) * post_scale * sigmoid_slope(z_post) + nan)
@@ -176,19 +174,21 @@ def _iterate(logits: Tile, rules: Rules) -> Tile:
 
 
 @device_function
-def _replay(grad: Tile, logits: Tile, history: Matrix, rules: Rules, n: int) -> Tile:
+def _replay(grad: Tile, logits: Tile, history: Matrix, entries: int, rules: Rules, n: int) -> Tile:
     """The backward pass of `_iterate`.
 
-    Each thread keeps divisors in its own column of `history`, so no barrier is needed. If that is
-    too short for all iterations, they are undone a window at a time, each after a new forward pass.
+    Each thread has its own column of `history`, so no barrier is needed. It keeps the logits there,
+    to spare registers, and below them the divisors. If there is no room for all iterations, they
+    are undone a window at a time, each after a new forward pass.
     """
-    g, z, column = orient(grad, rules), orient(logits, rules), cuda.threadIdx.x
-    stop, window = rules.iterations, history.shape[0] // (2 * n)
+    g, column = orient(grad, rules), cuda.threadIdx.x
+    store_whole(history, (0, column), flatten(orient(logits, rules)).T)
+    stop, window = rules.iterations, (history.shape[0] - entries) // (2 * n)
     while stop > 0:
         first = max(stop - window, 0)
-        m, e, nan = start(z, rules)
+        m, e, nan = start(row_like(load_whole(history, (0, column), entries, 1).T, 0, g), rules)
         for iteration in range(stop):
-            row = max(iteration - first, 0) * 2 * n
+            row = entries + max(iteration - first, 0) * 2 * n
             if iteration > 0:
                 m, e, nan, divisor = normalise(m, e, nan, rules)
                 store_whole(history, (row, column), divisor)
@@ -200,9 +200,10 @@ def _replay(grad: Tile, logits: Tile, history: Matrix, rules: Rules, n: int) -> 
 
         while stop > first:
             stop -= 1
-            row = (stop - first) * 2 * n
+            row = entries + (stop - first) * 2 * n
             g, m, e = undo(g.T, m.T, e.T, load_whole(history, (row + n, column), n, 1), rules)
             g, m, e = g.T, m.T, e.T
             if stop > 0:
                 g, m, e = undo(g, m, e, load_whole(history, (row, column), n, 1), rules)
+    z = row_like(load_whole(history, (0, column), entries, 1).T, 0, g)
     return orient(start_backward(g, z, rules), rules)

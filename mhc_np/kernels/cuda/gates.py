@@ -9,7 +9,7 @@ from mhc_np.kernels.cuda.access import Matrix, load, store
 from mhc_np.kernels.cuda.compiler import Kernel
 from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.elementwise import for_each_entry
-from mhc_np.kernels.tiles import Tile, exp, if_above, maximum, portable
+from mhc_np.kernels.tiles import Tile, absolute, exp, if_above, portable
 
 
 def pre_gate(z: DeviceArray, convention: Convention) -> DeviceArray:
@@ -48,4 +48,4 @@ def sigmoid_slope(z: Tile) -> Tile:
 @portable
 def _exp_of_minus_size(z: Tile) -> Tile:
     """exp(−|z|), which never overflows. It is NaN for +inf, which is no valid logit."""
-    return if_above(math.inf, z, exp(0 - maximum(z, 0 - z)), math.nan)
+    return if_above(math.inf, z, exp(0 - absolute(z)), math.nan)

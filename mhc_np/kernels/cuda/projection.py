@@ -8,8 +8,10 @@ depends on its length alone, so its bits do not depend on the batch.
 import math
 from typing import NamedTuple
 
+import numpy as np
 from numba import cuda
 
+from mhc_np.arrays import FAINT
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.access import (
     WARP,
@@ -27,18 +29,21 @@ from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks, device_functi
 from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.limits import check_streams
 from mhc_np.kernels.cuda.reductions import THREADS, threads_for
-from mhc_np.kernels.tiles import Tile, add_product, fma, if_above, row_sum, sqrt
+from mhc_np.kernels.tiles import Tile, absolute, add_product, fma, maximum, row_sum, sqrt
 
 RUN = 4  # values of a token that a thread takes at a time
 TEAM = 16  # threads that share some tokens, side by side along their values
 TEAMS, _WARPS = THREADS // TEAM, THREADS // WARP
 _STEP, _PANEL = TEAM * RUN, WARP * RUN
 SLICE = 16 * _PANEL
+_SLOW_RUN = 16
 
 
 class Projection(NamedTuple):
-    mixes: DeviceArray  # weight @ v / r
-    norms: DeviceArray  # (tokens, 2): r, and the square root within it
+    """weight @ v / r as two factors, since for a faint token it may underflow."""
+
+    unit_mixes: DeviceArray  # weight @ v / size, where size is the mean of |v|
+    norms: DeviceArray  # (tokens, 3): r, the square root within it, and size / r
 
 
 def compute_logits(
@@ -48,14 +53,14 @@ def compute_logits(
     v, dtype, empty = x.reshape(tokens, length), weight.dtype, x.device.empty
     group, slices, each = logit_group(m), blocks(length, SLICE), 16 // dtype.itemsize
     grid = blocks(tokens, TEAMS * each), slices, blocks(m, group)
-    dots, squares = empty((tokens, slices * grid[2] * group), dtype), empty((tokens, slices), dtype)
-    sizes = Constant(each), Constant(group), Constant(group // _WARPS)
-    _dots_and_squares(grid, THREADS, dots, squares, v, weight, SLICE, *sizes)
+    sums = [empty((tokens, slices * columns), dtype) for columns in (grid[2] * group, 1, 1)]
+    constants = map(Constant, (each, group, group // _WARPS))
+    _sum_slice(grid, THREADS, *sums, v, weight, SLICE, *constants)
 
-    z, saved = empty((tokens, m), dtype), Projection(*(empty((tokens, k), dtype) for k in (m, 2)))
+    z, saved = empty((tokens, m), dtype), Projection(*(empty((tokens, k), dtype) for k in (m, 3)))
     eps = (math.sqrt(rules.norm_eps), 0) if rules.norm_eps_inside else (0, rules.norm_eps)
     threads = threads_for(tokens * WARP)
-    args = z, *saved, dots, squares, v, bias, scale, n, *map(dtype.type, eps)
+    args = z, *saved, *sums, v, weight, bias, scale, n, *map(dtype.type, eps), np.finfo(dtype).tiny
     _logits((blocks(tokens * WARP, threads),), threads, *args)
     return z, saved
 
@@ -66,9 +71,10 @@ def logit_group(m: int) -> int:
 
 
 @Kernel
-def _dots_and_squares(
+def _sum_slice(
     all_dots: Matrix,
     all_squares: Matrix,
+    all_sizes: Matrix,
     v: Matrix,
     weight: Matrix,
     slice_length: int,
@@ -79,7 +85,8 @@ def _dots_and_squares(
     thread, first = cuda.threadIdx.x, cuda.blockIdx.y * slice_length
     t, lane = (cuda.blockIdx.x * TEAMS + thread // TEAM) * tokens, thread % TEAM * RUN
     k, row, column = cuda.blockIdx.z * group, thread // WARP * rows_per_warp, thread % WARP * RUN
-    panel, dots, squares = shared(v, group, _PANEL), zeros(v, group, tokens), zeros(v, tokens, RUN)
+    panel, dots = shared(v, group, _PANEL), zeros(v, group, tokens)
+    squares = sizes = zeros(v, tokens, 1)
 
     coming = load(v, (t, first + lane), tokens, RUN)  # each load is issued a step before its use
     for c in range(first, min(first + slice_length, v.shape[1]), _PANEL):
@@ -87,50 +94,68 @@ def _dots_and_squares(
         cuda.syncthreads()  # the panel is complete
         for step in range(0, _PANEL, _STEP):
             values, coming = coming, load(v, (t, c + step + _STEP + lane), tokens, RUN)
-            squares = fma(values, values, squares)
+            squares, sizes = squares + row_sum(values * values), sizes + row_sum(absolute(values))
             dots = add_product(load_whole(panel, (0, step + lane), group, RUN), values.T, dots)
         cuda.syncthreads()  # all have read it, so the next may be written
 
-    dots, sum_of_squares = sum_lanes(dots, TEAM), sum_lanes(row_sum(squares), TEAM)
+    dots, squares, sizes = sum_lanes(dots, TEAM), sum_lanes(squares, TEAM), sum_lanes(sizes, TEAM)
     if lane == 0:
         store(all_dots, (t, cuda.blockIdx.y * cuda.gridDim.z * group + k), dots.T)
         if k == 0:
-            store(all_squares, (t, cuda.blockIdx.y), sum_of_squares)
+            store(all_squares, (t, cuda.blockIdx.y), squares)
+            store(all_sizes, (t, cuda.blockIdx.y), sizes)
 
 
 @Kernel
 def _logits(
     z: Matrix,
-    mixes: Matrix,
+    unit_mixes: Matrix,
     norms: Matrix,
     dots: Matrix,
     squares: Matrix,
+    sizes: Matrix,
     v: Matrix,
+    weight: Matrix,
     bias: Matrix,
     scale: Matrix,
     n: int,
     root_of_eps_inside: float,
     eps_outside: float,
+    smallest_normal: float,
 ) -> None:
     """A warp takes one token."""
     t, lane, slices = cuda.grid(1) // WARP, cuda.threadIdx.x % WARP, squares.shape[1]
     if t >= z.shape[0] or lane >= z.shape[1]:
         return
+    total_size = _sum_slices(sizes, t, 0, slices)
+    size = maximum(smallest_normal, total_size / v.shape[1])
+    faint = is_between(0, total_size, math.inf) and is_between(0, size, FAINT)
+
     mean_square = _sum_slices(squares, t, 0, slices) / v.shape[1]
     root = sqrt(fma(root_of_eps_inside, root_of_eps_inside, mean_square))
     if not is_between(1e-13, root + eps_outside, math.inf):
-        root = _rescaled_root(v, t, if_above(root, 1, 2.0**-80, 2.0**80), root_of_eps_inside)
+        unit = maximum(root_of_eps_inside, size)
+        mean_square, offset = (
+            _slow_dot(v, t, unit, v, t, unit) / v.shape[1],
+            root_of_eps_inside / unit,
+        )
+        root = unit * sqrt(fma(offset, offset, mean_square))
     r = root + eps_outside
     if lane == 0:
         store(norms, (t, 0), r)
         store(norms, (t, 1), root)
+        store(norms, (t, 2), size / r)
 
     for k in range(lane, z.shape[1], WARP):
-        mix = _sum_slices(dots, t, k, slices) / r
-        mix = fma(0, mix, mix)  # an overflow becomes NaN, and does not pass for a mask
+        dot = _sum_slices(dots, t, k, slices)
+        unit_mix = dot / size
+        if faint and is_between(-1e-33, dot, 1e-33):
+            unit_mix = _slow_dot(v, t, size, weight, k, 1)
         part = 0 if k < n else 1 if k < 2 * n else 2
-        store(mixes, (t, k), mix)
-        store(z, (t, k), fma(load(scale, (0, part), 1, 1), mix, load(bias, (0, k), 1, 1)))
+        dynamic = load(scale, (0, part), 1, 1) * unit_mix * (size / r)
+        store(unit_mixes, (t, k), unit_mix)
+        # An overflow becomes NaN, and does not pass for a mask.
+        store(z, (t, k), fma(0, dynamic, dynamic) + load(bias, (0, k), 1, 1))
 
 
 @device_function
@@ -142,12 +167,10 @@ def _sum_slices(sums: Matrix, t: int, k: int, slices: int) -> Tile:
 
 
 @device_function
-def _rescaled_root(v: Matrix, t: int, factor: Tile, root_of_eps: float) -> Tile:
-    """Slowly, for the rare token whose squares leave the float's range."""
-    squares = zeros(v, 1, 16)
-    for c in range(0, v.shape[1], 16):
-        values = load(v, (t, c), 1, 16) * factor
-        squares = fma(values, values, squares)
-    offset = factor * root_of_eps
-    root = sqrt(fma(offset, offset, row_sum(squares) / v.shape[1])) / factor
-    return fma(0, root, root)  # v / inf would pass for a token of zeros
+def _slow_dot(a: Matrix, i: int, a_unit: Tile, b: Matrix, j: int, b_unit: Tile) -> Tile:
+    """(a[i] / a_unit) · (b[j] / b_unit), for the rare token whose products leave the range."""
+    totals = zeros(a, 1, _SLOW_RUN)
+    for c in range(0, a.shape[1], _SLOW_RUN):
+        left, right = load(a, (i, c), 1, _SLOW_RUN), load(b, (j, c), 1, _SLOW_RUN)
+        totals = fma(left / a_unit, right / b_unit, totals)
+    return row_sum(totals)

@@ -5,18 +5,18 @@ from typing import Any
 
 from numba import cuda
 
-from mhc_np.arrays import compute_type
+from mhc_np.arrays import FAINT, compute_type
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.access import Matrix, flatten, load, load_whole, row_like, store, zeros
-from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks
+from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.elementwise import sum_to_shape, sum_view
 from mhc_np.kernels.cuda.projection import RUN, TEAM, Projection, compute_logits, logit_group
 from mhc_np.kernels.cuda.reductions import threads_for
 from mhc_np.kernels.cuda.shares import Aggregated, Mixed, Projected
-from mhc_np.kernels.tiles import add_product, filled, fma, if_above
+from mhc_np.kernels.tiles import Tile, absolute, add_product, fma, if_above, maximum, sqrt
 
-_TOKENS = 4  # in a tile, at most. `grad_dots` is padded with zeros to whole tiles.
+_TOKENS = 4  # in a tile, at most. `grad_mixes` is padded with zeros to whole tiles.
 CHUNK, _MOST_CHUNKS = 128, 24  # of tokens, which the weight's gradient sums apart
 _TURNS = 8  # tiles of tokens for which a thread of the streams' gradient reuses its weights
 
@@ -33,14 +33,14 @@ def compute_logits_backward(
         _, saved = compute_logits(x, weight, grad, scale, convention)  # any bias will do
     tokens, (m, length), dtype, empty = len(x), weight.shape, weight.dtype, x.device.empty
     group, padded = logit_group(m), blocks(tokens, _TOKENS) * _TOKENS
-    grad_dots = empty((blocks(m, group) * group, padded), dtype)
+    grad_mixes = empty((blocks(m, group) * group, padded), dtype)
     factors, by_scale = empty((tokens, 2), dtype), empty((tokens, len(scale)), dtype)
     threads = threads_for(padded)
-    args = grad_dots, factors, by_scale, grad, *saved, scale, x.shape[1], length
+    args = grad_mixes, factors, by_scale, grad, *saved, scale, x.shape[1], length
     _through_scale_and_norm((blocks(padded, threads),), threads, *args)
     return (
-        Projected(grad_dots, weight.reshape(m, *x.shape[1:]), factors),
-        _weight_gradient(grad_dots, x.reshape(tokens, length), m),
+        Projected(grad_mixes, weight.reshape(m, *x.shape[1:]), factors),
+        _weight_gradient(grad_mixes, factors, x.reshape(tokens, length), m),
         sum_to_shape(grad, (m,)) if tokens != 1 else grad.reshape(m).copy(),
         sum_to_shape(by_scale, scale.shape),
     )
@@ -64,14 +64,16 @@ def add_shares(x: DeviceArray, shares: Sequence[Any]) -> DeviceArray:
     return out
 
 
-def _weight_gradient(grad_dots: DeviceArray, v: DeviceArray, m: int) -> DeviceArray:
-    (tokens, length), dtype, rows = v.shape, grad_dots.dtype, len(grad_dots)
+def _weight_gradient(
+    grad_mixes: DeviceArray, factors: DeviceArray, v: DeviceArray, m: int
+) -> DeviceArray:
+    (tokens, length), dtype, rows = v.shape, grad_mixes.dtype, len(grad_mixes)
     chunk = max(CHUNK, blocks(tokens, _MOST_CHUNKS * _TOKENS) * _TOKENS)
     chunks, group, span = blocks(tokens, chunk), logit_group(m), 16 // dtype.itemsize
     sums = v.device.empty((m, length) if chunks == 1 else (chunks, rows, length), dtype)
     threads = threads_for(blocks(length, span))
     grid = blocks(length, threads * span), chunks, rows // group
-    _sum_chunk(grid, threads, sums, grad_dots, v, chunk, Constant(group), Constant(span))
+    _sum_chunk(grid, threads, sums, grad_mixes, factors, v, chunk, Constant(group), Constant(span))
     if chunks == 1:
         return sums
     steps = rows * length, 1
@@ -80,53 +82,71 @@ def _weight_gradient(grad_dots: DeviceArray, v: DeviceArray, m: int) -> DeviceAr
 
 @Kernel
 def _through_scale_and_norm(
-    grad_dots: Matrix,
+    grad_mixes: Matrix,
     factors: Matrix,
     by_scale: Matrix,
     grad: Matrix,
-    mixes: Matrix,
+    unit_mixes: Matrix,
     norms: Matrix,
     scale: Matrix,
     n: int,
     length: int,
 ) -> None:
-    """`grad_dots` gets the gradient of weight @ v, and `by_scale` each token's of the scales."""
+    """The parts of a `Projected`, and in `by_scale` each token's gradient of the scales."""
     t, parts, along_mixes = cuda.grid(1), scale.shape[1], zeros(grad, 1, 1)
-    r = load(norms, (t, 0), 1, 1) if t < grad.shape[0] else filled(along_mixes, 1)
+    r, root, damping = (
+        load(norms, (t, 0), 1, 1),
+        load(norms, (t, 1), 1, 1),
+        load(norms, (t, 2), 1, 1),
+    )
+    lift = _lift(grad, t, scale, n, r)
     for part in range(parts):
         factor, total = load(scale, (0, part), 1, 1), zeros(grad, 1, 1)
-        for k in range(part * n, (part + 1) * n if part + 1 < parts else grad_dots.shape[0]):
-            g = load(grad, (t, k), 1, 1)
-            total = fma(g, load(mixes, (t, k), 1, 1), total)
-            store(grad_dots, (k, t), factor * g / r)
-        store(by_scale, (t, part), total)
-        along_mixes = fma(factor, total, along_mixes)
-    root = load(norms, (t, 1), 1, 1)
-    store(factors, (t, 0), along_mixes / -length / if_above(root, 0, root, 1))
-    store(factors, (t, 1), 1 / r)
+        for k in range(part * n, (part + 1) * n if part + 1 < parts else grad_mixes.shape[0]):
+            g, unit_mix = load(grad, (t, k), 1, 1), load(unit_mixes, (t, k), 1, 1)
+            grad_mix = if_above(absolute(g), absolute(factor), factor * lift * g, g * lift * factor)
+            store(grad_mixes, (k, t), grad_mix)
+            total, along_mixes = fma(g, unit_mix, total), fma(grad_mix, unit_mix, along_mixes)
+        store(by_scale, (t, part), total * damping)
+    store(factors, (t, 0), along_mixes * damping / -length / if_above(root, 0, root, 1))
+    store(factors, (t, 1), 1 / r / lift)
+
+
+@device_function
+def _lift(grad: Matrix, t: int, scale: Matrix, n: int, r: Tile) -> Tile:
+    """A factor that keeps a token's grad_mixes, and their product with the weight, in range."""
+    root_of_size = zeros(grad, 1, 1)  # the size itself may underflow
+    for k in range(grad.shape[1]):
+        factor = load(scale, (0, 0 if k < n else 1 if k < 2 * n else 2), 1, 1)
+        roots = sqrt(absolute(factor)) * sqrt(absolute(load(grad, (t, k), 1, 1)))
+        root_of_size = maximum(roots, root_of_size)
+    root_of_size = if_above(root_of_size, 0, maximum(root_of_size, 1e-33), 1)
+    size = root_of_size * root_of_size
+    return maximum(1, maximum(FAINT / maximum(size, r), 1e-30 / root_of_size / root_of_size))
 
 
 @Kernel
 def _sum_chunk(
-    sums: Matrix, grad_dots: Matrix, v: Matrix, chunk: int, group: int, span: int
+    sums: Matrix, grad_mixes: Matrix, factors: Matrix, v: Matrix, chunk: int, group: int, span: int
 ) -> None:
-    """grad_dots @ v over one chunk of tokens. A thread sums `span` columns, in order."""
+    """The weight's gradient over one chunk of tokens. A thread sums `span` columns, in order."""
     c = (cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x) * span
     first, k, total = cuda.blockIdx.y * chunk, cuda.blockIdx.z * group, zeros(v, group, span)
     if c >= v.shape[1]:
         return
     coming = load(v, (first, c), _TOKENS, span)
     for t in range(first, min(first + chunk, v.shape[0]), _TOKENS):
-        values, coming = coming, load(v, (t + _TOKENS, c), _TOKENS, span)
-        total = add_product(load_whole(grad_dots, (k, t), group, _TOKENS), values, total)
-    store(sums, (cuda.blockIdx.y * grad_dots.shape[0] + k, c), total)
+        values = coming * load(factors, (t, 1), _TOKENS, 1)
+        coming = load(v, (t + _TOKENS, c), _TOKENS, span)
+        total = add_product(load_whole(grad_mixes, (k, t), group, _TOKENS), values, total)
+    store(sums, (cuda.blockIdx.y * grad_mixes.shape[0] + k, c), total)
 
 
 @Kernel
 def _streams_gradient(
     out: Matrix,
     x: Matrix,
-    grad_dots: Matrix,
+    grad_mixes: Matrix,
     weight: Matrix,
     factors: Matrix,
     h_res: Matrix,
@@ -149,13 +169,13 @@ def _streams_gradient(
         if weight is not None:
             for k in range(weight.shape[0] // n):
                 weights = flatten(load(weight, (k * n, c), n, RUN))
-                products = fma(load_whole(grad_dots, (k, first), 1, tokens).T, weights, products)
+                products = fma(load_whole(grad_mixes, (k, first), 1, tokens).T, weights, products)
 
         for t in range(first, min(first + tokens, count)):
             total = row_like(products, t - first, zeros(x, n, RUN))
             if weight is not None:
-                through_norm = load_whole(factors, (t, 0), 1, 1) * load(x, (t * n, c), n, RUN)
-                total = fma(through_norm, load_whole(factors, (t, 1), 1, 1), total)
+                total = fma(load_whole(factors, (t, 0), 1, 1), load(x, (t * n, c), n, RUN), total)
+                total = total * load_whole(factors, (t, 1), 1, 1)
             if h_res is not None:
                 res, g = load(h_res, (t * n, 0), n, n), load(grad_x_next, (t * n, c), n, RUN)
                 total = add_product(res if transpose else res.T, g, total)

@@ -20,8 +20,8 @@ class Mixed(NamedTuple):
 
 
 class Projected(NamedTuple):
-    """grad_dots.T @ weight + factors[:, 0] · v · factors[:, 1]: the path through the logits."""
+    """(grad_mixes.T @ weight + factors[:, 0] · v) · factors[:, 1]: the path through the logits."""
 
-    grad_dots: DeviceArray
+    grad_mixes: DeviceArray
     weight: DeviceArray
     factors: DeviceArray

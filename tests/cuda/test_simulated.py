@@ -1,0 +1,180 @@
+"""The GPU kernels in Numba's simulator, with every access watched for races."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import mhc_np
+from support import races
+from support.compare import (
+    as_float64,
+    assert_close,
+    assert_same_bits,
+    leaves,
+    map_tree,
+    random_like,
+)
+from support.layouts import strided
+from support.table import CONVENTIONS, CUDA_OPS, Inputs
+
+pytestmark = pytest.mark.simulator
+
+BY_NAME = {op.name: op for op in CUDA_OPS}
+TOLERANCES = {np.float64: 1e-13, np.float32: 5e-6, np.float16: 2**-11 + 5e-6}
+TOLERANCES[ml_dtypes.bfloat16] = 2**-8 + 5e-6
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that a few hundred values take several blocks, slices, chunks and windows."""
+    for name, value in [
+        ("projection.SLICE", 128),
+        ("projection_backward.CHUNK", 8),
+        ("history.PIECE", 64),
+        ("constraints.HISTORY_BYTES", 7 * 2**10),
+    ]:
+        monkeypatch.setattr(f"mhc_np.kernels.cuda.{name}", value)
+
+
+def each_op(*names):
+    return pytest.mark.parametrize(
+        "op", [*map(BY_NAME.get, names or BY_NAME)], ids=names or BY_NAME
+    )
+
+
+def draw(op, inputs, convention="deepseek_v4"):
+    args = op.arguments(inputs)
+    return random_like(op.bind(backend="numpy", convention=convention)[0](*args), inputs.rng), args
+
+
+def run(op, grad, args, backend="cuda", convention="deepseek_v4"):
+    forward, backward = op.bind(backend=backend, convention=convention)
+    return forward(*args), backward(grad, *args)
+
+
+def assert_matches_the_reference(op, inputs, convention="deepseek_v4"):
+    grad, args = draw(op, inputs, convention)
+    before = map_tree(np.copy, (grad, args))
+    got = run(op, grad, args, "cuda", convention)
+    assert_same_bits((grad, args), before)
+    same_type = run(op, grad, args, "numpy", convention)
+    assert [(type(a), a.dtype) for a in leaves(got)] == [
+        (type(a), a.dtype) for a in leaves(same_type)
+    ]
+    want = run(op, *as_float64((grad, args)), "numpy", convention)
+    assert_close(got, want, TOLERANCES[inputs.dtype] * max(op.layers, 1))
+
+
+@each_op()
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_matches_the_reference(op, dtype):
+    assert_matches_the_reference(op, Inputs((3,), 4, 7, dtype))
+
+
+@each_op(*(op.name for op in CUDA_OPS if not op.layers and "-" not in op.name), "collapse-head")
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_16_bit_streams_are_rounded_once(op, dtype):
+    assert_matches_the_reference(op, Inputs((2, 1), 4, 11, dtype))
+
+
+def test_a_whole_layer_in_bfloat16_rounds_where_the_reference_does():
+    grad, args = draw(BY_NAME["layer"], Inputs((3,), 4, 19, ml_dtypes.bfloat16))
+    got, want = (run(BY_NAME["layer"], grad, args, backend) for backend in ("cuda", "numpy"))
+    assert_close(got, want, 2**-7)  # one unit in the last place
+
+
+@pytest.mark.parametrize("name", CONVENTIONS)
+def test_every_convention(name):
+    assert_matches_the_reference(BY_NAME["layer"], Inputs((2,), 3, 5), CONVENTIONS[name])
+
+
+@pytest.mark.parametrize(("n", "width"), [(1, 1), (2, 3), (5, 6), (8, 5)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_other_counts_of_streams(n, width, dtype):
+    assert_matches_the_reference(BY_NAME["layer"], Inputs((2,), n, width + 1, dtype))
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("name", "tokens", "n", "width"),
+    [
+        ("sinkhorn", 67, 4, 1),
+        ("constrain", 35, 3, 1),
+        ("compute_logits", 35, 2, 133),
+        ("compute_logits", 261, 1, 2),
+        ("compute_logits-static", 131, 2, 1),
+        ("aggregate", 2, 4, 1031),
+        ("layer_post", 2, 3, 1031),
+        ("layer", 9, 4, 131),
+        ("mix_history-shared", 3, 1, 701),
+        ("mix_history-per_sample", 2, 1, 133),
+    ],
+)
+def test_sizes_that_need_several_blocks(name, tokens, n, width):
+    assert_matches_the_reference(BY_NAME[name], Inputs((tokens,), n, width, np.float32))
+
+
+@each_op()
+def test_zero_tokens(op):
+    grad, args = draw(op, Inputs((0,)))
+    assert_close(run(op, grad, args), run(op, grad, args, "numpy"), TOLERANCES[np.float64])
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_token_has_the_same_bits_alone_and_beside_nan():
+    op = BY_NAME["layer"]
+    grad, (x, params) = draw(op, Inputs((6,), 4, 37, np.float32))
+    x[3, 1, 2], x[4, 0, 0] = np.nan, np.inf
+    out, (grad_x, _) = run(op, grad, (x, params))
+    own_out, (own_grad_x, _) = run(op, grad[5], (x[5], params))
+    assert_same_bits((out[5], grad_x[5]), (own_out, own_grad_x))
+    assert np.isnan([out[3:5], grad_x[3:5]]).all()
+    assert np.isfinite([out[:3], grad_x[:3]]).all()
+
+
+@each_op("layer_pre", "layer_post", "collapse-mean", "mix_history-shared", "sinkhorn")
+@pytest.mark.parametrize("layout", [np.asarray, strided, np.asfortranarray])
+def test_device_arrays_choose_the_backend_and_come_back_as_such(op, layout):
+    from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
+
+    grad, args = draw(op, Inputs((2,), 2, 3, np.float32))
+    got = run(op, *map_tree(lambda array: FakeCUDAArray(layout(array)), (grad, args)), "auto")
+    assert_same_bits(map_tree(FakeCUDAArray.copy_to_host, got), run(op, grad, args))
+
+
+def test_coefficients_broadcast_and_their_gradients_are_summed_back():
+    inputs = Inputs((2, 3), 2, 3)
+    args = inputs.x(), inputs.y(), inputs.shared(3, 2), inputs.shared(2, 1, 2, 2)
+    got, want = (run(BY_NAME["layer_post"], args[0], args, name) for name in ("cuda", "numpy"))
+    assert_close(got, want, 1e-13)
+
+
+def test_recomputation_gives_the_same_bits():
+    inputs = Inputs((1,), 2, 3, np.float32)
+    h, layers, f_vjps = inputs.y(), [inputs.params()] * 2, [lambda u: (u, lambda g: (g, None))] * 2
+    results = [
+        mhc_np.stack_vjp(h, layers, f_vjps, recompute=recompute, backend="cuda")[1](h)
+        for recompute in (None, 1)
+    ]
+    assert_same_bits(*results)
+
+
+def test_what_the_kernels_cannot_do_is_refused():
+    from numba import cuda
+
+    with pytest.raises(ValueError, match=r"at most 8 streams.*got 9"):
+        mhc_np.sinkhorn(np.zeros((9, 9)), backend="cuda")
+    with pytest.raises(ValueError, match=r"convention: .*got 1e-60"):
+        mhc_np.sinkhorn([[0]], convention=mhc_np.Convention(guard="add", eps=1e-60), backend="cuda")
+    with pytest.raises(TypeError, match=r"logits: expected a device array of float64.*int64"):
+        mhc_np.sinkhorn(cuda.to_device(np.zeros((2, 2), np.int64)))
+    with pytest.raises(TypeError, match="logits: expected an array on the CPU"):
+        mhc_np.sinkhorn(cuda.to_device(np.zeros((2, 2))), backend="numba")
+
+
+@pytest.mark.parametrize("barrier", [0, 1])
+@pytest.mark.parametrize(("name", "width"), [("compute_logits", 40), ("mix_history-shared", 200)])
+def test_each_barrier_is_needed_and_its_absence_would_be_seen(barrier, name, width, monkeypatch):
+    monkeypatch.setattr(races, "counts", lambda met: met % 2 != barrier)
+    with pytest.raises(races.RaceError):
+        run(BY_NAME[name], *draw(BY_NAME[name], Inputs((1,), 4, width, np.float32)))
