@@ -92,7 +92,7 @@ def _sum_slice(
     for c in range(first, min(first + slice_length, v.shape[1]), _PANEL):
         store_whole(panel, (row, column), load(weight, (k + row, c + column), rows_per_warp, RUN))
         cuda.syncthreads()  # the panel is complete
-        for step in range(0, _PANEL, _STEP):
+        for step in range(0, min(_PANEL, v.shape[1] - c), _STEP):
             values, coming = coming, load(v, (t, c + step + _STEP + lane), tokens, RUN)
             squares, sizes = squares + row_sum(values * values), sizes + row_sum(absolute(values))
             dots = add_product(load_whole(panel, (0, step + lane), group, RUN), values.T, dots)
