@@ -9,7 +9,7 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu import sinkhorn_general, sinkhorn_lanes
-from mhc_np.kernels.cpu.buffers import empty
+from mhc_np.kernels.cpu.buffers import aligned, empty
 from mhc_np.kernels.cpu.compiler import Constant
 from mhc_np.kernels.cpu.halting import NEVER, run_until_interrupted
 from mhc_np.kernels.cpu.vectors import VECTOR_BYTES
@@ -62,7 +62,9 @@ def sinkhorn_of_rows_backward(grad: Array, z: Array, n: int, convention: Convent
     def work(halt: Array, start: int, stop: int) -> None:
         options = rules, halt, start, stop
         if in_lanes:
-            history = empty((steps, 2, n, VECTOR_BYTES // z.itemsize), z.dtype)
+            width = VECTOR_BYTES // z.itemsize
+            group = sinkhorn_lanes.GROUP if stop - start > width else 1
+            history = aligned((group, 2, steps, n, width), z.dtype)
             arrays = out, redo, history, grad, z
             if not sinkhorn_lanes.backward(*arrays, offset, Constant(n), *options):
                 return

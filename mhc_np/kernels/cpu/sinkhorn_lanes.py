@@ -7,14 +7,18 @@ range gets a 1 in `redo`, for `sinkhorn_general`; the kernels return how many di
 Each row of `z` holds a matrix, from `offset` on.
 """
 
+import math
+from typing import Any
+
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.compiler import Kernel, helper
 from mhc_np.kernels.cpu.halting import is_set
 from mhc_np.kernels.cpu.tile_memory import (
     lane_sum,
     lanes,
-    load,
     load_matrices,
+    slots,
+    slots_in,
     store,
     store_matrices,
     zeros,
@@ -29,6 +33,9 @@ _GAP_FLOAT32 = -80.0, -300.0
 _GAP_FLOAT64 = -700.0, -2200.0
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e30
 
+# A step waits for the one before it, so several vectors take turns.
+GROUP = 4
+
 
 @Kernel
 def forward(
@@ -42,22 +49,22 @@ def forward(
     start: int,
     stop: int,
 ) -> float:
-    failures = 0.0
-    for t in range(start, stop, lanes(z)):
-        shifted, p, _ = first_normalisation(orient(load_matrices(z, (t, offset), n), rules), rules)
-        k = p + rules.entry_eps
-        a = b = filled(row_sum(k), 1)
-        b, _ = _normalise(k.T, b, a, rules)
-        for _iteration in range(rules.iterations - 1):
-            if is_set(halt):
-                return 0.0
-            a, _ = _normalise(k, a, b, rules)
-            b, _ = _normalise(k.T, b, a, rules)
-        store_matrices(out, (t, 0), orient(a * (k * b.T), rules))
-
-        failed = _out_of_range(shifted, a, b, rules, z.itemsize)
-        store(redo, (0, t), stop - t, failed)
-        failures += lane_sum(failed)[0]
+    failures, width = 0.0, lanes(z)
+    k, underflows = slots(zeros(z, n, n), GROUP), slots(zeros(z, 1, 1), GROUP)
+    a, b = slots(zeros(z, n, 1), GROUP), slots(zeros(z, n, 1), GROUP)
+    for first in range(start, stop, GROUP * width):
+        count = min(GROUP, (stop - first - 1) // width + 1)
+        for v in range(count):
+            logits = orient(load_matrices(z, (first + v * width, offset), n), rules)
+            shifted, p, _ = first_normalisation(logits, rules)
+            k[v], underflows[v] = p + rules.entry_eps, _underflows(shifted, rules, z.itemsize)
+        _iterate(k, a, b, count, None, rules, halt)
+        for v in range(count):
+            t = first + v * width
+            store_matrices(out, (t, 0), orient(a[v] * (k[v] * b[v].T), rules))
+            failed = _out_of_range(a[v], b[v], underflows[v])
+            store(redo, (0, t), stop - t, failed)
+            failures += lane_sum(failed)[0]
     return failures
 
 
@@ -75,59 +82,79 @@ def backward(
     start: int,
     stop: int,
 ) -> float:
-    """`history` is a workspace of shape (2·iterations, 2, n, lanes). `out` is laid out like z."""
-    failures, width, steps = 0.0, lanes(z), 2 * rules.iterations
-    for t in range(start, stop, width):
-        logits = orient(load_matrices(z, (t, offset), n), rules)
-        shifted, p, first_divisor = first_normalisation(logits, rules)
-        k = p + rules.entry_eps
-        a = b = filled(first_divisor, 1)
-        _record(history, 0, a, first_divisor)
-        for step in range(1, steps, 2):
-            if step > 1:
-                a, divisor = _normalise(k, a, b, rules)
-                _record(history, step - 1, a, divisor)
-            b, divisor = _normalise(k.T, b, a, rules)
-            _record(history, step, b, divisor)
+    """`history` is a workspace: (group, 2, 2·iterations, n, lanes). `out` is laid out like z."""
+    failures, width, group = 0.0, lanes(z), min(GROUP, len(history))
+    shifted, p = slots(zeros(z, n, n), GROUP), slots(zeros(z, n, n), GROUP)
+    k, first_divisor = slots(zeros(z, n, n), GROUP), slots(zeros(z, n, 1), GROUP)
+    a, b = slots(zeros(z, n, 1), GROUP), slots(zeros(z, n, 1), GROUP)
+    for first in range(start, stop, group * width):
+        count = min(group, (stop - first - 1) // width + 1)
+        for v in range(count):
+            logits = orient(load_matrices(z, (first + v * width, offset), n), rules)
+            shifted[v], p[v], first_divisor[v] = first_normalisation(logits, rules)
+            k[v] = p[v] + rules.entry_eps
+        _iterate(k, a, b, count, history, rules, halt)
+        if is_set(halt):
+            break
+        for v in range(count):
+            t = first + v * width
+            # The gradient is scaled to about 1, so that its products with factors stay in range.
+            g = orient(load_matrices(grad, (t, 0), n), rules)
+            size = maximum(_largest(absolute(g)), 1e-35)
+            grad_k = _undo_all(k[v], (g * (1 / size)) * (a[v] * b[v].T), history[v], rules)
+            g = first_backward(grad_k * p[v], shifted[v], p[v], first_divisor[v], rules) * size
+            store_matrices(out, (t, offset), orient(g, rules))
 
-        # The gradient is scaled to about 1, so that its products with the factors stay in range.
-        g = orient(load_matrices(grad, (t, 0), n), rules)
-        size = maximum(_largest(absolute(g)), 1e-35)
-        grad_k = (g * (1 / size)) * (a * b.T)
-
-        # Only the sums of the gradient by log p, along rows and columns, carry from step to step.
-        by_row, by_column = row_sum(grad_k * k), row_sum((grad_k * k).T)
-        for step in range(steps - 1, 0, -2):
-            turned, by_column, by_row = _undo(
-                k.T, grad_k.T, by_column, by_row, history, step, n, rules
-            )
-            grad_k = turned.T
-            if step > 1:
-                grad_k, by_row, by_column = _undo(
-                    k, grad_k, by_row, by_column, history, step - 1, n, rules
-                )
-
-        g = first_backward(grad_k * p, shifted, p, first_divisor, rules) * size
-        store_matrices(out, (t, offset), orient(g, rules))
-
-        not_finite = if_above(1, total(g) * 0, zeros(z, 1, 1), 1)
-        failed = maximum(not_finite, _out_of_range(shifted, a, b, rules, z.itemsize))
-        store(redo, (0, t), stop - t, failed)
-        failures += lane_sum(failed)[0]
+            lost = if_above(1, total(g) * 0, _underflows(shifted[v], rules, z.itemsize), 1)
+            failed = _out_of_range(a[v], b[v], lost)
+            store(redo, (0, t), stop - t, failed)
+            failures += lane_sum(failed)[0]
     return failures
 
 
 @helper
-def _normalise(k: Tile, a: Tile, b: Tile, rules: Rules) -> tuple[Tile, Tile]:
-    """The rows' new factors, and the divisor."""
-    divisor = maximum(rules.floor, fma(a, k @ b, rules.add))
-    return a / divisor, divisor
+def _iterate(k: Any, a: Any, b: Any, count: int, history: Any, rules: Rules, halt: Array) -> None:
+    """Find the factors of `count` vectors. `history`, unless it is None, gets every step's."""
+    for v in range(count):
+        a[v] = b[v] = filled(a[v], 1)
+        if history is not None:
+            slots_in(history[v, 0], a[v])[0] = a[v]
+    for iteration in range(rules.iterations):
+        if is_set(halt):
+            return
+        for v in range(count if iteration > 0 else 0):
+            a[v] = _normalise(k[v], a[v], b[v], history, v, 2 * iteration, rules)
+        for v in range(count):
+            b[v] = _normalise(k[v].T, b[v], a[v], history, v, 2 * iteration + 1, rules)
 
 
 @helper
-def _record(history: Array, step: int, factors: Tile, divisor: Tile) -> None:
-    store(history, (step, 0, 0, 0), lanes(history), factors)
-    store(history, (step, 1, 0, 0), lanes(history), divisor)
+def _normalise(k: Tile, a: Tile, b: Tile, history: Any, v: int, step: int, rules: Rules) -> Tile:
+    """The rows' new factors."""
+    if rules.has_eps:
+        divisor = maximum(rules.floor, fma(a, k @ b, rules.add))
+        a = a / divisor
+        if history is not None:
+            slots_in(history[v, 1], a)[step] = divisor
+    else:
+        a = 1 / (k @ b)
+    if history is not None:
+        slots_in(history[v, 0], a)[step] = a
+    return a
+
+
+@helper
+def _undo_all(k: Tile, grad_k: Tile, history: Array, rules: Rules) -> Tile:
+    """Only the sums of the gradient by log p, along rows and columns, carry from step to step."""
+    by_row, by_column = row_sum(grad_k * k), row_sum((grad_k * k).T)
+    for step in range(2 * rules.iterations - 1, 0, -2):
+        turned, by_column, by_row = _undo(k.T, grad_k.T, by_column, by_row, history, step, rules)
+        grad_k = turned.T
+        if step > 1:
+            grad_k, by_row, by_column = _undo(
+                k, grad_k, by_row, by_column, history, step - 1, rules
+            )
+    return grad_k
 
 
 @helper
@@ -138,27 +165,32 @@ def _undo(
     by_column: Tile,
     history: Array,
     step: int,
-    n: int,
     rules: Rules,
 ) -> tuple[Tile, Tile, Tile]:
     """The backward pass of a `_normalise` of the rows."""
-    a = load(history, (step, 0, 0, 0), lanes(history), n, 1)
-    divisor = load(history, (step, 1, 0, 0), lanes(history), n, 1)
-    b = load(history, (step - 1, 0, 0, 0), lanes(history), n, 1)
-    pull = if_above(divisor, rules.floor, a * (0 - by_row), 0)
-    by_row = by_row * if_above(divisor, rules.floor, rules.add / divisor, 1)
-    return fma(pull, b.T, grad_k), by_row, fma(b, k.T @ pull, by_column)
+    factors = slots_in(history[0], by_row)
+    a, b = factors[step], factors[step - 1]
+    pull, kept = a * (0 - by_row), filled(by_row, 0)
+    if rules.has_eps:
+        divisor = slots_in(history[1], by_row)[step]
+        pull = if_above(divisor, rules.floor, pull, 0)
+        kept = by_row * if_above(divisor, rules.floor, rules.add / divisor, 1)
+    return fma(pull, b.T, grad_k), kept, fma(b, k.T @ pull, by_column)
 
 
 @helper
-def _out_of_range(shifted: Tile, a: Tile, b: Tile, rules: Rules, itemsize: int) -> Tile:
-    """1 in the lanes whose result cannot be trusted, NaN among them, and 0 in the others."""
-    failed = if_above(a, _SMALLEST_FACTOR, if_above(_LARGEST_FACTOR, a, 0, 1), 1)
-    failed = if_above(b, _SMALLEST_FACTOR, if_above(_LARGEST_FACTOR, b, failed, 1), 1)
-    if not rules.has_entry_eps:
-        near, far = _GAP_FLOAT32 if itemsize == 4 else _GAP_FLOAT64
-        failed = row_max(if_above(near, shifted, if_above(shifted, far, 1, failed), failed))
-    return row_max(failed.T)
+def _underflows(shifted: Tile, rules: Rules, itemsize: int) -> Tile:
+    """1 in the lanes where an entry that might matter was lost, and 0 in the others."""
+    near, far = _GAP_FLOAT32 if itemsize == 4 else _GAP_FLOAT64
+    lowest = 0 - _largest(if_above(shifted, far, 0 - shifted, 0))
+    return if_above(-math.inf if rules.has_entry_eps else near, lowest, 1, 0)
+
+
+@helper
+def _out_of_range(a: Tile, b: Tile, failed: Tile) -> Tile:
+    """1 in the lanes that have failed or whose factors cannot be trusted, NaN among them."""
+    by_line = if_above(a, _SMALLEST_FACTOR, if_above(_LARGEST_FACTOR, a, failed, 1), 1)
+    return _largest(if_above(b, _SMALLEST_FACTOR, if_above(_LARGEST_FACTOR, b, by_line, 1), 1))
 
 
 @helper

@@ -246,6 +246,27 @@ def workspace(typer: Any, like: Any, rows: Any, vectors: Any) -> Any:
 
 
 @intrinsic
+def slots(typer: Any, like: Any, count: Any) -> Any:
+    """Room on the stack for `count` tiles of one type, to be indexed. Indices are not checked."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(like), count.literal_value)
+
+    return types.CPointer(like)(like, count), codegen
+
+
+@intrinsic
+def slots_in(typer: Any, array: Any, like: Any) -> Any:
+    """Like `slots`, in the memory of an array that is aligned to a vector."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.bitcast(data, context.get_value_type(like).as_pointer())
+
+    return types.CPointer(like)(array, like), codegen
+
+
+@intrinsic
 def array_at(typer: Any, address: Any, like: Any) -> Any:
     """The array at `address`, which must have the type and the shape of `like`."""
 
