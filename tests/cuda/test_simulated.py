@@ -166,6 +166,8 @@ def test_what_the_kernels_cannot_do_is_refused():
         mhc_np.sinkhorn(np.zeros((9, 9)), backend="cuda")
     with pytest.raises(ValueError, match=r"convention: .*got 1e-60"):
         mhc_np.sinkhorn([[0]], convention=mhc_np.Convention(guard="add", eps=1e-60), backend="cuda")
+    with pytest.raises(ValueError, match=r"iterations: .*at most 10000, got 10001"):
+        mhc_np.sinkhorn([[0]], 10_001, backend="cuda")
     with pytest.raises(TypeError, match=r"logits: expected a device array of float64.*int64"):
         mhc_np.sinkhorn(cuda.to_device(np.zeros((2, 2), np.int64)))
     with pytest.raises(TypeError, match="logits: expected an array on the CPU"):

@@ -34,7 +34,7 @@ _GAP_FLOAT64 = -700.0, -2200.0
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e30
 
 # A step waits for the one before it, so several vectors take turns.
-GROUP = 4
+GROUP = 3
 
 
 @Kernel

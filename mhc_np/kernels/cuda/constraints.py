@@ -21,16 +21,9 @@ from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks, device_functi
 from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.gates import sigmoid, sigmoid_slope
 from mhc_np.kernels.cuda.limits import check_sinkhorn
+from mhc_np.kernels.cuda.wide_steps import normalise, start, start_backward, undo, value
 from mhc_np.kernels.sinkhorn_rules import Rules, rules_of
-from mhc_np.kernels.sinkhorn_steps import (
-    normalise,
-    orient,
-    start,
-    start_backward,
-    total,
-    undo,
-    value,
-)
+from mhc_np.kernels.sinkhorn_steps import orient, total
 from mhc_np.kernels.tiles import Tile, filled, if_above, portable
 from mhc_np.params import Mappings
 

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from cuda import core
 from cuda.bindings import driver
 from numba import cuda
 
+from cuda import core
 from mhc_np.arrays import Array, ArrayLike, DType
 from mhc_np.kernels.cuda import foreign
 from mhc_np.kernels.cuda.compiler import Constant, Grid, Kernel, compile_cubin, form_of

@@ -1,6 +1,7 @@
 """What the GPU kernels refuse, before anything is compiled for it."""
 
 from mhc_np.conventions import Convention
+from mhc_np.kernels.cuda.wide_steps import MOST_ITERATIONS
 from mhc_np.kernels.sinkhorn_rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
 
 
@@ -18,4 +19,9 @@ def check_sinkhorn(n: int, convention: Convention) -> None:
         raise ValueError(
             "convention: 'cuda' expects an eps of 0, or from {:g} to {:g}, ".format(*EPS_RANGE)
             + f"got {convention.eps}; 'numba' and 'numpy' take any"
+        )
+    if convention.iterations > MOST_ITERATIONS:
+        raise ValueError(
+            f"iterations: 'cuda' expects at most {MOST_ITERATIONS}, got {convention.iterations}; "
+            "'numba' and 'numpy' take any number"
         )

@@ -3,10 +3,10 @@
 import ctypes
 from typing import Any
 
-from cuda import core
 from cuda.core.utils import StridedMemoryView
 from numba import cuda
 
+from cuda import core
 from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.elementwise import contiguous_steps
 from mhc_np.kernels.cuda.foreign import LEGACY_STREAM
