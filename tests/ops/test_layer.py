@@ -162,3 +162,24 @@ def test_a_norm_beyond_float64_gives_nan(backend):
     assert np.isnan(
         mhc_np.compute_logits(1e200 * inputs.x(), inputs.params(), backend=backend)
     ).all()
+
+
+def test_a_projection_that_overflows_does_not_pass_for_a_mask(backend):
+    params = Inputs(dtype=np.float32).params()
+    x, weight = np.full((3, 4, 5), 1e30, np.float32), np.full_like(params.weight, -1e10)
+    got, want = (
+        mhc_np.compute_logits(streams, params._replace(weight=weight), backend=chosen)
+        for streams, chosen in [(x, backend), (x.astype(float), "numpy")]
+    )
+    assert (np.isnan(got) | np.isclose(got, want, rtol=2e-6)).all()
+
+
+def test_sums_over_many_tokens_do_not_drift(backend):
+    tokens, tenth = 2**14, np.float32(0.1)
+    x, params = np.ones((tokens, 2, 1), np.float32), Inputs((), 2, 1, np.float32).params()
+    _, grad = mhc_np.compute_logits_backward(
+        np.full((tokens, 8), tenth), x, params, backend=backend
+    )
+    _, grad_shared = mhc_np.aggregate_backward(tenth * x[:, 0], x, [1, 1], backend=backend)
+    assert grad.bias.tolist() == [tokens * tenth] * 8
+    assert grad_shared.tolist() == [tokens * tenth] * 2

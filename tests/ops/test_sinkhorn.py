@@ -152,3 +152,34 @@ def test_an_eps_too_small_for_float32_still_counts(backend):
     rules = Convention(start="softmax", eps=1e-60, iterations=300)
     z = np.array([[[0, -999, -999], [0, -999, -999], [0, 0, 0]]], np.float32)
     assert_close(sinkhorn(z, convention=rules, backend=backend), exact_sinkhorn(z, rules), 1e-6)
+
+
+@pytest.mark.parametrize("guard", ["add", "max"])
+def test_a_guard_with_no_eps_is_no_guard(guard, backend, rng):
+    z = rng.standard_normal((4, 4))
+    z[:, 1] -= 2000
+    got = sinkhorn(z, convention=Convention(guard=guard), backend=backend)
+    assert_close(got, sinkhorn(z, backend="numpy"), 1e-12)
+
+
+def test_an_entry_that_grew_from_a_subnormal_eps_is_relatively_exact(backend):
+    rules = Convention(start="softmax", eps=1e-44, iterations=40)
+    z = np.array([[0, -999, -999], [0, -999, -999], [0, 0, 0]], np.float32)
+    want = sinkhorn(z.astype(float), convention=rules, backend="numpy")
+    assert want.min() > 1e-36
+    np.testing.assert_allclose(sinkhorn(z, convention=rules, backend=backend), want, 1e-6)
+
+
+def test_subtracting_the_maximum_costs_small_entries_no_digits(backend, rng):
+    z = (rng.random((32, 4, 4)) - 70 * (1 - np.eye(4))).astype(np.float32)
+    want = sinkhorn(z.astype(float), 1, backend="numpy")
+    np.testing.assert_allclose(sinkhorn(z, 1, backend=backend), want, 1e-6)
+
+
+def test_a_floor_stops_the_gradient_in_the_general_kernel_too(rng):
+    z, grad = rng.standard_normal((2, 3, 9, 9))
+    got, want = (
+        sinkhorn_backward(grad, z, convention=CONVENTIONS["large_floor"], backend=backend)
+        for backend in ("numba", "numpy")
+    )
+    assert_close(got, want, 1e-12)

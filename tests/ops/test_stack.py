@@ -106,3 +106,11 @@ def test_expand_makes_copies_that_collapse_adds_or_averages(backend, rng):
     assert_close(mhc_np.collapse(x, backend=backend), 4 * h, 1e-15)
     assert_close(mhc_np.collapse(x, convention="glm5", backend=backend), h, 1e-15)
     assert mhc_np.collapse_backward(h, x, backend=backend)[1] is None
+
+
+def test_an_infinite_logit_in_the_head_gives_nan(backend):
+    inputs = Inputs()
+    head = inputs.head()
+    head.bias[1] = np.inf
+    out = mhc_np.collapse(inputs.x(), head, convention="deepseek_v4", backend=backend)
+    assert np.isnan(out).all()
