@@ -119,7 +119,7 @@ def sinkhorn_work(entries: int, convention: Convention) -> int:
 def _load_kernels() -> Any:
     try:
         run_unbroken(lambda: importlib.import_module("numba"))
-    except (ImportError, OSError) as error:
+    except Exception as error:  # a build for another NumPy raises SystemError, among others
         raise ImportError(
             f"backend: 'numba' needs Numba, which failed to import ({error}); "
             "backend='numpy' works without it"
