@@ -1,0 +1,119 @@
+"""Every operation inside other programs: on their threads, in their workers, without Numba."""
+
+import inspect
+import multiprocessing
+import pickle
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mhc_np
+from mhc_np import verify
+from mhc_np.kernels.cpu import gates, mixing, projection_backward, sinkhorn_dispatch
+from support import models
+from support.compare import assert_close, assert_same_bits, random_like
+from support.processes import python
+from support.table import CONVENTIONS, OPS, Inputs, layer_backward
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def shared_pool(monkeypatch, restore_threads):
+    """Even small calls are cut into chunks, so that all callers compete for the same threads."""
+    mhc_np.set_num_threads(3)
+    monkeypatch.setattr(mixing, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(projection_backward, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(gates, "_CHUNK", 5)
+    monkeypatch.setattr(sinkhorn_dispatch, "_LANE_WORK", 1)
+
+
+@pytest.mark.usefixtures("shared_pool")
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_eight_threads_each_get_their_own_results(op, rng):
+    forward, backward = op.bind(backend="numba", convention="deepseek_v4")
+    calls = [op.arguments(Inputs((20,), 4, 70, np.float32, rng=rng)) for _ in range(8)]
+    grad, together = random_like(forward(*calls[0]), rng), threading.Barrier(8)
+
+    def run(args):
+        return forward(*args), backward(grad, *args)
+
+    def run_together(args):
+        together.wait(timeout=60)
+        return run(args)
+
+    with ThreadPoolExecutor(8) as pool:
+        got = list(pool.map(run_together, calls))
+    want = [run(args) for args in calls]
+    if "backend" in op.options:
+        assert_same_bits(got, want)
+    else:  # BLAS promises agreement to rounding only
+        assert_close(got, want, 1e-6)
+
+
+def test_public_functions_conventions_and_checkpoints_survive_pickling():
+    members = inspect.getmembers(mhc_np, inspect.isfunction)
+    members += inspect.getmembers(verify, inspect.isfunction)
+    for name, function in members:
+        assert pickle.loads(pickle.dumps(function)) is function, name
+    assert pickle.loads(pickle.dumps(CONVENTIONS)) == CONVENTIONS
+
+    checkpoint = mhc_np.load_checkpoint(models.tensors(), convention="deepseek_v4")
+    copy = pickle.loads(pickle.dumps(checkpoint))
+    assert_same_bits((copy.layers, copy.head), (checkpoint.layers, checkpoint.head))
+    assert copy.convention == checkpoint.convention
+
+
+def test_spawned_workers_take_functions_parameters_and_conventions():
+    inputs = Inputs(dtype=np.float32)
+    x, params = inputs.x(), inputs.params()
+    options = {"convention": CONVENTIONS["shift_add"], "backend": "numba"}
+    layers, fs = [params, inputs.static_params()], [np.tanh, np.sin]
+    calls = [
+        partial(mhc_np.layer_pre, x, params, **options),
+        partial(layer_backward, inputs.x(), x, params, **options),
+        partial(mhc_np.stack, inputs.y(), layers, fs, head=inputs.head(), convention="deepseek_v4"),
+    ]
+    one_short = partial(mhc_np.sinkhorn, iterations=19)
+    check = partial(verify.check, "sinkhorn", one_short, convention="plain", cases=["wide_logits"])
+    want = [call() for call in calls]
+
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(call) for call in [*calls, check]]
+        *got, report = (future.result(timeout=300) for future in futures)
+    assert_same_bits(got, want)
+    assert (type(got[0][1]), type(got[1][1])) == (mhc_np.Mappings, mhc_np.LayerParams)
+    assert [fault.name for fault in report.faults] == ["iterations"]
+
+
+# The ways in which Numba fails: absent, without its library, and built for another NumPy.
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "SystemError"])
+def test_every_operation_works_where_numba_fails_to_import(error, tmp_path):
+    (tmp_path / "numba.py").write_text(f"raise {error}('broken on purpose')")
+    message = python(f"""
+        import sys, warnings
+        sys.path[:0] = {str(tmp_path)!r}, {str(TESTS)!r}
+        warnings.simplefilter("error")
+        import mhc_np
+        from mhc_np.ops import backends
+        from support.compare import assert_same_bits
+        from support.table import OPS, Inputs
+
+        def run(op, backend):
+            (forward, backward), args = op.bind(backend=backend), op.arguments(Inputs())
+            out = forward(*args)
+            return out, backward(out, *args)
+
+        backends.AUTO_THRESHOLD = 0
+        for op in OPS:
+            assert_same_bits(run(op, "auto"), run(op, "numpy"))
+        try:
+            mhc_np.sinkhorn([[0]], backend="numba")
+        except ImportError as error:
+            print(error)
+    """)
+    assert "needs Numba, which failed to import (broken on purpose)" in message
