@@ -94,6 +94,7 @@ CASES = [
     (lambda: m.project_doubly_stochastic(Z, 0), ValueError, "iterations", "at least 1", "0"),
     (lambda: m.project_doubly_stochastic(Z, None), TypeError, "iterations", "integer", "None"),
     (lambda: m.project_matrix_mixing(Z), ValueError, "logits", "(C, C, H)", "(3, 4, 4)"),
+    (lambda: m.project_matrix_mixing(np.ones((2, 2, 0))), ValueError, "logits", "H >= 1", "(2, 2, 0)"),
     (lambda: m.mix_history([Y, Y[:2]], [1, 1]), ValueError, "history[1]", "(3, 5)", "(2, 5)"),
     (lambda: m.mix_history([], []), ValueError, "history", "at least one", "none"),
     (lambda: m.mix_history(1.0, [1]), ValueError, "history", "sequence", "()"),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from support.compare import assert_close, assert_same_bits
+from support.compare import assert_close, assert_gradients, assert_same_bits
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (3, 2, 5), (3, 7000), (0, 4), (3, 0)])
@@ -76,3 +76,25 @@ def test_matrix_mix_is_indexed_by_output_input_and_age(rng):
     history, weights = rng.standard_normal((3, 2, 5, 4)), rng.standard_normal((4, 4, 3))
     want = np.einsum("oih,habi->abo", weights, history)
     assert_close(mhc_np.mix_history_matrix(list(history), weights), want, 1e-14)
+
+
+@pytest.mark.parametrize("method", ["clamp", "euclidean", "softmax"])
+def test_skip_passes_its_options_to_the_backward_pass(method, backend, rng):
+    options = {"constraint": "identity", "epsilon": 0.6, "temperature": 2, "method": method}
+    (x, grad), history = rng.standard_normal((2, 6)), rng.standard_normal((3, 6))
+    args = x, history, np.array([0.3, 0.5, 0.7])  # under this floor, and over the default one
+    got = mhc_np.history_skip_backward(grad, *args, backend=backend, **options)
+    assert_gradients(lambda *a: mhc_np.history_skip(*a, **options), args, grad, got, rng)
+
+
+def test_narrow_logits_cost_a_float64_skip_no_digits(backend, rng):
+    x, history, z = rng.standard_normal(6), rng.standard_normal((3, 6)), rng.random(3, np.float32)
+    weights = np.exp(z.astype(float))
+    got = mhc_np.history_skip(x, history, z, method="softmax", backend=backend)
+    assert_close(got, x + weights @ history / weights.sum(), 1e-14)
+
+
+def test_a_weights_gradient_beyond_float32_is_infinite_without_a_warning(backend):
+    state = np.full(2**15, 1e17, np.float32)  # no part of the sum overflows, but the whole does
+    _, grad_weights = mhc_np.mix_history_backward(2 * state, [state], [1], backend=backend)
+    assert grad_weights.tolist() == [np.inf]

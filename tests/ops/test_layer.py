@@ -3,7 +3,15 @@ import pytest
 
 import mhc_np
 from support import oracle
-from support.compare import assert_close, assert_same_bits, leaves, map_tree, random_like
+from support.compare import (
+    as_float64,
+    assert_close,
+    assert_gradients,
+    assert_same_bits,
+    leaves,
+    map_tree,
+    random_like,
+)
 from support.table import CONVENTIONS, Inputs, tanh_vjp
 
 
@@ -183,3 +191,54 @@ def test_sums_over_many_tokens_do_not_drift(backend):
     _, grad_shared = mhc_np.aggregate_backward(tenth * x[:, 0], x, [1, 1], backend=backend)
     assert grad.bias.tolist() == [tokens * tenth] * 8
     assert grad_shared.tolist() == [tokens * tenth] * 2
+
+
+def test_the_kernels_sums_over_a_long_width_do_not_drift():
+    width, tenth = 2**18, np.float32(0.1)
+    x, grad = np.ones((1, 1, width), np.float32), np.full((1, width), tenth)
+    _, grad_h_pre = mhc_np.aggregate_backward(grad, x, [1], backend="numba")
+    np.testing.assert_allclose(grad_h_pre, [width * float(tenth)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("given", [(), (3,), (2, 1)])
+def test_previous_gates_broadcast_and_their_gradient_sums_back(given, backend, rng):
+    inputs, options = Inputs((2, 3)), {"convention": "deepseek_v41", "backend": backend}
+    x, params, previous = inputs.x(), inputs.params(), rng.standard_normal((*given, 4))
+
+    def forward(previous):
+        return mhc_np.layer_pre(x, params, previous_pre=previous, **options)
+
+    grad = random_like(forward(previous), rng)
+    *_, got = mhc_np.layer_pre_backward(grad, x, params, previous_pre=previous, **options)
+    assert_gradients(forward, (previous,), grad, got, rng)
+
+
+def assert_logits_match_float64(grad, x, params, backend):
+    def run(backend, grad, *args):
+        options = {"convention": mhc_np.Convention(norm_eps=0), "backend": backend}
+        grad_x, grad_params = mhc_np.compute_logits_backward(grad, *args, **options)
+        return mhc_np.compute_logits(*args, **options), grad_x, grad_params.weight
+
+    got, want = run(backend, grad, x, params), run("numpy", *as_float64((grad, x, params)))
+    assert_close(got, want, 2e-6, floor=np.finfo(np.float32).smallest_normal)
+
+
+def test_a_faint_token_of_negative_values_is_not_taken_for_zeros(backend):
+    inputs = Inputs(dtype=np.float32)
+    x = -1e-30 * np.abs(inputs.x())
+    assert_logits_match_float64(inputs.logits(24), x, inputs.params(), backend)
+
+
+def test_a_faint_negative_scale_keeps_the_gradient(backend):
+    inputs = Inputs(dtype=np.float32)
+    weight, bias, scale = inputs.params()
+    params = mhc_np.LayerParams(1e30 * weight, bias, -1e-30 * scale)
+    assert_logits_match_float64(1e-20 * inputs.logits(24), inputs.x(), params, backend)
+
+
+@pytest.mark.parametrize("huge", [0, 1, 2])
+def test_one_huge_token_anywhere_keeps_its_share_of_the_weights_gradient(huge, backend):
+    inputs = Inputs(dtype=np.float32)
+    x = inputs.x()
+    x[huge] *= 1e30
+    assert_logits_match_float64(1e-20 * inputs.logits(24), x, inputs.params(), backend)

@@ -216,3 +216,13 @@ def test_a_large_matrix(backend, rng):
         p /= p.sum(1, keepdims=True)
         p /= p.sum(0, keepdims=True)
     assert_close(project_doubly_stochastic(logits, backend=backend), p, 1e-13)
+
+
+def test_matrix_mixing_of_float32_divides_by_the_temperature_in_float64(rng):
+    logits = (1e5 + rng.standard_normal((3, 3, 2))).astype(np.float32)
+    grad, near_zero = rng.standard_normal(logits.shape), logits.astype(float) - 1e5
+    assert_close(
+        project_matrix_mixing(logits, 6, 0.7), project_matrix_mixing(near_zero, 6, 0.7), 1e-7
+    )
+    got, want = (project_matrix_mixing_backward(grad, z, 6, 0.7) for z in (logits, near_zero))
+    assert_close(got, want, 1e-7)

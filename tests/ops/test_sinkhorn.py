@@ -183,3 +183,27 @@ def test_a_floor_stops_the_gradient_in_the_general_kernel_too(rng):
         for backend in ("numba", "numpy")
     )
     assert_close(got, want, 1e-12)
+
+
+def test_a_far_column_beside_large_logits_does_not_underflow(backend, rng, monkeypatch):
+    monkeypatch.setattr(oracle.mp, "dps", 100)
+    z = 1e4 + rng.standard_normal((1, 3, 3))
+    z[..., 1] = -1e30
+    assert_close(sinkhorn(z, backend=backend), exact_sinkhorn(z, PLAIN), 1e-11)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        Convention(guard="add", eps=0.5, iterations=2),
+        Convention(start="softmax", guard="max", eps=3, iterations=2),
+    ],
+    ids=["the shift does not cancel", "the floor spares the softmax"],
+)
+def test_the_first_steps_gradient_on_a_large_matrix_with_tied_maxima(rules, rng):
+    z, grad = rng.integers(-3, 1, (9, 9)).astype(float), rng.standard_normal((9, 9))
+    assert (z == z.max(1, keepdims=True)).sum() > len(z)
+    got, want = (
+        sinkhorn_backward(grad, z, convention=rules, backend=b) for b in ("numba", "numpy")
+    )
+    assert_close(got, want, 1e-12)

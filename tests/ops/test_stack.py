@@ -83,8 +83,11 @@ def test_recompute_gives_the_same_bits_and_calls_each_sublayer_once(name, dtype,
         assert_same_bits(gradients(recompute), gradients(None))
 
 
-@pytest.mark.parametrize(("recompute", "kept"), [(None, 60), (4, 15), ("auto", 10)])
-def test_recompute_keeps_the_streams_of_every_kth_layer(recompute, kept, monkeypatch):
+# For "auto", sqrt(4·depth / 6) is 6.3 and 2.8, and k is the nearest integer.
+@pytest.mark.parametrize(
+    ("recompute", "depth", "kept"), [(None, 60, 60), (4, 60, 15), ("auto", 60, 10), ("auto", 12, 4)]
+)
+def test_recompute_keeps_the_streams_of_every_kth_layer(recompute, depth, kept, monkeypatch):
     streams, post = [], layer_pass.LayerPass.post
 
     def recording_post(self, y):
@@ -93,8 +96,8 @@ def test_recompute_keeps_the_streams_of_every_kth_layer(recompute, kept, monkeyp
         return x_next
 
     monkeypatch.setattr(layer_pass.LayerPass, "post", recording_post)
-    h, layers, _ = model(mhc_np.Convention(), 60)
-    _, _pullback = mhc_np.stack_vjp(h, layers, [tanh_vjp] * 60, recompute=recompute)
+    h, layers, _ = model(mhc_np.Convention(), depth)
+    _, _pullback = mhc_np.stack_vjp(h, layers, [tanh_vjp] * depth, recompute=recompute)
     gc.collect()
     assert sum(reference() is not None for reference in streams) == kept
 
@@ -114,3 +117,7 @@ def test_an_infinite_logit_in_the_head_gives_nan(backend):
     head.bias[1] = np.inf
     out = mhc_np.collapse(inputs.x(), head, convention="deepseek_v4", backend=backend)
     assert np.isnan(out).all()
+    _, grad_head = mhc_np.collapse_backward(
+        inputs.y(), inputs.x(), head, convention="deepseek_v4", backend=backend
+    )
+    assert np.isnan(grad_head.bias[1])

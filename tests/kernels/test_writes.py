@@ -1,0 +1,35 @@
+"""Where the kernels write."""
+
+import numpy as np
+import pytest
+
+import mhc_np
+from mhc_np.kernels.cpu import sinkhorn_dispatch
+from mhc_np.kernels.cpu.buffers import empty
+from support.compare import assert_same_bits
+
+
+@pytest.mark.parametrize(("values", "alignment"), [(2**15, 64), (2**23, 2**21)])
+def test_large_results_start_on_a_cache_line_or_a_huge_page(values, alignment):
+    arrays = [empty((values + extra,), np.dtype(np.float32)) for extra in range(8)]
+    assert [array.ctypes.data % alignment for array in arrays] == [0] * 8
+
+
+def test_no_chunk_of_sinkhorn_writes_into_the_next(rng, monkeypatch):
+    """Threads would show it only by chance. The last chunk first shows it every time."""
+
+    def last_first(work, count, chunk):
+        for start in reversed(range(0, count, chunk)):
+            work(start, min(start + chunk, count))
+
+    # At this deviation the lanes leave many matrices wrong, for the general kernel to redo.
+    z, grad = 60 * rng.standard_normal((2, 50, 4, 4), np.float32)
+
+    def run():
+        options = {"backend": "numba"}
+        return mhc_np.sinkhorn(z, **options), mhc_np.sinkhorn_backward(grad, z, **options)
+
+    in_one_chunk = run()
+    monkeypatch.setattr(sinkhorn_dispatch, "_LANE_WORK", 1)
+    monkeypatch.setattr(sinkhorn_dispatch, "run_in_chunks", last_first)
+    assert_same_bits(run(), in_one_chunk)
