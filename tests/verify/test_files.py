@@ -259,6 +259,24 @@ def test_vectors_never_lose_a_file(tmp_path, run, monkeypatch):
     assert (contents(), list(tmp_path.iterdir())) == (before, [folder])
 
 
+def test_vectors_never_replace_the_working_directory(tmp_path, run, monkeypatch):
+    (inside := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(inside)
+    for folder in (".", "..", inside):
+        status, output = run("vectors", folder, *FLAGS, "--cases", "mild", "--overwrite")
+        assert (status, "holds the working directory" in output) == (2, True), output
+
+
+def test_an_option_given_as_a_flag_overrides_the_manifests(tmp_path, run):
+    logits = np.float32([[0, 0.5, 1]])
+    folder = save("raw", tmp_path, {"logits": logits, "weights": np.float32([[0, 0.25, 0.75]])})
+    manifest = json.loads((folder / "manifest.json").read_text("utf-8-sig"))
+    manifest |= {"op": "project_simplex", "options": {"temperature": 3}}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert run("verify", folder)[0] == 1
+    assert run("verify", folder, "--temperature", 1)[0] == 0
+
+
 @pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1"])
 def test_files_of_version_1_still_open(sample, run):
     assert run("verify", ROOT / "tests" / "data" / sample)[0] == 0

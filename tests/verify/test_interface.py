@@ -212,3 +212,45 @@ def test_compare_takes_bits_and_refuses_an_ambiguous_shape(rng):
     flat = rng.standard_normal((16, 16))
     with pytest.raises(ValueError, match=r"may mean \(1, 16, 16\) or \(16, 4, 4\)"):
         verify.compare("sinkhorn", {"logits": flat}, {"h_res": flat}, convention=V4)
+
+
+def test_identify_names_nothing_for_a_port_that_returns_nothing():
+    assert verify.identify("sinkhorn", lambda z: {}, cases=["mild"]) == []
+
+
+def test_identify_counts_the_stress_cases_only_when_strict():
+    fn, cases = NumpyPort(CONVENTIONS["plain"]).sinkhorn, ["wide_logits", "extreme_logits"]
+    with np.errstate(all="ignore"):
+        assert "plain" in verify.identify("sinkhorn", fn, cases=cases)
+        assert verify.identify("sinkhorn", fn, cases=cases, strict=True) == []
+
+
+def test_an_output_that_only_some_cases_return_is_reported():
+    def fn(x, *params):
+        u, h_post, h_res = PORT.layer_pre(x, *params)
+        return {"u": u, "h_post": h_post, "h_res": h_res if len(x) > 3 else None}
+
+    report = verify.check("layer_pre", fn, convention=V4, cases=["mild", "tokens_3"])
+    assert report.not_checked == ["h_res"]
+
+
+@pytest.mark.parametrize(("tokens", "width", "listed"), [(8, 5, True), (5, 8, True), (5, 5, False)])
+def test_audit_lists_a_tail_unless_both_tokens_and_width_have_one(tokens, width, listed):
+    i = Inputs((tokens,), width=width)
+    inputs = {"x": i.x(), "h_pre": i.coefficients(4)}
+    assert ("tail" in verify.audit("aggregate", inputs, atol=0, rtol=1e-6, convention=V4)) == listed
+
+
+def test_compare_takes_the_bits_of_float16():
+    inputs = Inputs(dtype=np.float16)
+    x, h_pre = inputs.x(), inputs.coefficients(4)
+    bits = {"x": x.view("i2"), "h_pre": h_pre}, {"u": PORT.aggregate(x, h_pre).view("u2")}
+    assert verify.compare("aggregate", *bits, convention=V4, dtype="float16").passed
+
+
+def test_compare_takes_one_set_of_coefficients_for_all_tokens():
+    inputs = Inputs(dtype=np.float32)
+    x, h_pre = inputs.x(), inputs.shared(4)
+    outputs = {"u": h_pre @ x}
+    assert verify.compare("aggregate", {"x": x, "h_pre": h_pre}, outputs, convention=V4).passed
+    assert not verify.compare("aggregate", {"x": x, "h_pre": -h_pre}, outputs, convention=V4).passed

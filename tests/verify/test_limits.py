@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
+from mhc_np.verify import comparing
 from support.ports import NumpyPort
 from support.table import Inputs
 
@@ -60,3 +61,24 @@ def test_audit_tells_atol_from_rtol():
     assert "transposed" not in verify.audit(
         "layer_post", inputs, atol=0, rtol=1e-3, convention="plain"
     )
+
+
+@pytest.mark.parametrize(("spacings", "passes"), [(0.49, True), (0.51, False)])
+def test_a_later_chunk_of_a_dump_has_the_same_limit(spacings, passes, monkeypatch):
+    monkeypatch.setattr(comparing, "CHUNK_VALUES", 1)
+    x, h_pre = np.ones((4, 1, 3), ml_dtypes.bfloat16), np.ones((4, 1), np.float32)
+    h_pre[2] += spacings * 2.0**-7
+    report = verify.compare(
+        "aggregate", {"x": x, "h_pre": h_pre}, {"u": x[:, 0]}, convention="plain"
+    )
+    assert report.passed == passes
+
+
+def test_truncation_doubles_what_16_bit_coefficients_are_allowed():
+    inputs = {"x": np.ones((2, 1, 3), ml_dtypes.bfloat16), "h_pre": np.ones((2, 1), np.float32)}
+    outputs = {"u": np.zeros((2, 3), ml_dtypes.bfloat16)}
+    nearest, truncating = (
+        verify.compare("aggregate", inputs, outputs, convention="plain", rounding=rounding).worst
+        for rounding in (["coefficients"], ["coefficients", "truncate"])
+    )
+    assert truncating.allowed == pytest.approx(2 * nearest.allowed, rel=0.02)
