@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from mhc_np.arrays import Array, ArrayLike, as_computed, as_shaped, cast, is_float
+from mhc_np.arrays import Array, ArrayLike, as_computed, as_shaped, bfloat16, cast, is_float
 from mhc_np.checks import check_integer
 
 
@@ -106,7 +106,8 @@ def init_params(
     width = check_integer("width", width, minimum=1)
     layer_index = check_integer("layer_index", layer_index, minimum=0)
     try:
-        result_type = np.dtype(dtype)
+        # NumPy knows that name only once ml_dtypes has been imported.
+        result_type = bfloat16() if str(dtype) == "bfloat16" else np.dtype(dtype)
     except TypeError as error:
         raise TypeError(f"dtype: expected a float type, got {dtype!r}") from error
     if not is_float(result_type):

@@ -5,6 +5,7 @@ import pytest
 
 import mhc_np
 from support.compare import assert_close, assert_same_bits
+from support.processes import python
 from support.table import tanh_vjp
 
 
@@ -51,3 +52,16 @@ def test_numpy_scalars_in_a_convention_do_not_widen_results(backend):
     rules = mhc_np.Convention(pre_eps=np.float64(1e-6), post_scale=3, iterations=np.int32(2))
     h = mhc_np.constrain(np.zeros(24, np.float32), convention=rules, backend=backend)
     assert {array.dtype.name for array in h} == {"float32"}
+
+
+def test_bfloat16_by_name_imports_its_package_or_says_how_to_install_it():
+    call = "print(mhc_np.init_params(2, 3, dtype='bfloat16').weight.dtype)"
+    assert python(f"import mhc_np; {call}") == "bfloat16"
+    assert 'pip install ".[bfloat16]"' in python(f"""
+        import sys, mhc_np
+        sys.modules["ml_dtypes"] = None
+        try:
+            {call}
+        except ImportError as error:
+            print(error)
+    """)
