@@ -90,6 +90,21 @@ def test_spawned_workers_take_functions_parameters_and_conventions():
     assert [fault.name for fault in report.faults] == ["iterations"]
 
 
+@pytest.mark.peers
+def test_loading_and_running_the_kernels_leaves_torchs_threads_alone():
+    """In a fresh process, because it is the start of Numba's own threads that would reset them."""
+    counts = python("""
+        import torch
+        torch.set_num_threads(3)
+        import mhc_np
+        mhc_np.set_num_threads(5)
+        logits = torch.zeros(50000, 4, 4)
+        assert (mhc_np.sinkhorn(logits, backend="numba") == logits.softmax(-1).numpy()).all()
+        print(torch.get_num_threads(), mhc_np.get_num_threads())
+    """)
+    assert counts == "3 5"
+
+
 # The ways in which Numba fails: absent, without its library, and built for another NumPy.
 @pytest.mark.parametrize("error", ["ImportError", "OSError", "SystemError"])
 def test_every_operation_works_where_numba_fails_to_import(error, tmp_path):
