@@ -100,6 +100,7 @@ CASES = [
     (lambda: m.mix_history(1.0, [1]), ValueError, "history", "sequence", "()"),
     (lambda: m.mix_history([Y, Y], H), ValueError, "weights", "(2,) or, by sample, (3, 2)", "(3, 4)"),
     (lambda: m.mix_history_matrix([Y], Z), ValueError, "weights", "(5, 5, 1)", "(3, 4, 4)"),
+    (lambda: m.mix_history_matrix([Y[:, :0]], Z), ValueError, "history", "C >= 1", "(3, 0)"),
     (lambda: m.history_skip(Y, [H], [0]), ValueError, "history[0]", "that of x", "(3, 4)"),
     (lambda: m.history_skip(Y, [Y], H), ValueError, "logits", "(H,)", "(3, 4)"),
     (lambda: m.history_skip(Y, [], [0], constraint="sum"), ValueError, "constraint", "'identity'", "'sum'"),

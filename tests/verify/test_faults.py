@@ -73,3 +73,23 @@ def test_nan_never_passes():
     report = verify.check("sinkhorn", lambda z: z * float("nan"), convention=V4)
     assert names(report.faults) == ["unknown"]
     assert "NaN" in report.faults[0].message
+
+
+def test_a_nan_that_comes_only_on_a_second_call_is_a_race():
+    calls = []
+
+    def fn(x, h_pre):
+        u = NumpyPort(V4).aggregate(x, h_pre)
+        if calls:
+            u[0, 0] = float("nan")
+        calls.append(x)
+        return u
+
+    report = verify.check("aggregate", fn, convention=V4, cases=["repeat"])
+    assert names(report.faults) == ["nondeterministic"]
+
+
+def test_a_case_that_fails_on_views_stays_failed_when_copies_pass():
+    fn = NumpyPort(V4, "strides").layer_post
+    report = verify.check("layer_post", fn, convention=V4, cases=["mild", "views"])
+    assert report.cases == {"mild": "passed", "views": "failed"}

@@ -216,6 +216,22 @@ def test_missing_outputs_are_skips(tmp_path, run):
     assert run("verify", tmp_path, "--strict")[0] == 1
 
 
+def test_an_output_missing_from_one_case_is_reported(tmp_path, run):
+    run("vectors", tmp_path, *FLAGS, "--cases", "mild", "tokens_3", "--format", "raw")
+    answer(tmp_path, NumpyPort(V4))
+    (tmp_path / "layer_pre/tokens_3/h_res.bin").unlink()
+    status, output = run("verify", tmp_path)
+    assert (status, "not checked: h_res" in output) == (0, True)
+
+
+def test_a_stress_case_in_files_warns_unless_strict(tmp_path, run):
+    run("vectors", tmp_path, *FLAGS, "--cases", "mild", "extreme_logits")
+    assert not answer(tmp_path, NumpyPort(V4, "unshifted"))
+    status, output = run("verify", tmp_path)
+    assert (status, "warning, overflow" in output) == (0, True)
+    assert run("verify", tmp_path, "--strict")[0] == 1
+
+
 def test_an_op_without_outputs_fails_only_when_strict(tmp_path, run):
     run("vectors", tmp_path, *FLAGS, "--op", "layer", "--cases", "mild")
     answer(tmp_path, NumpyPort(V4, iterations=2))

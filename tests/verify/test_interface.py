@@ -40,6 +40,8 @@ def test_sizes_and_cases_can_be_restricted_and_skips_are_reported():
     assert shapes == {(2, 128), (2, 256), (4, 128), (4, 256)}
     assert (report.passed, report.cases["width_7-n2"]) == (True, "skipped")
     assert "skipped" in str(report)
+    ran = sum(status != "skipped" for status in report.cases.values())
+    assert f"passed {ran} of {ran} cases" in str(report)
     assert verify.check("aggregate", fn, convention=V4, cases=["mild"]).cases == {"mild": "passed"}
 
 
@@ -254,3 +256,36 @@ def test_compare_takes_one_set_of_coefficients_for_all_tokens():
     outputs = {"u": h_pre @ x}
     assert verify.compare("aggregate", {"x": x, "h_pre": h_pre}, outputs, convention=V4).passed
     assert not verify.compare("aggregate", {"x": x, "h_pre": -h_pre}, outputs, convention=V4).passed
+
+
+def test_compare_in_chunks_judges_the_parameters_gradients_alone(recorded):
+    inputs, outputs = recorded()
+    for factor, passes in ((1, True), (1.01, False)):
+        alone = {"grad_bias": factor * outputs["grad_bias"]}
+        assert verify.compare("layer_backward", inputs, alone, convention=V4).passed == passes
+
+
+def test_compare_takes_names_in_any_case():
+    inputs = Inputs(dtype=np.float32)
+    x, h_pre = inputs.x(), inputs.coefficients(4)
+    named = {"X": x, "H_pre": h_pre}, {"Out": PORT.aggregate(x, h_pre)}
+    assert verify.compare("aggregate", *named, convention=V4).passed
+
+
+def test_a_port_may_return_its_matrices_flattened():
+    def fn(logits):
+        return PORT.sinkhorn(logits).reshape(len(logits), 16)
+
+    assert verify.check("sinkhorn", fn, convention=V4, cases=["mild"]).passed
+
+
+def test_a_case_that_a_temperature_takes_beyond_float16_is_skipped():
+    def status(temperature):
+        options = {"temperature": temperature}
+        fn = own_port("project_simplex", None, "numpy", **options)
+        report = verify.check(
+            "project_simplex", fn, dtype="float16", options=options, cases=["mild", "offset_up"]
+        )
+        return report.cases["offset_up"]
+
+    assert (status(1), status(1000)) == ("passed", "skipped")
