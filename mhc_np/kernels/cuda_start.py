@@ -23,9 +23,22 @@ def device_type() -> Any:
         raise _missing("a GPU, and the driver sees none (see CUDA_VISIBLE_DEVICES)")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise _missing(f"a working driver, and starting it gave {status.name}")
-    if not cuda.cudadrv.nvvm.is_available():
+    installed, driven = driver.CUDA_VERSION // 1000, driver.cuDriverGetVersion()[1] // 1000
+    if driven < installed:
+        raise _missing(
+            f"a driver for CUDA {installed}, which its packages are for, and this one is for "
+            f"CUDA {driven} (the extra cuda12 installs those for CUDA 12)"
+        )
+    if not _has_nvvm(cuda.cudadrv.nvvm):
         raise _missing("the compiler NVVM, which the extras cuda12 and cuda13 install")
     return importlib.import_module("mhc_np.kernels.cuda.gpu").Gpu
+
+
+def _has_nvvm(nvvm: Any) -> bool:
+    try:
+        return nvvm.is_available()
+    except RuntimeError:  # what it does when the library is not found
+        return False
 
 
 def _missing(what: str) -> RuntimeError:
