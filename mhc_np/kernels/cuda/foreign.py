@@ -9,6 +9,7 @@ from mhc_np.arrays import DType, Shape, bfloat16
 from mhc_np.kernels.cuda.elementwise import contiguous_steps
 
 LEGACY_STREAM = 1  # CUDA's name for the default stream, which libraries also write as 0
+_PER_THREAD_STREAM = 2
 
 
 class Stream(NamedTuple):
@@ -19,19 +20,26 @@ class Stream(NamedTuple):
         return 0, self.handle
 
 
+DEFAULT_STREAM = Stream(LEGACY_STREAM, None)
+
+
 class Foreign(NamedTuple):
     address: int
     shape: Shape
     strides: Shape  # in bytes
     dtype: DType
-    stream: Stream | None  # None: the array is ready
+    stream: Stream | None  # None: the array is ready, and its owner names no stream
     owner: Any  # keeps the address valid
 
 
 def describe(name: str, value: Any) -> Foreign:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return _describe_tensor(name, value, torch)
+    if _is_instance(value, "torch", "Tensor"):
+        return _describe_tensor(name, value)
+    stream = library_stream(value)
+    if hasattr(value, "__cuda_ndarray__"):
+        # Numba's array interface calls a broadcast contiguous, and fails on managed views.
+        pointer = value.ctypes.data if isinstance(value, np.ndarray) else _numba_pointer(value)
+        return Foreign(pointer, value.shape, value.strides, value.dtype, stream, value)
 
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
@@ -41,13 +49,32 @@ def describe(name: str, value: Any) -> Foreign:
     dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
     shape = tuple(map(int, interface["shape"]))
     strides = interface.get("strides") or [dtype.itemsize * s for s in contiguous_steps(shape)]
-    stream = _stream_of(value, interface.get("stream"))
+    if stream is None and interface.get("stream") is not None:
+        stream = _stream(interface["stream"], value)
     return Foreign(interface["data"][0] or 0, shape, tuple(map(int, strides)), dtype, stream, value)
 
 
-def _describe_tensor(name: str, tensor: Any, torch: Any) -> Foreign:
+def library_stream(value: Any) -> Stream | None:
+    """The stream of an array of Numba, PyTorch or CuPy, with an owner that is not the array."""
+    if hasattr(value, "__cuda_ndarray__"):
+        return numba_stream(value)
+    if _is_instance(value, "torch", "Tensor"):
+        current = sys.modules["torch"].cuda.current_stream(value.device)
+        return _stream(current.cuda_stream, current)
+    if _is_instance(value, "cupy", "ndarray"):
+        current = sys.modules["cupy"].cuda.get_current_stream()
+        return _stream(current.ptr, current)
+    return None
+
+
+def numba_stream(array: Any) -> Stream:
+    bound = getattr(array, "stream", 0)
+    return _stream(int(bound.handle), bound) if bound else DEFAULT_STREAM
+
+
+def _describe_tensor(name: str, tensor: Any) -> Foreign:
     """A tensor's array interface has no stream, and is refused if it requires a gradient."""
-    if tensor.layout != torch.strided:
+    if tensor.layout != sys.modules["torch"].strided:
         raise TypeError(f"{name}: expected a dense tensor, got one with layout {tensor.layout}")
     type_name = str(tensor.dtype).removeprefix("torch.")
     if type_name not in ("float64", "float32", "float16", "bfloat16"):
@@ -56,17 +83,20 @@ def _describe_tensor(name: str, tensor: Any, torch: Any) -> Foreign:
             f"got a tensor of {type_name}"
         )
     dtype = bfloat16() if type_name == "bfloat16" else np.dtype(type_name)
-    tensor, current = tensor.detach().resolve_neg(), torch.cuda.current_stream(tensor.device)
+    stream, tensor = library_stream(tensor), tensor.detach().resolve_neg()
     strides = tuple(dtype.itemsize * step for step in tensor.stride())
-    stream = Stream(current.cuda_stream or LEGACY_STREAM, current)
     return Foreign(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, stream, tensor)
 
 
-def _stream_of(value: Any, handle: int | None) -> Stream | None:
-    if getattr(value, "__cuda_ndarray__", False):  # Numba, whose None is the default stream
-        return Stream(handle or LEGACY_STREAM, value.stream)
-    cupy = sys.modules.get("cupy")
-    if cupy is not None and isinstance(value, cupy.ndarray):
-        current = cupy.cuda.get_current_stream()
-        return Stream(current.ptr or LEGACY_STREAM, current)
-    return Stream(handle, value) if handle else None
+def _numba_pointer(array: Any) -> int:
+    return array.device_ctypes_pointer.value or 0
+
+
+def _stream(handle: int, owner: Any) -> Stream:
+    """The per-thread stream differs between threads. The default is ordered with all of those."""
+    return DEFAULT_STREAM if handle <= _PER_THREAD_STREAM else Stream(handle, owner)
+
+
+def _is_instance(value: Any, module: str, kind: str) -> bool:
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, getattr(library, kind))

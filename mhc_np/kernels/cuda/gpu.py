@@ -1,5 +1,6 @@
 """The `Device` of a real GPU: memory, streams and launches."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ from mhc_np.kernels.cuda.compiler import Constant, Grid, Kernel, compile_cubin, 
 from mhc_np.kernels.cuda.device import Borrowed, Device
 from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.results import as_numba_array
+from mhc_np.kernels.threads import run_unbroken
 
+_HOW_TO_SELECT = "see torch.cuda.set_device or numba.cuda.select_device"
 _loaded: dict[tuple[Any, ...], Any] = {}
 
 
@@ -25,22 +28,22 @@ class Memory(NamedTuple):
 class Gpu(Device):
     """All work goes on one stream of the current GPU: that of `first`, or else the default one.
 
-    It waits for the stream of every other argument, and those wait for it before a result returns.
+    It waits for the stream of every other argument, and those wait for each of its kernels.
     """
 
     def __init__(self, first: ArrayLike) -> None:
         super().__init__(first)
-        self.context = cuda.current_context()
-        self.gpu = core.Device(self.context.device.id)
-        self.gpu.set_current()
-        theirs = None if self.gives_numpy else self._describe("the first array", first).stream
-        # Memory is freed on this stream, so results keep its owner alive: that must be no array.
-        if theirs is None or theirs.owner is first:
-            theirs = foreign.Stream(foreign.LEGACY_STREAM, None)
-        self.handle, self.stream = theirs.handle, self.gpu.create_stream(theirs)
+        self.context_handle = _current_handle() or int(cuda.current_context().handle)
+        self.context, self.gpu = _current_gpu(self.context_handle)
+        theirs = None if self.gives_numpy else foreign.library_stream(first)
+        self.callers_stream = theirs or foreign.DEFAULT_STREAM
+        self.stream = self.gpu.create_stream(self.callers_stream)
+        self.handle = self.callers_stream.handle
         self.other_streams: dict[int, Any] = {}
+        self.host_waits = False
 
     def allocate(self, size: int, dtype: DType) -> Memory:
+        self._enter()
         if size == 0:
             return Memory(0, None)
         buffer = self.gpu.allocate(size * dtype.itemsize, stream=self.stream)
@@ -67,27 +70,25 @@ class Gpu(Device):
         return out
 
     def borrow(self, name: str, value: Any) -> Borrowed:
+        self._enter()
         address, shape, strides, dtype, stream, owner = self._describe(name, value)
-        if stream is not None and stream.handle != self.handle:
+        if stream is None:  # its owner may reuse the memory at once, on a stream that is unknown
+            self.host_waits = True
+        elif stream.handle != self.handle:
             self.other_streams[stream.handle] = self.gpu.create_stream(stream)
             self.stream.wait(self.other_streams[stream.handle])
-        below = (
-            0
-            if 0 in shape
-            else sum(min(s, 0) * (n - 1) for n, s in zip(shape, strides, strict=True))
-        )
+        below = 0
+        if 0 not in shape:
+            below = sum(s * (n - 1) for n, s in zip(shape, strides, strict=True) if s < 0)
         return Borrowed(Memory(address + below, owner), -below, shape, strides, dtype)
 
     def lend(self, array: DeviceArray) -> Any:
-        for other in self.other_streams.values():
-            other.wait(self.stream)
-        return as_numba_array(array, self.context, self.handle)
+        return as_numba_array(array, self.context, self.callers_stream)
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None:
         key = (kernel, self.gpu.device_id, *map(form_of, args))
         if key not in _loaded:
-            entry, code = compile_cubin(kernel, args, tuple(self.gpu.compute_capability))
-            _loaded[key] = core.ObjectCode.from_cubin(code).get_kernel(entry)
+            _loaded[key] = run_unbroken(lambda: self._load(kernel, args))
         words: list[Any] = []
         tables = []  # freed after the launch, in the stream's order
         for arg in args:
@@ -102,6 +103,27 @@ class Gpu(Device):
             else:
                 words.append(0 if arg is None else int(arg) if type(arg) is Constant else arg)
         core.launch(self.stream, core.LaunchConfig(grid=grid, block=threads), _loaded[key], *words)
+        # Now, and not at the end of the call: an argument may be freed before that.
+        for other in self.other_streams.values():
+            other.wait(self.stream)
+        if self.host_waits:
+            self.stream.sync()
+
+    def _enter(self) -> None:
+        """A pullback may run on another thread than the forward pass, such as PyTorch's own."""
+        current = _current_handle()
+        if not current:
+            self.gpu.set_current()
+        elif current != self.context_handle:
+            raise RuntimeError(
+                f"backend: expected GPU {self.gpu.device_id}, on which this pass began, to be "
+                f"current, got another; {_HOW_TO_SELECT}"
+            )
+
+    def _load(self, kernel: Kernel, args: tuple[Any, ...]) -> Any:
+        self._enter()  # Numba compiles the functions that a kernel calls for the current GPU
+        entry, code = compile_cubin(kernel, args, tuple(self.gpu.compute_capability))
+        return core.ObjectCode.from_cubin(code).get_kernel(entry)
 
     def _describe(self, name: str, value: Any) -> foreign.Foreign:
         array = foreign.describe(name, value)
@@ -115,9 +137,25 @@ class Gpu(Device):
             got = f"one on GPU {ordinal}" if status == 0 else "an address that CUDA does not know"
             raise ValueError(
                 f"{name}: expected an array on the current GPU, {self.gpu.device_id}, got {got}; "
-                "see torch.cuda.set_device or numba.cuda.select_device"
+                f"{_HOW_TO_SELECT}"
             )
         return array
+
+
+def _current_handle() -> int:
+    """That of this thread's context, or 0 if it has none."""
+    result = driver.cuCtxGetCurrent()
+    _check(result)
+    return int(result[1])
+
+
+@functools.cache
+def _current_gpu(context_handle: int) -> tuple[Any, Any]:
+    """As Numba and cuda.core know it. Asking them takes longer than a small kernel runs."""
+    context = cuda.current_context()
+    gpu = core.Device(context.device.id)
+    gpu.set_current()
+    return context, gpu
 
 
 def _is_pinned(array: Array) -> bool:
