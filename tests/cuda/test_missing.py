@@ -1,0 +1,103 @@
+"""What happens where there is no GPU, or something else is missing. None of this needs one."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+import mhc_np
+from mhc_np.arrays import is_on_device
+from support.compare import assert_same_bits
+from support.processes import python
+
+ASK_FOR_CUDA = """
+import numpy as np, mhc_np
+try:
+    mhc_np.sinkhorn(np.zeros((4, 4)), backend="cuda")
+except RuntimeError as error:
+    print(error)
+assert mhc_np.sinkhorn(np.zeros((4, 4)))[0, 0] == 0.25
+"""
+WORKING_DRIVER = """
+from unittest import mock
+from cuda.bindings import driver
+from cuda.pathfinder import DynamicLibNotFoundError
+from numba.cuda.cudadrv import nvvm
+driver.cuInit = mock.Mock(return_value=(driver.CUresult.CUDA_SUCCESS,))
+driver.cuDriverGetVersion = mock.Mock(return_value=(0, driver.CUDA_VERSION))
+"""
+
+
+def needs_extra(test):
+    absent = importlib.util.find_spec("numba_cuda") is None
+    return pytest.mark.cuda(pytest.mark.skipif(absent, reason="needs numba-cuda")(test))
+
+
+def error_after(setup, **env):
+    """The error of asking for "cuda" in a new process, in which the default backend still works."""
+    message = python(setup + ASK_FOR_CUDA, NUMBA_ENABLE_CUDASIM="0", **env)
+    assert message.startswith("backend: 'cuda' needs ")
+    assert "\n" not in message
+    return message
+
+
+def test_without_the_extra():
+    message = error_after("import sys; sys.modules['numba_cuda'] = None")
+    assert "numba-cuda" in message
+    assert "pip install '.[cuda13]'" in message
+
+
+@needs_extra
+def test_with_a_broken_extra():
+    assert "failed to import" in error_after("import sys; sys.modules['cuda.core'] = None")
+
+
+@needs_extra
+def test_with_whatever_this_machine_has_and_its_gpus_hidden():
+    message = error_after("", CUDA_VISIBLE_DEVICES="")
+    assert "driver" in message
+
+
+@needs_extra
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("driver.cuInit.side_effect = DynamicLibNotFoundError", "libcuda was not found"),
+        ("driver.cuInit.return_value = (driver.CUresult.CUDA_ERROR_NO_DEVICE,)", "a GPU, and"),
+        (
+            "driver.cuInit.return_value = (driver.CUresult.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,)",
+            "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+        ),
+        ("driver.cuDriverGetVersion.return_value = 0, 11080", "this one is for CUDA 11"),
+        ("nvvm.is_available = lambda: False", "NVVM"),
+        ("nvvm.is_available = mock.Mock(side_effect=DynamicLibNotFoundError)", "NVVM"),
+    ],
+    ids=["driver", "gpu", "broken_driver", "old_driver", "nvvm_bindings", "nvvm_library"],
+)
+def test_the_error_names_what_is_missing(change, named):
+    assert named in error_after(WORKING_DRIVER + change)
+
+
+def test_host_arrays_never_touch_cuda():
+    code = """
+        import sys
+        before = set(sys.modules)
+        import numpy as np, mhc_np, mhc_np.verify
+        for backend in ("auto", "numpy", "numba"):
+            mhc_np.aggregate(np.ones((2, 4, 8)), np.ones(4), backend=backend)
+        print([name for name in sys.modules.keys() - before if "cuda" in name.split(".")])
+    """
+    assert python(code) == "[]"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_host_tensors_are_not_taken_for_device_arrays(framework, dtype):
+    library, z = pytest.importorskip(framework), np.arange(16, dtype=np.float32).reshape(4, 4)
+    if framework == "torch":
+        tensor = library.tensor(z, dtype=getattr(library, dtype), requires_grad=True)
+    else:
+        tensor = library.device_put(z.astype(dtype), library.devices("cpu")[0])
+    assert not is_on_device(tensor)
+    assert_same_bits(mhc_np.sinkhorn(tensor), mhc_np.sinkhorn(z))
