@@ -68,7 +68,7 @@ def library_stream(value: Any) -> Stream | None:
 
 
 def numba_stream(array: Any) -> Stream:
-    bound = getattr(array, "stream", 0)
+    bound = getattr(array, "stream", None)
     return _stream(int(bound.handle), bound) if bound else DEFAULT_STREAM
 
 

@@ -4,10 +4,10 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+from cuda import core
 from cuda.bindings import driver
 from numba import cuda
 
-from cuda import core
 from mhc_np.arrays import Array, ArrayLike, DType
 from mhc_np.kernels.cuda import foreign
 from mhc_np.kernels.cuda.compiler import Constant, Grid, Kernel, compile_cubin, form_of
@@ -122,7 +122,15 @@ class Gpu(Device):
 
     def _load(self, kernel: Kernel, args: tuple[Any, ...]) -> Any:
         self._enter()  # Numba compiles the functions that a kernel calls for the current GPU
-        entry, code = compile_cubin(kernel, args, tuple(self.gpu.compute_capability))
+        try:
+            entry, code = compile_cubin(kernel, args, tuple(self.gpu.compute_capability))
+        except Exception as error:  # its type depends on which linker cuda.core has found
+            if "Unsupported .version" not in str(error):
+                raise
+            raise RuntimeError(
+                "backend: 'cuda' needs an nvJitLink that is no older than NVVM; install "
+                "nvidia-nvjitlink and cuda-toolkit in the same version"
+            ) from error
         return core.ObjectCode.from_cubin(code).get_kernel(entry)
 
     def _describe(self, name: str, value: Any) -> foreign.Foreign:
