@@ -10,8 +10,6 @@ import pytest
 
 import mhc_np
 
-pytestmark = pytest.mark.cuda
-
 ADDRESS, HANDLE = 0x7F00_0000_0100, 0x5500_0000_0040
 
 

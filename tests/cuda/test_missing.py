@@ -10,6 +10,10 @@ from mhc_np.arrays import is_on_device
 from support.compare import assert_same_bits
 from support.processes import python
 
+needs_extra = pytest.mark.skipif(
+    importlib.util.find_spec("numba_cuda") is None, reason="needs numba-cuda"
+)
+
 ASK_FOR_CUDA = """
 import numpy as np, mhc_np
 try:
@@ -26,11 +30,6 @@ from numba.cuda.cudadrv import nvvm
 driver.cuInit = mock.Mock(return_value=(driver.CUresult.CUDA_SUCCESS,))
 driver.cuDriverGetVersion = mock.Mock(return_value=(0, driver.CUDA_VERSION))
 """
-
-
-def needs_extra(test):
-    absent = importlib.util.find_spec("numba_cuda") is None
-    return pytest.mark.cuda(pytest.mark.skipif(absent, reason="needs numba-cuda")(test))
 
 
 def error_after(setup, **env):

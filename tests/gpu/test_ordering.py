@@ -114,15 +114,14 @@ def test_an_array_of_an_unknown_library(names_its_stream, case, numba):
     assert_same_bits(to_host(result), want)
 
 
-def test_results_of_results_keep_their_stream_alive(library):
-    z = Inputs(dtype=np.float32).logits(4, 4)
-    want = z
-    with library.side_stream():
-        result = library.upload(z)
-        for _ in range(3):
-            result, want = mhc_np.sinkhorn(result), mhc_np.sinkhorn(want, backend="cuda")
-    gc.collect()
-    assert_same_bits(to_host(mhc_np.sinkhorn(result)), mhc_np.sinkhorn(want, backend="cuda"))
+def test_results_of_results_keep_their_stream_alive(numba):
+    want = Inputs(dtype=np.float32).logits(4, 4)
+    result = numba.cuda.to_device(want, stream=numba.cuda.stream())
+    for _ in range(4):
+        result, want = mhc_np.sinkhorn(result), mhc_np.sinkhorn(want, backend="cuda")
+        gc.collect()
+        numba.cuda.current_context().deallocations.clear()  # Numba destroys streams late
+    assert_same_bits(to_host(result), want)
 
 
 def layer_vjp(x, params):

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from support.compare import random_like
-from support.table import OPS
+from support.table import CUDA_OPS
 
-# `history_skip` projects its weights on the host, and so refuses "cuda".
-GPU_OPS = {op.name: op for op in OPS if "backend" in op.options and "skip" not in op.name}
+GPU_OPS = {op.name: op for op in CUDA_OPS}
 DTYPES = [np.float32, np.float64, ml_dtypes.bfloat16]
 
 every_op = pytest.mark.parametrize("op", GPU_OPS.values(), ids=GPU_OPS)
