@@ -196,15 +196,18 @@ def _multiply(
     """out = left[first : first + tokens] @ weight, while those tokens of `wanted` arrive."""
     (m, length), span = weight.shape, SHORT * lanes(weight)
     ahead, pace = 0, tokens * span // m
-    for c in range(0, length, span):
-        total = zeros(weight, tokens, SHORT)
-        for k in range(m):
-            if tokens == 1:  # then it is the weight that keeps the arithmetic waiting
-                prefetch(weight, (k, c + 2 * span), SHORT)
-            else:
-                prefetch(wanted, (first, 0, ahead), 1)
-                prefetch(wanted2, (first, 0, ahead), 1)
-                ahead += pace
-            values = load(weight, (k, c), length - c, 1, SHORT)
-            total = fma(repeat(left, (first, k), tokens), values, total)
-        store(out, (0, c), length - c, total)
+    # One token waits for the weight, which arrives faster a few rows at a time.
+    rows = SHORT if tokens == 1 else m
+    for first_row in range(0, m, rows):
+        for c in range(0, length, span):
+            total = zeros(weight, tokens, SHORT)
+            if first_row > 0:
+                total = load(out, (0, c), length - c, tokens, SHORT)
+            for k in range(first_row, min(first_row + rows, m)):
+                if tokens > 1:
+                    prefetch(wanted, (first, 0, ahead), 1)
+                    prefetch(wanted2, (first, 0, ahead), 1)
+                    ahead += pace
+                values = load(weight, (k, c), length - c, 1, SHORT)
+                total = fma(repeat(left, (first, k), tokens), values, total)
+            store(out, (0, c), length - c, total)
