@@ -1,9 +1,21 @@
 """The time of Sinkhorn, of the layer and of each of its steps. Unless varied: 2048 × 4 × 4096."""
 
+from timeit import timeit
+
 import numpy as np
+
+import mhc_np
 
 from . import common, formulas
 from .common import BACKENDS, Passes, normal
+
+USUAL = {"tokens": 2048, "width": 4096, "backend": "numba"}
+CHANGES = {
+    "deepseek_v4": {"convention": "deepseek_v4"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "C = 7168": {"width": 7168},
+    "20,480 tokens": {"tokens": 20480},
+}
 
 
 class Sinkhorn(Passes):
@@ -70,6 +82,30 @@ class Conventions(Passes):
 
     def make(self, convention):
         return common.operation("layer", backend="numba", convention=convention)
+
+
+class CostPerValue:
+    """Relative to the usual layer's. The two take turns, so that the machine's load cancels."""
+
+    param_names = ("change",)
+    params = (list(CHANGES),)
+    unit = "ratio"
+
+    def setup(self, change):
+        mhc_np.set_num_threads(common.THREADS)
+        changed = USUAL | CHANGES[change]
+        self.size = changed["tokens"] * changed["width"] / (USUAL["tokens"] * USUAL["width"])
+        self.pairs = [common.operation("layer", **options) for options in (changed, USUAL)]
+
+    def track_forward(self, change):
+        return self._ratio(*(forward for forward, _ in self.pairs))
+
+    def track_backward(self, change):
+        return self._ratio(*(backward for _, backward in self.pairs))
+
+    def _ratio(self, changed, usual):
+        ratios = [timeit(changed, number=1) / timeit(usual, number=1) for _ in range(21)]
+        return float(np.median(ratios)) / self.size
 
 
 class DirectNumPy:
