@@ -51,5 +51,6 @@ class CacheEntry:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    kernels = Path(__file__).parent  # they take constants from the modules above them too
+    sources = sorted([*kernels.rglob("*.py"), *kernels.parent.glob("*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -72,9 +72,8 @@ class Streams:
         weight, bias, scale = as_tuple(name, params, LayerParams._fields)
         n, dtype, take = self.n, self.compute_type, self.place.take
         m = n * n + 2 * n
-        bias = as_shaped(
-            f"{name}.bias", bias, (m,), dtype, "(n² + 2n,) for the n streams of x", take
-        )
+        meaning = f"(n² + 2n,) for the n = {n} streams on the second-last axis of x"
+        bias = as_shaped(f"{name}.bias", bias, (m,), dtype, meaning, take)
         if weight is None and scale is None:
             return LayerParams(None, bias, None)
         weight = as_shaped(

@@ -112,7 +112,7 @@ def give_all(arrays: Any) -> Any:
 def _device_type() -> Any:
     if importlib.util.find_spec("numba_cuda") is None:
         raise RuntimeError(
-            "backend: 'cuda' needs the package numba-cuda. In a clone of mhc_np, run "
-            "pip install '.[cuda13]', or '.[cuda12]' if the driver is for CUDA 12"
+            "backend: 'cuda' needs the package numba-cuda. In a clone of mhc-np, run: "
+            'pip install ".[cuda13]", or ".[cuda12]" if the driver is for CUDA 12'
         )
     return run_unbroken(lambda: importlib.import_module("mhc_np.kernels.cuda_start").device_type())

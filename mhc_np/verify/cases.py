@@ -14,7 +14,6 @@ from mhc_np.verify.precision import FORMATS
 from mhc_np.verify.variant import Variant, as_list
 
 CASES_VERSION = 1
-_LARGEST_CASE = 1_200_000  # values of x; a larger case is skipped, to keep a check quick
 
 
 @dataclass(frozen=True)
@@ -87,9 +86,7 @@ def select_cases(
         known = dict.fromkeys(name for case in cases for name in (kind_of(case.name), case.name))
         wanted = {check_choice("cases", name, known) for name in as_list("cases", names)}
         cases = [case for case in cases if {case.name, kind_of(case.name)} & wanted]
-    return [
-        replace(case, skip=case.skip or _obstacle(case, variant, names is None)) for case in cases
-    ]
+    return [replace(case, skip=case.skip or _obstacle(case, variant)) for case in cases]
 
 
 def kind_of(name: str) -> str:
@@ -182,15 +179,13 @@ def _with_widths(cases: list[Case], widths: list[int]) -> list[Case]:
     return [*map(restricted, cases), *added]
 
 
-def _obstacle(case: Case, variant: Variant, by_default: bool) -> str:
+def _obstacle(case: Case, variant: Variant) -> str:
     if (abs(case.offset) + 6 * case.deviation) * variant.temperature > FORMATS[
         variant.precision.dtype
     ].largest:
         return f"beyond the range of {variant.precision.dtype}"
     if case.pattern == "masks" and variant.convention.residual == "unconstrained":
         return "an unconstrained matrix has no masks"
-    if by_default and case.tokens > 64 and case.tokens * case.n * case.width > _LARGEST_CASE:
-        return "too large at this width, unless asked for by name"
     return ""
 
 

@@ -91,18 +91,18 @@ def identify(
     Several may match, since an op sees only some of a convention's fields.
     """
     matches: list[str] = []
-    seen: dict[tuple[Case, tuple[str, ...]], Observation | None] = {}
+    seen: dict[tuple[Case, tuple[str, ...]], Observation | PortError] = {}
 
     def agrees(port: Port, case: Case) -> bool:
         key = case, port.variant.op.inputs
         if key not in seen:
             try:
                 seen[key] = port.run(case)
-            except PortError:
-                seen[key] = None
+            except PortError as error:
+                seen[key] = error
         observation = seen[key]
         return (
-            observation is not None
+            isinstance(observation, Observation)
             and bool(observation.outputs)
             and observation.passes(port.variant)
         )
@@ -114,6 +114,12 @@ def identify(
         selected = [c for c in selected if c.tokens and not c.skip and (strict or not c.stress)]
         if selected and all(agrees(port, case) for case in selected):
             matches.append(name)
+    errors = [result for result in seen.values() if isinstance(result, PortError)]
+    if errors and len(errors) == len(seen):
+        raise ValueError(
+            f"fn: expected a port of {op} for framework={framework!r}, got one that never ran "
+            f"({errors[0]})"
+        ) from errors[0]
     return matches
 
 

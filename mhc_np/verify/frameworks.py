@@ -80,6 +80,8 @@ class TorchFramework(NumPyFramework):
         grads = [None] * len(leaves)
         if live:
             grads = torch.autograd.grad(list(live.values()), leaves, seeds, allow_unused=True)
+        elif leaves[0].numel() and upstream.keys() & outputs.keys():
+            raise RuntimeError("no output is attached to autograd, so there is no backward pass")
         return outputs, [
             torch.zeros_like(t) if g is None else g for t, g in zip(leaves, grads, strict=True)
         ]

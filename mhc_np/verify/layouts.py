@@ -129,11 +129,11 @@ def _complaints(op: Operation, shapes: Mapping[str, Shape], sizes: Sizes) -> lis
     for name, shape in shapes.items():
         trailing = op.trailing_shape(name, sizes.n, sizes.width)
         if not has_tokens(name):
-            if _essential(shape) != _essential(trailing):
-                hint = "; transpose it" if _essential(shape) == trailing[::-1] else ""
+            if essential(shape) != essential(trailing):
+                hint = "; transpose it" if essential(shape) == trailing[::-1] else ""
                 complaints.append(f"{name}: expected shape {trailing} {context}, got {shape}{hint}")
             continue
-        leading = _leading(_essential(shape), _essential(trailing), sizes.tokens)
+        leading = _leading(essential(shape), essential(trailing), sizes.tokens)
         if leading is not None:
             leading_of[name] = leading
         elif not is_shared(op, name, shape, sizes):
@@ -153,14 +153,14 @@ def _complaints(op: Operation, shapes: Mapping[str, Shape], sizes: Sizes) -> lis
 
 
 def _leading(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
-    for form in (trailing, _essential((math.prod(trailing),))):
+    for form in (trailing, essential((math.prod(trailing),))):
         leading = shape[: len(shape) - len(form)]
         if leading + form == shape and math.prod(leading) == tokens:
             return leading
     return None
 
 
-def _essential(shape: Shape) -> Shape:
+def essential(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 

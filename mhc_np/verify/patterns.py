@@ -250,7 +250,9 @@ def describe_unknown(failures: Sequence[Failure]) -> Fault:
         if len(factors) > 2 and high - low < 0.1 * abs(middle - 1):
             size = f"about {middle:.6g} times the right values"
     if np.isfinite(got).any():
-        size += f", by up to {np.nanmax(np.abs(got - want)[np.isfinite(got)]):.1e}"
+        size += (
+            f", an absolute error of up to {np.nanmax(np.abs(got - want)[np.isfinite(got)]):.1e}"
+        )
 
     places = []
     for axis in range(first[0].wrong.ndim):

@@ -1,6 +1,8 @@
 """A user's function, wrapped so that it takes float64 arrays and gives an `Observation`."""
 
+import traceback
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from mhc_np.arrays import Array, Shape
 from mhc_np.verify.cases import Case, make_inputs
 from mhc_np.verify.frameworks import open_framework
+from mhc_np.verify.layouts import essential
 from mhc_np.verify.observations import Observation
 from mhc_np.verify.operations import gradients_of, has_tokens
 from mhc_np.verify.variant import Variant
@@ -32,7 +35,8 @@ class Port:
         if backward and (variant.op.is_backward or not self.framework.has_autograd):
             raise ValueError(
                 "backward: expected False unless autograd can differentiate a forward op, "
-                f"got True; check your own backward pass as the op {variant.op.base}_backward"
+                "got True; give framework='torch' or 'jax', or check your own backward pass as "
+                f"the op {variant.op.base}_backward"
             )
         self.mutated: dict[str, list[str]] = {}  # from an input to the cases that saw it change
 
@@ -62,8 +66,7 @@ class Port:
             except PortError:
                 raise
             except Exception as error:
-                first_line = "".join(str(error).strip().splitlines()[:1])[:200]
-                raise PortError("raised", f"{type(error).__name__}: {first_line}") from error
+                raise PortError("raised", _describe(error)) from error
 
         for name, array in outputs.items():
             trailing = op.trailing_shape(name, case.n, case.width)
@@ -103,12 +106,18 @@ class Port:
         return dict(zip(op.outputs, outputs, strict=True))
 
 
+def _describe(error: Exception) -> str:
+    """Its first line, and the last place that it passed in the port's own file."""
+    first_line = "".join(str(error).strip().splitlines()[:1])[:200]
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    own = [frame for frame in outside if frame.filename == outside[0].filename]
+    place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    return f"{type(error).__name__}{place}: {first_line}"
+
+
 def _reshaped(name: str, array: Array, shape: Shape) -> Array:
     """Axes of length 1 may come and go, and the last two may be joined."""
-
-    def essential(shape: Shape) -> Shape:
-        return tuple(length for length in shape if length != 1)
-
     joined = (shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape
     if essential(array.shape) not in (essential(shape), essential(joined)):
         raise PortError("shape", f"expected {name} of shape {shape}, got {array.shape}")

@@ -25,7 +25,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Worst:
-    """The entry that is furthest outside its tolerance, in the first stage that is wrong."""
+    """The wrong entry that a report shows, from the first stage that is wrong."""
 
     output: str
     index: tuple[int, ...]

@@ -43,7 +43,7 @@ def error_after(setup, **env):
 def test_without_the_extra():
     message = error_after("import sys; sys.modules['numba_cuda'] = None")
     assert "numba-cuda" in message
-    assert "pip install '.[cuda13]'" in message
+    assert 'pip install ".[cuda13]"' in message
 
 
 @needs_extra

@@ -121,9 +121,10 @@ def test_an_edit_to_any_kernel_file_outdates_the_cache_and_no_cache_is_needed(tm
     kernels = package / "kernels" / "cpu"
     (kernels / "__pycache__").touch()  # a file in place of a folder stops even root
     python(AGGREGATE, cwd=tmp_path, **cache)
-    with (kernels.parent / "tiles.py").open("a") as source:
-        source.write("# edited\n")
-    assert python(AGGREGATE, cwd=tmp_path, **cache) == "compiled"
+    for name in ("kernels/tiles.py", "arrays.py"):
+        with (package / name).open("a") as source:
+            source.write("# edited\n")
+        assert python(AGGREGATE, cwd=tmp_path, **cache) == "compiled"
 
     blocked = str(kernels / "__pycache__")
     nowhere = {"NUMBA_CACHE_DIR": blocked, "XDG_CACHE_HOME": blocked, "HOME": blocked}

@@ -146,3 +146,12 @@ def test_faults_of_the_backward_pass_alone(fault, dtype):
         "layer_pre", fn, convention=rules, dtype=dtype, framework="torch", backward=True
     )
     assert [f.name for f in report.faults] == [fault], report
+
+
+def test_a_port_without_autograd_is_told_so():
+    def raw(x, h_pre):
+        return (h_pre[..., None] * x).sum(1).detach()
+
+    report = verify.check("aggregate", raw, convention="plain", framework="torch", backward=True)
+    assert not report.passed
+    assert "no output is attached to autograd" in str(report)

@@ -289,3 +289,21 @@ def test_a_case_that_a_temperature_takes_beyond_float16_is_skipped():
         return report.cases["offset_up"]
 
     assert (status(1), status(1000)) == ("passed", "skipped")
+
+
+def test_a_fault_in_a_later_tile_of_tokens_is_caught_at_a_real_width():
+    def one_tile(x, h_pre):
+        return (h_pre[:, None] @ x)[:, 0] * (np.arange(len(x)) < 128)[:, None]
+
+    report = verify.check("aggregate", one_tile, convention="plain", widths=[4096])
+    assert [name for name, status in report.cases.items() if status == "failed"] == ["tokens_129"]
+
+
+def test_a_port_that_raises_is_located_and_not_taken_for_an_unknown_convention():
+    def for_torch(z):
+        return z.softmax(-1)
+
+    place = f"AttributeError at test_interface.py:{for_torch.__code__.co_firstlineno + 1}: "
+    assert place in str(verify.check("sinkhorn", for_torch, convention="plain"))
+    with pytest.raises(ValueError, match=f"framework='numpy'.*never ran.*{place}"):
+        verify.identify("sinkhorn", for_torch)

@@ -23,5 +23,5 @@ def check_sinkhorn(n: int, convention: Convention) -> None:
     if convention.iterations > MOST_ITERATIONS:
         raise ValueError(
             f"iterations: 'cuda' expects at most {MOST_ITERATIONS}, got {convention.iterations}; "
-            "'numba' and 'numpy' take any number"
+            "'numba' and 'numpy' take more"
         )
