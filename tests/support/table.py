@@ -105,8 +105,12 @@ def tanh_vjp(u):
     return y, lambda grad_y: (grad_y * (1 - y * y), "the sublayer's own")
 
 
+def tanh(u):
+    return tanh_vjp(u)[0]
+
+
 def layer(x, params, **options):
-    return mhc_np.layer(x, params, np.tanh, **options)
+    return mhc_np.layer(x, params, tanh, **options)
 
 
 def layer_backward(grad, x, params, **options):
@@ -150,7 +154,7 @@ def stack_op(name):
         return i.y(), [i.params(), i.static_params(), i.params()], *head
 
     def forward(h, *params, **options):
-        return mhc_np.stack(h, fs=[np.tanh] * 3, **split(*params), **options)
+        return mhc_np.stack(h, fs=[tanh] * 3, **split(*params), **options)
 
     def backward(grad, h, *params, **options):
         _, pullback = mhc_np.stack_vjp(h, f_vjps=[tanh_vjp] * 3, **split(*params), **options)
