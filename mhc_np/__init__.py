@@ -7,9 +7,9 @@ import importlib
 from types import ModuleType
 
 from mhc_np import diagnostics
-from mhc_np.checkpoints import Checkpoint, adapt_weight, load_checkpoint
+from mhc_np.checkpoints import Checkpoint, adapt_weight, adapt_weight_backward, load_checkpoint
 from mhc_np.conventions import CONVENTIONS, Convention
-from mhc_np.kernels.threads import get_num_threads, set_num_threads
+from mhc_np.kernels.runtime.threads import get_num_threads, set_num_threads
 from mhc_np.ops.coefficients import (
     compute_logits,
     compute_logits_backward,
@@ -25,9 +25,12 @@ from mhc_np.ops.history import (
     mix_history_matrix,
     mix_history_matrix_backward,
 )
+from mhc_np.ops.initial import init_params
 from mhc_np.ops.layer import layer, layer_pre, layer_pre_backward, layer_vjp
 from mhc_np.ops.mixing import aggregate, aggregate_backward, layer_post, layer_post_backward
 from mhc_np.ops.projections import (
+    project_birkhoff,
+    project_birkhoff_backward,
     project_doubly_stochastic,
     project_doubly_stochastic_backward,
     project_identity_preserving,
@@ -38,8 +41,8 @@ from mhc_np.ops.projections import (
     project_simplex_backward,
 )
 from mhc_np.ops.sinkhorn import sinkhorn, sinkhorn_backward
-from mhc_np.ops.stack import stack, stack_vjp
-from mhc_np.params import HeadParams, LayerParams, Mappings, init_params
+from mhc_np.ops.stack import stack, stack_streams, stack_streams_vjp, stack_vjp
+from mhc_np.params import HeadParams, LayerParams, Mappings
 
 __version__ = "0.1.0"
 
@@ -51,6 +54,7 @@ __all__ = [
     "LayerParams",
     "Mappings",
     "adapt_weight",
+    "adapt_weight_backward",
     "aggregate",
     "aggregate_backward",
     "collapse",
@@ -77,6 +81,8 @@ __all__ = [
     "mix_history_backward",
     "mix_history_matrix",
     "mix_history_matrix_backward",
+    "project_birkhoff",
+    "project_birkhoff_backward",
     "project_doubly_stochastic",
     "project_doubly_stochastic_backward",
     "project_identity_preserving",
@@ -89,6 +95,8 @@ __all__ = [
     "sinkhorn",
     "sinkhorn_backward",
     "stack",
+    "stack_streams",
+    "stack_streams_vjp",
     "stack_vjp",
 ]
 

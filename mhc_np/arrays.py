@@ -18,7 +18,6 @@ Shape = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-FAINT = 1e-5  # times a weight or a gradient of 1e-30, this is close to float32's underflow
 
 # Turns the argument of a name into a float array: `as_float`, or a GPU's like of it.
 Take = Callable[[str, ArrayLike], Array]

@@ -1,21 +1,24 @@
 """The choices on which implementations of mHC differ, and the named sets of them."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from mhc_np.checks import check_choice, check_integer, check_number
 
+# Each is a module in reference/residuals.
+RESIDUALS = "sinkhorn", "unconstrained", "identity", "permutations", "birkhoff"
+
 _CHOICES = {
     "first": ("row", "column"),
-    "start": ("shift", "softmax"),
+    "start": ("shift", "softmax", "matrix_shift", "exp"),
     "guard": ("none", "add", "max"),
-    "residual": ("sinkhorn", "unconstrained"),
     "exit": ("sum", "mean", "head", "last_pre"),
 }
+_RESIDUAL_METHODS = "logit_count", "forward", "backward"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,21 +31,23 @@ class Convention:
         Sinkhorn iterations. Each normalises along the `first` axis, then along the other.
     first : {"row", "column"}
         ``"row"`` begins by dividing each row by its sum.
-    start : {"shift", "softmax"}
-        ``"shift"`` begins at exp(z − max along the first axis). With ``"softmax"`` the first
+    start : {"shift", "softmax", "matrix_shift", "exp"}
+        ``"shift"`` begins at exp(z − max along the first axis), ``"matrix_shift"`` at
+        exp(z − max of the whole matrix), and ``"exp"`` at exp(z). With ``"softmax"`` the first
         normalisation is an exact softmax, after which `eps` is added to every entry.
     guard : {"none", "add", "max"}
         The divisor of every normalisation but that softmax: sum, sum + eps or max(sum, eps).
     eps : float
         The eps of `start` and `guard`.
-    residual : {"sinkhorn", "unconstrained"}
-        ``"unconstrained"`` takes h_res = z_res: the unstable scheme that mHC repairs.
+    residual : {"sinkhorn", "unconstrained", "identity", "permutations", "birkhoff"} or object
+        How the res logits become h_res. An object of your own has ``logit_count(n)``,
+        ``forward(z, n)`` and ``backward(grad, z, n)``. See docs/residuals.md.
     transpose : bool
         Whether `layer_post` applies the transpose of h_res.
     pre_eps : float
         h_pre = sigmoid(z_pre) + pre_eps.
     post_scale : float
-        h_post = post_scale · sigmoid(z_post).
+        h_post = post_scale · sigmoid(z_post) + post_eps.
     norm_eps : float
         The eps of the token's norm r.
     norm_eps_inside : bool
@@ -51,14 +56,20 @@ class Convention:
         Whether a layer aggregates with the h_pre of the layer before it.
     exit : {"sum", "mean", "head", "last_pre"}
         How the streams become one after the last layer.
+    post_eps : float
+        Is added to h_post.
+    res_clamp, gate_clamp : float or None
+        The res logits, or the pre and post logits, are first clamped to ± this.
+    head_eps_inside : bool
+        What `norm_eps_inside` is for a layer, for the head.
     """
 
     iterations: int = 20
     first: Literal["row", "column"] = "row"
-    start: Literal["shift", "softmax"] = "shift"
+    start: Literal["shift", "softmax", "matrix_shift", "exp"] = "shift"
     guard: Literal["none", "add", "max"] = "none"
     eps: float = 0.0
-    residual: Literal["sinkhorn", "unconstrained"] = "sinkhorn"
+    residual: Any = field(default="sinkhorn", hash=False)  # a user's object may have no hash
     transpose: bool = False
     pre_eps: float = 0.0
     post_scale: float = 2.0
@@ -66,20 +77,44 @@ class Convention:
     norm_eps_inside: bool = True
     pre_lag: bool = False
     exit: Literal["sum", "mean", "head", "last_pre"] = "sum"
+    post_eps: float = 0.0
+    res_clamp: float | None = None
+    gate_clamp: float | None = None
+    head_eps_inside: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
+        _check_residual(self.residual)
         # Fields are stored as Python scalars: a NumPy float64 would promote float32 arrays.
         store = object.__setattr__
         store(self, "iterations", check_integer("iterations", self.iterations, minimum=1))
-        for name in ("eps", "pre_eps", "post_scale", "norm_eps"):
+        for name in ("eps", "pre_eps", "post_scale", "norm_eps", "post_eps"):
             store(self, name, check_number(name, getattr(self, name)))
-        for name in ("transpose", "norm_eps_inside", "pre_lag"):
+        for name in ("res_clamp", "gate_clamp"):
+            if getattr(self, name) is not None:
+                store(self, name, check_number(name, getattr(self, name), positive=True))
+        for name in ("transpose", "norm_eps_inside", "pre_lag", "head_eps_inside"):
             value = getattr(self, name)
             if not isinstance(value, bool | np.bool_):
                 raise TypeError(f"{name}: expected True or False, got {value!r}")
             store(self, name, bool(value))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks the newer fields, and gets their defaults."""
+        vars(self).update({item.name: item.default for item in fields(self)} | state)
+
+
+def _check_residual(residual: object) -> None:
+    if isinstance(residual, str):
+        check_choice("residual", residual, RESIDUALS)
+    elif isinstance(residual, type):
+        raise TypeError(f"residual: expected an instance, got the class {residual.__name__}")
+    elif missing := [m for m in _RESIDUAL_METHODS if not callable(getattr(residual, m, None))]:
+        raise TypeError(
+            f"residual: expected one of {', '.join(map(repr, RESIDUALS))} or an object with "
+            f"{', '.join(_RESIDUAL_METHODS)}, got {residual!r}, which lacks {', '.join(missing)}"
+        )
 
 
 _SOFTMAX_START = Convention(start="softmax", guard="add", eps=1e-6)
@@ -96,6 +131,11 @@ CONVENTIONS: Mapping[str, Convention] = MappingProxyType(
         "transformer_engine": Convention(transpose=True, norm_eps=2.0**-23),
         "megatron": Convention(guard="max", eps=1e-6, norm_eps_inside=False, exit="mean"),
         "megatron_dev": replace(_DEEPSEEK_V4, norm_eps_inside=False),
+        "hy4": Convention(
+            residual="identity", pre_eps=1e-6, post_eps=1e-6, norm_eps=1e-5, exit="head"
+        ),
+        "magi2": Convention(first="column", start="matrix_shift", guard="add", eps=1e-12),
+        "mhc_lite": Convention(residual="permutations", transpose=True, norm_eps=1e-20),
     }
 )
 
@@ -110,10 +150,23 @@ def as_convention(convention: ConventionLike) -> Convention:
     return CONVENTIONS[check_choice("convention", convention, CONVENTIONS)]
 
 
+def residual_name(residual: object) -> str:
+    return residual if isinstance(residual, str) else type(residual).__name__
+
+
+def built_in_residual(convention: Convention) -> str:
+    """Its name, or "" for a user's own."""
+    return convention.residual if isinstance(convention.residual, str) else ""
+
+
+def plain_fields(convention: Convention) -> dict[str, Any]:
+    """For messages and JSON. A user's own residual becomes the name of its class."""
+    return vars(convention) | {"residual": residual_name(convention.residual)}
+
+
 def differences(convention: Convention, base: Convention) -> dict[str, object]:
-    return {
-        name: value for name, value in asdict(convention).items() if value != getattr(base, name)
-    }
+    theirs = plain_fields(base)
+    return {key: value for key, value in plain_fields(convention).items() if value != theirs[key]}
 
 
 def describe(convention: Convention) -> str:
@@ -121,3 +174,27 @@ def describe(convention: Convention) -> str:
     name = min(CONVENTIONS, key=lambda name: len(differences(convention, CONVENTIONS[name])))
     changes = [f"{k}={v}" for k, v in differences(convention, CONVENTIONS[name]).items()]
     return f"{name} with {', '.join(changes)}" if changes else name
+
+
+def has_clamps(convention: Convention) -> bool:
+    return convention.res_clamp is not None or convention.gate_clamp is not None
+
+
+def active_guard(convention: Convention) -> str:
+    """The guard, or "none" if its eps is 0."""
+    return convention.guard if convention.eps > 0 else "none"
+
+
+def entry_eps(convention: Convention) -> float:
+    """What Sinkhorn adds to every entry after its first normalisation."""
+    return convention.eps if convention.start == "softmax" else 0.0
+
+
+def shift_of(convention: Convention) -> Literal["row", "matrix", "none"]:
+    """Whose maximum Sinkhorn subtracts before exp, where "row" means the first axis.
+
+    Without a guard every shift cancels, and that of the rows keeps the most range.
+    """
+    if active_guard(convention) == "none" or convention.start in ("shift", "softmax"):
+        return "row"
+    return "matrix" if convention.start == "matrix_shift" else "none"

@@ -11,9 +11,11 @@ from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_float, cast, quiet
 from mhc_np.checks import check_integer, check_number
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.inputs import Streams, as_square, as_tuple
-from mhc_np.ops.stack import Stack
+from mhc_np.ops.layer_pass import LayerPass
+from mhc_np.ops.stack_pass import Stack
 from mhc_np.params import LayerParams, Mappings
-from mhc_np.reference.sinkhorn import COLUMN, ROW, first_axis_as_rows, normalisations
+from mhc_np.reference.clamps import clamp
+from mhc_np.reference.residuals.sinkhorn import COLUMN, ROW, first_axis_as_rows, normalise, start
 
 __all__ = [
     "Gains",
@@ -51,6 +53,7 @@ class LayerTrace(NamedTuple):
     Attributes
     ----------
     res_logits : (tokens, n, n) array
+        Or (tokens, k), for a residual constraint whose k logits are not n².
     mappings : Mappings
     distances : (n, n) array
         The `stream_distances` of the layer's output.
@@ -87,14 +90,16 @@ def iterations_needed(
     z, tolerance = _as_matrices("logits", logits), check_number("tolerance", tolerance)
     rules = replace(as_convention(convention), iterations=check_integer("limit", limit, minimum=1))
     needed = np.full(z.shape[:-2], np.inf)
-    for step, (log_p, _) in enumerate(normalisations(first_axis_as_rows(z, rules), rules), 1):
-        if step % 2 == 0:
-            p = np.exp(log_p)
-            error = np.maximum(_sum_error(p, ROW), _sum_error(p, COLUMN))
-            needed[np.isinf(needed) & (error <= tolerance)] = step // 2
-            needed[np.isnan(error)] = np.nan
-            if not np.isinf(needed).any():
-                break
+    log_p = start(first_axis_as_rows(clamp(z, rules.res_clamp), rules), rules)
+    for count in range(1, rules.iterations + 1):
+        log_p, _ = normalise(log_p, COLUMN, rules)
+        p = np.exp(log_p)
+        error = np.maximum(_sum_error(p, ROW), _sum_error(p, COLUMN))
+        needed[np.isinf(needed) & (error <= tolerance)] = count
+        needed[np.isnan(error)] = np.nan
+        if not np.isinf(needed).any():
+            break
+        log_p, _ = normalise(log_p, ROW, rules)
     return needed
 
 
@@ -143,7 +148,7 @@ def saturated_gates(
     rules, margin = as_convention(convention), check_number("margin", margin, maximum=0.5)
     pre, post, _ = as_tuple("mappings", mappings, Mappings._fields)
     pre = cast(as_float("mappings.pre", pre), FLOAT64) - rules.pre_eps
-    post = cast(as_float("mappings.post", post), FLOAT64)
+    post = cast(as_float("mappings.post", post), FLOAT64) - rules.post_eps
     return (
         np.minimum(pre, 1 - pre) <= margin,
         np.minimum(post, rules.post_scale - post) <= margin * rules.post_scale,
@@ -170,12 +175,17 @@ def trace(
     convention: ConventionLike = "plain",
 ) -> list[LayerTrace]:
     """Run the layers as `stack` does, and record what the measures above need of each."""
-    model = Stack(h, layers, "fs", fs, convention, "numpy")
-    n, traces = model.streams.n, []
-    for run, x, _ in model.forward(fs):
-        res_logits = run.each_token(run.logits)[:, 2 * n :].reshape(-1, n, n).copy()
+    model = Stack.from_hidden(h, layers, "fs", fs, convention, "numpy")
+    n, traces = model.layout.n, []
+
+    def observe(run: LayerPass, x: Array) -> None:
+        res_logits = run.each_token(run.logits)[:, model.layout.res].copy()
+        if res_logits.shape[1] == n * n:
+            res_logits = res_logits.reshape(-1, n, n)
         mappings = Mappings(*map(run.each_token, run.mappings))
         traces.append(LayerTrace(res_logits, mappings, stream_distances(x)))
+
+    model.forward(fs, observe)
     return traces
 
 

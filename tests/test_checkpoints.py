@@ -2,15 +2,17 @@ import json
 import re
 from dataclasses import replace
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import mhc_np
-from mhc_np import CONVENTIONS, adapt_weight, load_checkpoint
+from mhc_np import CONVENTIONS, adapt_weight, adapt_weight_backward, load_checkpoint
+from mhc_np.cli import main
 from support import models
-from support.compare import assert_close, assert_same_bits
+from support.compare import assert_close, assert_gradients, assert_same_bits
 
 
 def assert_holds(checkpoint, tensors):
@@ -150,3 +152,154 @@ def test_an_adapted_weight_gives_the_other_layouts_logits(transposed, streams_la
 def test_a_weight_in_another_layout_than_declared_is_refused():
     with pytest.raises(ValueError, match=r"weight: expected shape \(m, n·C\).*got \(64, 24\)"):
         adapt_weight(np.ones((64, 24)), 4)
+
+
+def named(layer, head, convention="deepseek_v4", mlp="ffn", blocks=2):
+    """Random tensors in running order, under names with {i}, {sub} and {part} in them."""
+    rng, tensors = np.random.default_rng(0), {}
+    for i in range(blocks):
+        for sub in ("attn", mlp):
+            params = mhc_np.init_params(4, 8, rng=rng, convention=convention)
+            for part, array in zip(("fn", "base", "scale"), params, strict=True):
+                noise = rng.standard_normal(array.shape, np.float32)
+                tensors[layer.format(i=i, sub=sub, part=part)] = array + noise
+    for part, shape in (("fn", (4, 32)), ("base", 4), ("scale", 1)):
+        tensors[head.format(part=part)] = rng.standard_normal(shape, np.float32)
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("layer", "head", "mlp"),
+    [
+        ("model.layers.{i}.{sub}_hc.{part}", "model.hc_head.{part}", "ffn"),
+        ("layers.{i}.hc_{sub}_layer.hc_pre.hc_{part}", "hc_head.hc_head_{part}", "mlp"),
+        ("m.layers.{i}.hc_pre.hc_{sub}_layer.hc_{part}", "m.hc_pre.hc_head.hc_head_{part}", "mlp"),
+    ],
+)
+@pytest.mark.parametrize("model_type", ["hy_v4", "hy_v4_vl"])
+def test_hy4_loads_under_each_of_its_names(layer, head, mlp, model_type, tmp_path, capsys):
+    np.savez(tmp_path / "model.npz", **(tensors := named(layer, head, "hy4", mlp)))
+    config = {"model_type": model_type, "hc_magnitude": 1.5, "hc_eps": 1e-3, "rms_norm_eps": 0.1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    checkpoint = load_checkpoint(tmp_path)
+    assert_holds(checkpoint, tensors)
+    changes = {"post_scale": 1.5, "pre_eps": 1e-3, "post_eps": 1e-3, "norm_eps": 0.1}
+    assert checkpoint.convention == replace(CONVENTIONS["hy4"], **changes)
+    assert main(["inspect", str(tmp_path), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert "4 layers, 4 streams of width 8, hy4 with" in capsys.readouterr().out
+
+
+def save_gguf(path, tensors, blocks=2, drafts=0, types=None, architecture="deepseek4", **split):
+    writer = gguf.GGUFWriter(path, architecture, **split)
+    writer.add_block_count(blocks)
+    writer.add_nextn_predict_layers(drafts)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_uint32(f"{architecture}.hyper_connection.count", 4)
+    writer.add_uint32(f"{architecture}.hyper_connection.sinkhorn_iterations", 7)
+    writer.add_float32(f"{architecture}.hyper_connection.epsilon", 1e-4)
+    writer.add_token_list(["a", "b"])
+    for name, array in tensors.items():
+        kind = types if types and "_fn" in name else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def gguf_tensors(suffix=".weight", **options):
+    return named("blk.{i}.hc_{sub}_{part}" + suffix, "output_hc_{part}" + suffix, **options)
+
+
+@pytest.mark.parametrize("suffix", ["", ".weight"])
+@pytest.mark.parametrize(
+    ("kind", "error"), [("F32", 0), ("F16", 5e-4), ("BF16", 4e-3), ("Q8_0", 5e-3)]
+)
+def test_gguf_loads_with_the_convention_of_its_metadata(suffix, kind, error, tmp_path):
+    tensors = gguf_tensors(suffix)
+    save_gguf(tmp_path / "model.gguf", tensors, types=gguf.GGMLQuantizationType[kind])
+    layers, head, convention = load_checkpoint(tmp_path / "model.gguf")
+    assert_close((layers, head), [*tensors.values()], error)
+    changes = {"iterations": 7, "eps": 1e-4, "pre_eps": 1e-4, "norm_eps": 1e-5}
+    assert convention == replace(CONVENTIONS["deepseek_v4"], **changes)
+
+
+def test_a_split_gguf_loads_from_its_folder_or_any_shard_and_needs_them_all(tmp_path):
+    save_gguf(tmp_path / "model.gguf", tensors := gguf_tensors(), split_max_tensors=6)
+    first, second, last = sorted(tmp_path.iterdir())
+    for source in (tmp_path, first, last):
+        assert_holds(load_checkpoint(source), tensors)
+    second.unlink()
+    with pytest.raises(ValueError, match=f"{second.name}: no such file; the model has 3 shards"):
+        load_checkpoint(first)
+
+
+@pytest.mark.parametrize(
+    ("stored", "stated", "marked", "loaded"), [(2, 2, False, 2), (2, 3, False, 2), (3, 3, True, 2)]
+)
+def test_a_draft_block_of_a_gguf_is_left_out_and_no_other(stored, stated, marked, loaded, tmp_path):
+    marks = {"blk.2.nextn.enorm.weight": np.ones(8, np.float32)} if marked else {}
+    save_gguf(tmp_path / "a.gguf", gguf_tensors(blocks=stored) | marks, stated, drafts=1)
+    assert len(load_checkpoint(tmp_path).layers) == 2 * loaded
+
+
+@pytest.mark.parametrize("kept", [0, 10, 300, -50])
+def test_a_truncated_gguf_is_named(kept, tmp_path):
+    save_gguf(path := tmp_path / "a.gguf", gguf_tensors())
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"a\.gguf: truncated"):
+        load_checkpoint(path)
+
+
+@pytest.mark.parametrize("convention", [None, "plain"])
+@pytest.mark.parametrize(
+    ("model_type", "words"), [("qwen4_moe", "is not mHC"), ("llama", "no mHC tensors")]
+)
+def test_another_model_is_refused_by_name(model_type, words, convention, tmp_path):
+    np.savez(tmp_path / "model.npz", embed=np.ones(3))
+    models.write_config(tmp_path, model_type=model_type)
+    with pytest.raises(ValueError, match=f"cannot load the model_type '{model_type}'.*{words}"):
+        load_checkpoint(tmp_path, convention=convention)
+
+
+def test_one_shard_does_not_pass_for_a_shorter_model(tmp_path):
+    save_file(models.tensors(blocks=1), tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.raises(ValueError, match=r"model-00002-of-00002\.safetensors: no such file"):
+        load_checkpoint(tmp_path, convention="glm5")
+
+
+def test_the_other_ways_in_which_configs_and_tensors_are_saved(tmp_path):
+    tensors = models.tensors(blocks=3)
+    tensors["hc_head_scale"] = tensors["hc_head_scale"].reshape(())
+    save_shards(tmp_path, tensors, index=True)
+    config = {"model_type": "deepseek_v4", "n_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layers, head, _ = load_checkpoint(tmp_path / "model.safetensors.index.json")
+    assert (len(layers), head.scale.shape) == (4, (1,))
+    config = {"model_type": "deepseek_v41", "text_config": {"model_type": "deepseek_v4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert load_checkpoint(tmp_path).convention == CONVENTIONS["deepseek_v41"]
+
+
+@pytest.mark.parametrize("unused", [ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu])
+def test_unused_float8_tensors_do_no_harm(unused, tmp_path):
+    tensors = models.tensors()
+    np.savez(tmp_path / "a.npz", **tensors, other=np.ones(3, unused))
+    assert_holds(load_checkpoint(tmp_path / "a.npz", convention="deepseek_v4"), tensors)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("streams_last", [False, True])
+def test_the_gradients_of_an_adapted_weight(transposed, streams_last, rng):
+    weight, gain = rng.standard_normal((12, 8) if transposed else (8, 12)), rng.random(12)
+    grad, layout = rng.standard_normal((8, 12)), {"transposed": transposed}
+    layout["streams_last"] = streams_last
+
+    def forward(weight, gain=None):
+        return adapt_weight(weight, 4, norm_weight=gain, **layout)
+
+    claimed = adapt_weight_backward(grad, weight, 4, norm_weight=gain, **layout)
+    assert_gradients(forward, (weight, gain), grad, claimed, rng)
+    assert_gradients(
+        forward, (weight,), grad, adapt_weight_backward(grad, weight, 4, **layout), rng
+    )

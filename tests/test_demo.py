@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 
+from mhc_np.backend import Backend
 from mhc_np.cli import main
-from mhc_np.kernels import cpu
-from mhc_np.reference import layer as reference
+from mhc_np.kernels.cpu.backend import CpuBackend
 
 
 def test_demo_passes_and_prints_every_part():
@@ -19,19 +19,19 @@ def test_demo_passes_and_prints_every_part():
 
 @pytest.mark.parametrize("factor", [1.0001, np.nan])
 def test_demo_fails_on_a_wrong_kernel(factor, monkeypatch, capsys):
-    right = cpu.layer_post
-    monkeypatch.setattr(cpu, "layer_post", lambda *args: right(*args) * factor)
+    right = CpuBackend.layer_post
+    monkeypatch.setattr(CpuBackend, "layer_post", lambda _, *args: right(*args) * factor)
     assert main(["demo", "--tokens", "4"]) == 1
     assert "x_next" in next(line for line in capsys.readouterr().out.split("\n") if "FAIL" in line)
 
 
 def test_demo_fails_on_a_wrong_gradient_that_both_backends_share(monkeypatch, capsys):
-    for module in (cpu, reference):
+    for backend in (CpuBackend(), Backend()):
 
-        def wrong(grad, *args, right=module.aggregate_backward):
+        def wrong(_, grad, *args, right=backend.aggregate_backward):
             return right(1.01 * grad, *args)
 
-        monkeypatch.setattr(module, "aggregate_backward", wrong)
+        monkeypatch.setattr(type(backend), "aggregate_backward", wrong)
     assert main(["demo", "--tokens", "4"]) == 1
     assert "all inputs" in next(
         line for line in capsys.readouterr().out.split("\n") if "FAIL" in line

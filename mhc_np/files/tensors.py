@@ -28,6 +28,7 @@ _SAFETENSORS_TYPES = {
     "U16": "uint16",
     "I16": "int16",
 }
+_PICKLED = "holds Python objects, which are never unpickled"
 _LONGEST_HEADER = 2**14  # bytes; NumPy refuses over 10,000, but only after it has read them all
 # What zipfile and NumPy's header parser raise on damaged input.
 _DAMAGE = (
@@ -104,7 +105,7 @@ def widen_bfloat16(bits: Array) -> Array:
 
 
 @contextlib.contextmanager
-def _blaming(origin: str, *others: type[Exception]) -> Iterator[None]:
+def blaming(origin: str, *others: type[Exception]) -> Iterator[None]:
     caught = _DAMAGE + others
     try:
         yield
@@ -116,7 +117,7 @@ def _blaming(origin: str, *others: type[Exception]) -> Iterator[None]:
 
 def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
     tensors = {}
-    with _blaming(str(path)):
+    with blaming(str(path)):
         archive = resources.enter_context(zipfile.ZipFile(path))
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
@@ -139,14 +140,20 @@ def _open_npy(
     origin: str, file: IO[bytes], size: int, resources: contextlib.ExitStack
 ) -> StoredTensor:
     formats = np.lib.format
-    with _blaming(origin), warnings.catch_warnings(action="ignore"):
+    with blaming(origin), warnings.catch_warnings(action="ignore"):
         start = io.BytesIO(file.read(_LONGEST_HEADER))
         major, _ = formats.read_magic(start)
         read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(start)
+        try:
+            shape, fortran_order, dtype = read_header(start)
+        except ValueError as error:
+            if "not a valid dtype" not in str(error):
+                raise
+            # NumPy saves some float8 types in a form that it cannot read. Others may not need it.
+            return StoredTensor(origin, (), "an unknown type", _refusing(origin, str(error)))
     offset = start.tell()
     if dtype.hasobject:
-        return StoredTensor(origin, shape, "object", _refusing(origin))
+        return StoredTensor(origin, shape, "object", _refusing(origin, _PICKLED))
     _check_size(origin, size - offset, shape, dtype)
     if not fortran_order or math.prod(shape) == 0:
         return StoredTensor(origin, shape, _type_name(dtype), _reader(origin, file, offset, dtype))
@@ -156,7 +163,7 @@ def _open_npy(
     def read_fortran(start: int, stop: int) -> Array:
         """A token's values lie all over such a file, so it is mapped, unzipped if need be."""
         if not mapped:
-            with _blaming(origin):
+            with blaming(origin):
                 source = file
                 if isinstance(file, zipfile.ZipExtFile):
                     source = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -174,7 +181,7 @@ def _open_safetensors(path: Path, resources: contextlib.ExitStack) -> dict[str, 
     safetensors = import_extra("safetensors", extra="safetensors", purpose=purpose)
     import_extra("ml_dtypes", extra="safetensors", purpose=purpose)  # it teaches NumPy bfloat16
     tensors = {}
-    with _blaming(str(path), safetensors.SafetensorError):
+    with blaming(str(path), safetensors.SafetensorError):
         file = resources.enter_context(safetensors.safe_open(path, framework="numpy"))
         for name in file.keys():  # noqa: SIM118  (it is not a mapping)
             part, origin = file.get_slice(name), f"{path}: {name}"
@@ -214,7 +221,7 @@ def _decode(values: Array) -> Array:
 
 def _reader(origin: str, file: IO[bytes], offset: int, dtype: DType) -> Callable[[int, int], Array]:
     def read(start: int, stop: int) -> Array:
-        with _blaming(origin):
+        with blaming(origin):
             file.seek(offset + start * dtype.itemsize)
             data = file.read((stop - start) * dtype.itemsize)
             return _decode(np.frombuffer(data, dtype, stop - start))
@@ -239,14 +246,14 @@ def _slice_reader(origin: str, array: Any, shape: Shape) -> Callable[[int, int],
     def read(start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, np.float32)
-        with _blaming(origin):
+        with blaming(origin):
             return np.concatenate([_decode(piece) for piece in pieces((), start, stop)])
 
     return read
 
 
-def _refusing(origin: str) -> Callable[[int, int], Array]:
+def _refusing(origin: str, reason: str) -> Callable[[int, int], Array]:
     def read(start: int, stop: int) -> Array:
-        raise FileError(f"{origin}: holds Python objects, which are never unpickled")
+        raise FileError(f"{origin}: {reason}")
 
     return read

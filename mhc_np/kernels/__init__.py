@@ -1,1 +1,4 @@
-"""Compiled backends. Nothing here is imported until it is used, except `threads`."""
+"""The compiled backends, `cpu` and `cuda`, and what they share.
+
+Nothing here is imported until it is used, except `runtime.threads`.
+"""

@@ -1,122 +1,53 @@
-"""What a backend offers, and the choice of one."""
+"""The choice of a backend."""
 
 import functools
 import importlib
-from collections.abc import Sequence
-from typing import Any, Protocol
+import sys
+import warnings
 
 import numpy as np
 
 from mhc_np.arrays import Array
+from mhc_np.backend import Backend
 from mhc_np.checks import check_choice
 from mhc_np.conventions import Convention
-from mhc_np.kernels.threads import run_unbroken
-from mhc_np.ops import numpy_backend
-from mhc_np.params import Mappings
+from mhc_np.kernels.runtime.threads import run_unbroken
+from mhc_np.layout import Layout
 
-# One path's share of the streams' gradient, in a form of the backend's choosing. Kernels keep it
-# as factors until `add_shares`, so that the gradient is written, and rounded, once.
-Share = Any
+REFERENCE = Backend()
+_has_warned = False
 
 # Below this much work NumPy takes a few milliseconds, and loading the kernels does not pay.
 AUTO_THRESHOLD = 2**20
 
 
-class Backend(Protocol):
-    """The operations of `mhc_np.reference`, on checked, C-contiguous arrays with one token axis.
-
-    Streams and their gradients may be 16-bit. Results of that kind take the type of x. `scale` has
-    three numbers, or for a head one. `alone` says that no other share will join the one returned.
-    """
-
-    def sinkhorn(self, logits: Array, convention: Convention) -> Array: ...
-
-    def sinkhorn_backward(self, grad: Array, logits: Array, convention: Convention) -> Array: ...
-
-    def compute_logits(
-        self, x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
-    ) -> tuple[Array, Any]:
-        """The logits, and whatever spares the backward pass from computing them again."""
-
-    def layer_pre(
-        self,
-        x: Array,
-        weight: Array,
-        bias: Array,
-        scale: Array,
-        convention: Convention,
-        previous_pre: Array | None,
-    ) -> tuple[Array, Any, Mappings, Array]:
-        """The results of `compute_logits`, `constrain` and `aggregate`."""
-
-    def head(
-        self, x: Array, weight: Array, bias: Array, scale: Array, convention: Convention
-    ) -> Array:
-        """`compute_logits`, `pre_gate` and `aggregate`."""
-
-    def compute_logits_backward(
-        self, grad: Array, x: Array, weight: Array, scale: Array, convention: Convention, saved: Any
-    ) -> tuple[Share, Array, Array, Array]: ...
-
-    def constrain(self, z: Array, n: int, convention: Convention) -> Mappings: ...
-
-    def constrain_backward(
-        self, grad: Mappings, z: Array, n: int, convention: Convention
-    ) -> Array: ...
-
-    def pre_gate(self, z: Array, convention: Convention) -> Array: ...
-
-    def pre_gate_backward(self, grad: Array, z: Array) -> Array: ...
-
-    def aggregate(self, x: Array, h_pre: Array) -> Array: ...
-
-    def aggregate_backward(
-        self, grad: Array, x: Array, h_pre: Array, alone: bool
-    ) -> tuple[Share, Array]: ...
-
-    def layer_post(
-        self, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
-    ) -> Array: ...
-
-    def layer_post_backward(
-        self,
-        grad: Array,
-        x: Array,
-        y: Array,
-        h_post: Array,
-        h_res: Array,
-        convention: Convention,
-        alone: bool,
-    ) -> tuple[Share, Array, Array, Array]: ...
-
-    def add_shares(self, x: Array, shares: Sequence[Share]) -> Array:
-        """The gradient of x, from at most one share of each backward pass above."""
-
-    def mix_history(self, states: Sequence[Array], weights: Array) -> Array:
-        """The result has the type of the first state."""
-
-    def mix_history_backward(
-        self, grad: Array, states: Sequence[Array], weights: Array
-    ) -> tuple[Array, Array]: ...
-
-
 def select_backend(name: str, first: Array, work: int) -> Backend:
-    """`first` has been taken by its `Place`. `work` counts stream values, plus `sinkhorn_work`."""
+    """`first` has been taken by its `Place`. `work` counts stream values, plus `residual_work`."""
     if not isinstance(first, np.ndarray):
-        return importlib.import_module("mhc_np.kernels.cuda")
+        return _load_gpu_kernels()
     if check_choice("backend", name, ("auto", "numpy", "numba", "cuda")) == "numba":
         return _load_kernels()
     if name == "auto" and work >= AUTO_THRESHOLD and _kernels_load():
         return _load_kernels()
-    return numpy_backend
+    return REFERENCE
 
 
 def sinkhorn_work(entries: int, convention: Convention) -> int:
     return entries * convention.iterations * 2
 
 
+def residual_work(tokens: int, layout: Layout, convention: Convention) -> int:
+    logits = tokens * (layout.res.stop - layout.res.start)
+    return sinkhorn_work(logits, convention) if convention.residual == "sinkhorn" else logits
+
+
 @functools.cache
-def _load_kernels() -> Any:
+def _load_gpu_kernels() -> Backend:
+    return importlib.import_module("mhc_np.kernels.cuda.backend").CudaBackend()
+
+
+@functools.cache
+def _load_kernels() -> Backend:
     try:
         run_unbroken(lambda: importlib.import_module("numba"))
     except Exception as error:  # a build for another NumPy raises SystemError, among others
@@ -124,13 +55,26 @@ def _load_kernels() -> Any:
             f"backend: 'numba' needs Numba, which failed to import ({error}); "
             "backend='numpy' works without it"
         ) from error
-    return run_unbroken(lambda: importlib.import_module("mhc_np.kernels.cpu"))
+    try:
+        module = run_unbroken(lambda: importlib.import_module("mhc_np.kernels.cpu.backend"))
+    except Exception as error:  # Numba has moved something that the kernels use
+        version = sys.modules["numba"].__version__
+        raise ImportError(
+            f"backend: the kernels of 'numba' failed to load with Numba {version} ({error}); "
+            "install an older Numba, or use backend='numpy'"
+        ) from error
+    return module.CpuBackend()
 
 
 @functools.cache
 def _kernels_load() -> bool:
+    global _has_warned
     try:
         _load_kernels()
-    except ImportError:
+    except ImportError as error:
+        if not _has_warned:
+            _has_warned = True  # first, since a filter may turn the warning into an exception
+            message = f"'auto' runs the NumPy reference, which is several times slower. {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         return False
     return True

@@ -3,17 +3,19 @@
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, as_computed
+from mhc_np.backend import Params
 from mhc_np.conventions import ConventionLike, as_convention
-from mhc_np.ops.backends import select_backend, sinkhorn_work
+from mhc_np.ops.backends import residual_work, select_backend
 from mhc_np.ops.inputs import (
     as_gradient,
     as_mappings_gradient,
-    count_streams,
+    infer_layout,
     open_streams,
     restore_mappings,
 )
 from mhc_np.ops.places import give_all, open_place
 from mhc_np.params import LayerParams, Mappings
+from mhc_np.reference.residuals import layout_of
 
 
 def compute_logits(
@@ -36,15 +38,17 @@ def compute_logits(
 
     Returns
     -------
-    z : (..., n² + 2n) array
-        [pre: n | post: n | res: n², row by row]. A static layer's has no leading axes.
+    z : (..., m) array
+        [pre: n | post: n | res], where Sinkhorn has n² res logits, row by row. A static layer's
+        has no leading axes.
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
-    weight, bias, scale = streams.params(params)
+    weight, bias, scale = streams.params(params, layout_of(streams.n, rules))
     chosen = select_backend(backend, streams.values, streams.values.size)
     if weight is None or scale is None:
         return streams.place.give(bias.copy())
-    return streams.restore(chosen.compute_logits(streams.values, weight, bias, scale, rules)[0])
+    z, _ = chosen.compute_logits(streams.values, Params(weight, bias, scale), rules)
+    return streams.restore(z)
 
 
 def compute_logits_backward(
@@ -63,7 +67,7 @@ def compute_logits_backward(
     grad_params : LayerParams
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
-    weight, bias, scale = streams.params(params)
+    weight, bias, scale = streams.params(params, layout_of(streams.n, rules))
     chosen = select_backend(backend, streams.values, streams.values.size)
     x, place = streams.values, streams.place
     if weight is None or scale is None:
@@ -71,10 +75,10 @@ def compute_logits_backward(
         return streams.restore(place.full(x.shape, 0, x.dtype)), LayerParams(None, grad_bias, None)
 
     grad = as_gradient("grad", grad, streams.leading + bias.shape, bias.dtype, place)
-    share, *grads = chosen.compute_logits_backward(
-        grad.reshape(-1, len(bias)), x, weight, scale, rules, None
+    term, *grads = chosen.compute_logits_backward(
+        grad.reshape(-1, len(bias)), x, Params(weight, bias, scale), rules, None
     )
-    return streams.restore(chosen.add_shares(x, [share])), give_all(LayerParams(*grads))
+    return streams.restore(chosen.add_terms(x, [term])), give_all(LayerParams(*grads))
 
 
 def constrain(
@@ -82,12 +86,12 @@ def constrain(
 ) -> Mappings:
     """Turn logits into a layer's coefficients (Eq. 8).
 
-    h_pre = sigmoid(z_pre) + pre_eps, h_post = post_scale · sigmoid(z_post) and
-    h_res = sinkhorn(z_res).
+    h_pre = sigmoid(z_pre) + pre_eps, h_post = post_scale · sigmoid(z_post) + post_eps and
+    h_res = sinkhorn(z_res), or whichever residual constraint the convention has.
 
     Parameters
     ----------
-    logits : (..., n² + 2n) array
+    logits : (..., m) array
         As `compute_logits` returns them.
     convention : str or Convention
     backend : {"auto", "numpy", "numba", "cuda"}
@@ -98,9 +102,10 @@ def constrain(
     """
     place = open_place(backend, logits)
     z, rules = as_computed("logits", logits, place.take), as_convention(convention)
-    n = count_streams("logits", z)
-    chosen = select_backend(backend, z, sinkhorn_work(z.size, rules))
-    return restore_mappings(chosen.constrain(z.reshape(-1, z.shape[-1]), n, rules), z.shape[:-1])
+    layout = infer_layout("logits", z.shape, rules)
+    rows = z.reshape(-1, layout.logits)
+    chosen = select_backend(backend, z, residual_work(len(rows), layout, rules))
+    return restore_mappings(chosen.constrain(rows, layout, rules), z.shape[:-1])
 
 
 def constrain_backward(
@@ -110,12 +115,13 @@ def constrain_backward(
 
     Returns
     -------
-    grad_logits : (..., n² + 2n) array
+    grad_logits : (..., m) array
     """
     place = open_place(backend, logits)
     z, rules = as_computed("logits", logits, place.take), as_convention(convention)
-    n = count_streams("logits", z)
-    grad = as_mappings_gradient("grad", grad, z.shape[:-1], n, z.dtype, place)
-    chosen = select_backend(backend, z, sinkhorn_work(z.size, rules))
-    grad_logits = chosen.constrain_backward(grad, z.reshape(-1, z.shape[-1]), n, rules)
+    layout = infer_layout("logits", z.shape, rules)
+    rows = z.reshape(-1, layout.logits)
+    grad = as_mappings_gradient("grad", grad, z.shape[:-1], layout.n, z.dtype, place)
+    chosen = select_backend(backend, z, residual_work(len(rows), layout, rules))
+    grad_logits = chosen.constrain_backward(grad, rows, layout, rules)
     return place.give(grad_logits.reshape(z.shape))

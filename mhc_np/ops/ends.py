@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast, compute_type
+from mhc_np.backend import Backend
 from mhc_np.checks import check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention
-from mhc_np.ops.backends import Backend, select_backend
+from mhc_np.ops.backends import select_backend
 from mhc_np.ops.inputs import Streams, as_gradient, open_streams
 from mhc_np.ops.places import Place, give_all, open_place, place_of
 from mhc_np.params import HeadParams
@@ -52,7 +53,8 @@ def collapse(
 ) -> Array:
     """One stream from n, by the convention's `exit`: their sum, their mean, or a learned head.
 
-    The head is a layer's h_pre and u on parameters of its own, with norm_eps inside the root.
+    The head is a layer's h_pre and u on parameters of its own, with `head_eps_inside` in
+    the place of `norm_eps_inside`.
 
     Parameters
     ----------
@@ -103,12 +105,13 @@ class Exit:
                 f"head: expected {expected}, because the convention's exit is "
                 f"{convention.exit!r}, got {'None' if head is None else type(head).__name__}"
             )
-        self.backend, self.convention = backend, replace(convention, norm_eps_inside=True)
+        self.backend = backend
+        self.convention = replace(convention, norm_eps_inside=convention.head_eps_inside)
         self.head = None if head is None else streams.head(head)
 
     def forward(self, x: Array, last_pre: Array | None = None) -> Array:
         if self.head is not None:
-            return self.backend.head(x, *self.head, self.convention)
+            return self.backend.head(x, self.head, self.convention)
         return self.backend.aggregate(x, self._weights(x, last_pre))
 
     def backward(
@@ -118,18 +121,12 @@ class Exit:
         backend, rules = self.backend, self.convention
         if self.head is None:
             weights = self._weights(x, last_pre)
-            share, grad_weights = backend.aggregate_backward(grad, x, weights, alone=True)
+            term, grad_weights = backend.aggregate_backward(grad, x, weights, alone=True)
             grad_last_pre = grad_weights if rules.exit == "last_pre" else None
-            return backend.add_shares(x, [share]), None, grad_last_pre
+            return backend.add_terms(x, [term]), None, grad_last_pre
 
-        weight, bias, scale = self.head
-        z, saved = backend.compute_logits(x, weight, bias, scale, rules)
-        gates = backend.pre_gate(z, rules)
-        share, grad_gates = backend.aggregate_backward(grad, x, gates, alone=False)
-        through_logits, *grads = backend.compute_logits_backward(
-            backend.pre_gate_backward(grad_gates, z), x, weight, scale, rules, saved
-        )
-        return backend.add_shares(x, [share, through_logits]), HeadParams(*grads), None
+        grad_x, *grad_head = backend.head_backward(grad, x, self.head, rules)
+        return grad_x, HeadParams(*grad_head), None
 
     def _weights(self, x: Array, last_pre: Array | None) -> Array:
         if last_pre is not None and self.convention.exit == "last_pre":

@@ -1,6 +1,6 @@
 """Checks of a layer's arguments, and the way between the user's leading axes and one token axis."""
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 from mhc_np.arrays import (
@@ -13,8 +13,13 @@ from mhc_np.arrays import (
     cast,
     compute_type,
 )
+from mhc_np.backend import Params
+from mhc_np.conventions import Convention, built_in_residual, residual_name
+from mhc_np.layout import Layout
 from mhc_np.ops.places import HOST, Place, open_place, place_of
-from mhc_np.params import HeadParams, LayerParams, Mappings
+from mhc_np.params import LayerParams, Mappings
+from mhc_np.reference.residuals import layout_of, layouts_with
+from mhc_np.tensors import TENSORS
 
 
 class Coefficients(NamedTuple):
@@ -68,32 +73,35 @@ class Streams:
         grad = grad.reshape(self.leading + grad.shape[1:])
         return self.place.give(self.place.sum_to_shape(grad, coefficients.given_shape))
 
-    def params(self, params: Any, name: str = "params") -> LayerParams:
+    def params(self, params: Any, layout: Layout, name: str = "params") -> LayerParams:
         weight, bias, scale = as_tuple(name, params, LayerParams._fields)
-        n, dtype, take = self.n, self.compute_type, self.place.take
-        m = n * n + 2 * n
-        meaning = f"(n² + 2n,) for the n = {n} streams on the second-last axis of x"
-        bias = as_shaped(f"{name}.bias", bias, (m,), dtype, meaning, take)
+        bias = self._parameter(name, "bias", bias, layout)
         if weight is None and scale is None:
             return LayerParams(None, bias, None)
-        weight = as_shaped(
-            f"{name}.weight", weight, (m, n * self.width), dtype, "(n² + 2n, n·C) for this x", take
-        )
-        scale = as_shaped(
-            f"{name}.scale", scale, (3,), dtype, "one each for pre, post and res", take
-        )
-        return LayerParams(weight, bias, scale)
+        weight = self._parameter(name, "weight", weight, layout)
+        return LayerParams(weight, bias, self._parameter(name, "scale", scale, layout))
 
-    def head(self, head: Any) -> HeadParams:
-        weight, bias, scale = as_tuple("head", head, HeadParams._fields)
-        n, dtype, take = self.n, self.compute_type, self.place.take
-        return HeadParams(
-            as_shaped(
-                "head.weight", weight, (n, n * self.width), dtype, "(n, n·C) for this x", take
-            ),
-            as_shaped("head.bias", bias, (n,), dtype, "(n,) for the n streams of x", take),
-            as_shaped("head.scale", scale, (1,), dtype, "one for all the logits", take),
-        )
+    def head(self, head: Any) -> Params:
+        given = zip(Params._fields, as_tuple("head", head, Params._fields), strict=True)
+        layout = Layout.of_head(self.n)
+        return Params(*(self._parameter("head", field, value, layout) for field, value in given))
+
+    def _parameter(self, owner: str, field: str, value: ArrayLike, layout: Layout) -> Array:
+        shape, meaning = _expected(field, layout, self.width)
+        dtype = self.compute_type
+        return as_shaped(f"{owner}.{field}", value, shape, dtype, meaning, self.place.take)
+
+
+@functools.lru_cache(maxsize=256)
+def _expected(parameter: str, layout: Layout, width: int) -> tuple[Shape, str]:
+    """A parameter's shape, and the reason for it."""
+    logits = " + ".join(f"{k} {part}" for k, part in zip(layout.sizes, layout.parts, strict=True))
+    meanings = {
+        "bias": f"{logits} logits for the n = {layout.n} streams on the second-last axis of x",
+        "weight": "a row of n·C for each logit",
+        "scale": f"one each for {', '.join(layout.parts)}",
+    }
+    return TENSORS[parameter].shape(layout, width), meanings[parameter]
 
 
 def open_streams(x: ArrayLike, backend: str) -> Streams:
@@ -141,16 +149,21 @@ def restore_mappings(mappings: Mappings, leading: Shape) -> Mappings:
     return Mappings(*(give(array.reshape(leading + array.shape[1:])) for array in mappings))
 
 
-def count_streams(name: str, logits: Array) -> int:
-    """The n for which the last axis has n² + 2n entries."""
-    m = logits.shape[-1] if logits.ndim else 0
-    n = math.isqrt(m + 1) - 1
-    if n == 0 or n * n + 2 * n != m:
-        raise ValueError(
-            f"{name}: expected shape (..., n² + 2n), so 3, 8, 15, 24, ... entries on the last "
-            f"axis, got {logits.shape}"
-        )
-    return n
+def infer_layout(name: str, shape: Shape, convention: Convention) -> Layout:
+    """The layout whose logits fill the last axis of `shape`."""
+    layouts = layouts_with(shape[-1] if shape else 0, convention)
+    if len(layouts) == 1:
+        return layouts[0]
+    residual = residual_name(convention.residual)
+    if layouts:
+        counts = " or ".join(str(layout.n) for layout in layouts)
+        raise ValueError(f"{name}: with {residual}, the shape {shape} may mean n = {counts}")
+    squares = built_in_residual(convention) and layout_of(3, convention).logits == 15
+    expected = "n² + 2n" if squares else "2n + k"
+    raise ValueError(
+        f"{name}: expected shape (..., {expected}), with n pre logits, n post logits and those of "
+        f"the residual {residual!r} for some n, got {shape}"
+    )
 
 
 def _broadcasts(shape: Shape, target: Shape) -> bool:

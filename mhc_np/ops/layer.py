@@ -18,10 +18,12 @@ from mhc_np.ops.layer_pass import (
     SublayerVjp,
     call_sublayer_vjp,
     check_callable,
+    check_previous_pre,
     select_layer_backend,
 )
 from mhc_np.ops.places import give_all
 from mhc_np.params import LayerParams, Mappings
+from mhc_np.reference.residuals import layout_of
 
 
 def layer_pre(
@@ -174,32 +176,26 @@ def _start(
     backend: str,
     previous: Coefficients | None = None,
 ) -> LayerPass:
-    params = streams.params(params)
-    chosen = select_layer_backend(backend, streams, convention)
+    layout = layout_of(streams.n, convention)
+    params = streams.params(params, layout)
+    chosen = select_layer_backend(backend, streams, layout, convention)
     previous_pre = None if previous is None else previous.values
-    return LayerPass(chosen, convention, streams.values, params, previous_pre)
+    return LayerPass(chosen, convention, layout, streams.values, params, previous_pre)
 
 
 def _mappings_leading(streams: Streams, run: LayerPass) -> Shape:
-    return () if run.params.weight is None else streams.leading
+    return () if run.params is None else streams.leading
 
 
 def _check_previous(
     streams: Streams, previous_pre: ArrayLike, convention: Convention
 ) -> Coefficients | None:
-    if convention.pre_lag:
-        if previous_pre is None:
-            raise ValueError(
-                "previous_pre: expected the h_pre of the layer before, because the convention "
-                "has pre_lag, got None"
-            )
-        return streams.coefficients("previous_pre", previous_pre, streams.n)
-    if previous_pre is not None:
+    if convention.pre_lag and previous_pre is None:
         raise ValueError(
-            "previous_pre: expected None, because the convention has no pre_lag, "
-            f"got {type(previous_pre).__name__}"
+            "previous_pre: expected the h_pre of the layer before, because the convention "
+            "has pre_lag, got None"
         )
-    return None
+    return check_previous_pre(streams, previous_pre, convention)
 
 
 def _without_lag(convention: ConventionLike) -> Convention:
@@ -207,6 +203,6 @@ def _without_lag(convention: ConventionLike) -> Convention:
     if rules.pre_lag:
         raise ValueError(
             "convention: expected one without pre_lag, got one whose layers aggregate with the "
-            "h_pre of the layer before; use stack or stack_vjp, or layer_pre with previous_pre"
+            "h_pre of the layer before; use stack or stack_streams, or layer_pre with previous_pre"
         )
     return rules

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, ArrayLike
+from mhc_np.backend import Backend, Params, Saved, Term
 from mhc_np.conventions import Convention
-from mhc_np.ops.backends import Backend, Share, select_backend, sinkhorn_work
-from mhc_np.ops.inputs import Streams, as_tuple
+from mhc_np.layout import Layout
+from mhc_np.ops.backends import residual_work, select_backend
+from mhc_np.ops.inputs import Coefficients, Streams, as_tuple
 from mhc_np.ops.places import place_of
 from mhc_np.params import LayerParams, Mappings
 
@@ -17,41 +19,42 @@ SublayerVjp = Callable[[Array], tuple[Any, SublayerPullback]]
 class LayerPass:
     """One layer on one input: its coefficients, and what follows from them.
 
-    The arguments are checked ones, with one token axis. A static layer's logits and `mappings`
-    have a token axis of length 1. `previous_pre` replaces h_pre in the aggregation.
+    The arguments are checked ones, with one token axis. A static layer has no `params`, and its
+    logits and `mappings` have a token axis of length 1.
+    `previous_pre` replaces h_pre in the aggregation.
     """
 
     def __init__(
         self,
         backend: Backend,
         convention: Convention,
+        layout: Layout,
         x: Array,
         params: LayerParams,
         previous_pre: Array | None = None,
     ) -> None:
-        self.backend, self.convention, self.x, self.params = backend, convention, x, params
-        self.previous_pre, self.place = previous_pre, place_of(x)
+        self.backend, self.convention, self.layout = backend, convention, layout
+        self.x, self.previous_pre = x, previous_pre
+        self.place = place_of(x)
+        weight, self.bias, scale = params
+        self.params = None if weight is None or scale is None else Params(weight, self.bias, scale)
 
     def pre(self) -> Array:
         """Compute the coefficients, and return u. This or `replay` must run first."""
-        weight, bias, scale = self.params
-        if weight is None or scale is None:
+        if self.params is None:
             self.replay()
             return self.backend.aggregate(self.x, self._applied_pre())
         self.logits, self.saved, self.mappings, u = self.backend.layer_pre(
-            self.x, weight, bias, scale, self.convention, self.previous_pre
+            self.x, self.params, self.layout, self.convention, self.previous_pre
         )
         return u
 
     def replay(self) -> None:
         """Compute the coefficients alone."""
-        weight, bias, scale = self.params
-        if weight is None or scale is None:
-            self._constrain(bias.reshape(1, -1), None)
+        if self.params is None:
+            self._constrain(self.bias.reshape(1, -1), None)
         else:
-            self._constrain(
-                *self.backend.compute_logits(self.x, weight, bias, scale, self.convention)
-            )
+            self._constrain(*self.backend.compute_logits(self.x, self.params, self.convention))
 
     def each_token(self, coefficients: Array) -> Array:
         tokens = len(self.x)
@@ -67,34 +70,34 @@ class LayerPass:
         return self.post(y), self.each_token(self.mappings.pre)
 
     def pre_backward(
-        self, grad_u: Array, grad: Any, other_shares: Sequence[Share] = ()
+        self, grad_u: Array, grad: Any, other_terms: Sequence[Term] = ()
     ) -> tuple[Array, LayerParams, Array | None]:
         """From the gradients of u and `mappings`, those of x, the parameters and previous_pre.
 
         `grad` has the gradients of `mappings`. That of h_pre may be None, for zero.
         """
-        backend, place, x, n = self.backend, self.place, self.x, self.x.shape[1]
-        share, grad_h_pre = backend.aggregate_backward(grad_u, x, self._applied_pre(), False)
-        shares = [*other_shares, share]
-        lagged, (grad_pre, grad_post, grad_res) = self.previous_pre is not None, grad
+        backend, place, x = self.backend, self.place, self.x
+        term, grad_h_pre = backend.aggregate_backward(grad_u, x, self._applied_pre(), False)
+        terms = [*other_terms, term]
+        lagged = self.previous_pre is not None
+        grad_pre, grad_post, grad_res = grad
         if not lagged:
             own = place.sum_to_shape(grad_h_pre, self.mappings.pre.shape)
             grad_pre = own if grad_pre is None else place.add(grad_pre, own)
         elif grad_pre is None:
             grad_pre = place.full(grad_post.shape, 0, grad_post.dtype)
         grad = Mappings(grad_pre, grad_post, grad_res)
-        grad_logits = backend.constrain_backward(grad, self.logits, n, self.convention)
+        grad_logits = backend.constrain_backward(grad, self.logits, self.layout, self.convention)
 
-        weight, _, scale = self.params
-        if weight is None or scale is None:
+        if self.params is None:
             grad_params = LayerParams(None, grad_logits.reshape(-1), None)
         else:
-            share, *grads = backend.compute_logits_backward(
-                grad_logits, x, weight, scale, self.convention, self.saved
+            term, *grads = backend.compute_logits_backward(
+                grad_logits, x, self.params, self.convention, self.saved
             )
-            shares.append(share)
+            terms.append(term)
             grad_params = LayerParams(*grads)
-        return backend.add_shares(x, shares), grad_params, grad_h_pre if lagged else None
+        return backend.add_terms(x, terms), grad_params, grad_h_pre if lagged else None
 
     def backward(
         self, grad: Array, y: Array, f_pullback: SublayerPullback, grad_pre: Array | None = None
@@ -103,21 +106,22 @@ class LayerPass:
 
         `grad_pre` is the gradient, for each token, of the next layer's use of this one's h_pre.
         """
-        share, grad_y, grad_post, grad_res = self.backend.layer_post_backward(
+        term, grad_y, grad_post, grad_res = self.backend.layer_post_backward(
             grad, self.x, y, *self._post_and_res(), self.convention, False
         )
         grad_u, anything = f_pullback(grad_y)
-        (pre, post, res), sum_to_shape = self.mappings, self.place.sum_to_shape
+        pre, post, res = self.mappings
+        sum_to_shape = self.place.sum_to_shape
         grad_mappings = (
             None if grad_pre is None else sum_to_shape(grad_pre, pre.shape),
             sum_to_shape(grad_post, post.shape),
             sum_to_shape(grad_res, res.shape),
         )
-        return *self.pre_backward(grad_u, grad_mappings, [share]), anything
+        return *self.pre_backward(grad_u, grad_mappings, [term]), anything
 
-    def _constrain(self, logits: Array, saved: Any) -> None:
+    def _constrain(self, logits: Array, saved: Saved) -> None:
         self.logits, self.saved = logits, saved
-        self.mappings = self.backend.constrain(logits, self.x.shape[1], self.convention)
+        self.mappings = self.backend.constrain(logits, self.layout, self.convention)
 
     def _applied_pre(self) -> Array:
         if self.previous_pre is None:
@@ -129,10 +133,10 @@ class LayerPass:
 
 
 def select_layer_backend(
-    name: str, streams: Streams, convention: Convention, layers: int = 1
+    name: str, streams: Streams, layout: Layout, convention: Convention, layers: int = 1
 ) -> Backend:
     x = streams.values
-    work = x.size + sinkhorn_work(len(x) * streams.n**2, convention)
+    work = x.size + residual_work(len(x), layout, convention)
     return select_backend(name, x, layers * work)
 
 
@@ -149,6 +153,19 @@ def call_sublayer_vjp(
         return streams.gradient(f"grad_u of {name}", grad_u, streams.width), anything
 
     return streams.vector(f"y of {name}", y), checked_pullback
+
+
+def check_previous_pre(
+    streams: Streams, previous_pre: ArrayLike, convention: Convention
+) -> Coefficients | None:
+    if previous_pre is None:
+        return None
+    if not convention.pre_lag:
+        raise ValueError(
+            "previous_pre: expected None, because the convention has no pre_lag, "
+            f"got {type(previous_pre).__name__}"
+        )
+    return streams.coefficients("previous_pre", previous_pre, streams.n)
 
 
 def check_callable(name: str, value: object) -> None:

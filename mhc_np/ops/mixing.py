@@ -39,8 +39,8 @@ def aggregate_backward(
     pre = streams.coefficients("h_pre", h_pre, streams.n)
     grad = streams.gradient("grad", grad, streams.width)
     chosen = select_backend(backend, streams.values, streams.values.size)
-    share, grad_pre = chosen.aggregate_backward(grad, streams.values, pre.values, alone=True)
-    grad_x = chosen.add_shares(streams.values, [share])
+    term, grad_pre = chosen.aggregate_backward(grad, streams.values, pre.values, alone=True)
+    grad_x = chosen.add_terms(streams.values, [term])
     return streams.restore(grad_x), streams.sum_back(grad_pre, pre)
 
 
@@ -102,11 +102,11 @@ def layer_post_backward(
     res = streams.coefficients("h_res", h_res, streams.n, streams.n)
     grad = streams.gradient("grad", grad, streams.n, streams.width)
     chosen = select_backend(backend, streams.values, streams.values.size)
-    share, grad_y, grad_post, grad_res = chosen.layer_post_backward(
+    term, grad_y, grad_post, grad_res = chosen.layer_post_backward(
         grad, streams.values, y, post.values, res.values, rules, alone=True
     )
     return (
-        streams.restore(chosen.add_shares(streams.values, [share])),
+        streams.restore(chosen.add_terms(streams.values, [term])),
         streams.restore(grad_y),
         streams.sum_back(grad_post, post),
         streams.sum_back(grad_res, res),

@@ -19,7 +19,7 @@ from mhc_np.arrays import (
     is_on_device,
     quiet,
 )
-from mhc_np.kernels.threads import run_unbroken
+from mhc_np.kernels.runtime.threads import run_unbroken
 
 
 class Place(Protocol):
@@ -115,4 +115,6 @@ def _device_type() -> Any:
             "backend: 'cuda' needs the package numba-cuda. In a clone of mhc-np, run: "
             'pip install ".[cuda13]", or ".[cuda12]" if the driver is for CUDA 12'
         )
-    return run_unbroken(lambda: importlib.import_module("mhc_np.kernels.cuda_start").device_type())
+    return run_unbroken(
+        lambda: importlib.import_module("mhc_np.kernels.cuda.runtime.start").device_type()
+    )

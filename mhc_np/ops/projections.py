@@ -12,6 +12,7 @@ from mhc_np.ops.inputs import as_gradient, as_square
 from mhc_np.ops.places import open_place, place_of
 from mhc_np.ops.sinkhorn import iterate, iterate_backward
 from mhc_np.reference import projections as reference
+from mhc_np.reference.residuals.birkhoff import birkhoff, birkhoff_backward
 
 SIMPLEX_METHODS = "euclidean", "softmax"
 IDENTITY_METHODS = "clamp", "euclidean", "softmax"
@@ -147,6 +148,41 @@ def project_doubly_stochastic_backward(
 
 
 @quiet
+def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
+    """The limit of `project_doubly_stochastic`: all rows and columns sum to 1, to rounding.
+
+    Parameters
+    ----------
+    logits : (..., n, n) array
+        −inf masks an entry.
+    temperature : float
+
+    Returns
+    -------
+    weights : (..., n, n) array
+        A matrix is NaN if its masks admit no solution. It may be if s spans more than 1,000.
+    """
+    z, temperature = as_square("logits", logits), _check_temperature(temperature)
+    return cast(birkhoff(_matrices(z) / temperature), z.dtype).reshape(z.shape)
+
+
+@quiet
+def project_birkhoff_backward(
+    grad: ArrayLike, logits: ArrayLike, temperature: float = 1.0
+) -> Array:
+    """The backward pass of `project_birkhoff`: that of the limit, and not of any iteration.
+
+    Returns
+    -------
+    grad_logits : (..., n, n) array
+    """
+    z, temperature = as_square("logits", logits), _check_temperature(temperature)
+    grad = as_gradient("grad", grad, z.shape, z.dtype)
+    grad_s = birkhoff_backward(_matrices(grad), _matrices(z) / temperature)
+    return cast(grad_s / temperature, z.dtype).reshape(z.shape)
+
+
+@quiet
 def project_matrix_mixing(
     logits: ArrayLike, iterations: int = 10, temperature: float = 1.0
 ) -> Array:
@@ -166,10 +202,8 @@ def project_matrix_mixing(
     -------
     weights : (C, C, H) array
     """
-    z, options = (
-        _check_cube(logits),
-        (_check_iterations(iterations), _check_temperature(temperature)),
-    )
+    z = _check_cube(logits)
+    options = _check_iterations(iterations), _check_temperature(temperature)
     return cast(reference.matrix_mixing(cast(z, FLOAT64), *options), z.dtype)
 
 
@@ -183,10 +217,8 @@ def project_matrix_mixing_backward(
     -------
     grad_logits : (C, C, H) array
     """
-    z, options = (
-        _check_cube(logits),
-        (_check_iterations(iterations), _check_temperature(temperature)),
-    )
+    z = _check_cube(logits)
+    options = _check_iterations(iterations), _check_temperature(temperature)
     grad = as_gradient("grad", grad, z.shape, FLOAT64)
     return cast(reference.matrix_mixing_backward(grad, cast(z, FLOAT64), *options), z.dtype)
 
@@ -221,6 +253,10 @@ def _check_cube(logits: ArrayLike) -> Array:
     if z.ndim != 3 or z.shape[0] != z.shape[1] or z.size == 0:
         raise ValueError(f"logits: expected shape (C, C, H) with C, H >= 1, got {z.shape}")
     return z
+
+
+def _matrices(array: Array) -> Array:
+    return cast(array, FLOAT64).reshape(-1, *array.shape[-2:])
 
 
 def _divide(array: Array, temperature: float) -> Array:

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from mhc_np.arrays import Array, ArrayLike
+from mhc_np.backend import Backend
 from mhc_np.conventions import Convention, ConventionLike, as_convention
-from mhc_np.ops.backends import Backend, select_backend, sinkhorn_work
+from mhc_np.ops.backends import select_backend, sinkhorn_work
 from mhc_np.ops.inputs import as_gradient, as_square
 from mhc_np.ops.places import open_place, place_of
+
+_LARGE_MATRIX = 32  # rows; from here on, NumPy's vectorised exp outruns the general kernel
 
 
 def sinkhorn(
@@ -28,6 +31,7 @@ def sinkhorn(
     iterations : int, optional
         By default, the convention's count.
     convention : str or Convention
+        Its `res_clamp` applies, and its `residual` is not looked at.
     backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
@@ -60,13 +64,17 @@ def sinkhorn_backward(
 
 def iterate(z: Array, convention: Convention, backend: str) -> Array:
     """`sinkhorn` of checked logits, with the result left in their place."""
-    return _select(backend, z, convention).sinkhorn(_one_token_axis(z), convention).reshape(z.shape)
+    chosen = _select(backend, z, convention)
+    clamped = chosen.clamp(_one_token_axis(z), convention.res_clamp)
+    return chosen.sinkhorn(clamped, convention).reshape(z.shape)
 
 
 def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend: str) -> Array:
     grad = _one_token_axis(as_gradient("grad", grad, z.shape, z.dtype, place_of(z)))
     chosen = _select(backend, z, convention)
-    return chosen.sinkhorn_backward(grad, _one_token_axis(z), convention).reshape(z.shape)
+    matrices, limit = _one_token_axis(z), convention.res_clamp
+    grad_clamped = chosen.sinkhorn_backward(grad, chosen.clamp(matrices, limit), convention)
+    return chosen.clamp_backward(grad_clamped, matrices, limit).reshape(z.shape)
 
 
 def _rules(iterations: int | None, convention: ConventionLike) -> Convention:
@@ -75,8 +83,8 @@ def _rules(iterations: int | None, convention: ConventionLike) -> Convention:
 
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:
-    """On large matrices, NumPy's vectorised exp outruns the general kernel."""
-    return select_backend(name, z, sinkhorn_work(z.size, convention) if z.shape[-1] < 32 else 0)
+    is_large = z.shape[-1] >= _LARGE_MATRIX
+    return select_backend(name, z, 0 if is_large else sinkhorn_work(z.size, convention))
 
 
 def _one_token_axis(matrices: Array) -> Array:

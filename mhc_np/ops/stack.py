@@ -1,28 +1,17 @@
-"""A stack of layers, from one hidden state to another."""
+"""A stack of layers: from one hidden state to another, or from streams to streams."""
 
-import math
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from mhc_np.arrays import Array, ArrayLike
-from mhc_np.checks import check_choice, check_integer
-from mhc_np.conventions import ConventionLike, as_convention
-from mhc_np.ops.ends import Exit, copy_into_streams
-from mhc_np.ops.inputs import Streams, as_tuple, count_streams
-from mhc_np.ops.layer_pass import (
-    LayerPass,
-    SublayerPullback,
-    SublayerVjp,
-    call_sublayer_vjp,
-    check_callable,
-    select_layer_backend,
-)
-from mhc_np.ops.places import give_all, open_place
+from mhc_np.conventions import ConventionLike
+from mhc_np.ops.inputs import as_gradient, as_tuple
+from mhc_np.ops.layer_pass import SublayerVjp
+from mhc_np.ops.places import give_all
+from mhc_np.ops.stack_pass import RecordedStack, Stack
 from mhc_np.params import HeadParams, LayerParams
 
+StreamGradients = tuple[Array, list[LayerParams], list[Any], Array | None]
 StackGradients = tuple[Array, list[LayerParams], list[Any], HeadParams | None]
 
 
@@ -55,10 +44,9 @@ def stack(
     -------
     (..., C) array
     """
-    model = Stack(h, layers, "fs", fs, convention, backend)
+    model = Stack.from_hidden(h, layers, "fs", fs, convention, backend)
     exit_ = model.exit(head)
-    _, x, pre = deque(model.forward(fs), maxlen=1).pop()
-    return model.streams.restore(exit_.forward(x, pre))
+    return model.streams.restore(exit_.forward(*model.forward(fs)))
 
 
 def stack_vjp(
@@ -92,102 +80,99 @@ def stack_vjp(
         the lists in the order of the layers. It refers to the parameters and the sublayers'
         outputs without copying them, so leave them unchanged until then.
     """
-    model = Stack(h, layers, "f_vjps", f_vjps, convention, backend)
-    streams, exit_, count = model.streams, model.exit(head), len(model.layers)
-    interval = _interval(recompute, streams.n, count)
-    kept: list[LayerPass] = []
-    sublayers: list[tuple[Array, SublayerPullback]] = []
-    x, pre = streams.values, model.first_pre()
-    for index, f_vjp in enumerate(f_vjps):
-        run = model.start(index, x, pre)
-        sublayers.append(call_sublayer_vjp(f"f_vjps[{index}]", f_vjp, streams, run.pre()))
-        x, pre = run.advance(sublayers[-1][0])
-        if index % interval == 0:
-            kept.append(run)
-
-    def rebuild(first: int) -> list[LayerPass]:
-        runs = [kept[first // interval]]
-        for index in range(first + 1, min(first + interval, count)):
-            runs.append(model.start(index, *runs[-1].advance(sublayers[index - 1][0])))
-            runs[-1].replay()
-        return runs
+    model = Stack.from_hidden(h, layers, "f_vjps", f_vjps, convention, backend)
+    streams, exit_ = model.streams, model.exit(head)
+    recorded = RecordedStack(model, f_vjps, recompute)
+    x, last_pre = recorded.forward()
 
     def pullback(grad: ArrayLike) -> StackGradients:
         grad = streams.gradient("grad", grad, streams.width)
-        grad_x, grad_head, grad_pre = exit_.backward(grad, x, pre)
-        grad_layers, anythings = [], []
-        for first in reversed(range(0, count, interval)):
-            runs = rebuild(first)
-            while runs:
-                y, f_pullback = sublayers[first + len(runs) - 1]
-                grad_x, grad_params, grad_pre, anything = runs.pop().backward(
-                    grad_x, y, f_pullback, grad_pre
-                )
-                grad_layers.append(give_all(grad_params))
-                anythings.append(anything)
+        grad_x, grad_head, grad_last_pre = exit_.backward(grad, x, last_pre)
+        grad_x, grad_layers, anythings, _ = recorded.backward(grad_x, grad_last_pre)
         grad_h = streams.restore(streams.place.sum_streams(grad_x))
-        return grad_h, grad_layers[::-1], anythings[::-1], give_all(grad_head)
+        return grad_h, grad_layers, anythings, give_all(grad_head)
 
-    return streams.restore(exit_.forward(x, pre)), pullback
-
-
-class Stack:
-    """A stack's arguments, all checked before any sublayer runs."""
-
-    def __init__(
-        self,
-        h: ArrayLike,
-        layers: Any,
-        name: str,
-        fs: Any,
-        convention: ConventionLike,
-        backend: str,
-    ) -> None:
-        if not isinstance(layers, Sequence) or isinstance(layers, LayerParams):
-            raise TypeError(f"layers: expected a list of LayerParams, got {type(layers).__name__}")
-        if not layers:
-            raise ValueError("layers: expected at least one layer, got none")
-        if not isinstance(fs, Sequence):
-            raise TypeError(f"{name}: expected a list of functions, got {type(fs).__name__}")
-        if len(fs) != len(layers):
-            raise ValueError(f"{name}: expected {len(layers)}, one for each layer, got {len(fs)}")
-        for index, f in enumerate(fs):
-            check_callable(f"{name}[{index}]", f)
-
-        self.convention, place = as_convention(convention), open_place(backend, h)
-        _, bias, _ = as_tuple("layers[0]", layers[0], LayerParams._fields)
-        n = count_streams("layers[0].bias", place.take("layers[0].bias", bias))
-        self.streams = Streams(copy_into_streams(h, n, place), place)
-        self.layers = [self.streams.params(p, f"layers[{i}]") for i, p in enumerate(layers)]
-        self.backend = select_layer_backend(backend, self.streams, self.convention, len(layers))
-
-    def exit(self, head: Any) -> Exit:
-        return Exit(self.backend, self.convention, self.streams, head)
-
-    def forward(
-        self, fs: Sequence[Callable[[Array], ArrayLike]]
-    ) -> Iterator[tuple[LayerPass, Array, Array]]:
-        """Run the layers, and yield each with its output and its h_pre."""
-        streams = self.streams
-        x, pre = streams.values, self.first_pre()
-        for index, f in enumerate(fs):
-            run = self.start(index, x, pre)
-            x, pre = run.advance(streams.vector(f"fs[{index}](u)", f(streams.restore(run.pre()))))
-            yield run, x, pre
-
-    def first_pre(self) -> Array:
-        stream_0 = np.eye(self.streams.n)[0].astype(self.streams.compute_type)
-        return self.streams.coefficients("stream 0", stream_0, self.streams.n).values
-
-    def start(self, index: int, x: Array, previous_pre: Array) -> LayerPass:
-        lagged = previous_pre if self.convention.pre_lag else None
-        return LayerPass(self.backend, self.convention, x, self.layers[index], lagged)
+    return streams.restore(exit_.forward(x, last_pre)), pullback
 
 
-def _interval(recompute: int | str | None, n: int, layers: int) -> int:
-    if recompute is None:
-        return 1
-    if isinstance(recompute, str):
-        check_choice("recompute", recompute, ("auto",))
-        return max(1, round(math.sqrt(n * layers / (n + 2))))
-    return check_integer("recompute", recompute, minimum=1)
+def stack_streams(
+    x: ArrayLike,
+    layers: Sequence[LayerParams],
+    fs: Sequence[Callable[[Array], ArrayLike]],
+    *,
+    previous_pre: ArrayLike = None,
+    convention: ConventionLike = "plain",
+    backend: str = "auto",
+) -> tuple[Array, Array]:
+    """A layer around each sublayer, from streams to streams: `stack` without its two ends.
+
+    Use it to start from streams that differ, to cut a model into stages, or to change the streams
+    between two layers.
+
+    Parameters
+    ----------
+    x : (..., n, C) array
+    layers, fs, convention, backend
+        As in `stack`.
+    previous_pre : (..., n) array, optional
+        Under `pre_lag`, the `last_pre` of the stage before. Without it, the first layer reads
+        stream 0. Other conventions refuse it.
+
+    Returns
+    -------
+    x_out : (..., n, C) array
+    last_pre : (..., n) array
+        The last layer's h_pre.
+    """
+    model = Stack.from_streams(x, layers, "fs", fs, convention, backend, previous_pre)
+    x_out, last_pre = model.forward(fs)
+    return model.streams.restore(x_out), model.streams.restore(last_pre)
+
+
+def stack_streams_vjp(
+    x: ArrayLike,
+    layers: Sequence[LayerParams],
+    f_vjps: Sequence[SublayerVjp],
+    *,
+    previous_pre: ArrayLike = None,
+    recompute: int | str | None = None,
+    convention: ConventionLike = "plain",
+    backend: str = "auto",
+) -> tuple[tuple[Array, Array], Callable[[Any], StreamGradients]]:
+    """`stack_streams`, with a function that runs its backward pass.
+
+    Parameters
+    ----------
+    x, layers, previous_pre, convention, backend
+        As in `stack_streams`.
+    f_vjps, recompute
+        As in `stack_vjp`.
+
+    Returns
+    -------
+    (x_out, last_pre) : arrays
+    pullback : callable
+        ``pullback((grad_x_out, grad_last_pre or None))`` returns
+        ``grad_x, [grad_params], [anything], grad_previous_pre or None``. It refers to x, the
+        parameters and the sublayers' outputs without copying them, so leave them unchanged until
+        then. The results are yours to change.
+    """
+    model = Stack.from_streams(x, layers, "f_vjps", f_vjps, convention, backend, previous_pre)
+    streams, recorded = model.streams, RecordedStack(model, f_vjps, recompute)
+    x_out, last_pre = recorded.forward()
+
+    def pullback(grad: Any) -> StreamGradients:
+        names = "grad_x_out", "grad_last_pre"
+        grad_x, grad_pre = as_tuple("grad", (None, None) if grad is None else grad, names)
+        grad_x = streams.gradient("grad_x_out", grad_x, streams.n, streams.width)
+        if grad_pre is not None:
+            shape, dtype = (*streams.leading, streams.n), streams.compute_type
+            grad_pre = as_gradient("grad_last_pre", grad_pre, shape, dtype, streams.place)
+            grad_pre = grad_pre.reshape(-1, streams.n)
+        grad_x, grad_layers, anythings, grad_previous = recorded.backward(grad_x, grad_pre)
+        if model.previous_pre is None or grad_previous is None:
+            return streams.restore(grad_x), grad_layers, anythings, None
+        grad_previous = streams.sum_back(grad_previous, model.previous_pre)
+        return streams.restore(grad_x), grad_layers, anythings, grad_previous
+
+    return (streams.restore(x_out), streams.restore(last_pre.copy())), pullback

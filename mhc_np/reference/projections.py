@@ -7,7 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
-from mhc_np.reference.sinkhorn import sinkhorn, sinkhorn_backward
+from mhc_np.reference.residuals.sinkhorn import sinkhorn, sinkhorn_backward
 
 
 def softmax(logits: Array, temperature: float) -> Array:
@@ -117,7 +117,7 @@ def _spoil_undefined(values: Array, logits: Array) -> Array:
 
 
 def _split_over_ages(s: Array) -> tuple[Array, Array]:
-    """log Σ_h exp(s), and each age's share of that sum."""
+    """log Σ_h exp(s), and each age's fraction of that sum."""
     top = s.max(-1, keepdims=True)
     e = np.exp(s - np.where(top == -np.inf, 0, top))
     total = e.sum(-1, keepdims=True)

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import mhc_np
 from support.table import CUDA_OPS, Inputs
 
 pytestmark = pytest.mark.cubin
@@ -36,6 +37,12 @@ def launches(n, dtype):
             args = op.arguments(Inputs((140,), n, 40, dtype))
             forward, backward = op.bind(backend="cuda", convention="deepseek_v4")
             backward(forward(*args), *args)
+        for residual in ("unconstrained", "identity", "permutations"):
+            rules = mhc_np.Convention(residual=residual)
+            if n <= 5:
+                z = Inputs((140,), n, 40, dtype, convention=rules).params().bias
+                mhc_np.constrain_backward(None, z, convention=rules, backend="cuda")
+                mhc_np.constrain(z, convention=rules, backend="cuda")
 
     return launches_of(call)
 
@@ -50,7 +57,7 @@ _compiled = {}
 
 
 def compiled(n, dtype, capability):
-    from mhc_np.kernels.cuda.compiler import compile_ptx, link
+    from mhc_np.kernels.cuda.runtime.compiler import compile_ptx, link
 
     results = []
     for form, (kernel, args) in launches(n, dtype).items():
@@ -67,9 +74,9 @@ def compiled(n, dtype, capability):
 
 def test_the_table_reaches_every_kernel():
     from mhc_np.kernels import cuda
-    from mhc_np.kernels.cuda.compiler import Kernel
+    from mhc_np.kernels.cuda.runtime.compiler import Kernel
 
-    names = [f"{cuda.__name__}.{module.name}" for module in pkgutil.iter_modules(cuda.__path__)]
+    names = [module.name for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
     kernels = {value for value in values if isinstance(value, Kernel)}
     assert kernels == {kernel for kernel, _ in launches(4, np.float32).values()}
@@ -100,7 +107,7 @@ def test_other_counts_of_streams_fit_in_shared_memory(n, dtype):
 
 
 def test_a_cubin_is_cached_for_its_kind_of_gpu(monkeypatch, tmp_path):
-    from mhc_np.kernels.cuda import compiler
+    from mhc_np.kernels.cuda.runtime import compiler
 
     monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
     kernel, args = next(iter(launches(1, np.float32).values()))

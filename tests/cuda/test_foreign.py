@@ -16,7 +16,7 @@ ADDRESS, HANDLE = 0x7F00_0000_0100, 0x5500_0000_0040
 @pytest.fixture
 def foreign():
     pytest.importorskip("numba_cuda")
-    from mhc_np.kernels.cuda import foreign
+    from mhc_np.kernels.cuda.runtime import foreign
 
     return foreign
 

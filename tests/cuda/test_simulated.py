@@ -15,7 +15,7 @@ from support.compare import (
     random_like,
 )
 from support.layouts import strided
-from support.table import CONVENTIONS, CUDA_OPS, Inputs
+from support.table import CONVENTIONS, CUDA_OPS, VARIANTS, Inputs
 
 pytestmark = pytest.mark.simulator
 
@@ -28,10 +28,10 @@ TOLERANCES[ml_dtypes.bfloat16] = 2**-8 + 5e-6
 def small_blocks(monkeypatch):
     """So that a few hundred values take several blocks, slices, chunks and windows."""
     for name, value in [
-        ("projection.SLICE", 128),
-        ("projection_backward.CHUNK", 8),
+        ("logits.SLICE", 128),
+        ("logits_backward.CHUNK", 8),
         ("history.PIECE", 64),
-        ("constraints.HISTORY_BYTES", 7 * 2**10),
+        ("residuals.sinkhorn.HISTORY_BYTES", 7 * 2**10),
     ]:
         monkeypatch.setattr(f"mhc_np.kernels.cuda.{name}", value)
 
@@ -180,3 +180,51 @@ def test_each_barrier_is_needed_and_its_absence_would_be_seen(barrier, name, wid
     monkeypatch.setattr(races, "counts", lambda met: met % 2 != barrier)
     with pytest.raises(races.RaceError):
         run(BY_NAME[name], *draw(BY_NAME[name], Inputs((1,), 4, width, np.float32)))
+
+
+@pytest.mark.parametrize("name", ["hy4", "mhc_lite"])
+@pytest.mark.parametrize("n", [1, 3, 4])
+@each_op("layer", "layer-static", "constrain")
+def test_the_other_named_residuals(op, n, name):
+    rules = VARIANTS[name]
+    assert_matches_the_reference(op, Inputs((3,), n, 5, convention=rules), rules)
+
+
+@pytest.mark.parametrize("name", ["hy4", "mhc_lite", "unconstrained", "magi2"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_logit_takes_its_whole_token_under_each_residual(name, bad):
+    rules = (VARIANTS | CONVENTIONS)[name]
+    grad, (z,) = draw(BY_NAME["constrain"], Inputs((3,), 3, convention=rules), rules)
+    z[1, -1] = bad
+    for array in leaves(run(BY_NAME["constrain"], grad, (z,), "cuda", rules)):
+        assert np.isnan(array[1]).all()
+        assert np.isfinite(array[::2]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "words"),
+    [
+        ("birkhoff", 4, "the residual 'birkhoff'"),
+        ("blend", 4, "the residual 'Blend'"),
+        ("exp_add", 4, "start='exp'"),
+        ("clamped", 4, "res_clamp or gate_clamp"),
+        ("mhc_lite", 6, "the residual 'permutations' with more than 5 streams"),
+    ],
+)
+def test_a_variant_without_a_kernel_is_refused_by_name(name, n, words):
+    z = np.zeros(Inputs(n=n, convention=VARIANTS[name]).m)
+    options = {"convention": VARIANTS[name], "backend": "cuda"}
+    with pytest.raises(ValueError, match=f"'cuda' has no kernel for {words}"):
+        mhc_np.constrain(z, **options)
+    with pytest.raises(ValueError, match=f"'cuda' has no kernel for {words}"):
+        mhc_np.constrain_backward(None, z, **options)
+
+
+def test_every_step_has_a_kernel():
+    from mhc_np.backend import Backend
+    from mhc_np.kernels.cuda.backend import CudaBackend
+
+    composites = {"constrain", "constrain_backward", "layer_pre", "head", "head_backward"}
+    inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
+    # `clamp` refuses before its backward pass could run.
+    assert {name for name in inherited if name[0] != "_"} == composites | {"clamp_backward"}

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def launched(monkeypatch):
     """The address of each array that a kernel gets."""
-    from mhc_np.kernels.cuda.gpu import Gpu
+    from mhc_np.kernels.cuda.runtime.gpu import Gpu
 
     addresses, launch = [], Gpu.launch
 

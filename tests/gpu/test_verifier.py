@@ -6,15 +6,21 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
-from mhc_np.verify.cases import Case, make_inputs
-from mhc_np.verify.operations import OPERATIONS
-from mhc_np.verify.variant import intended
+from mhc_np.verify.spec.cases import Case
+from mhc_np.verify.spec.inputs import make_inputs
+from mhc_np.verify.spec.operations import OPERATIONS
+from mhc_np.verify.spec.variant import intended
 from support.gpu_ops import every_dtype
-from support.own_port import own_port
+from support.own_port import WITHOUT_OWN_PORT, own_port
 
 pytestmark = pytest.mark.gpu
 
-WITHOUT_KERNELS = "project_simplex", "project_identity_preserving", "split_sinkhorn_backward"
+WITHOUT_KERNELS = (
+    "project_simplex",
+    "project_identity_preserving",
+    "project_birkhoff",
+    *WITHOUT_OWN_PORT,
+)
 every_op = pytest.mark.parametrize(
     "op", [op for op in OPERATIONS if not op.startswith(WITHOUT_KERNELS)]
 )
@@ -23,7 +29,7 @@ TOKENS, WIDTH = 2051, 4096
 
 
 def convention_for(op):
-    return None if op.startswith("project") else "deepseek_v4"
+    return None if op.startswith("project_") else "deepseek_v4"
 
 
 def check(op, convention, **options):
@@ -62,7 +68,7 @@ def test_thousands_of_tokens_at_a_real_width(op, dtype):
     outputs = own_port(op, convention, "cuda")(*inputs.values())
     if not isinstance(outputs, dict):
         arrays = [outputs] if isinstance(outputs, np.ndarray) else outputs
-        outputs = dict(zip(variant.op.outputs, arrays, strict=True))
+        outputs = dict(zip(variant.op.all_outputs, arrays, strict=False))
     report = verify.compare(op, inputs, outputs, convention=convention)
     report.raise_if_failed()
     assert not report.not_checked

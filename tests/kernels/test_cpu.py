@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.cpu import gates, mixing, projection_backward, sinkhorn_dispatch
+from mhc_np.kernels.cpu import gates, logits_backward, mixing
+from mhc_np.kernels.cpu.residuals import sinkhorn
 from support.compare import (
     as_float64,
     assert_close,
@@ -28,10 +29,10 @@ WIDTHS = [1, 3, 15, 16, 17, 47, 49, 63, 65, 127, 129, 257, 513, 4097]
 @pytest.fixture
 def small_chunks(monkeypatch, restore_threads):
     monkeypatch.setattr(mixing, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(projection_backward, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(logits_backward, "CHUNK_VALUES", 1)
     monkeypatch.setattr(gates, "_CHUNK", 5)
-    monkeypatch.setattr(sinkhorn_dispatch, "_LANE_WORK", 1)
-    monkeypatch.setattr(sinkhorn_dispatch, "_GENERAL_WORK", 1)
+    monkeypatch.setattr(sinkhorn, "_LANE_WORK", 1)
+    monkeypatch.setattr(sinkhorn, "_GENERAL_WORK", 1)
 
 
 def run(op, grad, args, backend="numba"):

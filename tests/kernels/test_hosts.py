@@ -13,7 +13,8 @@ import pytest
 
 import mhc_np
 from mhc_np import verify
-from mhc_np.kernels.cpu import gates, mixing, projection_backward, sinkhorn_dispatch
+from mhc_np.kernels.cpu import gates, logits_backward, mixing
+from mhc_np.kernels.cpu.residuals import sinkhorn
 from support import models
 from support.compare import assert_close, assert_same_bits, random_like
 from support.processes import python
@@ -27,9 +28,9 @@ def shared_pool(monkeypatch, restore_threads):
     """Even small calls are cut into chunks, so that all callers compete for the same threads."""
     mhc_np.set_num_threads(3)
     monkeypatch.setattr(mixing, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(projection_backward, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(logits_backward, "CHUNK_VALUES", 1)
     monkeypatch.setattr(gates, "_CHUNK", 5)
-    monkeypatch.setattr(sinkhorn_dispatch, "_LANE_WORK", 1)
+    monkeypatch.setattr(sinkhorn, "_LANE_WORK", 1)
 
 
 @pytest.mark.usefixtures("shared_pool")
@@ -112,7 +113,9 @@ def test_every_operation_works_where_numba_fails_to_import(error, tmp_path):
     message = python(f"""
         import sys, warnings
         sys.path[:0] = {str(tmp_path)!r}, {str(TESTS)!r}
-        warnings.simplefilter("error")
+        caught = []
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *rest: caught.append(str(message))
         import mhc_np
         from mhc_np.ops import backends
         from support.compare import assert_same_bits
@@ -126,6 +129,8 @@ def test_every_operation_works_where_numba_fails_to_import(error, tmp_path):
         backends.AUTO_THRESHOLD = 0
         for op in OPS:
             assert_same_bits(run(op, "auto"), run(op, "numpy"))
+        (warning,) = caught
+        assert "'auto' runs the NumPy reference" in warning and "broken on purpose" in warning
         try:
             mhc_np.sinkhorn([[0]], backend="numba")
         except ImportError as error:

@@ -65,7 +65,7 @@ def test_ctrl_c_ends_a_sinkhorn_of_any_length():
         assert works()
         mhc_np.sinkhorn(np.ones((9, 9)), backend="numba")
         for backend, function, tokens, n, iterations in [
-            ("numpy", "normalisations", 1, 4, 10**15),
+            ("numpy", "normalise", 1, 4, 10**15),
             ("numba", "work", 1, 4, 10**15),
             ("numba", "work", 100, 4, 10**15),
             ("numba", "work", 100, 9, 10**15),
@@ -98,7 +98,7 @@ STAGES = ["load_additional_registries", "lower_normal_function", "_raw_object_ca
 @pytest.mark.parametrize("stage", STAGES)
 def test_ctrl_c_during_the_first_compilation(stage, tmp_path):
     code = f"""
-        import mhc_np.kernels.cpu
+        import mhc_np.kernels.cpu.backend
 
         def press(frame, event, arg):
             if frame.f_code.co_name == {stage!r} and not pressed:

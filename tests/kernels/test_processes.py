@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.threads import run_in_chunks
+from mhc_np.kernels.runtime.threads import run_in_chunks
 from support.compare import assert_same_bits
 from support.processes import python
 from support.table import Inputs, layer_backward
@@ -121,7 +121,7 @@ def test_an_edit_to_any_kernel_file_outdates_the_cache_and_no_cache_is_needed(tm
     kernels = package / "kernels" / "cpu"
     (kernels / "__pycache__").touch()  # a file in place of a folder stops even root
     python(AGGREGATE, cwd=tmp_path, **cache)
-    for name in ("kernels/tiles.py", "arrays.py"):
+    for name in ("kernels/tile/arithmetic.py", "arrays.py"):
         with (package / name).open("a") as source:
             source.write("# edited\n")
         assert python(AGGREGATE, cwd=tmp_path, **cache) == "compiled"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.cpu.compiler import Kernel
+from mhc_np.kernels.cpu.runtime.compiler import Kernel
 from support.compare import as_float64, assert_close, assert_same_bits, random_like
 from support.table import OPS, Inputs
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.cpu import sinkhorn_dispatch
-from mhc_np.kernels.cpu.buffers import empty
+from mhc_np.kernels.cpu.residuals import sinkhorn
+from mhc_np.kernels.cpu.runtime.buffers import empty
 from support.compare import assert_same_bits
 
 
@@ -30,6 +30,6 @@ def test_no_chunk_of_sinkhorn_writes_into_the_next(rng, monkeypatch):
         return mhc_np.sinkhorn(z, **options), mhc_np.sinkhorn_backward(grad, z, **options)
 
     in_one_chunk = run()
-    monkeypatch.setattr(sinkhorn_dispatch, "_LANE_WORK", 1)
-    monkeypatch.setattr(sinkhorn_dispatch, "run_in_chunks", last_first)
+    monkeypatch.setattr(sinkhorn, "_LANE_WORK", 1)
+    monkeypatch.setattr(sinkhorn, "run_in_chunks", last_first)
     assert_same_bits(run(), in_one_chunk)

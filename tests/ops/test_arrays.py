@@ -36,6 +36,7 @@ def test_the_table_has_every_public_operation():
     functions = {name for name in mhc_np.__all__ if inspect.isfunction(getattr(mhc_np, name))}
     others = {
         "adapt_weight",
+        "adapt_weight_backward",
         "init_params",
         "load_checkpoint",
         "get_num_threads",

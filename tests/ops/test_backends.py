@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.ops import backends, numpy_backend
+from mhc_np.ops import backends
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def loads(monkeypatch):
     """An entry for each time that the kernels are chosen. The reference runs in their place."""
     loads = []
     monkeypatch.setattr(backends, "_kernels_load", lambda: True)
-    monkeypatch.setattr(backends, "_load_kernels", lambda: loads.append(1) or numpy_backend)
+    monkeypatch.setattr(backends, "_load_kernels", lambda: loads.append(1) or backends.REFERENCE)
     return loads
 
 

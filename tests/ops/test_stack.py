@@ -10,16 +10,20 @@ import mhc_np
 from mhc_np.ops import layer_pass
 from support import oracle
 from support.compare import assert_close, assert_gradients, assert_same_bits, map_tree
-from support.table import Inputs, tanh_vjp
+from support.table import VARIANTS, Inputs, tanh_vjp
 
-CONVENTIONS = dict(mhc_np.CONVENTIONS) | {
-    "last_pre_without_lag": mhc_np.Convention(exit="last_pre"),
-    "lag_with_a_head": replace(mhc_np.CONVENTIONS["megatron_dev"], pre_lag=True, norm_eps=0.3),
-}
+CONVENTIONS = (
+    dict(mhc_np.CONVENTIONS)
+    | VARIANTS
+    | {
+        "last_pre_without_lag": mhc_np.Convention(exit="last_pre"),
+        "lag_with_a_head": replace(mhc_np.CONVENTIONS["megatron_dev"], pre_lag=True, norm_eps=0.3),
+    }
+)
 
 
 def model(rules, depth, **sizes):
-    inputs = Inputs(**sizes)
+    inputs = Inputs(convention=rules, **sizes)
     layers = [inputs.static_params() if k == 1 else inputs.params() for k in range(depth)]
     return inputs.y(), layers, inputs.head() if rules.exit == "head" else None
 
@@ -32,8 +36,10 @@ def stack_by_loops(h, layers, head, rules):
         u = (previous if rules.pre_lag else values["h_pre"]) @ x
         x, previous = values["x_next"] + np.outer(values["h_post"], np.tanh(u)), values["h_pre"]
     if rules.exit == "head":
-        z = head.scale * (head.weight @ x.ravel()) / np.sqrt((x * x).mean() + rules.norm_eps)
-        return (1 / (1 + np.exp(-z - head.bias)) + rules.pre_eps) @ x
+        inside, outside = (rules.norm_eps, 0) if rules.head_eps_inside else (0, rules.norm_eps)
+        r, limit = np.sqrt((x * x).mean() + inside) + outside, rules.gate_clamp or np.inf
+        z = np.clip(head.scale * (head.weight @ x.ravel()) / r + head.bias, -limit, limit)
+        return (1 / (1 + np.exp(-z)) + rules.pre_eps) @ x
     return {"sum": x.sum(0), "mean": x.mean(0), "last_pre": previous @ x}[rules.exit]
 
 
@@ -55,7 +61,7 @@ def test_values_and_gradients(name, backend, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("name", ["plain", "deepseek_v4", "deepseek_v41"])
+@pytest.mark.parametrize("name", ["plain", "deepseek_v4", "deepseek_v41", *VARIANTS])
 def test_recompute_gives_the_same_bits_and_calls_each_sublayer_once(name, dtype, backend):
     h, layers, head = model(CONVENTIONS[name], 7, leading=(2, 9), width=33, dtype=dtype)
 
@@ -71,9 +77,8 @@ def test_recompute_gives_the_same_bits_and_calls_each_sublayer_once(name, dtype,
             return f_vjp
 
         f_vjps = [sublayer(index) for index in range(7)]
-        out, pullback = mhc_np.stack_vjp(
-            h, layers, f_vjps, head=head, recompute=recompute, convention=name, backend=backend
-        )
+        options = {"recompute": recompute, "convention": CONVENTIONS[name], "backend": backend}
+        out, pullback = mhc_np.stack_vjp(h, layers, f_vjps, head=head, **options)
         pullback(out)
         grad_h, grad_layers, anythings, grad_head = pullback(h)
         assert calls == anythings == list(range(7))
@@ -121,3 +126,60 @@ def test_an_infinite_logit_in_the_head_gives_nan(backend):
         inputs.y(), inputs.x(), head, convention="deepseek_v4", backend=backend
     )
     assert np.isnan(grad_head.bias[1])
+
+
+@pytest.mark.parametrize("recompute", [None, 2])
+@pytest.mark.parametrize("name", ["glm5", "deepseek_v41", "mhc_lite"])
+def test_a_model_cut_into_stages_gives_the_bits_of_the_whole(name, recompute, backend):
+    rules, inputs = CONVENTIONS[name], Inputs((2, 3), convention=CONVENTIONS[name])
+    x, layers, grad = inputs.x(), [inputs.params() for _ in range(5)], inputs.x()
+    original, options = x.copy(), {"convention": rules, "backend": backend, "recompute": recompute}
+
+    def stage(x, layers, previous_pre=None):
+        lag = previous_pre if rules.pre_lag else None
+        f_vjps = [tanh_vjp] * len(layers)
+        return mhc_np.stack_streams_vjp(x, layers, f_vjps, previous_pre=lag, **options)
+
+    whole, pull_whole = stage(x, layers)
+    (middle, middle_pre), pull_first = stage(x, layers[:2])
+    end, pull_second = stage(middle, layers[2:], middle_pre)
+    assert_same_bits((end, x), (whole, original))
+
+    grad_middle, later, _, grad_middle_pre = pull_second((grad, None))
+    grad_x, earlier, _, nothing = pull_first((grad_middle, grad_middle_pre))
+    assert_same_bits((grad_x, earlier + later), pull_whole((grad, None))[:2])
+    assert (nothing, grad_middle_pre is not None) == (None, rules.pre_lag)
+
+
+def test_stack_is_stack_streams_between_its_two_ends(backend):
+    h, layers, _ = model(CONVENTIONS["deepseek_v41"], 3)
+    options = {"convention": "deepseek_v41", "backend": backend}
+    x, last_pre = mhc_np.stack_streams(mhc_np.expand(h, 4), layers, [np.tanh] * 3, **options)
+    out = mhc_np.aggregate(x, last_pre, backend=backend)
+    assert_same_bits(out, mhc_np.stack(h, layers, [np.tanh] * 3, **options))
+
+
+def test_last_pre_has_a_gradient_without_a_lag_too(backend, rng):
+    inputs = Inputs()
+    x, layers = inputs.x(), [inputs.params(), inputs.static_params()]
+    grad = inputs.x(), inputs.coefficients(4)
+
+    def forward(x, layers):
+        return mhc_np.stack_streams(x, layers, [np.tanh] * 2, backend=backend)
+
+    _, pullback = mhc_np.stack_streams_vjp(x, layers, [tanh_vjp] * 2, backend=backend)
+    assert_gradients(forward, (x, layers), grad, pullback(grad)[:2], rng)
+    with pytest.raises(ValueError, match=r"previous_pre: expected None.*no pre_lag"):
+        mhc_np.stack_streams(x, layers, [np.tanh] * 2, previous_pre=grad[1])
+
+
+def test_the_results_of_stack_streams_vjp_may_be_changed_before_its_pullback(backend):
+    inputs = Inputs()
+    grad = inputs.x(), inputs.coefficients(4)
+    results, pullback = mhc_np.stack_streams_vjp(
+        inputs.x(), [inputs.params()], [tanh_vjp], backend=backend
+    )
+    before = pullback(grad)[:2]
+    for result in results:
+        result += 1
+    assert_same_bits(pullback(grad)[:2], before)

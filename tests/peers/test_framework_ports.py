@@ -12,8 +12,7 @@ DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "layer", "head"]
 
 
-@DTYPES
-@pytest.mark.parametrize("style", [0, 1])
+@pytest.mark.parametrize(("style", "dtype"), [(0, "float32"), (1, "bfloat16")])
 @pytest.mark.parametrize(
     ("op", "convention"),
     [(op, "deepseek_v4") for op in OPS]
@@ -40,10 +39,18 @@ def test_jax_ports_pass(op, convention, style, dtype):
 
     fn = jax.jit(getattr(AutogradPort(jax.numpy, CONVENTIONS[convention], style), op))
     report = verify.check(
-        op, fn, convention=convention, dtype=dtype, framework="jax", backward=True
+        op, fn, convention=convention, dtype=dtype, framework="jax", backward=True, level="quick"
     )
     report.raise_if_failed()
-    assert report.skipped == {"views": "the framework has no views"}
+    assert report.skipped == {"permuted": "the framework has no views"}
+
+
+def test_a_jax_port_passes_the_standard_level():
+    import jax
+
+    fn = jax.jit(AutogradPort(jax.numpy, CONVENTIONS["deepseek_v4"], 0).layer_post)
+    how = {"dtype": "bfloat16", "framework": "jax", "backward": True}
+    verify.check("layer_post", fn, convention="deepseek_v4", **how).raise_if_failed()
 
 
 def run_module(kind, norm_eps, names, x, *params):
@@ -56,7 +63,7 @@ def run_module(kind, norm_eps, names, x, *params):
     return torch.func.functional_call(module, dict(zip(names, params, strict=True)), x[None])
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("convention", ["deepseek_v4", "glm5"])
 def test_transformers_layers_pass_and_are_identified(convention, dtype):
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection

@@ -1,6 +1,9 @@
 """Honest ports for frameworks with autograd. `xp` is torch or jax.numpy. No mhc_np here."""
 
 import sys
+from itertools import permutations
+
+import numpy as np
 
 
 class AutogradPort:
@@ -33,7 +36,9 @@ class AutogradPort:
 
         if self.style and rules.guard == "none":
             return xp.exp(self.repeat(rules.iterations, in_logs, axes, z))
-        p = xp.exp(z - xp.amax(z, axes[0], keepdims=True))
+        p = xp.exp(
+            z - xp.amax(z, axes if rules.start == "matrix_shift" else axes[0], keepdims=True)
+        )
         softmax = rules.start == "softmax"
         p = p / p.sum(axes[0], keepdims=True) + rules.eps if softmax else divide(p, axes[0])
         return self.repeat(rules.iterations - 1, divide, axes, divide(p, axes[1]))
@@ -58,10 +63,17 @@ class AutogradPort:
         return (v @ weight.T) / r if self.style else (v / r) @ weight.T
 
     def split_sinkhorn(self, mixes, bias, scale):
-        n, mixes = int((len(bias) + 1) ** 0.5) - 1, self.wide(mixes)
+        xp, n, mixes = self.xp, 4, self.wide(mixes)
         pre = self.sigmoid(mixes[:, :n] * scale[0] + bias[:n]) + self.rules.pre_eps
         post = 2 * self.sigmoid(mixes[:, n : 2 * n] * scale[1] + bias[n : 2 * n])
+        post = post + self.rules.post_eps
+        if self.rules.residual == "identity":
+            return pre, post, xp.eye(n) + xp.zeros((len(mixes), 1, 1))
         res = mixes[:, 2 * n :] * scale[2] + bias[2 * n :]
+        if self.rules.residual == "permutations":
+            e = xp.exp(res - xp.amax(res, -1, keepdims=True))
+            matrices = xp.asarray(np.eye(n, dtype="f4")[list(permutations(range(n)))])
+            return pre, post, xp.einsum("tk,kij->tij", e / e.sum(-1, keepdims=True), matrices)
         return pre, post, self.sinkhorn(res.reshape(len(mixes), n, n))
 
     def mix(self, weights, x):

@@ -4,8 +4,8 @@ from unittest import mock
 
 import numpy as np
 
-from mhc_np.kernels.cuda.compiler import form_of
-from mhc_np.kernels.cuda.device import Device
+from mhc_np.kernels.cuda.runtime.compiler import form_of
+from mhc_np.kernels.cuda.runtime.device import Device
 from mhc_np.ops import places
 
 

@@ -3,8 +3,19 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from mhc_np import CONVENTIONS
 from support.ports import NumpyPort, off_by, racing, refusing
+from support.wrappers import (
+    caching,
+    ignoring_strides,
+    on_input,
+    on_result,
+    one_buffer,
+    where_size,
+    zero_from,
+)
 
 
 class Planted(NamedTuple):
@@ -14,6 +25,7 @@ class Planted(NamedTuple):
     words: str = ""
     convention: str = "deepseek_v4"
     wrap: object = None
+    strict: bool = False
 
     def port(self):
         fn = getattr(NumpyPort(CONVENTIONS[self.convention], **self.changes), self.op)
@@ -71,6 +83,36 @@ PLANTED = [
     Planted("raised", "aggregate", {}, 'unsupported shape, in "tokens_3"', wrap=lambda fn: refusing(fn, [3])),
     Planted("unknown", "layer_pre", {}, "h_res is wrong", wrap=lambda fn: off_by(fn, 2, 1e-4)),
     Planted("unknown", "split_sinkhorn", {}, "h_post is wrong", wrap=lambda fn: off_by(fn, 1, 1e-4, True)),
+    Planted("size", "aggregate", {}, 'starts at token 2048', wrap=zero_from(2048)),
+    Planted("size", "layer_post", {}, "widths 5120, 7168", wrap=zero_from(5000, -1)),
+    Planted("size", "aggregate", {}, "token counts 512, 1024", wrap=where_size(lambda t, n, c: t % 512 == 0)),
+    Planted("size", "aggregate", {}, "259 × 4 × 4096", wrap=where_size(lambda t, n, c: t * c > 10**6)),
+    Planted("size", "head", {}, "right at 1", wrap=where_size(lambda t, n, c: t > 1, lambda a: a[:, ::-1] * 1.5)),
+    Planted("size", "sinkhorn", {}, "token counts 1, and", wrap=where_size(lambda t, n, c: t == 1)),
+    Planted("clamp", "layer_pre", {"res_clamp": 20}, "res logits to ±20"),
+    Planted("clamp", "split_sinkhorn", {"gate_clamp": 15}, "pre logits and the post logits to ±15"),
+    Planted("clamp", "aggregate", {}, "x to ±655", wrap=on_input(0, lambda x: x.astype("f4").clip(-65504, 65504))),
+    Planted("clamp", "aggregate", {}, "h_pre for 0 below 1e-05", wrap=on_input(1, lambda h: h * (h > 1e-5))),
+    Planted("weight_layout", "head", {}, "(n·C, m)", wrap=on_input(1, lambda w: w.reshape(w.shape[::-1]).T)),
+    Planted("missing_parameter", "head", {}, "scale were 1", wrap=on_input(3, np.ones_like)),
+    Planted("missing_parameter", "layer_pre", {}, "no bias", wrap=on_input(2, np.zeros_like)),
+    Planted("head", "head", {}, "the sum of", wrap=on_result(lambda _, x, *p: x.astype("f4").sum(1))),
+    Planted("temperature", "layer_pre", {"bug": "exp2"}, "temperature 1.44"),
+    Planted("early_stop", "sinkhorn", {"bug": "stops_together"}, "stops once"),
+    Planted("early_stop", "layer_pre", {"bug": "stops_alone"}, "stops once"),
+    Planted("threshold", "project_simplex", {"bug": "one_too_few"}, "and not to 1"),
+    Planted("zero_gradient", "sinkhorn_backward", {}, wrap=on_result(lambda g, *_: 0 * g)),
+    Planted("state", "aggregate", {}, "reuses a buffer", wrap=lambda fn: one_buffer()(fn)),
+    Planted("state", "head", {}, "new values in them", wrap=caching(1, id)),
+    Planted("state", "head", {}, "weight of an earlier call", wrap=caching(1, np.shape)),
+    Planted("strides", "head", {}, "when weight is", wrap=ignoring_strides(1)),
+    Planted("batch_dependent", "aggregate", {}, "NaN", wrap=on_result(lambda u, x, h: u.astype("f4") + 0 * h.sum())),
+    Planted("shape", "aggregate", {}, "expected u of shape", wrap=on_result(lambda u, *_: u[:1, :3])),
+    Planted("dtype", "aggregate", {}, "u is float64", wrap=lambda fn: lambda *a: fn(*a).astype(float), strict=True),
+    Planted("missing_output", "aggregate", {}, "in other cases", wrap=lambda fn: lambda x, h: {} if len(x) == 3 else fn(x, h)),
+    Planted("unknown", "layer_pre", {}, '"negative_scales"', wrap=on_input(3, np.abs)),
+    Planted("unknown", "layer_post", {}, '"signed_coefficients"', wrap=on_input(3, np.abs)),
+    Planted("unknown", "aggregate", {}, "u is wrong", wrap=on_input(1, lambda h: h * 0.999)),
     Planted("iterations transposed", "layer", {"iterations": 10, "transpose": False}, "matches 10"),
     Planted("order iterations", "layer_pre", {"first": "column", "iterations": 7}, "matches 7"),
     Planted("norm_eps post_scale", "layer", {"norm_eps": 1e-4, "post_scale": 1}, "0.0001"),

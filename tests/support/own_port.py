@@ -4,6 +4,8 @@ import numpy as np
 
 import mhc_np as m
 
+WITHOUT_OWN_PORT = "split_sinkhorn_backward", "projection", "pre_from_projection"
+
 
 def own_port(op, convention, backend, **options):
     k = {"convention": convention, "backend": backend}
@@ -26,7 +28,7 @@ def own_port(op, convention, backend, **options):
 
     def layer(x, y, *params):
         pre = layer_pre(x, *params)
-        return pre["u"], m.layer_post(x, y, pre["h_post"], pre["h_res"], **k)
+        return pre["u"], m.layer_post(x, y, pre["h_post"], pre["h_res"], **k), pre["h_pre"]
 
     def layer_backward(grad_u, grad_x_next, x, y, *params):
         _, pullback = m.layer_vjp(x, params, lambda u: (y, lambda grad_y: (grad_u, grad_y)), **k)
@@ -34,8 +36,19 @@ def own_port(op, convention, backend, **options):
         return grad_x, grad_y, *grads
 
     def split_sinkhorn(mixes, bias, scale):
-        n = int(np.sqrt(len(bias) + 1)) - 1
-        return m.constrain(mixes.astype(bias.dtype) * np.repeat(scale, [n, n, n * n]) + bias, **k)
+        n = len(m.constrain(bias, **k).pre)
+        scales = scale[np.minimum(np.arange(len(bias)) // n, 2)]
+        return m.constrain(mixes.astype(bias.dtype) * scales + bias, **k)
+
+    def post_pre(x, y, h_post, h_res, *params):
+        x_next = m.layer_post(x, y, h_post, h_res, **k)
+        pre = layer_pre(x_next, *params)
+        return x_next, pre["u"], pre["h_post"], pre["h_res"], pre["h_pre"]
+
+    def post_pre_backward(grad_x_next, grad_u, grad_post, grad_res, x, y, h_post, h_res, *params):
+        x_next = m.layer_post(x, y, h_post, h_res, **k)
+        grad_x, *grads = layer_pre_backward(grad_u, grad_post, grad_res, x_next, *params)
+        return *m.layer_post_backward(grad_x_next + grad_x, x, y, h_post, h_res, **k), *grads
 
     def head_backward(grad, x, *head):
         grad_x, grads = m.collapse_backward(grad, x, head, **k)

@@ -1,7 +1,6 @@
 """A float32 port of every operation, with switches for faults. It must not import mhc_np."""
 
-from dataclasses import asdict
-from itertools import count
+from itertools import count, permutations
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -21,8 +20,9 @@ def tf32(array):
 class NumpyPort(SimpleNamespace):
     """`bug` names a planted fault. Other keywords replace fields of the convention."""
 
-    def __init__(self, convention, bug="", sequential=False, **changes):
-        super().__init__(**asdict(convention) | changes, bug=bug, sequential=sequential)
+    def __init__(self, convention, bug="", sequential=False, returns_pre=False, **changes):
+        fields = vars(convention) | changes
+        super().__init__(**fields, bug=bug, sequential=sequential, returns_pre=returns_pre)
 
     def total(self, terms):
         if self.bug == "sums16":
@@ -33,8 +33,14 @@ class NumpyPort(SimpleNamespace):
         z = z.astype(ml_dtypes.bfloat16 if self.bug == "sinkhorn16" else F32)
         axes, eps = (-1, -2) if self.first == "row" else (-2, -1), z.dtype.type(self.eps)
         z = z.mT if self.bug == "column_major" else z
-        p = np.exp(z if self.bug == "unshifted" else z - z.max(axes[0], keepdims=True))
+        z = z.clip(-self.res_clamp, self.res_clamp) if self.res_clamp else z
+        top = z.max(axes if self.start == "matrix_shift" else axes[0], keepdims=True)
+        p = np.exp(z if self.bug == "unshifted" or self.start == "exp" else z - top)
+        p = np.exp2(z - top) if self.bug == "exp2" else p
         for step in range(2 * self.iterations):
+            if self.bug.startswith("stops") and step % 2 == 0:
+                before, is_done = p, np.abs(p.sum(-1) - 1).max(-1)[:, None, None] < 1e-3
+                is_done &= (step > 0) & (is_done.all() or self.bug == "stops_alone")
             total = p.sum(axes[step % 2], keepdims=True)
             if step == 0 and self.start == "softmax":
                 p = p / total + eps
@@ -43,6 +49,8 @@ class NumpyPort(SimpleNamespace):
                     p
                     / {"none": total, "add": total + eps, "max": np.maximum(total, eps)}[self.guard]
                 )
+            if self.bug.startswith("stops"):
+                p = np.where(is_done, before, p)
         return (p.mT if self.bug == "returns_transpose" else p).astype(F32)
 
     def mixes(self, x, weight, inside=None):
@@ -57,25 +65,43 @@ class NumpyPort(SimpleNamespace):
         if self.bug == "batch_norm" and len(x):
             mean = mean.mean()
         eps = F32(self.norm_eps)
-        r = np.sqrt(mean + eps) if inside or self.norm_eps_inside else np.sqrt(mean) + eps
+        inside = self.norm_eps_inside if inside is None else inside
+        r = np.sqrt(mean + eps) if inside else np.sqrt(mean) + eps
         if self.bug == "zero_by_zero":
             r = r * (mean / mean)
         weight = bf16(weight) if self.bug == "weight16" else weight
         v, weight = (tf32(v), tf32(weight)) if self.bug == "tf32" else (v, weight)
-        return self.total(v[:, None, :] * weight) / r
+        if self.sequential and len(v):
+            return np.array([self.total(token * weight) for token in v]) / r
+        return v @ weight.T / r
 
-    def split_sinkhorn(self, mixes, bias, scale):
-        n = int(np.sqrt(len(bias) + 1)) - 1
+    def residual_of(self, z, n):
+        if self.residual == "identity":
+            return np.tile(np.eye(n, dtype=F32), (len(z), 1, 1))
+        if self.residual == "permutations":
+            e = np.exp(z - z.max(-1, keepdims=True))
+            matrices = np.eye(n, dtype=F32)[list(permutations(range(n)))]
+            return np.einsum("tk,kij->tij", e / e.sum(-1, keepdims=True), matrices)
+        return self.sinkhorn(z.reshape(-1, n, n))
+
+    def gate(self, z):
+        return 1 / (
+            1 + np.exp(-(z.clip(-self.gate_clamp, self.gate_clamp) if self.gate_clamp else z))
+        )
+
+    def split_sinkhorn(self, mixes, bias, scale, n=4):
         parts = [slice(0, n), slice(n, 2 * n), slice(2 * n, None)]
         if self.bug == "pre_res_post":
             parts = [slice(0, n), slice(-n, None), slice(n, -n)]
-        scale = scale[[0, 2, 1]] if self.bug == "scale_order" else scale
+        scale = scale[[0, 2, 1]] if self.bug == "scale_order" else np.resize(scale, 3)
         pre, post, res = (
             s * mixes[:, p].astype(F32) + bias[p] for s, p in zip(scale, parts, strict=True)
         )
-        h_pre = 1 / (1 + np.exp(-pre)) + F32(self.pre_eps)
-        h_post = F32(self.post_scale) / (1 + np.exp(-post)) + F32(1e-6 * (self.bug == "post_eps"))
-        h = h_pre, h_post, self.sinkhorn(res.reshape(-1, n, n))
+        h_pre = self.gate(pre) + F32(self.pre_eps)
+        h_post = F32(self.post_scale) * self.gate(post) + F32(
+            1e-6 if self.bug == "post_eps" else self.post_eps
+        )
+        h = h_pre, h_post, self.residual_of(res, n)
         return tuple(map(bf16, h)) if self.bug == "coefficients16" else h
 
     def out(self, array, like):
@@ -88,11 +114,14 @@ class NumpyPort(SimpleNamespace):
         return array.astype(like.dtype)
 
     def aggregate(self, x, h_pre):
-        return self.out(self.total(x.astype(F32).mT * h_pre[:, None, :]), x)
+        if self.bug == "sums16":
+            return self.out(self.total(x.astype(F32).mT * h_pre[:, None, :]), x)
+        return self.out(sum(h_pre[:, j, None] * x[:, j].astype(F32) for j in range(x.shape[1])), x)
 
     def layer_pre(self, x, weight, bias, scale, previous_pre=None):
-        h_pre, h_post, h_res = self.split_sinkhorn(self.mixes(x, weight), bias, scale)
-        return self.aggregate(x, previous_pre if self.pre_lag else h_pre), h_post, h_res
+        h_pre, h_post, h_res = self.split_sinkhorn(self.mixes(x, weight), bias, scale, x.shape[1])
+        u = self.aggregate(x, previous_pre if self.pre_lag else h_pre)
+        return (u, h_post, h_res, h_pre) if self.returns_pre else (u, h_post, h_res)
 
     def layer_post(self, x, y, h_post, h_res):
         if self.bug == "strides":
@@ -106,12 +135,12 @@ class NumpyPort(SimpleNamespace):
         return self.out(mixed + added, x)
 
     def layer(self, x, y, *params):
-        u, h_post, h_res = self.layer_pre(x, *params)
-        return u, self.layer_post(x, y, h_post, h_res)
+        u, h_post, h_res, *h_pre = self.layer_pre(x, *params)
+        return u, self.layer_post(x, y, h_post, h_res), *h_pre
 
     def head(self, x, weight, bias, scale):
-        z = scale * self.mixes(x, weight, inside=True) + bias
-        return self.aggregate(x, 1 / (1 + np.exp(-z)) + F32(self.pre_eps))
+        z = scale * self.mixes(x, weight, inside=self.head_eps_inside) + bias
+        return self.aggregate(x, self.gate(z) + F32(self.pre_eps))
 
     def project_simplex(self, logits):
         s = logits.astype(F32)
@@ -121,6 +150,7 @@ class NumpyPort(SimpleNamespace):
         ordered = -np.sort(-s)
         thresholds = (ordered.cumsum(-1) - 1) / np.arange(1, s.shape[-1] + 1, dtype=F32)
         size = (ordered > thresholds).sum(-1, keepdims=True)
+        size = np.maximum(size - (self.bug == "one_too_few"), 1)
         return np.maximum(s - np.take_along_axis(thresholds, size - 1, -1), 0)
 
     def sinkhorn_backward(self, grad, z):

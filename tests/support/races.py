@@ -57,8 +57,8 @@ def counts(met):
 def watch(monkeypatch):
     from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
-    from mhc_np.kernels.cuda import access
-    from mhc_np.kernels.cuda.simulator import Simulator
+    from mhc_np.kernels.cuda.runtime.simulator import Simulator
+    from mhc_np.kernels.cuda.tile import memory as access
 
     plain_argument = Simulator.argument
 

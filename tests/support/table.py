@@ -1,5 +1,6 @@
 """One table of the differentiable operations, from which the general tests are driven."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +9,12 @@ import numpy as np
 import mhc_np
 
 BACKENDS = ["numpy", "numba"]
-WITHOUT_LAG = {name: replace(c, pre_lag=False) for name, c in mhc_np.CONVENTIONS.items()}
+# Those with the usual n² res logits and a shift along the first axis. VARIANTS has the others.
+WITHOUT_LAG = {
+    name: replace(c, pre_lag=False)
+    for name, c in mhc_np.CONVENTIONS.items()
+    if name not in ("hy4", "magi2", "mhc_lite")
+}
 # The named ones, and the combinations of fields that none of them has.
 CONVENTIONS = WITHOUT_LAG | {
     "unconstrained": mhc_np.Convention(residual="unconstrained", post_scale=1.5),
@@ -16,7 +22,43 @@ CONVENTIONS = WITHOUT_LAG | {
     "softmax_max": mhc_np.Convention(start="softmax", guard="max", eps=0.3, iterations=2),
     "softmax_unguarded": mhc_np.Convention(start="softmax", eps=1e-3, iterations=1),
     "large_floor": mhc_np.Convention(guard="max", eps=1.2, norm_eps=0.5, norm_eps_inside=False),
+    "magi2": mhc_np.CONVENTIONS["magi2"],
+    "matrix_shift_max": mhc_np.Convention(start="matrix_shift", guard="max", eps=0.1, iterations=3),
 }
+
+
+class Blend:
+    """A user's constraint with n logits: each stream keeps a part, and takes the rest from all."""
+
+    def logit_count(self, n):
+        return n
+
+    def forward(self, z, n):
+        kept = 1 / (1 + np.exp(-z[:, :, None]))
+        return kept * np.eye(n) + (1 - kept) / n
+
+    def backward(self, grad, z, n):
+        slope = 1 / (1 + np.exp(-z)) / (1 + np.exp(z))
+        return slope * (grad * (np.eye(n) - 1 / n)).sum(-1)
+
+
+VARIANTS = {
+    "hy4": mhc_np.CONVENTIONS["hy4"],
+    "mhc_lite": mhc_np.CONVENTIONS["mhc_lite"],
+    "birkhoff": mhc_np.Convention(residual="birkhoff", transpose=True),
+    "blend": mhc_np.Convention(residual=Blend(), post_eps=0.1),
+    "exp_add": mhc_np.Convention(start="exp", guard="add", eps=1e-2, iterations=3),
+    "exp_max": mhc_np.Convention(start="exp", guard="max", eps=0.3, first="column"),
+    "clamped": mhc_np.Convention(res_clamp=3, gate_clamp=2, exit="head"),
+    "res_clamped": mhc_np.Convention(res_clamp=3, residual="permutations"),
+    "head_eps_outside": mhc_np.Convention(exit="head", head_eps_inside=False, norm_eps=0.3),
+}
+
+
+def res_logits(n, rules):
+    if not isinstance(rules.residual, str):
+        return rules.residual.logit_count(n)
+    return {"identity": 0, "permutations": math.factorial(n)}.get(rules.residual, n * n)
 
 
 @dataclass
@@ -29,6 +71,11 @@ class Inputs:
     dtype: type = np.float64
     deviation: float = 4.0
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    convention: mhc_np.Convention = mhc_np.CONVENTIONS["plain"]  # decides the number of logits
+
+    @property
+    def m(self):
+        return 2 * self.n + res_logits(self.n, self.convention)
 
     @property
     def compute_type(self):
@@ -50,11 +97,11 @@ class Inputs:
         return self.normal((*self.leading, *shape), self.dtype, self.deviation)
 
     def params(self):
-        m, length = self.n * (self.n + 2), self.n * self.width
+        m, length = self.m, self.n * self.width
         return mhc_np.LayerParams(
             self.normal((m, length), self.compute_type, length**-0.5),
             self.normal(m, self.compute_type, self.deviation),
-            np.array([0.7, 0.4, 1.3], self.compute_type),
+            np.array([0.7, 0.4, 1.3] if m > 2 * self.n else [0.7, 0.4], self.compute_type),
         )
 
     def head(self):
@@ -129,7 +176,7 @@ LAYER_OPS = [
     public("sinkhorn", lambda i: (i.logits(i.n, i.n),)),
     public("compute_logits", lambda i: (i.x(), i.params())),
     public("compute_logits", lambda i: (i.x(), i.static_params()), "static"),
-    public("constrain", lambda i: (i.logits(i.n * (i.n + 2)),)),
+    public("constrain", lambda i: (i.logits(i.m),)),
     public("aggregate", lambda i: (i.x(), i.coefficients(i.n)), options=("backend",)),
     public("layer_pre", lambda i: (i.x(), i.params())),
     public("layer_pre", lambda i: (i.x(), i.static_params()), "static"),
@@ -172,12 +219,32 @@ def cube_of_logits(i):
     return (i.normal((i.n, i.n, 3), i.dtype, i.deviation),)
 
 
+def stack_streams(x, layers, previous_pre, **options):
+    lag = {"previous_pre": previous_pre, "convention": "deepseek_v41"}
+    return mhc_np.stack_streams(x, layers, [tanh] * 2, **lag, **options)
+
+
+def stack_streams_backward(grad, x, layers, previous_pre, **options):
+    lag = {"previous_pre": previous_pre, "convention": "deepseek_v41"}
+    _, pullback = mhc_np.stack_streams_vjp(x, layers, [tanh_vjp] * 2, **lag, **options)
+    grad_x, grad_layers, _, grad_previous = pullback(grad)
+    return grad_x, grad_layers, grad_previous
+
+
 BACKEND = ("backend",)
 STACK_OPS = [
     public("expand", lambda i: (i.y(),), options=(), n=3),
     public("collapse", lambda i: (i.x(),), "mean", convention="glm5"),
     public("collapse", lambda i: (i.x(), i.head()), "head", convention="megatron_dev"),
     *map(stack_op, ["plain", "deepseek_v4", "deepseek_v41"]),
+    Op(
+        "stack_streams",
+        lambda i: (i.x(), [i.params(), i.params()], i.coefficients(i.n)),
+        stack_streams,
+        stack_streams_backward,
+        BACKEND,
+        layers=2,
+    ),
 ]
 PROJECTION_OPS = [
     *(
@@ -191,6 +258,7 @@ PROJECTION_OPS = [
     public(
         "project_doubly_stochastic", lambda i: (i.logits(i.n, i.n),), "", BACKEND, temperature=0.7
     ),
+    public("project_birkhoff", lambda i: (i.logits(i.n, i.n),), options=(), temperature=1.5),
     replace(
         public("project_matrix_mixing", cube_of_logits, options=(), temperature=0.7),
         has_tokens=False,

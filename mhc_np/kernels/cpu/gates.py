@@ -1,44 +1,34 @@
-"""`constrain`: the two gates around Sinkhorn, and the rule that NaN takes a whole token."""
+"""The two gates, and the rule that NaN takes a whole token."""
 
 import math
 
 import numpy as np
 
-from mhc_np.arrays import Array, quiet
+from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.compiler import Kernel, helper
-from mhc_np.kernels.cpu.sinkhorn_dispatch import sinkhorn_of_rows, sinkhorn_of_rows_backward
-from mhc_np.kernels.threads import run_in_chunks
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.layout import Layout
 from mhc_np.params import Mappings
-from mhc_np.reference import layer as reference
 
-_CHUNK = 4096  # tokens
-
-# A head's n gates for each token are too little work for a kernel.
-pre_gate, pre_gate_backward = quiet(reference.pre_gate), quiet(reference.pre_gate_backward)
+_CHUNK = 4096  # tokens: about 0.3 ms of work, which repays waking a thread
 
 
-def constrain(z: Array, n: int, convention: Convention) -> Mappings:
-    tokens = len(z)
-    if convention.residual == "sinkhorn":
-        res = sinkhorn_of_rows(z, n, convention)
-    else:
-        res = np.where(z[:, 2 * n :] == -np.inf, 0, z[:, 2 * n :]).reshape(tokens, n, n)
+def gates(z: Array, h_res: Array, layout: Layout, convention: Convention) -> tuple[Array, Array]:
+    tokens, n = len(z), layout.n
     pre, post = np.empty((tokens, n), z.dtype), np.empty((tokens, n), z.dtype)
-    args = pre, post, res.reshape(tokens, n * n), z, convention.pre_eps, convention.post_scale
+    numbers = convention.pre_eps, convention.post_scale, convention.post_eps
+    args = pre, post, h_res.reshape(tokens, n * n), z, layout.post.start, *numbers
     run_in_chunks(lambda start, stop: _gates(*args, start, stop), tokens, _CHUNK)
-    return Mappings(pre, post, res)
+    return pre, post
 
 
-def constrain_backward(grad: Mappings, z: Array, n: int, convention: Convention) -> Array:
-    if convention.residual == "sinkhorn":
-        grad_z = sinkhorn_of_rows_backward(grad.res, z, n, convention)
-    else:
-        grad_z = np.empty_like(z)
-        grad_z[:, 2 * n :] = np.where(z[:, 2 * n :] == -np.inf, 0, grad.res.reshape(-1, n * n))
-    args = grad_z, grad.pre, grad.post, z, convention.post_scale
+def gates_backward(
+    grad_z: Array, grad: Mappings, z: Array, layout: Layout, convention: Convention
+) -> None:
+    offsets = layout.post.start, layout.res.start
+    args = grad_z, grad.pre, grad.post, z, *offsets, convention.post_scale
     run_in_chunks(lambda start, stop: _gates_backward(*args, start, stop), len(z), _CHUNK)
-    return grad_z
 
 
 @Kernel
@@ -47,16 +37,17 @@ def _gates(
     post: Array,
     res: Array,
     z: Array,
+    post_at: int,
     pre_eps: float,
     post_scale: float,
+    post_eps: float,
     start: int,
     stop: int,
 ) -> None:
-    n = pre.shape[1]
     for t in range(start, stop):
-        for i in range(n):
+        for i in range(pre.shape[1]):
             pre[t, i] = sigmoid(z[t, i]) + pre_eps
-            post[t, i] = post_scale * sigmoid(z[t, n + i])
+            post[t, i] = post_scale * sigmoid(z[t, post_at + i]) + post_eps
         if _undefined(z[t], res[t]):
             _spoil(pre[t])
             _spoil(post[t])
@@ -69,16 +60,18 @@ def _gates_backward(
     grad_pre: Array,
     grad_post: Array,
     z: Array,
+    post_at: int,
+    res_at: int,
     post_scale: float,
     start: int,
     stop: int,
 ) -> None:
-    n = grad_pre.shape[1]
     for t in range(start, stop):
-        for i in range(n):
+        for i in range(grad_pre.shape[1]):
+            k = post_at + i
             grad_z[t, i] = grad_pre[t, i] * _sigmoid_slope(z[t, i])
-            grad_z[t, n + i] = grad_post[t, i] * post_scale * _sigmoid_slope(z[t, n + i])
-        if _undefined(z[t], grad_z[t, 2 * n :]):
+            grad_z[t, k] = grad_post[t, i] * post_scale * _sigmoid_slope(z[t, k])
+        if _undefined(z[t], grad_z[t, res_at:]):
             _spoil(grad_z[t])
 
 

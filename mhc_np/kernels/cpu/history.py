@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from mhc_np.arrays import Array, widen
-from mhc_np.kernels.cpu.buffers import empty
-from mhc_np.kernels.cpu.compiler import Kernel
 from mhc_np.kernels.cpu.mixing import CHUNK_VALUES
-from mhc_np.kernels.cpu.tile_memory import array_at, lane_sum, lanes, load, store, zeros
-from mhc_np.kernels.cpu.vectors import SHORT
-from mhc_np.kernels.halves import bits
-from mhc_np.kernels.threads import run_in_chunks
-from mhc_np.kernels.tiles import fma, row_sum
+from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.runtime.compiler import Kernel
+from mhc_np.kernels.cpu.tile.memory import array_at, lane_sum, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.registers import SHORT
+from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.tile.arithmetic import fma, row_sum
+from mhc_np.kernels.tile.halves import bits
 
 _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of steps
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.buffers import empty
-from mhc_np.kernels.cpu.compiler import Constant, Kernel, helper
-from mhc_np.kernels.cpu.shares import Mixed
-from mhc_np.kernels.cpu.tile_memory import lane_sum, lanes, load, prefetch, repeat, store, zeros
-from mhc_np.kernels.cpu.vectors import SHORT
-from mhc_np.kernels.halves import bits
-from mhc_np.kernels.threads import run_in_chunks
-from mhc_np.kernels.tiles import Tile, fma
+from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.runtime.compiler import Constant, Kernel, helper
+from mhc_np.kernels.cpu.terms import Mixed
+from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, prefetch, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.registers import SHORT
+from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.tile.arithmetic import Tile, fma
+from mhc_np.kernels.tile.halves import bits
 
 CHUNK_VALUES = 2**21  # of the streams, in one thread's turn
 _SUM_LENGTH = 4096  # longer sums are cut into pieces, to keep them accurate

@@ -6,13 +6,13 @@ from typing import Any
 from numba import cuda
 
 from mhc_np.arrays import compute_type
-from mhc_np.kernels.cuda.access import Matrix, load, store, zeros
-from mhc_np.kernels.cuda.access_code import WIDEST
-from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks
-from mhc_np.kernels.cuda.device_array import DeviceArray
-from mhc_np.kernels.cuda.elementwise import sum_to_shape
-from mhc_np.kernels.cuda.reductions import sum_block, threads_for
-from mhc_np.kernels.tiles import add_product, fma
+from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.runtime.elementwise import sum_to_shape
+from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
+from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
+from mhc_np.kernels.tile.arithmetic import add_product, fma
 
 PIECE = 4096  # values of one sample that a block takes
 

@@ -1,8 +1,12 @@
 """What the GPU kernels refuse, before anything is compiled for it."""
 
-from mhc_np.conventions import Convention
-from mhc_np.kernels.cuda.wide_steps import MOST_ITERATIONS
-from mhc_np.kernels.sinkhorn_rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
+from mhc_np.conventions import Convention, shift_of
+from mhc_np.kernels.cuda.residuals.sinkhorn_steps import MOST_ITERATIONS
+from mhc_np.kernels.sinkhorn.rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
+
+
+def refusal(what: str) -> ValueError:
+    return ValueError(f"convention: 'cuda' has no kernel for {what}; use 'numba' or 'numpy'")
 
 
 def check_streams(n: int) -> int:
@@ -20,6 +24,8 @@ def check_sinkhorn(n: int, convention: Convention) -> None:
             "convention: 'cuda' expects an eps of 0, or from {:g} to {:g}, ".format(*EPS_RANGE)
             + f"got {convention.eps}; 'numba' and 'numpy' take any"
         )
+    if shift_of(convention) == "none":
+        raise refusal("start='exp' under a guard")
     if convention.iterations > MOST_ITERATIONS:
         raise ValueError(
             f"iterations: 'cuda' expects at most {MOST_ITERATIONS}, got {convention.iterations}; "

@@ -5,14 +5,14 @@ from typing import Any
 from numba import cuda
 
 from mhc_np.conventions import Convention
-from mhc_np.kernels.cuda.access import Matrix, load, store, zeros
-from mhc_np.kernels.cuda.access_code import WIDEST
-from mhc_np.kernels.cuda.compiler import Constant, Kernel, blocks
-from mhc_np.kernels.cuda.device_array import DeviceArray
 from mhc_np.kernels.cuda.limits import check_streams
-from mhc_np.kernels.cuda.reductions import sum_block, threads_for
-from mhc_np.kernels.cuda.shares import Aggregated, Mixed
-from mhc_np.kernels.tiles import add_product
+from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.terms import Aggregated, Mixed
+from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
+from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
+from mhc_np.kernels.tile.arithmetic import add_product
 
 
 def aggregate(x: DeviceArray, h_pre: DeviceArray) -> DeviceArray:

@@ -1,0 +1,204 @@
+"""The steps of the layer as a backend offers them, and the composites that chain them.
+
+`Backend` itself is the backend "numpy": each step runs its reference. The kernels subclass it. They
+override the steps that they make faster, and the composites that they fuse into one pass.
+
+All arrays are checked and C-contiguous, with one token axis. Streams and their gradients may have
+16 bits, and results of that kind take the type of x.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mhc_np.arrays import Array, cast, quiet, widen
+from mhc_np.conventions import Convention
+from mhc_np.layout import Layout
+from mhc_np.params import Mappings
+from mhc_np.reference import clamps, history
+from mhc_np.reference.gates import POST_GATE, PRE_GATE
+from mhc_np.reference.logits import LOGITS
+from mhc_np.reference.mixing import AGGREGATE, LAYER_POST
+from mhc_np.reference.residuals import RESIDUAL, sinkhorn
+
+# x feeds three steps, so its gradient is a sum of up to three terms. A backend may keep a term in
+# any form until `add_terms`: kernels keep its factors, and so write and round the sum only once.
+# `alone` tells a backward pass that no other term will join the one that it returns.
+Term = Any
+# What a backend keeps from `compute_logits` to spare its backward pass some work, or None.
+Saved = Any
+
+
+class Params(NamedTuple):
+    """Of a head, or of a layer that is not static."""
+
+    weight: Array
+    bias: Array
+    scale: Array
+
+
+class Backend:
+    # The steps.
+
+    def compute_logits(
+        self, x: Array, params: Params, convention: Convention
+    ) -> tuple[Array, Saved]:
+        return LOGITS.run(x, *params, convention), None
+
+    def compute_logits_backward(
+        self, grad: Array, x: Array, params: Params, convention: Convention, saved: Saved
+    ) -> tuple[Term, Array, Array, Array]:
+        return LOGITS.run_backward(grad, x, *params, convention)
+
+    def clamp(self, z: Array, limit: Array | float | None) -> Array:
+        return clamps.clamp(z, limit)
+
+    def clamp_backward(self, grad: Array, z: Array, limit: Array | float | None) -> Array:
+        return clamps.clamp_backward(grad, z, limit)
+
+    def pre_gate(self, z_pre: Array, convention: Convention) -> Array:
+        return PRE_GATE.run(z_pre, convention)
+
+    def pre_gate_backward(self, grad: Array, z_pre: Array, convention: Convention) -> Array:
+        return PRE_GATE.run_backward(grad, z_pre, convention)
+
+    def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
+        return RESIDUAL.run(z[:, layout.res], layout.n, convention)
+
+    def residual_backward(
+        self, grad: Array, z: Array, layout: Layout, convention: Convention
+    ) -> Array:
+        """An array like z, of which only the res part is written."""
+        grad_z = np.empty_like(z)
+        grad_z[:, layout.res] = RESIDUAL.run_backward(grad, z[:, layout.res], layout.n, convention)
+        return grad_z
+
+    def gates(
+        self, z: Array, h_res: Array, layout: Layout, convention: Convention
+    ) -> tuple[Array, Array]:
+        """h_pre and h_post. A token with anything undefined becomes NaN in them, and in h_res."""
+        h_pre = PRE_GATE.run(z[:, layout.pre], convention)
+        h_post = POST_GATE.run(z[:, layout.post], convention)
+        undefined = _has_invalid_logit(z) | np.isnan(h_res).any((1, 2))
+        h_pre[undefined] = h_post[undefined] = h_res[undefined] = np.nan
+        return h_pre, h_post
+
+    def gates_backward(
+        self, grad_z: Array, grad: Mappings, z: Array, layout: Layout, convention: Convention
+    ) -> None:
+        """Complete the `grad_z` that `residual_backward` began."""
+        pre, post, res = layout.pre, layout.post, layout.res
+        grad_z[:, pre] = PRE_GATE.run_backward(grad.pre, z[:, pre], convention)
+        grad_z[:, post] = POST_GATE.run_backward(grad.post, z[:, post], convention)
+        grad_z[_has_invalid_logit(z) | np.isnan(grad_z[:, res]).any(1)] = np.nan
+
+    def aggregate(self, x: Array, h_pre: Array) -> Array:
+        return AGGREGATE.run(x, h_pre)
+
+    def aggregate_backward(
+        self, grad: Array, x: Array, h_pre: Array, alone: bool
+    ) -> tuple[Term, Array]:
+        return AGGREGATE.run_backward(grad, x, h_pre)
+
+    def layer_post(
+        self, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
+    ) -> Array:
+        return LAYER_POST.run(x, y, h_post, h_res, convention)
+
+    def layer_post_backward(
+        self,
+        grad: Array,
+        x: Array,
+        y: Array,
+        h_post: Array,
+        h_res: Array,
+        convention: Convention,
+        alone: bool,
+    ) -> tuple[Term, Array, Array, Array]:
+        term, grad_y, grad_h_post, grad_h_res = LAYER_POST.run_backward(
+            grad, x, y, h_post, h_res, convention
+        )
+        return term, cast(grad_y, x.dtype), grad_h_post, grad_h_res
+
+    @quiet
+    def add_terms(self, x: Array, terms: Sequence[Term]) -> Array:
+        """The gradient of x, from at most one term of each step."""
+        return cast(functools.reduce(np.add, terms), x.dtype)
+
+    # Steps outside the layer.
+
+    @quiet
+    def sinkhorn(self, logits: Array, convention: Convention) -> Array:
+        return sinkhorn.sinkhorn(logits, convention)
+
+    @quiet
+    def sinkhorn_backward(self, grad: Array, logits: Array, convention: Convention) -> Array:
+        return sinkhorn.sinkhorn_backward(grad, logits, convention)
+
+    @quiet
+    def mix_history(self, states: Sequence[Array], weights: Array) -> Array:
+        """The result has the type of the first state."""
+        return cast(history.mix_history([*map(widen, states)], weights), states[0].dtype)
+
+    @quiet
+    def mix_history_backward(
+        self, grad: Array, states: Sequence[Array], weights: Array
+    ) -> tuple[Array, Array]:
+        grad_states, grad_weights = history.mix_history_backward(
+            widen(grad), [*map(widen, states)], weights
+        )
+        return cast(grad_states, states[0].dtype), grad_weights
+
+    # The composites.
+
+    def constrain(self, z: Array, layout: Layout, convention: Convention) -> Mappings:
+        clamped = self.clamp(z, clamps.limits_of(layout, convention))
+        h_res = self.residual(clamped, layout, convention)
+        return Mappings(*self.gates(clamped, h_res, layout, convention), h_res)
+
+    def constrain_backward(
+        self, grad: Mappings, z: Array, layout: Layout, convention: Convention
+    ) -> Array:
+        limits = clamps.limits_of(layout, convention)
+        clamped = self.clamp(z, limits)
+        grad_z = self.residual_backward(grad.res, clamped, layout, convention)
+        self.gates_backward(grad_z, grad, clamped, layout, convention)
+        return self.clamp_backward(grad_z, z, limits)
+
+    def layer_pre(
+        self,
+        x: Array,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        previous_pre: Array | None,
+    ) -> tuple[Array, Saved, Mappings, Array]:
+        """The results of `compute_logits`, `constrain` and `aggregate`."""
+        z, saved = self.compute_logits(x, params, convention)
+        mappings = self.constrain(z, layout, convention)
+        u = self.aggregate(x, mappings.pre if previous_pre is None else previous_pre)
+        return z, saved, mappings, u
+
+    def head(self, x: Array, params: Params, convention: Convention) -> Array:
+        z, _ = self.compute_logits(x, params, convention)
+        return self.aggregate(x, self.pre_gate(self.clamp(z, convention.gate_clamp), convention))
+
+    def head_backward(
+        self, grad: Array, x: Array, params: Params, convention: Convention
+    ) -> tuple[Array, Array, Array, Array]:
+        z, saved = self.compute_logits(x, params, convention)
+        clamped = self.clamp(z, convention.gate_clamp)
+        h_pre = self.pre_gate(clamped, convention)
+        direct, grad_h_pre = self.aggregate_backward(grad, x, h_pre, alone=False)
+        grad_clamped = self.pre_gate_backward(grad_h_pre, clamped, convention)
+        grad_z = self.clamp_backward(grad_clamped, z, convention.gate_clamp)
+        through_logits, grad_weight, grad_bias, grad_scale = self.compute_logits_backward(
+            grad_z, x, params, convention, saved
+        )
+        return self.add_terms(x, [direct, through_logits]), grad_weight, grad_bias, grad_scale
+
+
+def _has_invalid_logit(z: Array) -> Array:
+    return (np.isnan(z) | (z == np.inf)).any(1)

@@ -1,0 +1,1 @@
+"""CPU kernels for the residual constraints that need speed."""

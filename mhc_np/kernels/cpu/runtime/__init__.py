@@ -1,0 +1,1 @@
+"""Compiling and calling CPU kernels, and the arrays that they write into."""

@@ -1,0 +1,1 @@
+"""Tiles on a CPU, where each entry is a SIMD vector."""

@@ -1,0 +1,57 @@
+"""The GPU kernel of each step. No step runs on the host, so one without a kernel is refused."""
+
+from typing import Any
+
+from mhc_np.backend import Backend
+from mhc_np.conventions import Convention, built_in_residual, residual_name
+from mhc_np.kernels.cuda import gates, history, logits, logits_backward, mixing
+from mhc_np.kernels.cuda.limits import check_streams, refusal
+from mhc_np.kernels.cuda.residuals import identity, permutations, sinkhorn, unconstrained
+from mhc_np.layout import Layout
+
+_RESIDUALS = {
+    "sinkhorn": sinkhorn,
+    "unconstrained": unconstrained,
+    "identity": identity,
+    "permutations": permutations,
+}
+# `Backend` is typed for NumPy's arrays, for which a `DeviceArray` stands in.
+_step: Any = staticmethod
+
+
+class CudaBackend(Backend):
+    """A tile of tokens does not fit on a GPU's chip, so no composite is fused."""
+
+    compute_logits = _step(logits.compute_logits)
+    compute_logits_backward = _step(logits_backward.compute_logits_backward)
+    pre_gate = _step(gates.pre_gate)
+    pre_gate_backward = _step(gates.pre_gate_backward)
+    gates_backward = _step(gates.gates_backward)
+    gates = _step(gates.gates)
+    aggregate = _step(mixing.aggregate)
+    aggregate_backward = _step(mixing.aggregate_backward)
+    layer_post = _step(mixing.layer_post)
+    layer_post_backward = _step(mixing.layer_post_backward)
+    add_terms = _step(logits_backward.add_terms)
+    sinkhorn_backward = _step(sinkhorn.sinkhorn_backward)
+    sinkhorn = _step(sinkhorn.sinkhorn)
+    mix_history = _step(history.mix_history)
+    mix_history_backward = _step(history.mix_history_backward)
+
+    def clamp(self, z: Any, limit: Any) -> Any:
+        if limit is not None:
+            raise refusal("res_clamp or gate_clamp")
+        return z
+
+    def residual(self, z: Any, layout: Layout, convention: Convention) -> Any:
+        return _kernels_of(layout, convention).forward(z, layout, convention)
+
+    def residual_backward(self, grad: Any, z: Any, layout: Layout, convention: Convention) -> Any:
+        return _kernels_of(layout, convention).backward(grad, z, layout, convention)
+
+
+def _kernels_of(layout: Layout, convention: Convention) -> Any:
+    check_streams(layout.n)
+    if built_in_residual(convention) not in _RESIDUALS:
+        raise refusal(f"the residual {residual_name(convention.residual)!r}")
+    return _RESIDUALS[built_in_residual(convention)]

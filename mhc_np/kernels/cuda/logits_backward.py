@@ -1,0 +1,201 @@
+"""The backward pass of `compute_logits`, and the one write of the streams' gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numba import cuda
+
+from mhc_np.arrays import compute_type
+from mhc_np.conventions import Convention
+from mhc_np.kernels.cuda.logits import RUN, TEAM, Projection, compute_logits, logit_group, part_of
+from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.runtime.elementwise import sum_to_shape, sum_view
+from mhc_np.kernels.cuda.terms import Aggregated, Mixed, Projected
+from mhc_np.kernels.cuda.tile.memory import (
+    Matrix,
+    flatten,
+    load,
+    load_whole,
+    row_like,
+    store,
+    zeros,
+)
+from mhc_np.kernels.cuda.tile.reductions import threads_for
+from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
+from mhc_np.kernels.tile.arithmetic import Tile, absolute, add_product, fma, if_above, maximum, sqrt
+
+_TOKENS = 4  # in a tile, at most. `grad_mixes` is padded with zeros to whole tiles.
+CHUNK, _MOST_CHUNKS = 128, 24  # of tokens, which the weight's gradient sums apart
+_TURNS = 8  # tiles of tokens for which a thread of the streams' gradient reuses its weights
+_SMALLEST_ROOT = 1e-33  # SMALLEST_GRADIENT over its square is still finite
+
+
+def compute_logits_backward(
+    grad: DeviceArray,
+    x: DeviceArray,
+    params: Any,
+    convention: Convention,
+    saved: Projection | None,
+) -> tuple[Projected, DeviceArray, DeviceArray, DeviceArray]:
+    if saved is None:
+        _, saved = compute_logits(x, params, convention)
+    weight, _, scale = params
+    m, length = weight.shape
+    tokens, dtype, empty = len(x), weight.dtype, x.device.empty
+    group, padded = logit_group(m), blocks(tokens, _TOKENS) * _TOKENS
+    grad_mixes = empty((blocks(m, group) * group, padded), dtype)
+    factors, by_scale = empty((tokens, 2), dtype), empty((tokens, len(scale)), dtype)
+    threads = threads_for(padded)
+    args = grad_mixes, factors, by_scale, grad, *saved, scale, x.shape[1], length
+    _through_scale_and_norm((blocks(padded, threads),), threads, *args)
+    return (
+        Projected(grad_mixes, weight.reshape(m, *x.shape[1:]), factors),
+        _weight_gradient(grad_mixes, factors, x.reshape(tokens, length), m),
+        sum_to_shape(grad, (m,)) if tokens != 1 else grad.reshape(m).copy(),
+        sum_to_shape(by_scale, scale.shape),
+    )
+
+
+def add_terms(x: DeviceArray, terms: Sequence[Any]) -> DeviceArray:
+    if isinstance(terms[0], DeviceArray):
+        return terms[0]
+    (tokens, n, width), by_kind = x.shape, {type(term): term for term in terms}
+    factors_of_terms = (
+        *by_kind.get(Projected, (None, None, None)),
+        *by_kind.get(Mixed, (None, None, False)),
+        *by_kind.get(Aggregated, (None, None)),
+    )
+    out, itemsize = x.device.empty(x.shape, x.dtype), compute_type(x.dtype).itemsize
+    each = _TOKENS * 4 // itemsize // (1 if n <= 4 else 2)
+    threads = threads_for(blocks(tokens, each) * TEAM)
+    grid = blocks(tokens, threads // TEAM * each * _TURNS), blocks(width, TEAM * RUN)
+    constants = map(Constant, (each, n, n * RUN))
+    _streams_gradient(grid, threads, out, x, *factors_of_terms, *constants)
+    return out
+
+
+def _weight_gradient(
+    grad_mixes: DeviceArray, factors: DeviceArray, v: DeviceArray, m: int
+) -> DeviceArray:
+    (tokens, length), dtype, rows = v.shape, grad_mixes.dtype, len(grad_mixes)
+    chunk = max(CHUNK, blocks(tokens, _MOST_CHUNKS * _TOKENS) * _TOKENS)
+    chunks, group, span = blocks(tokens, chunk), logit_group(m), 16 // dtype.itemsize
+    sums = v.device.empty((m, length) if chunks == 1 else (chunks, rows, length), dtype)
+    threads = threads_for(blocks(length, span))
+    grid = blocks(length, threads * span), chunks, rows // group
+    _sum_chunk(grid, threads, sums, grad_mixes, factors, v, chunk, Constant(group), Constant(span))
+    if chunks == 1:
+        return sums
+    steps = rows * length, 1
+    return sum_view(sums, (1, m * length), (chunks, 1), steps).reshape(m, length)
+
+
+@Kernel
+def _through_scale_and_norm(
+    grad_mixes: Matrix,
+    factors: Matrix,
+    by_scale: Matrix,
+    grad: Matrix,
+    unit_mixes: Matrix,
+    norms: Matrix,
+    scale: Matrix,
+    n: int,
+    length: int,
+) -> None:
+    """The parts of a `Projected`, and in `by_scale` each token's gradient of the scales."""
+    t = cuda.grid(1)
+    r = load(norms, (t, 0), 1, 1)
+    root = load(norms, (t, 1), 1, 1)
+    damping = load(norms, (t, 2), 1, 1)
+    rescaling = _rescaling(grad, t, scale, n, r)
+    along_mixes = zeros(grad, 1, 1)
+    last_part = scale.shape[1] - 1  # which also takes the rows that pad `grad_mixes`
+    for part in range(last_part + 1):
+        factor, total = load(scale, (0, part), 1, 1), zeros(grad, 1, 1)
+        for k in range(grad_mixes.shape[0]):
+            if min(part_of(k, n), last_part) != part:
+                continue
+            g, unit_mix = load(grad, (t, k), 1, 1), load(unit_mixes, (t, k), 1, 1)
+            grad_mix = if_above(
+                absolute(g), absolute(factor), factor * rescaling * g, g * rescaling * factor
+            )
+            store(grad_mixes, (k, t), grad_mix)
+            total, along_mixes = fma(g, unit_mix, total), fma(grad_mix, unit_mix, along_mixes)
+        store(by_scale, (t, part), total * damping)
+    store(factors, (t, 0), along_mixes * damping / -length / if_above(root, 0, root, 1))
+    store(factors, (t, 1), 1 / r / rescaling)
+
+
+@device_function
+def _rescaling(grad: Matrix, t: int, scale: Matrix, n: int, r: Tile) -> Tile:
+    """A factor that keeps a token's grad_mixes, and their product with the weight, in range."""
+    root_of_size = zeros(grad, 1, 1)  # the size itself may underflow
+    for k in range(grad.shape[1]):
+        factor = load(scale, (0, part_of(k, n)), 1, 1)
+        roots = sqrt(absolute(factor)) * sqrt(absolute(load(grad, (t, k), 1, 1)))
+        root_of_size = maximum(roots, root_of_size)
+    root_of_size = if_above(root_of_size, 0, maximum(root_of_size, _SMALLEST_ROOT), 1)
+    size = root_of_size * root_of_size
+    return maximum(
+        1, maximum(TINY / maximum(size, r), SMALLEST_GRADIENT / root_of_size / root_of_size)
+    )
+
+
+@Kernel
+def _sum_chunk(
+    sums: Matrix, grad_mixes: Matrix, factors: Matrix, v: Matrix, chunk: int, group: int, span: int
+) -> None:
+    """The weight's gradient over one chunk of tokens. A thread sums `span` columns, in order."""
+    c = (cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x) * span
+    first, k, total = cuda.blockIdx.y * chunk, cuda.blockIdx.z * group, zeros(v, group, span)
+    if c >= v.shape[1]:
+        return
+    coming = load(v, (first, c), _TOKENS, span)
+    for t in range(first, min(first + chunk, v.shape[0]), _TOKENS):
+        values = coming * load(factors, (t, 1), _TOKENS, 1)
+        coming = load(v, (t + _TOKENS, c), _TOKENS, span)
+        total = add_product(load_whole(grad_mixes, (k, t), group, _TOKENS), values, total)
+    store(sums, (cuda.blockIdx.y * grad_mixes.shape[0] + k, c), total)
+
+
+@Kernel
+def _streams_gradient(
+    out: Matrix,
+    x: Matrix,
+    grad_mixes: Matrix,
+    weight: Matrix,
+    factors: Matrix,
+    h_res: Matrix,
+    grad_x_next: Matrix,
+    transpose: bool,
+    h_pre: Matrix,
+    grad_u: Matrix,
+    tokens: int,
+    n: int,
+    entries: int,
+) -> None:
+    """A block keeps to a few channels, whose weights stay in its cache, and goes over tokens."""
+    teams, count = cuda.blockDim.x // TEAM, x.shape[0] // n
+    c = (cuda.blockIdx.y * TEAM + cuda.threadIdx.x % TEAM) * RUN
+    for turn in range(_TURNS):
+        first = ((cuda.blockIdx.x * _TURNS + turn) * teams + cuda.threadIdx.x // TEAM) * tokens
+        if first >= count or c >= x.shape[1]:
+            return
+        products = zeros(x, tokens, entries)
+        if weight is not None:
+            for k in range(weight.shape[0] // n):
+                weights = flatten(load(weight, (k * n, c), n, RUN))
+                products = fma(load_whole(grad_mixes, (k, first), 1, tokens).T, weights, products)
+
+        for t in range(first, min(first + tokens, count)):
+            total = row_like(products, t - first, zeros(x, n, RUN))
+            if weight is not None:
+                total = fma(load_whole(factors, (t, 0), 1, 1), load(x, (t * n, c), n, RUN), total)
+                total = total * load_whole(factors, (t, 1), 1, 1)
+            if h_res is not None:
+                res, g = load(h_res, (t * n, 0), n, n), load(grad_x_next, (t * n, c), n, RUN)
+                total = add_product(res if transpose else res.T, g, total)
+            if h_pre is not None:
+                total = fma(load(h_pre, (t, 0), 1, n).T, load(grad_u, (t, c), 1, RUN), total)
+            store(out, (t * n, c), total)

@@ -1,0 +1,1 @@
+"""GPU kernels for the residual constraints."""

@@ -1,0 +1,121 @@
+"""From a kernel and its arguments to a cubin. Nothing here needs a GPU."""
+
+import contextlib
+import importlib.metadata
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import config, cuda, types
+
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.tile.llvm import matrix_type
+from mhc_np.kernels.runtime.cache import CacheEntry
+from mhc_np.kernels.tile.halves import stored_type
+
+# A function that kernels call, and that may use `cuda`.
+device_function = cuda.jit(device=True, **{} if config.ENABLE_CUDASIM else {"forceinline": True})
+
+Grid = tuple[int, ...]
+_LARGEST_GRID = 2**31 - 1, 65535, 65535
+TOKEN_THREADS = 32  # a layer has few tokens for a GPU, and small blocks spread them over all of it
+
+
+class Constant(int):
+    """An argument whose value is compiled into the kernel."""
+
+
+class Kernel:
+    """A function that runs on the GPU, as ``kernel(grid, threads, *arguments)``.
+
+    The first argument is an array, and gives the device. The kernel sees each array as a matrix,
+    with all axes but the last joined, and a list of arrays as a table of matrices. A None argument
+    removes the branches that test for it. Floats must be NumPy's, so that none widens the kernel.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+
+    def __call__(self, grid: Grid, threads: int, *args: Any) -> None:
+        if any(blocks > most for blocks, most in zip(grid, _LARGEST_GRID, strict=False)):
+            raise ValueError(
+                f"backend: 'cuda' takes at most {_LARGEST_GRID} blocks of work at once, and "
+                f"arrays of this shape need {grid}"
+            )
+        if all(grid):
+            args[0].device.launch(self, grid, threads, args)
+
+
+class Cubin(NamedTuple):
+    entry: str
+    code: bytes
+
+
+def blocks(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def for_each_token(kernel: Kernel, *args: Any) -> None:
+    """Launch a thread for each entry along the first axis of the first argument."""
+    kernel((blocks(len(args[0]), TOKEN_THREADS),), TOKEN_THREADS, *args)
+
+
+def form_of(arg: Any) -> Any:
+    """What a compiled kernel depends on: cheap to compute, and hashable."""
+    kind = type(arg)
+    if kind is DeviceArray:
+        return arg.dtype.type
+    if kind is Constant:
+        return int(arg)
+    if kind is list:
+        return list, form_of(arg[0])
+    return (kind, len(arg), type(arg[-1])) if isinstance(arg, tuple) else kind.__name__
+
+
+def type_of(arg: Any) -> Any:
+    if isinstance(arg, DeviceArray):
+        return matrix_type(numba.from_dtype(stored_type(arg.dtype)))
+    if isinstance(arg, Constant):
+        return types.literal(int(arg))
+    return types.CPointer(type_of(arg[0])) if isinstance(arg, list) else numba.typeof(arg)
+
+
+def compile_ptx(kernel: Kernel, args: tuple[Any, ...], capability: tuple[int, int]) -> str:
+    with _row_stack():
+        return cuda.compile_ptx(kernel.function, tuple(map(type_of, args)), cc=capability)[0]
+
+
+def link(ptx: str, capability: tuple[int, int], **options: Any) -> tuple[Cubin, str]:
+    """The cubin, and the assembler's log."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    settings = LinkerOptions(arch="sm_{}{}".format(*capability), **options)
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=settings)
+    (entry,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
+    return Cubin(entry, bytes(linker.link("cubin").code)), linker.get_info_log()
+
+
+def compile_cubin(kernel: Kernel, args: tuple[Any, ...], capability: tuple[int, int]) -> Cubin:
+    versions = [importlib.metadata.version(name) for name in ("numba-cuda", "cuda-bindings")]
+    entry = CacheEntry(kernel.function, [str(type_of(arg)) for arg in args], capability, versions)
+    if stored := entry.read():
+        name, _, code = stored.partition(b"\0")
+        return Cubin(name.decode(), code)
+    cubin, _ = link(compile_ptx(kernel, args, capability), capability)
+    entry.write(cubin.entry.encode() + b"\0" + cubin.code)
+    return cubin
+
+
+@contextlib.contextmanager
+def _row_stack() -> Iterator[None]:
+    """As its compiler starts, numba-cuda 0.30 looks up a function that NumPy 2.5 has removed."""
+    names = vars(np)
+    missing = "row_stack" not in names
+    names.setdefault("row_stack", np.vstack)
+    try:
+        yield
+    finally:
+        if missing:
+            names.pop("row_stack", None)

@@ -1,0 +1,145 @@
+"""The small steps between the main kernels: casts, strided copies, broadcasts and their sums."""
+
+import math
+from typing import Any
+
+from numba import cuda
+
+from mhc_np.arrays import DType, Shape, compute_type
+from mhc_np.kernels.cuda.runtime.compiler import Kernel, blocks, device_function
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
+from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
+from mhc_np.kernels.tile.arithmetic import filled
+
+_SHORT_SUM = 32  # terms that one thread adds alone
+
+
+def for_each_entry(kernel: Kernel, out: DeviceArray, *args: Any) -> DeviceArray:
+    """Launch a thread for each entry of `out`, with every array as one row."""
+    threads = threads_for(out.size)
+    flat = (a.reshape(a.size) if isinstance(a, DeviceArray) else a for a in (out, *args))
+    kernel((blocks(out.size, threads),), threads, *flat)
+    return out
+
+
+def fill(out: DeviceArray, value: float) -> DeviceArray:
+    return for_each_entry(_fill, out, compute_type(out.dtype).type(value))
+
+
+def combine(
+    array: DeviceArray, dtype: DType, addend: DeviceArray | None = None, divisor: Any = None
+) -> DeviceArray:
+    return for_each_entry(_combine, array.device.empty(array.shape, dtype), array, addend, divisor)
+
+
+def gather(source: DeviceArray, shape: Shape, steps: Shape, first: int = 0) -> DeviceArray:
+    """A contiguous copy of a strided view of `source`."""
+    out = source.device.empty(shape, source.dtype)
+    return for_each_entry(_gather, out, source, first, *_join_axes(shape, steps))
+
+
+def broadcast(array: DeviceArray, shape: Shape) -> DeviceArray:
+    given = (1,) * (len(shape) - array.ndim) + array.shape
+    pairs = zip(given, contiguous_steps(given), strict=True)
+    return gather(array, shape, tuple(step * (length > 1) for length, step in pairs))
+
+
+def sum_to_shape(array: DeviceArray, shape: Shape) -> DeviceArray:
+    if array.size == math.prod(shape):
+        return array.reshape(shape)
+    kept = (1,) * (array.ndim - len(shape)) + shape
+    summed = tuple(n if length == 1 else 1 for n, length in zip(array.shape, kept, strict=True))
+    return sum_view(array, kept, summed, contiguous_steps(array.shape)).reshape(shape)
+
+
+def sum_view(source: DeviceArray, kept: Shape, summed: Shape, steps: Shape) -> DeviceArray:
+    """Sum a strided view. Each of its axes has length 1 in `kept` or in `summed`."""
+    out, terms = source.device.empty(kept, source.dtype), math.prod(summed)
+    if terms == 0:
+        return fill(out, 0)
+    args = terms, *_join_axes(kept, steps), *_join_axes(summed, steps)
+    if terms <= _SHORT_SUM:
+        return for_each_entry(_short_sum, out, source, *args)
+    _long_sum((out.size,), threads_for(terms), out.reshape(out.size), source.reshape(-1), *args)
+    return out
+
+
+def contiguous_steps(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_contiguous(shape: Shape, steps: Shape) -> bool:
+    axes = zip(shape, steps, contiguous_steps(shape), strict=True)
+    return all(length == 1 or step == wanted for length, step, wanted in axes)
+
+
+def _join_axes(shape: Shape, steps: Shape) -> tuple[Shape, Shape]:
+    """The same walk through memory, innermost axis first, on as few axes as it needs."""
+    lengths: list[int] = []
+    joined: list[int] = []
+    for length, step in zip(reversed(shape), reversed(steps), strict=True):
+        if lengths and step == lengths[-1] * joined[-1]:
+            lengths[-1] *= length
+        elif length != 1:
+            lengths.append(length)
+            joined.append(step)
+    return tuple(lengths or [1]), tuple(joined or [0])
+
+
+@Kernel
+def _fill(out: Matrix, value: float) -> None:
+    store(out, (0, cuda.grid(1)), filled(zeros(out, 1, 1), value))
+
+
+@Kernel
+def _combine(out: Matrix, array: Matrix, addend: Matrix, divisor: float | None) -> None:
+    at = 0, cuda.grid(1)
+    entry = load(array, at, 1, 1)
+    if addend is not None:
+        entry = entry + load(addend, at, 1, 1)
+    if divisor is not None:
+        entry = entry / divisor
+    store(out, at, entry)
+
+
+@Kernel
+def _gather(out: Matrix, source: Matrix, first: int, lengths: Shape, steps: Shape) -> None:
+    index = cuda.grid(1)
+    if index < out.shape[1]:
+        store(out, (0, index), load(source, (0, first + _offset(index, lengths, steps)), 1, 1))
+
+
+@Kernel
+def _short_sum(
+    out: Matrix, source: Matrix, terms: int, kept: Shape, steps: Shape, summed: Shape, skips: Shape
+) -> None:
+    index, total = cuda.grid(1), zeros(source, 1, 1)
+    if index < out.shape[1]:
+        first = _offset(index, kept, steps)
+        for term in range(terms):
+            total = total + load(source, (0, first + _offset(term, summed, skips)), 1, 1)
+        store(out, (0, index), total)
+
+
+@Kernel
+def _long_sum(
+    out: Matrix, source: Matrix, terms: int, kept: Shape, steps: Shape, summed: Shape, skips: Shape
+) -> None:
+    first, total = _offset(cuda.blockIdx.x, kept, steps), zeros(source, 1, 1)
+    term = cuda.threadIdx.x
+    while term < terms:
+        total = total + load(source, (0, first + _offset(term, summed, skips)), 1, 1)
+        term += cuda.blockDim.x
+    total = sum_block(total, source, 1, 1)
+    if cuda.threadIdx.x == 0:
+        store(out, (0, cuda.blockIdx.x), total)
+
+
+@device_function
+def _offset(index: int, lengths: Shape, steps: Shape) -> int:
+    offset, last = 0, len(lengths) - 1
+    for axis in range(last):
+        offset += index % lengths[axis] * steps[axis]
+        index //= lengths[axis]
+    return offset + index * steps[last]

@@ -1,0 +1,102 @@
+"""Where another library's device array lies, and on which stream its owner works."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mhc_np.arrays import DType, Shape, bfloat16
+from mhc_np.kernels.cuda.runtime.elementwise import contiguous_steps
+
+LEGACY_STREAM = 1  # CUDA's name for the default stream, which libraries also write as 0
+_PER_THREAD_STREAM = 2
+
+
+class Stream(NamedTuple):
+    handle: int
+    owner: Any  # keeps the handle valid
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+DEFAULT_STREAM = Stream(LEGACY_STREAM, None)
+
+
+class Foreign(NamedTuple):
+    address: int
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: DType
+    stream: Stream | None  # None: the array is ready, and its owner names no stream
+    owner: Any  # keeps the address valid
+
+
+def describe(name: str, value: Any) -> Foreign:
+    if _is_instance(value, "torch", "Tensor"):
+        return _describe_tensor(name, value)
+    stream = library_stream(value)
+    if hasattr(value, "__cuda_ndarray__"):
+        # Numba's array interface calls a broadcast contiguous, and fails on managed views.
+        pointer = value.ctypes.data if isinstance(value, np.ndarray) else _numba_pointer(value)
+        return Foreign(pointer, value.shape, value.strides, value.dtype, stream, value)
+
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name}: expected a plain array, got a masked one; mask logits with -inf")
+    # The interface has no name for bfloat16.
+    dtype = getattr(value, "dtype", None)
+    dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(interface["typestr"])
+    shape = tuple(map(int, interface["shape"]))
+    strides = interface.get("strides") or [dtype.itemsize * s for s in contiguous_steps(shape)]
+    if stream is None and interface.get("stream") is not None:
+        stream = _stream(interface["stream"], value)
+    return Foreign(interface["data"][0] or 0, shape, tuple(map(int, strides)), dtype, stream, value)
+
+
+def library_stream(value: Any) -> Stream | None:
+    """The stream of an array of Numba, PyTorch or CuPy, with an owner that is not the array."""
+    if hasattr(value, "__cuda_ndarray__"):
+        return numba_stream(value)
+    if _is_instance(value, "torch", "Tensor"):
+        current = sys.modules["torch"].cuda.current_stream(value.device)
+        return _stream(current.cuda_stream, current)
+    if _is_instance(value, "cupy", "ndarray"):
+        current = sys.modules["cupy"].cuda.get_current_stream()
+        return _stream(current.ptr, current)
+    return None
+
+
+def numba_stream(array: Any) -> Stream:
+    bound = getattr(array, "stream", None)
+    return _stream(int(bound.handle), bound) if bound else DEFAULT_STREAM
+
+
+def _describe_tensor(name: str, tensor: Any) -> Foreign:
+    """A tensor's array interface has no stream, and is refused if it requires a gradient."""
+    if tensor.layout != sys.modules["torch"].strided:
+        raise TypeError(f"{name}: expected a dense tensor, got one with layout {tensor.layout}")
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    if type_name not in ("float64", "float32", "float16", "bfloat16"):
+        raise TypeError(
+            f"{name}: expected a device array of float64, float32, float16 or bfloat16, "
+            f"got a tensor of {type_name}"
+        )
+    dtype = bfloat16() if type_name == "bfloat16" else np.dtype(type_name)
+    stream, tensor = library_stream(tensor), tensor.detach().resolve_neg()
+    strides = tuple(dtype.itemsize * step for step in tensor.stride())
+    return Foreign(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, stream, tensor)
+
+
+def _numba_pointer(array: Any) -> int:
+    return array.device_ctypes_pointer.value or 0
+
+
+def _stream(handle: int, owner: Any) -> Stream:
+    """The per-thread stream differs between threads. The default is ordered with all of those."""
+    return DEFAULT_STREAM if handle <= _PER_THREAD_STREAM else Stream(handle, owner)
+
+
+def _is_instance(value: Any, module: str, kind: str) -> bool:
+    library = sys.modules.get(module)
+    return library is not None and isinstance(value, getattr(library, kind))

@@ -1,0 +1,84 @@
+"""Results as Numba device arrays that also speak DLPack, which alone can describe bfloat16."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from cuda import core
+from cuda.core.utils import StridedMemoryView
+from numba import cuda
+
+from mhc_np.arrays import Array
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.runtime.elementwise import contiguous_steps
+from mhc_np.kernels.cuda.runtime.foreign import DEFAULT_STREAM, LEGACY_STREAM, Stream, numba_stream
+
+_DLPACK_CUDA, _NO_WAITING = 2, -1
+
+
+class Result(cuda.devicearray.DeviceNDArray):
+    """Its values may still be on their way, so every way to reach them keeps to its stream."""
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        # For the default stream Numba writes None, which tells others that they need not wait.
+        return super().__cuda_array_interface__ | {"stream": numba_stream(self).handle}
+
+    def reshape(self, *shape: Any, **options: Any) -> "Result":
+        return super().reshape(*shape, **options).bind(self.stream)
+
+    def copy_to_host(self, ary: Array | None = None, stream: Any = 0) -> Array:
+        host = super().copy_to_host(ary, stream)
+        if self.stream and not stream:
+            self.stream.synchronize()
+        return host
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.gpu_data.context.device.id
+
+    def __dlpack__(self, *, stream: Any = None, dl_device: Any = None, **options: Any) -> Any:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"dl_device: expected {self.__dlpack_device__()}, got {dl_device}")
+        ours, theirs = numba_stream(self), Stream(int(stream or LEGACY_STREAM), None)
+        if theirs.handle not in (ours.handle, _NO_WAITING):
+            with self._on_its_gpu() as gpu:
+                gpu.create_stream(theirs).wait(gpu.create_stream(ours))
+        if self.size:
+            address = self.device_ctypes_pointer.value
+            buffer = core.Buffer.from_handle(address, self.alloc_size, owner=self)
+        else:  # a null address would not say which GPU it is on
+            with self._on_its_gpu() as gpu:
+                buffer = gpu.allocate(1, stream=gpu.create_stream(DEFAULT_STREAM))
+        steps = tuple(stride // self.dtype.itemsize for stride in self.strides)
+        view = StridedMemoryView.from_buffer(buffer, self.shape, steps, dtype=self.dtype)
+        return view.__dlpack__(**options)
+
+    @contextlib.contextmanager
+    def _on_its_gpu(self) -> Iterator[Any]:
+        context = self.gpu_data.context
+        context.push()
+        try:
+            yield core.Device(context.device.id)
+        finally:
+            context.pop()
+
+
+def as_numba_array(array: DeviceArray, context: Any, stream: Stream) -> Result:
+    itemsize, address = array.dtype.itemsize, ctypes.c_void_p(array.memory.address)
+    data = None
+    if array.size:
+        data = cuda.MemoryPointer(context, address, array.size * itemsize, owner=array.memory.owner)
+    strides = tuple(itemsize * step for step in contiguous_steps(array.shape))
+    return Result(array.shape, strides, array.dtype, _as_numba_stream(stream, context), data)
+
+
+def _as_numba_stream(stream: Stream, context: Any) -> Any:
+    """It keeps the handle valid, because results of results are freed on it too."""
+    if stream.handle == LEGACY_STREAM:
+        return 0
+    if isinstance(stream.owner, cuda.cudadrv.driver.Stream):
+        return stream.owner
+    external = context.create_external_stream(stream.handle)
+    external.owner = stream.owner
+    return external

@@ -1,0 +1,45 @@
+"""Finds out whether the CUDA kernels can run, before any of them is imported."""
+
+import importlib
+from typing import Any
+
+
+def device_type() -> Any:
+    """The `Device` to use. Raises RuntimeError, naming what is missing."""
+    try:
+        from numba import config, cuda
+    except (ImportError, OSError) as error:
+        raise _missing(f"numba-cuda, which failed to import ({error})") from error
+    if config.ENABLE_CUDASIM:
+        return importlib.import_module("mhc_np.kernels.cuda.runtime.simulator").Simulator
+
+    from cuda.bindings import driver
+
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # its type depends on the version of cuda-bindings
+        raise _missing("NVIDIA's driver, and libcuda was not found") from error
+    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise _missing("a GPU, and the driver sees none (see CUDA_VISIBLE_DEVICES)")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise _missing(f"a working driver, and starting it gave {status.name}")
+    installed, driven = driver.CUDA_VERSION // 1000, driver.cuDriverGetVersion()[1] // 1000
+    if driven < installed:
+        raise _missing(
+            f"a driver for CUDA {installed}, which its packages are for, and this one is for "
+            f"CUDA {driven} (the extra cuda12 installs those for CUDA 12)"
+        )
+    if not _has_nvvm(cuda.cudadrv.nvvm):
+        raise _missing("the compiler NVVM, which the extras cuda12 and cuda13 install")
+    return importlib.import_module("mhc_np.kernels.cuda.runtime.gpu").Gpu
+
+
+def _has_nvvm(nvvm: Any) -> bool:
+    try:
+        return nvvm.is_available()
+    except RuntimeError:  # what it does when the library is not found
+        return False
+
+
+def _missing(what: str) -> RuntimeError:
+    return RuntimeError(f"backend: 'cuda' needs {what}; 'numba' and 'numpy' run without a GPU")

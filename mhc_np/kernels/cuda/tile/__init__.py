@@ -1,0 +1,1 @@
+"""Tiles on a GPU, where each thread holds its own."""

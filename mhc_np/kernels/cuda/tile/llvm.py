@@ -1,0 +1,253 @@
+"""The LLVM code with which GPU kernels reach memory. `access` says what it does."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from mhc_np.kernels.runtime import numba_internals as internals
+from mhc_np.kernels.tile import halves
+from mhc_np.kernels.tile.llvm import TileType, call_llvm, operation
+
+WIDEST = 16  # bytes in one access
+_INT16, _INT32, _INT64 = map(ir.IntType, (16, 32, 64))
+_INDEX = types.UniTuple(types.int64, 2)
+_SHARED_SPACE = 3
+_shared_names = (f"shared_{count}" for count in itertools.count())
+
+
+class Matrix(NamedTuple):
+    """How a compiled kernel receives a C-contiguous array of two axes."""
+
+    data: int
+    shape: tuple[int, int]
+
+
+def matrix_type(dtype: Any) -> Any:
+    return types.NamedTuple([types.CPointer(dtype), _INDEX], Matrix)
+
+
+def entries_in_one_access(columns: int, itemsize: int) -> int:
+    return min(columns & -columns, WIDEST // itemsize)
+
+
+class _Window:
+    """Generates the accesses to the part of a matrix that a tile covers.
+
+    Each access moves a run of `run` entries. They stay raw, with 16-bit ones in pairs, until the
+    branches have joined, so that nothing waits for one load before the next has been issued.
+    """
+
+    def __init__(self, context: Any, builder: Any, kind: Any, args: Any, tile: TileType) -> None:
+        self.builder, self.tile, self.dtype = builder, tile, kind[0].dtype
+        self.data, shape = internals.unpack_tuple(builder, args[0], 2)
+        self.rows, self.columns = internals.unpack_tuple(builder, shape, 2)
+        self.i, self.j = internals.unpack_tuple(builder, args[1], 2)
+        self.first = builder.add(builder.mul(self.i, self.columns), self.j)
+        self.element, self.itemsize = context.get_data_type(self.dtype), self.dtype.bitwidth // 8
+        self.run = entries_in_one_access(tile.shape[1], self.itemsize)
+        self.paired = self.itemsize == 2 and self.run > 1
+        self.unit = _INT32 if self.paired else self.element
+        self.units = self.run // 2 if self.paired else self.run
+        self.runs = list(itertools.product(range(tile.shape[0]), range(0, tile.shape[1], self.run)))
+
+    def is_whole(self) -> Any:
+        """Whether the tile lies within the matrix, and its runs are aligned."""
+        builder, (rows, columns) = self.builder, self.tile.shape
+        address = builder.ptrtoint(builder.gep(self.data, [self.first]), _INT64)
+        if rows > 1:
+            address = builder.or_(address, builder.mul(self.columns, _INT64(self.itemsize)))
+        excess = builder.and_(address, _INT64((self.run - 1) * self.itemsize))
+        aligned = builder.icmp_unsigned("==", excess, _INT64(0))
+        return builder.and_(aligned, self._is_inside(rows - 1, columns - 1))
+
+    def read_runs(self) -> list[Any]:
+        builder, size = self.builder, self.run * self.itemsize
+        runs = [builder.load(self._run_address(*at), align=size) for at in self.runs]
+        return [builder.extract_element(r, _INT32(k)) for r in runs for k in range(self.units)]
+
+    def read_entries(self) -> list[Any]:
+        """Without branches: for an entry outside, the matrix's first is read and dropped."""
+        builder, entries = self.builder, []
+        for at in np.ndindex(self.tile.shape):
+            inside = self._is_inside(*at)
+            address = builder.gep(self.data, [builder.select(inside, self._offset(*at), _INT64(0))])
+            entries.append(builder.select(inside, builder.load(address), self.element(0)))
+        return self._as_units(entries)
+
+    def write_runs(self, entries: list[Any]) -> None:
+        builder, units = self.builder, iter(self._as_units(entries))
+        for at in self.runs:
+            run = ir.VectorType(self.unit, self.units)(ir.Undefined)
+            for k in range(self.units):
+                run = builder.insert_element(run, next(units), _INT32(k))
+            builder.store(run, self._run_address(*at), align=self.run * self.itemsize)
+
+    def write_entries(self, entries: list[Any]) -> None:
+        for at, entry in zip(np.ndindex(self.tile.shape), entries, strict=True):
+            with self.builder.if_then(self._is_inside(*at)):
+                self.builder.store(entry, self.builder.gep(self.data, [self._offset(*at)]))
+
+    def as_tile(self, units: list[Any]) -> Any:
+        builder = self.builder
+        if self.paired:
+            halved = (builder.lshr(unit, _INT32(shift)) for unit in units for shift in (0, 16))
+            units = [builder.trunc(half, _INT16) for half in halved]
+        if self.itemsize == 2:
+            units = [halves.widen(builder, unit, self.dtype) for unit in units]
+        return self.tile.pack(builder, units)
+
+    def as_entries(self, context: Any, value: Any) -> list[Any]:
+        builder, wide = self.builder, _compute_type(self.dtype)
+        values = self.tile.unpack(context, builder, value, self.tile).ravel()
+        entries = [context.cast(builder, entry, self.tile.dtype, wide) for entry in values]
+        if self.itemsize == 2:
+            return [halves.narrow(builder, entry, self.dtype) for entry in entries]
+        return entries
+
+    def _as_units(self, entries: list[Any]) -> list[Any]:
+        if not self.paired:
+            return entries
+        builder, words = self.builder, [self.builder.zext(entry, _INT32) for entry in entries]
+        pairs = zip(words[::2], words[1::2], strict=True)
+        return [builder.or_(low, builder.shl(high, _INT32(16))) for low, high in pairs]
+
+    def _offset(self, row: int, column: int) -> Any:
+        start = self.builder.add(self.first, self.builder.mul(self.columns, _INT64(row)))
+        return self.builder.add(start, _INT64(column))
+
+    def _run_address(self, row: int, column: int) -> Any:
+        address = self.builder.gep(self.data, [self._offset(row, column)])
+        return self.builder.bitcast(address, ir.VectorType(self.unit, self.units).as_pointer())
+
+    def _is_inside(self, row: int, column: int) -> Any:
+        builder = self.builder
+        return builder.and_(
+            builder.icmp_signed(">", builder.sub(self.rows, self.i), _INT64(row)),
+            builder.icmp_signed(">", builder.sub(self.columns, self.j), _INT64(column)),
+        )
+
+
+def zeros(like: Any, rows: Any, columns: Any) -> Any:
+    tile = _tile_of(like, rows, columns)
+    return tile(like, rows, columns), lambda context, *_: context.get_constant_null(tile)
+
+
+def load(matrix: Any, index: Any, rows: Any, columns: Any) -> Any:
+    tile = _tile_of(matrix, rows, columns)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        window, arrivals = _Window(context, builder, matrix, args, tile), []
+        with builder.if_else(window.is_whole(), likely=True) as branches:
+            for branch, read in zip(branches, (window.read_runs, window.read_entries), strict=True):
+                with branch:
+                    arrivals.append((read(), builder.block))
+        units = [builder.phi(window.unit) for _ in arrivals[0][0]]
+        for values, block in arrivals:
+            for unit, value in zip(units, values, strict=True):
+                unit.add_incoming(value, block)
+        return window.as_tile(units)
+
+    return tile(matrix, _INDEX, rows, columns), codegen
+
+
+def load_whole(matrix: Any, index: Any, rows: Any, columns: Any) -> Any:
+    tile = _tile_of(matrix, rows, columns)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        window = _Window(context, builder, matrix, args, tile)
+        return window.as_tile(window.read_runs())
+
+    return tile(matrix, _INDEX, rows, columns), codegen
+
+
+def store(matrix: Any, index: Any, tile: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        window = _Window(context, builder, matrix, args, tile)
+        entries = window.as_entries(context, args[2])
+        with builder.if_else(window.is_whole(), likely=True) as (whole, part):
+            with whole:
+                window.write_runs(entries)
+            with part:
+                window.write_entries(entries)
+
+    return types.void(matrix, _INDEX, tile), codegen
+
+
+def store_whole(matrix: Any, index: Any, tile: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        window = _Window(context, builder, matrix, args, tile)
+        window.write_runs(window.as_entries(context, args[2]))
+
+    return types.void(matrix, _INDEX, tile), codegen
+
+
+def shared(like: Any, rows: Any, columns: Any) -> Any:
+    tile = _tile_of(like, rows, columns)
+    kind = matrix_type(tile.dtype)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        storage = ir.ArrayType(tile.vector, tile.shape[0] * tile.shape[1])
+        memory = ir.GlobalVariable(builder.module, storage, next(_shared_names), _SHARED_SPACE)
+        memory.linkage, memory.align, memory.initializer = "internal", WIDEST, storage(ir.Undefined)
+        generic = builder.addrspacecast(memory, storage.as_pointer())
+        shape = context.make_tuple(builder, _INDEX, [*map(_INT64, tile.shape)])
+        data = builder.bitcast(generic, tile.vector.as_pointer())
+        return context.make_tuple(builder, kind, [data, shape])
+
+    return kind(like, rows, columns), codegen
+
+
+def sum_lanes(tile: Any, lanes: Any) -> Any:
+    def shuffle(builder: Any, value: Any, distance: int) -> Any:
+        words = ir.VectorType(_INT32, tile.dtype.bitwidth // 32)
+        parts, result = builder.bitcast(value, words), ir.LiteralStructType((_INT32, ir.IntType(1)))
+        for k in map(_INT32, range(words.count)):
+            whole_warp, butterfly, last_lane = _INT32(-1), _INT32(3), _INT32(31)
+            word = builder.extract_element(parts, k)
+            args = whole_warp, butterfly, word, _INT32(distance), last_lane
+            other = call_llvm(builder, "llvm.nvvm.shfl.sync.i32", result, *args)
+            parts = builder.insert_element(parts, builder.extract_value(other, 0), k)
+        return builder.bitcast(parts, value.type)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = tile.unpack(context, builder, args[0], tile).ravel()
+        for power in range(lanes.literal_value.bit_length() - 1):
+            values = [builder.fadd(v, shuffle(builder, v, 1 << power)) for v in values]
+        return tile.pack(builder, values)
+
+    return tile(tile, lanes), codegen
+
+
+def flatten(tile: Any) -> Any:
+    return operation(lambda builder, matrix: matrix, (1, tile.shape[0] * tile.shape[1]), tile)
+
+
+def row_like(tile: Any, row: Any, like: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen, *others = tile.unpack(context, builder, args[0], tile)
+        for k, other in enumerate(others, 1):
+            wanted = builder.icmp_signed("==", args[1], _INT64(k))
+            chosen = [builder.select(wanted, *pair) for pair in zip(other, chosen, strict=True)]
+        return like.pack(builder, chosen)
+
+    return like(tile, types.int64, like), codegen
+
+
+def is_between(low: Any, tile: Any, high: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(args, signature.args, strict=True)
+        a, x, b = (tile.unpack(context, builder, *pair).item() for pair in pairs)
+        return builder.and_(builder.fcmp_ordered("<", a, x), builder.fcmp_ordered("<", x, b))
+
+    return types.boolean(types.unliteral(low), tile, types.unliteral(high)), codegen
+
+
+def _compute_type(dtype: Any) -> Any:
+    return types.float64 if dtype == types.float64 else types.float32
+
+
+def _tile_of(like: Any, rows: Any, columns: Any) -> TileType:
+    return TileType(_compute_type(like[0].dtype), (rows.literal_value, columns.literal_value), 1)

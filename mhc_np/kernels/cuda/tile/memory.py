@@ -1,0 +1,110 @@
+"""What a GPU thread can do beyond tile arithmetic: reach memory, and the other threads.
+
+Kernels see every array as a matrix. `rows`, `columns` and `lanes` must be constants. 16-bit
+matrices are widened on load and rounded on store. Compiled kernels run `llvm` in place of
+the bodies below, which run in the simulator.
+"""
+
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import compute_type
+from mhc_np.kernels.cuda.tile import llvm as code
+from mhc_np.kernels.tile.arithmetic import Tile
+from mhc_np.kernels.tile.llvm import compiled_by
+
+Matrix = Any
+Index = tuple[int, int]
+WARP = 32
+
+
+@compiled_by(code.zeros)
+def zeros(like: Matrix, rows: int, columns: int) -> Tile:
+    return np.zeros((rows, columns), compute_type(like.dtype))
+
+
+@compiled_by(code.load)
+def load(matrix: Matrix, index: Index, rows: int, columns: int) -> Tile:
+    """Entries past the matrix's end are 0. Accesses are 128 bits wide where alignment allows."""
+    assert matrix.size, "the compiled code reads the first entry"
+    tile, part = zeros(matrix, rows, columns), matrix[_window(index, rows, columns)]
+    tile[: part.shape[0], : part.shape[1]] = part
+    return tile
+
+
+@compiled_by(code.store)
+def store(matrix: Matrix, index: Index, tile: Tile) -> None:
+    """Entries past the matrix's end are dropped."""
+    rows, columns = (max(length - at, 0) for length, at in zip(matrix.shape, index, strict=True))
+    matrix[_window(index, *tile.shape)] = tile[:rows, :columns]
+
+
+@compiled_by(code.load_whole)
+def load_whole(matrix: Matrix, index: Index, rows: int, columns: int) -> Tile:
+    """`load` without its checks, for a workspace that is padded so that tiles fit and align."""
+    _assert_whole(matrix, index, rows, columns)
+    return load(matrix, index, rows, columns)
+
+
+@compiled_by(code.store_whole)
+def store_whole(matrix: Matrix, index: Index, tile: Tile) -> None:
+    _assert_whole(matrix, index, *tile.shape)
+    store(matrix, index, tile)
+
+
+@compiled_by(code.shared)
+def shared(like: Matrix, rows: int, columns: int) -> Matrix:
+    """A matrix in the block's shared memory: one for each place in the source."""
+    caller, unset = sys._getframe(1), zeros(like, rows, columns) + np.nan
+    return block_memory().setdefault((caller.f_code, caller.f_lineno, rows, columns), unset)
+
+
+@compiled_by(code.sum_lanes)
+def sum_lanes(tile: Tile, lanes: int) -> Tile:
+    """The sum over each `lanes` neighbouring threads, in all of them. The whole block must call."""
+    thread: Any = threading.current_thread()
+    tiles, first = block_memory().setdefault("tiles", {}), thread.thread_id // lanes * lanes
+    tiles[thread.thread_id] = tile
+    thread.syncthreads()
+    sums = np.array([tiles[first + lane] for lane in range(lanes)])
+    thread.syncthreads()
+    while len(sums) > 1:
+        sums = sums[::2] + sums[1::2]
+    return sums[0]
+
+
+@compiled_by(code.flatten)
+def flatten(tile: Tile) -> Tile:
+    return tile.reshape(1, -1)
+
+
+@compiled_by(code.row_like)
+def row_like(tile: Tile, row: int, like: Tile) -> Tile:
+    return tile[row].reshape(like.shape)
+
+
+@compiled_by(code.is_between)
+def is_between(low: float, tile: Tile, high: float) -> bool:
+    """For a tile of one entry. NaN is not."""
+    return low < tile.item() < high
+
+
+def block_memory() -> dict[Any, Any]:
+    """What the simulated threads of one block have in common."""
+    thread: Any = threading.current_thread()
+    return vars(thread._manager).setdefault("mhc_np", {})
+
+
+def _window(index: Index, rows: int, columns: int) -> tuple[slice, slice]:
+    assert min(index) >= 0, "the compiled code checks only the far ends"
+    return slice(index[0], index[0] + rows), slice(index[1], index[1] + columns)
+
+
+def _assert_whole(matrix: Matrix, index: Index, rows: int, columns: int) -> None:
+    run = code.entries_in_one_access(columns, matrix.itemsize)
+    assert index[1] % run == matrix.shape[1] % run == 0, "a misaligned access"
+    assert index[0] + rows <= matrix.shape[0], "an access below the matrix"
+    assert index[1] + columns <= matrix.shape[1], "an access beside the matrix"

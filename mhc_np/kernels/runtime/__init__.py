@@ -1,0 +1,1 @@
+"""What all kernels need around them: the disk cache, threads, and Numba's internals."""

@@ -1,0 +1,71 @@
+"""Everything that the kernels use of Numba which Numba does not document as public.
+
+tests/kernels/test_numba_internals.py names what has moved when a new Numba breaks this module.
+"""
+
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba.core import serialize
+from numba.core.caching import CompileResultCacheImpl, NullCache
+from numba.core.cgutils import (
+    alloca_once,
+    get_item_pointer,
+    get_or_insert_function,
+    intp_t,
+    pack_array,
+    unpack_tuple,
+    voidptr_t,
+)
+from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+from numba.np.arrayobj import populate_array
+
+__all__ = [
+    "AbstractTemplate",
+    "AttributeTemplate",
+    "alloca_once",
+    "cache_folder",
+    "get_host_cpu_features",
+    "get_item_pointer",
+    "get_or_insert_function",
+    "global_compiler_lock",
+    "infer_global",
+    "intp_t",
+    "pack_array",
+    "populate_array",
+    "replace_cache",
+    "unpack_tuple",
+    "voidptr_t",
+]
+
+
+def cache_folder(function: Callable[..., Any]) -> Path | None:
+    """Where Numba would cache `function`, or None if it finds no folder that it may write to."""
+    try:
+        return Path(CompileResultCacheImpl(function).locator.get_cache_path())
+    except RuntimeError:
+        return None
+
+
+def replace_cache(dispatcher: Any, entry_of: Callable[..., Any]) -> None:
+    """Keep what `dispatcher` compiles in ``entry_of(*recipe)``, which has `read` and `write`."""
+    if cache_folder(dispatcher.py_func):
+        dispatcher._cache = _Cache(dispatcher.py_func, entry_of)
+
+
+class _Cache(NullCache):
+    def __init__(self, function: Callable[..., Any], entry_of: Callable[..., Any]) -> None:
+        self._format, self._entry_of = CompileResultCacheImpl(function), entry_of
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        payload = self._entry_of(str(signature), context.codegen().magic_tuple()).read()
+        return payload and self._format.rebuild(context, pickle.loads(payload))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        payload = serialize.dumps(self._format.reduce(compiled))
+        self._entry_of(str(signature), compiled.codegen.magic_tuple()).write(payload)

@@ -1,0 +1,1 @@
+"""The parts of Sinkhorn that the CPU and GPU kernels share."""

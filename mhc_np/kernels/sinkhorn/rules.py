@@ -1,0 +1,60 @@
+"""A convention's Sinkhorn iteration, as numbers that one kernel can take for all of them."""
+
+import functools
+from typing import Any, NamedTuple
+
+from mhc_np.conventions import Convention, entry_eps, shift_of
+
+# The limits of the kernels that hold a matrix in registers.
+MAX_STREAMS = 8  # the code is unrolled n² times
+EPS_RANGE = 1e-25, 1e25  # a smaller eps would not outweigh what underflows
+
+
+class Rules(NamedTuple):
+    """Each divisor is max(sum + add, floor). The first has an add and a floor of its own."""
+
+    iterations: int
+    columns_first: bool
+    has_eps: bool
+    has_entry_eps: bool
+    shifts_rows: bool  # each row's maximum is subtracted before exp
+    shifts_matrix: bool  # or the whole matrix's is, or else nothing
+    first_add: float
+    first_floor: float
+    entry_eps: float  # added to every entry after the first normalisation
+    add: float
+    floor: float
+
+
+def rules_of(convention: Convention, number: Any = float) -> Rules:
+    """`number` is the type of the floats."""
+    if isinstance(convention.residual, str):
+        return _remembered_rules(convention, number)
+    return _rules(convention, number)  # a user's object may not be comparable with another
+
+
+def _rules(convention: Convention, number: Any) -> Rules:
+    add = convention.eps if convention.guard == "add" else 0.0
+    floor = convention.eps if convention.guard == "max" else 0.0
+    softmax = convention.start == "softmax"
+    return Rules(
+        iterations=convention.iterations,
+        columns_first=convention.first == "column",
+        has_eps=any((add, floor, entry_eps(convention))),
+        has_entry_eps=entry_eps(convention) > 0,
+        shifts_rows=shift_of(convention) == "row",
+        shifts_matrix=shift_of(convention) == "matrix",
+        first_add=number(0 if softmax else add),
+        first_floor=number(0 if softmax else floor),
+        entry_eps=number(entry_eps(convention)),
+        add=number(add),
+        floor=number(floor),
+    )
+
+
+_remembered_rules = functools.lru_cache(maxsize=256)(_rules)
+
+
+def fits_in_registers(n: int, convention: Convention) -> bool:
+    smallest, largest = EPS_RANGE
+    return n <= MAX_STREAMS and (convention.eps == 0 or smallest <= convention.eps <= largest)

@@ -1,0 +1,79 @@
+"""Where each logit lies in z = [pre: n | post: n | res: k]. No other module knows this.
+
+The residual constraint decides k. A head has the first part alone. Each part that is there has one
+entry in the scale.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from mhc_np.arrays import Array
+
+PARTS = "pre", "post", "res"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`sizes` has the number of logits in each part, for `n` streams."""
+
+    n: int
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    @functools.cache
+    def of_layer(n: int, res_logits: int) -> "Layout":
+        return Layout(n, (n, n, res_logits) if res_logits else (n, n))
+
+    @staticmethod
+    @functools.cache
+    def of_head(n: int) -> "Layout":
+        return Layout(n, (n,))
+
+    @functools.cached_property
+    def logits(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def scales(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return PARTS[: self.scales]
+
+    @functools.cached_property
+    def pre(self) -> slice:
+        return slice(0, self.n)
+
+    @functools.cached_property
+    def post(self) -> slice:
+        return slice(self.n, 2 * self.n)
+
+    @functools.cached_property
+    def res(self) -> slice:
+        return slice(2 * self.n, self.logits)
+
+    def position(self, part: str, order: tuple[str, ...] = PARTS) -> slice:
+        """Where a part lies, or would lie if the parts were stored in another `order`."""
+        sizes = dict(zip(self.parts, self.sizes, strict=True))
+        start = sum(sizes.get(earlier, 0) for earlier in order[: order.index(part)])
+        return slice(start, start + sizes[part])
+
+
+def join(pre: Array, post: Array, res: Array) -> Array:
+    return np.concatenate([pre, post, res], axis=-1)
+
+
+def part_of(logit: int, n: int) -> int:
+    """The index of a logit's part, and so of its scale. Kernels compile this function."""
+    return 0 if logit < n else 1 if logit < 2 * n else 2
+
+
+@functools.cache
+def parts_of(logits: int, n: int) -> Array:
+    """`part_of` each of that many logits."""
+    parts = np.array([part_of(logit, n) for logit in range(logits)])
+    parts.flags.writeable = False
+    return parts

@@ -1,0 +1,66 @@
+"""The parameters with which a layer begins its training."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from mhc_np.arrays import bfloat16, cast, is_float
+from mhc_np.checks import check_integer
+from mhc_np.conventions import ConventionLike, as_convention
+from mhc_np.layout import join
+from mhc_np.params import LayerParams
+from mhc_np.reference.residuals import layout_of, residual_of
+
+
+def init_params(
+    n: int,
+    width: int,
+    *,
+    layer_index: int = 0,
+    rng: Any = None,
+    dtype: npt.DTypeLike = np.float32,
+    convention: ConventionLike = "plain",
+) -> LayerParams:
+    """Parameters that start close to a plain residual connection, with no gate saturated.
+
+    h_pre sums to about 1 and gives half of that to stream ``layer_index % n``, h_post is about 1,
+    and h_res is about 0.9·I + 0.1/n. The favoured stream and the random weight tell apart streams
+    that begin as copies. The scale is the paper's 0.01.
+
+    Parameters
+    ----------
+    n, width : int
+        The number of streams, and the width C of each.
+    layer_index : int
+        The layer's position in its stack.
+    rng : numpy.random.Generator, seed or None
+    dtype : float dtype
+    convention : str or Convention
+        Its `residual` decides the res logits. Those of a user's own constraint begin at 0.
+    """
+    n = check_integer("n", n, minimum=1)
+    width = check_integer("width", width, minimum=1)
+    layer_index = check_integer("layer_index", layer_index, minimum=0)
+    rules = as_convention(convention)
+    layout = layout_of(n, rules)
+    try:
+        # NumPy knows that name only once ml_dtypes has been imported.
+        result_type = bfloat16() if str(dtype) == "bfloat16" else np.dtype(dtype)
+    except TypeError as error:
+        raise TypeError(f"dtype: expected a float type, got {dtype!r}") from error
+    if not is_float(result_type):
+        raise TypeError(f"dtype: expected a float type, got {result_type}")
+    try:
+        generator = np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng: expected a Generator, a seed or None, got {rng!r}") from error
+
+    identity = np.eye(n)
+    # A single stream would need a gate of 1, which a sigmoid reaches only when saturated.
+    pre = np.minimum(0.5 * identity[layer_index % n] + 0.5 / n, 0.95)
+    res = 0.9 * identity + 0.1 / n
+    bias = join(np.log(pre / (1 - pre)), np.zeros(n), residual_of(rules).initial_logits(res))
+    weight = generator.standard_normal((len(bias), n * width)) / np.sqrt(n * width)
+    scale = np.full(layout.scales, 0.01)
+    return LayerParams(*(cast(array, result_type) for array in (weight, bias, scale)))

@@ -1,0 +1,34 @@
+"""A progress bar on standard error, drawn only for a person at a terminal."""
+
+import sys
+import time
+from typing import Self
+
+_WIDTH = 30
+_PATIENCE = 0.5  # seconds; shorter work shows no bar
+
+
+class Progress:
+    """As a context manager it erases itself at the end, however that comes."""
+
+    def __init__(self, label: str, total: int = 1) -> None:
+        self.label, self.total, self.done = label, total, 0
+        self._start, self._drawn = time.monotonic(), 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._drawn:
+            print(f"\r{' ' * self._drawn}\r", end="", file=sys.stderr, flush=True)
+
+    def advance(self) -> None:
+        self.show(self.done + 1, self.total)
+
+    def show(self, done: int, total: int) -> None:
+        self.done, self.total = done, total
+        if sys.stderr and sys.stderr.isatty() and time.monotonic() - self._start > _PATIENCE:
+            filled = _WIDTH * done // max(total, 1)
+            line = f"{self.label} [{'#' * filled:.<{_WIDTH}}] {done}/{total}"
+            print(f"\r{line:{self._drawn}}", end="", file=sys.stderr, flush=True)
+            self._drawn = max(self._drawn, len(line))

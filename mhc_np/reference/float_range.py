@@ -1,0 +1,114 @@
+"""What keeps the formulas right from 1e-30 to 1e30, where floats underflow or overflow.
+
+None of this changes a result on ordinary inputs. "Range" in docs/arrays.md states the promise.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from mhc_np.arrays import FLOAT64, Array
+from mhc_np.conventions import Convention
+
+# A token or a scale below this is "tiny": times a weight or a gradient of 1e-30, it comes close to
+# float32's smallest number, 1e-38. A later factor might make the lost product large again.
+TINY = 1e-5
+# The squares of a smaller norm have lost their digits even in float64.
+SMALLEST_FLOAT64_NORM = 1e-154
+# exp of this is finite in float64, and beside it no eps shows in a sum.
+LARGEST_EXPONENT = 300.0
+
+Forward = Callable[[Array, Array, Array, Convention], Array]
+Gradients = tuple[Array, Array, Array]
+Backward = Callable[[Array, Array, Array, Array, Convention], Gradients]
+
+
+def mean_square(v: Array) -> Array:
+    """Of each row, in float64. An overflow gives NaN: v / inf would pass for a token of zeros."""
+    return overflow_as_nan(np.square(v, dtype=np.float64).mean(1, keepdims=True))
+
+
+def trusted_norm(r: Array, mean_square: Array) -> Array:
+    """r, or NaN where it rests on squares that have underflowed."""
+    return np.where((r < SMALLEST_FLOAT64_NORM) & (mean_square > 0), np.nan, r)
+
+
+def overflow_as_nan(values: Array) -> Array:
+    """A logit that overflows to −inf must not pass for a mask."""
+    return np.where(np.isinf(values), np.nan, values)
+
+
+def below_overflow_of_exp(z: Array) -> Array:
+    """Lower each row whose exp might overflow. Dividing it by its sum cancels that."""
+    top = z.max(-1, keepdims=True)
+    return np.where(top > LARGEST_EXPONENT, z - top + LARGEST_EXPONENT, z)
+
+
+def shift_rows_then_columns(z: Array) -> Array:
+    """Subtract each row's maximum and then each column's, losing nothing in between.
+
+    In a column of −1e30 the first subtraction rounds the rows' maxima away, so what it lost
+    (Knuth's two-sum) is added back after the second. Halves cannot overflow.
+    """
+    half = z / 2
+    top = half.max(-1, keepdims=True)
+    rounded = half - top
+    subtracted = half - rounded
+    lost = np.where(np.isfinite(rounded), (half - (rounded + subtracted)) + (subtracted - top), 0)
+    shifted = (rounded - rounded.max(-2, keepdims=True)) + lost
+    return 2 * (shifted - shifted.max(-2, keepdims=True))
+
+
+def tiny_tokens_in_float64(project: Forward) -> Forward:
+    """Run the projection on all tokens, and then again in float64 on the tiny ones alone."""
+
+    @functools.wraps(project)
+    def in_range(x: Array, weight: Array, scale: Array, convention: Convention) -> Array:
+        result, tiny = project(x, weight, scale, convention), _tiny_tokens(x, scale)
+        if tiny.any():
+            result[tiny] = project(_wide(x[tiny]), _wide(weight), _wide(scale), convention)
+        return result
+
+    return in_range
+
+
+def tiny_tokens_in_float64_backward(project_backward: Backward) -> Backward:
+    """The same for the backward pass, where each token must join the parameters' sums once."""
+
+    @functools.wraps(project_backward)
+    def in_range(
+        grad: Array, x: Array, weight: Array, scale: Array, convention: Convention
+    ) -> Gradients:
+        tiny = _tiny_tokens(x, scale)
+        if not tiny.any():
+            grad_x, grad_weight, grad_scale = project_backward(grad, x, weight, scale, convention)
+            return grad_x, grad_weight, grad_scale.astype(x.dtype)
+
+        # A token of ones with no gradient adds nothing. It stands in for each tiny one, because
+        # BLAS would round the other tokens differently in a batch of another size.
+        others = np.where(tiny[:, None], 0, grad), np.where(tiny[:, None, None], 1, x)
+        grad_x, grad_weight, grad_scale = project_backward(*others, weight, scale, convention)
+        grad_x[tiny], more_weight, more_scale = project_backward(
+            _wide(grad[tiny]), _wide(x[tiny]), _wide(weight), _wide(scale), convention
+        )
+        grad_weight += more_weight
+        return grad_x, grad_weight, (grad_scale + more_scale).astype(x.dtype)
+
+    return in_range
+
+
+def _tiny_tokens(x: Array, scale: Array) -> Array:
+    """A tiny scale makes every token count as tiny."""
+    if x.dtype == FLOAT64:
+        return np.zeros(len(x), bool)
+    sizes = np.sqrt(np.einsum("tic,tic->t", x, x, dtype=np.float64) / (x.shape[1] * x.shape[2]))
+    return _is_tiny(sizes) | _is_tiny(np.abs(scale)).any()
+
+
+def _is_tiny(sizes: Array) -> Array:
+    return (sizes > 0) & (sizes < TINY)
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(np.float64)

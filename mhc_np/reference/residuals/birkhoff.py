@@ -1,0 +1,108 @@
+"""The limit of Sinkhorn's iteration, whose rows and columns all sum to 1, by Newton's method.
+
+P is the row softmax of s + β, with one β for each column. β minimises
+Σ_i logsumexp_j(s_ij + β_j) − Σ β, whose gradient is P's column sums less 1. docs/derivations.md
+derives the Hessian and the backward pass.
+"""
+
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.conventions import Convention
+from mhc_np.reference import float_range
+
+ROW, COLUMN = -1, -2  # the axis that a row's sum, or a column's, runs along
+_MOST_STEPS = 200  # a matrix that needs more has no solution, or logits thousands apart
+_LONGEST_STEP = 16.0  # of β, roughly, where the objective is flat
+_MOST_HALVINGS = 40
+_ROUNDING = 4 * np.finfo(np.float64).eps  # of each term in a sum
+
+
+def birkhoff(s: Array) -> Array:
+    """Of (tokens, n, n) logits in float64. A matrix that does not converge is NaN."""
+    result, tolerance = np.full(s.shape, np.nan), _ROUNDING * s.shape[-1]
+    log_p, unsolved = float_range.shift_rows_then_columns(s), np.arange(len(s))
+    for _ in range(_MOST_STEPS):
+        log_p = _log_softmax(log_p)
+        p = np.exp(log_p)
+        excess = _sum(p, COLUMN) - 1
+        error = np.abs(excess).max(-1)
+        result[unsolved[error <= tolerance]] = p[error <= tolerance]
+
+        going_on = error > tolerance  # which drops NaN too
+        if not going_on.any():
+            break
+        unsolved, log_p, p, excess, error = (
+            array[going_on] for array in (unsolved, log_p, p, excess, error)
+        )
+        step = _solve_hessian(p, -excess, damping=np.maximum(error / _LONGEST_STEP, tolerance))
+        log_p += _shortened_until_it_descends(step, p, excess)[:, None, :]
+    return result
+
+
+def birkhoff_backward(grad: Array, s: Array) -> Array:
+    p = birkhoff(s)
+    by_row = _sum(grad * p, ROW)
+    unbalanced = _sum(p * (grad - by_row[:, :, None]), COLUMN)
+    w = _solve_hessian(p, unbalanced, damping=np.full(len(p), _ROUNDING * s.shape[-1]))
+    a = by_row - _sum(p * w[:, None, :], ROW)
+    return p * (grad - a[:, :, None] - w[:, None, :])
+
+
+def _solve_hessian(p: Array, right_side: Array, damping: Array) -> Array:
+    """Solve (Δ + damping · I) w = right_side with w's last entry 0, for Δ = diag(Pᵀ1) − PᵀP.
+
+    Close to a permutation Δ is nearly singular. Its rows sum to 0, so the diagonal is taken from
+    the other entries, with no cancellation. The damping then moves only those parts of w that
+    act on entries of P too small to matter.
+    """
+    identity = np.eye(p.shape[-1])
+    coupling = np.nan_to_num(p.mT @ p) * (1 - identity)
+    hessian = identity * (_sum(coupling, ROW) + damping[:, None])[:, :, None] - coupling
+    w = np.zeros_like(right_side)
+    w[:, :-1] = np.linalg.solve(hessian[:, :-1, :-1], right_side[:, :-1, None])[:, :, 0]
+    return w
+
+
+def _shortened_until_it_descends(step: Array, p: Array, excess: Array) -> Array:
+    """Halve each step until the objective falls by a quarter of what its slope promises."""
+    for _ in range(_MOST_HALVINGS):
+        # From P, and not as a difference of two values, so that a small change keeps its digits.
+        by_row = np.log1p(_sum(p * np.expm1(step)[:, None, :], ROW))
+        change = _sum(by_row - step, ROW)
+        allowed = _sum(excess * step / 4 + _ROUNDING * np.abs(step), ROW)
+        too_long = ~(np.isfinite(change) & (change <= allowed))
+        if not too_long.any():
+            break
+        step[too_long] /= 2
+    return step
+
+
+def _log_softmax(s: Array) -> Array:
+    shifted = s - s.max(ROW, keepdims=True)
+    return shifted - np.log(_sum(np.exp(shifted), ROW))[:, :, None]
+
+
+def _sum(array: Array, axis: int) -> Array:
+    """In an order that does not depend on the number of tokens."""
+    return np.ascontiguousarray(np.moveaxis(array, axis, -1)).sum(-1)
+
+
+# The limit as a residual constraint.
+
+
+def logit_count(n: int) -> int:
+    return n * n
+
+
+def forward(z_res: Array, n: int, convention: Convention) -> Array:
+    return birkhoff(z_res.reshape(len(z_res), n, n).astype(np.float64)).astype(z_res.dtype)
+
+
+def backward(grad: Array, z_res: Array, n: int, convention: Convention) -> Array:
+    grad_z = birkhoff_backward(grad, z_res.reshape(grad.shape).astype(np.float64))
+    return grad_z.reshape(z_res.shape).astype(z_res.dtype)
+
+
+def initial_logits(h_res: Array) -> Array:
+    return np.log(h_res).ravel()

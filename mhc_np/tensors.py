@@ -1,0 +1,49 @@
+"""The shape and the kind of each named tensor. Steps, and the verifier's ops, refer to these."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from mhc_np.arrays import Shape
+from mhc_np.layout import Layout
+
+
+class Kind(Enum):
+    STREAM = "a row of C values, or n of them, for each token; may have 16 bits"
+    COEFFICIENT = "a few numbers for each token, in the type computed with"
+    PARAMETER = "shared by all tokens, in the type computed with"
+
+
+class Tensor(NamedTuple):
+    """`axes` leaves out the token axis. C is the width, and m the number of logits."""
+
+    kind: Kind
+    axes: tuple[str, ...]
+
+    def shape(self, layout: Layout, width: int) -> Shape:
+        lengths = {
+            "n": layout.n,
+            "C": width,
+            "n·C": layout.n * width,
+            "m": layout.logits,
+            "res logits": layout.res.stop - layout.res.start,
+            "scales": layout.scales,
+        }
+        return tuple(lengths[axis] for axis in self.axes)
+
+
+TENSORS = {
+    "x": Tensor(Kind.STREAM, ("n", "C")),
+    "x_next": Tensor(Kind.STREAM, ("n", "C")),
+    "u": Tensor(Kind.STREAM, ("C",)),
+    "y": Tensor(Kind.STREAM, ("C",)),
+    "weight": Tensor(Kind.PARAMETER, ("m", "n·C")),
+    "bias": Tensor(Kind.PARAMETER, ("m",)),
+    "scale": Tensor(Kind.PARAMETER, ("scales",)),
+    "logits": Tensor(Kind.COEFFICIENT, ("m",)),
+    "z_pre": Tensor(Kind.COEFFICIENT, ("n",)),
+    "z_post": Tensor(Kind.COEFFICIENT, ("n",)),
+    "z_res": Tensor(Kind.COEFFICIENT, ("res logits",)),
+    "h_pre": Tensor(Kind.COEFFICIENT, ("n",)),
+    "h_post": Tensor(Kind.COEFFICIENT, ("n",)),
+    "h_res": Tensor(Kind.COEFFICIENT, ("n", "n")),
+}
