@@ -1,7 +1,6 @@
 """``mhc-np inspect``: the diagnostics of every layer of a checkpoint."""
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ import numpy as np
 from mhc_np import diagnostics
 from mhc_np.arrays import Array, quiet
 from mhc_np.checkpoints import Checkpoint, load_checkpoint
+from mhc_np.checkpoints.names import layer_name
 from mhc_np.checks import check_integer, check_number
 from mhc_np.cli import inspect_plot
 from mhc_np.cli.options import add_convention_flags, with_settings
-from mhc_np.cli.progress import show_progress
-from mhc_np.conventions import describe
+from mhc_np.conventions import CONVENTIONS, describe, plain_fields
 from mhc_np.files.documents import strict_json
-from mhc_np.ops.inputs import count_streams
+from mhc_np.ops.inputs import infer_layout
+from mhc_np.progress import Progress
 
 FORMAT_VERSION = 1
 ITERATION_LIMIT = 1000
@@ -64,8 +64,12 @@ def run(args: argparse.Namespace) -> int:
     tolerance = check_number("--tolerance", args.tolerance)
     if args.plot:
         inspect_plot.check_can_draw(args.plot)
-    model = load_checkpoint(args.checkpoint, convention=args.convention)
-    model = model._replace(convention=with_settings(model.convention, args.set))
+    if args.convention:  # --set may change the residual, and with it the shapes to expect
+        convention = with_settings(CONVENTIONS[args.convention], args.set)
+        model = load_checkpoint(args.checkpoint, convention=convention)
+    else:
+        model = load_checkpoint(args.checkpoint)
+        model = model._replace(convention=with_settings(model.convention, args.set))
     report = _measure(model, tokens, seed, tolerance)
     print(json.dumps(strict_json(report)) if args.json else _table(report, model))
     if args.plot:
@@ -76,27 +80,31 @@ def run(args: argparse.Namespace) -> int:
 @quiet
 def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dict[str, Any]:
     layers, _, rules = model
-    rng, n = np.random.default_rng(seed), count_streams("bias", layers[0].bias)
+    rng = np.random.default_rng(seed)
+    n = infer_layout("bias", layers[0].bias.shape, rules).n
     width = np.asarray(layers[0].weight).shape[1] // n
-    done: list[None] = []
+    progress = Progress("layers", len(layers))
 
     def noise(u: Array) -> Array:
-        done.append(None)
-        show_progress("layers", len(done), len(layers))
+        progress.advance()
         return rng.standard_normal(u.shape)
 
     h = rng.standard_normal((tokens, width))
-    traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=rules)
+    with progress:
+        traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=rules)
     gains = diagnostics.gains([trace.mappings.res for trace in traces], convention=rules)
-    needed = diagnostics.iterations_needed(
-        [trace.res_logits for trace in traces], tolerance, limit=ITERATION_LIMIT, convention=rules
-    )
+    needed = np.zeros(len(layers))  # no other constraint has iterations to count
+    if rules.residual == "sinkhorn":
+        logits = [trace.res_logits for trace in traces]
+        needed = diagnostics.iterations_needed(
+            logits, tolerance, limit=ITERATION_LIMIT, convention=rules
+        )
     rows = []
     for k, (_, mappings, distances) in enumerate(traces):
         pre, post = diagnostics.saturated_gates(mappings, convention=rules)
         rows.append(
             {
-                "name": f"{k // 2}.{'ffn' if k % 2 else 'attn'}",
+                "name": layer_name(k),
                 "row_error": diagnostics.row_error(mappings.res).max(),
                 "column_error": diagnostics.column_error(mappings.res).max(),
                 "iterations_needed": needed[k].max(),
@@ -112,7 +120,7 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
         "format": "mhc-np inspection",
         "version": FORMAT_VERSION,
         "note": SYNTHETIC,
-        "convention": dataclasses.asdict(rules),
+        "convention": plain_fields(rules),
         "streams": n,
         "width": width,
         "tokens": tokens,

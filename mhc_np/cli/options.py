@@ -31,6 +31,8 @@ def with_settings(convention: Convention, settings: list[str]) -> Convention:
             changes[name] = json.loads(text.lower())
         except ValueError:
             changes[name] = _number_or_word(text)
+        if name.endswith("_clamp") and changes[name] in ("none", "None"):
+            changes[name] = None
     return replace(convention, **changes)
 
 

@@ -2,24 +2,28 @@
 
 import argparse
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
-from mhc_np.cli.progress import show_progress
 from mhc_np.conventions import CONVENTIONS
-from mhc_np.verify.dumps import find_manifest, verify_files
-from mhc_np.verify.manifest import Settings
-from mhc_np.verify.operations import OPERATIONS
-from mhc_np.verify.precision import FORMATS, ROUNDINGS
+from mhc_np.verify.bounds.precision import FORMATS, ROUNDINGS
+from mhc_np.verify.check_files import find_manifest, verify_files
+from mhc_np.verify.files.manifest import Settings
+from mhc_np.verify.files.vectors import FILE_FORMATS, write_vectors
 from mhc_np.verify.report import REPORT_VERSION
-from mhc_np.verify.vectors import FILE_FORMATS, write_vectors
+from mhc_np.verify.spec.cases import LEVELS, Selection
+from mhc_np.verify.spec.operations import OPERATIONS
 
-_LAYER_OPS = [
-    name for name, op in OPERATIONS.items() if not op.is_backward and "project" not in name
-]
-_OP_OPTIONS = {"iterations": int, "temperature": float, "epsilon": float, "method": str}
+_LAYER_OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "layer", "head"]
+_OP_OPTIONS = {
+    "iterations": int,
+    "temperature": float,
+    "epsilon": float,
+    "method": str,
+    "output_norm_eps": float,
+}
+_OP_SWITCHES = "norm_weight", "y_bias", "grad_h_pre", "grad_next_pre"
 
 
 def add_parser(commands: Any) -> None:
@@ -63,6 +67,10 @@ def add_parser(commands: Any) -> None:
     vectors.add_argument("--backward", action="store_true", help="add each op's backward pass")
     vectors.add_argument("--streams", nargs="+", type=int, default=[4], metavar="N")
     vectors.add_argument("--widths", nargs="+", type=int, metavar="C")
+    vectors.add_argument("--tokens", nargs="+", type=int, metavar="COUNT")
+    vectors.add_argument(
+        "--level", choices=LEVELS, help="default: the cases of standard that make small files"
+    )
     vectors.add_argument(
         "--overwrite", action="store_true", help="replace vectors, and outputs for them"
     )
@@ -71,6 +79,14 @@ def add_parser(commands: Any) -> None:
     for parser in (verify, vectors):
         add_convention_flags(parser, "Required, except for the project_* ops")
         parser.add_argument("--dtype", choices=FORMATS, help="of the streams")
+        parser.add_argument("--parameter-dtype", choices=FORMATS, help="of weight, bias and scale")
+        parser.add_argument(
+            "--require",
+            nargs="+",
+            action="extend",
+            metavar="OUTPUT",
+            help="the outputs that every case must have, or all",
+        )
         parser.add_argument(
             "--rounding",
             nargs="+",
@@ -83,10 +99,14 @@ def add_parser(commands: Any) -> None:
             "--strict",
             action="store_true",
             default=None,
-            help="warnings and missing cases are faults",
+            help="warnings, and missing cases or outputs, are faults",
         )
         for name, kind in _OP_OPTIONS.items():
-            parser.add_argument(f"--{name}", type=kind, help="for the ops that take it")
+            parser.add_argument(_flag(name), type=kind, help="for the ops that take it")
+        for name in _OP_SWITCHES:
+            parser.add_argument(
+                _flag(name), action="store_true", default=None, help="the op takes this input too"
+            )
 
 
 def run_verify(args: argparse.Namespace) -> int:
@@ -94,9 +114,7 @@ def run_verify(args: argparse.Namespace) -> int:
     settings = _settings(args, manifest.settings() if manifest else Settings())
     settings.op = args.op or settings.op
     settings.names |= dict(split_pair("--map", pair, "OURS=YOURS") for pair in args.map)
-    reports = verify_files(
-        args.dump, settings, manifest, args.cases, partial(show_progress, "checking")
-    )
+    reports = verify_files(args.dump, settings, manifest, args.cases)
     passed = all(reports)
     if args.json:
         documents = [report.to_dict() for report in reports]
@@ -118,19 +136,31 @@ def run_vectors(args: argparse.Namespace) -> int:
     ops = list(
         dict.fromkeys(ops + [f"{OPERATIONS[op].base}_backward" for op in ops if args.backward])
     )
-    selection, progress = (args.cases, args.streams, args.widths), partial(show_progress, "writing")
+    level = args.level or "standard"
+    selection = Selection(args.cases, args.streams, args.widths, args.tokens, level)
+    small_only = not (args.level or args.cases)
     manifest = write_vectors(
-        args.folder, args.format, ops, settings, selection, args.overwrite, progress
+        args.folder, args.format, ops, settings, selection, small_only, args.overwrite
     )
     print(f"Wrote {len(manifest['cases'])} cases of {', '.join(ops)} to {args.folder}.")
     print(f"Write the outputs that its manifest names, then run: mhc-np verify {args.folder}")
     return 0
 
 
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
-    options = {name: getattr(args, name) for name in _OP_OPTIONS if getattr(args, name) is not None}
+    given = {name: getattr(args, name) for name in (*_OP_OPTIONS, *_OP_SWITCHES)}
     flags = Settings(
-        None, CONVENTIONS.get(args.convention), args.dtype, args.rounding, options, args.strict
+        convention=CONVENTIONS.get(args.convention),
+        dtype=args.dtype,
+        rounding=args.rounding,
+        options={name: value for name, value in given.items() if value is not None},
+        strict=args.strict,
+        parameter_dtype=args.parameter_dtype,
+        require=args.require,
     )
     settings = flags.over(defaults)
     if args.set and settings.convention is None:

@@ -2,15 +2,18 @@
 
 import json
 import textwrap
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from mhc_np.conventions import Convention, describe
+from mhc_np.arrays import Array
+from mhc_np.conventions import Convention, describe, plain_fields
 from mhc_np.files.documents import strict_json
-from mhc_np.verify.observations import Verdict
-from mhc_np.verify.operations import has_tokens
+from mhc_np.verify.judge.verdict import Verdict
+from mhc_np.verify.spec.operations import has_tokens
+from mhc_np.verify.spec.variant import Sizes, Variant
 
 REPORT_VERSION = 1
 
@@ -44,6 +47,44 @@ class Worst:
         )
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """The sizes that were checked. `widths` and `streams` are empty for an op that has none."""
+
+    tokens: list[int]
+    widths: list[int]
+    streams: list[int]
+    largest: tuple[int, int]  # the tokens and the width of the call with the most values
+    too_loose: list[str]  # outputs whose tolerance is as large as their value
+
+    @classmethod
+    def of(
+        cls, variant: Variant, sizes: Sequence[Sizes], too_loose: list[str]
+    ) -> "Coverage | None":
+        if not sizes:
+            return None
+        tokens, streams, widths = (sorted(set(axis)) for axis in zip(*sizes, strict=True))
+        largest = max(sizes, key=lambda size: size.tokens * size.width)
+        return cls(
+            tokens=tokens,
+            widths=widths if variant.op.has_width else [],
+            streams=[] if variant.op.is_simplex else streams,
+            largest=(largest.tokens, largest.width),
+            too_loose=too_loose,
+        )
+
+    def __str__(self) -> str:
+        def span(sizes: list[int]) -> str:
+            return f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 2 else " and ".join(map(str, sizes))
+
+        parts = [f"{span(self.tokens)} tokens"]
+        parts += [f"n = {span(self.streams)}"] if self.streams else []
+        parts += [f"width {span(self.widths)}"] if self.widths else []
+        if len(self.widths) > 1 and len(self.tokens) > 1:
+            parts.append("at most {} tokens × {} at once".format(*self.largest))
+        return ", ".join(parts)
+
+
 @dataclass(kw_only=True)
 class Report:
     """What `check` and `compare` return. Print it, or call `raise_if_failed` in a test.
@@ -62,6 +103,9 @@ class Report:
         Other explanations that fit, and how a dump was read.
     worst : object or None
         The worst entry, with `output`, `index`, `case`, `got`, `want` and `allowed`.
+    coverage : object or None
+        What was reached: the lists `tokens`, `widths` and `streams`, the `largest` call, and in
+        `too_loose` the outputs whose tolerance is as large as their value.
     """
 
     op: str
@@ -75,6 +119,7 @@ class Report:
     not_checked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     worst: Worst | None = None
+    coverage: Coverage | None = None
 
     @property
     def passed(self) -> bool:
@@ -89,7 +134,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain values, with null for NaN and infinity."""
         header = {"format": "mhc-np report", "version": REPORT_VERSION, "passed": self.passed}
-        return strict_json(header | asdict(self))
+        fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
+        return strict_json(header | fields | {"convention": plain_fields(self.convention)})
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -109,6 +155,12 @@ class Report:
             names = [name for name, why in self.skipped.items() if why == reason]
             lines.append(f"skipped {list_cases(names)}: {reason}")
         lines += [f"not checked: {', '.join(self.not_checked)}"] if self.not_checked else []
+        if self.passed and self.coverage:
+            lines.append(f"covered: {self.coverage}")
+            if loose := self.coverage.too_loose:
+                lines.append(
+                    f"hardly checked, with a tolerance as large as the value: {', '.join(loose)}"
+                )
         lines += [f"note: {note}" for note in self.notes]
         wrapped = (
             textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    ")
@@ -127,14 +179,15 @@ def list_cases(names: list[str]) -> str:
     return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
 
 
-def worst_entry(case: str, output: str, verdict: Verdict, first_token: int = 0) -> Worst:
+def worst_entry(case: str, output: str, verdict: Verdict, positions: Array) -> Worst:
     """Among the wrong entries, the one whose error is most visible."""
     with np.errstate(all="ignore"):
         error = np.nan_to_num(np.abs(verdict.got - verdict.expected.value), nan=np.inf)
         prominence = np.where(verdict.wrong, error * np.minimum(verdict.ratio, 100), -1)
     at = np.unravel_index(prominence.argmax(), prominence.shape)
     index = [int(i) for i in at]
-    index[0] += first_token if has_tokens(output) else 0
+    if has_tokens(output):
+        index[0] = int(positions[index[0]])
     got, want, allowed = (
         float(a[at]) for a in (verdict.got, verdict.expected.value, verdict.expected.allowed)
     )

@@ -13,10 +13,17 @@ def names(faults):
     return sorted(fault.name for fault in faults)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("planted", PLANTED, ids=lambda planted: planted.id)
 def test_planted_fault_is_named(planted, dtype):
-    report = verify.check(planted.op, planted.port(), convention=planted.convention, dtype=dtype)
+    report = verify.check(
+        planted.op,
+        planted.port(),
+        convention=planted.convention,
+        dtype=dtype,
+        strict=planted.strict,
+    )
     assert names(report.faults) == sorted(planted.faults.split()), report
     assert planted.words in " ".join(str(report).split())
     assert len(str(report).splitlines()) <= 14

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from mhc_np import CONVENTIONS
 from mhc_np.cli import main
-from mhc_np.verify import comparing, vectors
+from mhc_np.verify.files import recording, vectors
 from support.ports import NumpyPort
 from support.table import Inputs
 
@@ -80,7 +80,7 @@ def save(form, folder, tensors):
 )
 @pytest.mark.parametrize("chunk", [1, 400, 2**19])
 def test_dumps_as_people_save_them(form, dtype, chunk, tmp_path, run, monkeypatch):
-    monkeypatch.setattr(comparing, "CHUNK_VALUES", chunk)
+    monkeypatch.setattr(recording, "CHUNK_VALUES", chunk)
     status, output = run("verify", save(form, tmp_path, dump(dtype)), *FLAGS)
     assert status == 0, output
     assert f"{np.dtype(dtype).name}: passed" in output
@@ -221,7 +221,10 @@ def test_an_output_missing_from_one_case_is_reported(tmp_path, run):
     answer(tmp_path, NumpyPort(V4))
     (tmp_path / "layer_pre/tokens_3/h_res.bin").unlink()
     status, output = run("verify", tmp_path)
-    assert (status, "not checked: h_res" in output) == (0, True)
+    assert (status, 'h_res is given in other cases, and missing in "tokens_3"' in output) == (
+        1,
+        True,
+    )
 
 
 def test_a_stress_case_in_files_warns_unless_strict(tmp_path, run):
@@ -293,8 +296,8 @@ def test_an_option_given_as_a_flag_overrides_the_manifests(tmp_path, run):
     assert run("verify", folder, "--temperature", 1)[0] == 0
 
 
-@pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1"])
-def test_files_of_version_1_still_open(sample, run):
+@pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1", "vectors-v2"])
+def test_files_of_every_version_still_open(sample, run):
     assert run("verify", ROOT / "tests" / "data" / sample)[0] == 0
 
 
@@ -321,3 +324,98 @@ def test_the_c_example(iterations, status, words, tmp_path, run):
     subprocess.run([program, *folder.glob("layer/*")], check=True)
     got, output = run("verify", folder)
     assert (got, words in output, "skipped" in output) == (status, True, False), output
+
+
+@pytest.mark.parametrize("flags", [[], ["--strict"]])
+def test_a_misspelt_output_is_an_error(flags, tmp_path, run):
+    run("vectors", tmp_path, *FLAGS, "--cases", "mild")
+    answer(tmp_path, NumpyPort(V4))
+    with np.load(path := tmp_path / "layer_pre/mild/outputs.npz") as stored:
+        outputs = dict(stored)
+    np.savez(path, u=outputs["u"], h_post=outputs["h_post"], hres=0 * outputs["h_res"])
+    status, output = run("verify", tmp_path, *flags)
+    assert (status, "lack h_res, and hold hres" in output) == (2, True)
+
+
+@pytest.mark.parametrize("flags", [["--strict"], ["--require", "all"], ["--require", "h_res"]])
+def test_an_output_that_is_never_written_fails_only_if_it_is_required(flags, tmp_path, run):
+    run("vectors", tmp_path, *FLAGS, "--cases", "mild", "--format", "raw")
+    answer(tmp_path, NumpyPort(V4))
+    (tmp_path / "layer_pre/mild/h_res.bin").unlink()
+    status, output = run("verify", tmp_path)
+    assert (status, "not checked: h_res" in output) == (0, True)
+    assert run("verify", tmp_path, *flags)[0] == 1
+
+
+def with_manifest(folder, tensors, **changes):
+    save("raw", folder, tensors)
+    manifest = json.loads((folder / "manifest.json").read_text("utf-8-sig"))
+    manifest |= {"op": "layer_pre", "convention": "deepseek_v4"} | changes
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+@pytest.mark.parametrize(("iterations", "status"), [(3, 0), (20, 1)])
+def test_a_manifests_iterations_apply_to_a_layer(iterations, status, tmp_path, run):
+    folder = with_manifest(tmp_path, dump(iterations=iterations), options={"iterations": 3})
+    assert run("verify", folder)[0] == status
+
+
+def test_a_manifests_unknown_keys_are_a_warning(tmp_path, run):
+    status, output = run("verify", with_manifest(tmp_path, dump(), roundings=["tf32"]))
+    assert (status, "warning, unknown_key" in output, "'roundings'" in output) == (0, True, True)
+    assert run("verify", tmp_path, "--strict")[0] == 1
+
+
+def test_a_tensor_that_its_file_lacks_is_an_error(tmp_path, run):
+    tensors = dump()
+    entries = {name: {"file": "dump.npz"} for name in tensors}
+    del tensors["comb"]
+    save("npz", tmp_path, tensors)
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "tensors": entries}))
+    status, output = run("verify", tmp_path, *FLAGS)
+    assert (status, "dump.npz: lacks comb" in output) == (2, True)
+
+
+def test_a_manifest_cannot_name_a_users_residual(tmp_path, run):
+    status, output = run(
+        "verify", with_manifest(tmp_path, dump(), convention={"residual": "Blend"})
+    )
+    assert (status, "got 'Blend'" in output) == (2, True)
+
+
+@pytest.mark.parametrize("chunk", [1, 2**19])
+def test_padding_of_nan_is_left_out_and_counted(chunk, tmp_path, run, monkeypatch):
+    monkeypatch.setattr(recording, "CHUNK_VALUES", chunk)
+    tensors = dump()
+    tensors["hidden_states"][0, 0], tensors["hidden_states"][1, 2, 5] = np.nan, np.inf
+    tensors["collapsed"][0, 0] = 7
+    status, output = run("verify", save("npz", tmp_path, tensors), *FLAGS)
+    assert (status, "left out 2 of 6 tokens" in output) == (0, True), output
+    tensors["collapsed"][1, 1] = np.nan
+    status, output = run("verify", save("npz", tmp_path, tensors), *FLAGS)
+    assert (status, "u[4, 0]" in output) == (1, True), output
+
+
+def test_vectors_are_small_unless_a_level_is_named_and_large_ones_find_a_size(tmp_path, run):
+    flags = ["--op", "layer", "--convention", "deepseek_v4"]
+    run("vectors", small := tmp_path / "small", *flags)
+    assert sum(path.stat().st_size for path in small.rglob("*")) < 15e6
+    run("vectors", large := tmp_path / "large", *flags, "--level", "standard", "--widths", 8)
+
+    class FirstTile(NumpyPort):
+        def layer(self, x, *others):
+            return [(a.T * (np.arange(len(x)) < 2048)).T for a in super().layer(x, *others)]
+
+    answer(large, FirstTile(V4))
+    status, output = run("verify", large)
+    assert (status, "size: u is wrong at the token counts 2055," in output) == (1, True), output
+
+
+@pytest.mark.parametrize("name", ["hy4", "mhc_lite", "deepseek_v41"])
+def test_vectors_of_other_conventions_and_of_few_tokens(name, tmp_path, run):
+    flags = ["--op", "layer", "--convention", name, "--level", "quick", "--tokens", 2, 40]
+    assert run("vectors", tmp_path, *flags)[0] == 0
+    assert answer(tmp_path, NumpyPort(CONVENTIONS[name], returns_pre=name == "deepseek_v41"))
+    status, output = run("verify", tmp_path, "--strict")
+    assert (status, "covered: 2 and 40 tokens" in output) == (0, True), output

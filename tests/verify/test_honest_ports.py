@@ -7,22 +7,30 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
-from mhc_np.verify.operations import OPERATIONS
-from support.own_port import own_port
+from mhc_np.verify.spec.operations import OPERATIONS
+from support.own_port import WITHOUT_OWN_PORT, own_port
 from support.ports import NumpyPort
-from support.table import Inputs
+from support.table import VARIANTS, Inputs
 
-OWN_OPS = [op for op in OPERATIONS if op != "split_sinkhorn_backward"]
+OWN_OPS = [op for op in OPERATIONS if not op.startswith(WITHOUT_OWN_PORT)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def slow(*values):
+    return [pytest.param(*value, marks=pytest.mark.slow) for value in values]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "level"),
+    [("bfloat16", "quick"), *slow(("float32", "standard"), ("bfloat16", "standard"))],
+)
 @pytest.mark.parametrize("op", OWN_OPS)
-def test_our_kernels_pass_even_the_stress_cases(op, dtype):
-    rules = None if "project" in op else "deepseek_v4"
+def test_our_kernels_pass_even_the_stress_cases(op, dtype, level):
+    rules = None if op.startswith("project_") else "deepseek_v4"
     fn = own_port(op, rules, "numba")
-    verify.check(op, fn, convention=rules, dtype=dtype, strict=True).raise_if_failed()
+    verify.check(op, fn, convention=rules, dtype=dtype, strict=True, level=level).raise_if_failed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float16", "float32"])
 @pytest.mark.parametrize(
     ("op", "convention", "streams"),
@@ -59,12 +67,26 @@ def test_options_reach_the_reference(op, options, backward):
     assert not verify.check(op + backward, fn, cases=["mild"]).passed
 
 
+@pytest.mark.parametrize("level", ["quick", *slow(["standard"])])
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("convention", CONVENTIONS)
 @pytest.mark.parametrize("op", ["layer_pre", "layer"])
-def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype):
+def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype, level):
     fn = getattr(NumpyPort(CONVENTIONS[convention], sequential=True), op)
-    verify.check(op, fn, convention=convention, dtype=dtype).raise_if_failed()
+    verify.check(op, fn, convention=convention, dtype=dtype, level=level).raise_if_failed()
+
+
+@pytest.mark.parametrize("level", ["quick", *slow(["standard"])])
+@pytest.mark.parametrize("op", ["layer_pre", "layer_backward"])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_variant_can_be_verified(name, op, level):
+    rules = VARIANTS[name]
+    report = verify.check(op, own_port(op, rules, "numba"), convention=rules, level=level)
+    report.raise_if_failed()
+    assert report.to_dict()["convention"]["residual"] in ("Blend", rules.residual)
+    other = replace(rules, post_scale=2.01)
+    report = verify.check(op, own_port(op, other, "numba"), convention=rules, cases=["tokens_3"])
+    assert [fault.name for fault in report.faults] == ["post_scale"]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +98,7 @@ def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype):
         ("truncates", "truncate"),
     ],
 )
+@pytest.mark.slow
 def test_declared_rounding_is_allowed_and_hides_no_fault(bug, rounding):
     def check(declared, **changes):
         fn = NumpyPort(CONVENTIONS["deepseek_v4"], bug, **changes).layer

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, Convention, init_params, verify
-from mhc_np.verify import comparing
-from mhc_np.verify.cases import CASES_VERSION, make_inputs, select_cases
-from mhc_np.verify.variant import intended
+from mhc_np.verify.files import recording
+from mhc_np.verify.spec.cases import CASES_VERSION, Selection, select_cases
+from mhc_np.verify.spec.inputs import make_inputs
+from mhc_np.verify.spec.variant import intended
 from support.own_port import own_port
 from support.ports import NumpyPort
 from support.table import Inputs
@@ -23,10 +24,10 @@ def test_the_cases_change_only_with_their_version():
     digest = hashlib.sha256()
     for op in ("layer", "layer_post", "split_sinkhorn", "sinkhorn", "project_simplex"):
         variant = intended(op, V4, "bfloat16", None, ())
-        for case in select_cases(variant, None, [4], None):
+        for case in select_cases(variant, Selection(), with_gradients=True):
             for array in make_inputs(case, variant).values():
                 digest.update(array.astype("<f4").tobytes())
-    assert (CASES_VERSION, digest.hexdigest()[:16]) == (1, "444214f3c1b682d2")
+    assert (CASES_VERSION, digest.hexdigest()[:16]) == (2, "DIGEST")
 
 
 def test_sizes_and_cases_can_be_restricted_and_skips_are_reported():
@@ -94,12 +95,21 @@ def test_a_failed_report_raises_its_text_and_converts_to_json():
         ({"convention": None}, TypeError, "convention: expected"),
         ({"fn": 3}, TypeError, "fn: expected"),
         ({"dtype": "int8"}, ValueError, "dtype: expected"),
-        ({"framework": "mlx"}, ValueError, "framework: expected"),
+        ({"framework": "tensorflow"}, ValueError, "framework: expected"),
         ({"backward": True}, ValueError, "sinkhorn_backward"),
         ({"options": {"temperature": 2}}, ValueError, "options: expected"),
         ({"rounding": ["fp8"]}, ValueError, "rounding: expected"),
         ({"cases": ["typo"]}, ValueError, "cases: expected .*'mild'"),
         ({"streams": []}, ValueError, "streams: expected"),
+        ({"streams": [1000]}, ValueError, "streams: expected at most 32"),
+        ({"widths": [10**7]}, ValueError, "widths: expected at most 65536"),
+        ({"tokens": [10**9]}, ValueError, "tokens: expected at most 1048576"),
+        ({"options": {"iterations": 10**9}}, ValueError, "iterations: expected at most 10000"),
+        ({"op": "layer", "convention": "mhc_lite", "streams": [9]}, ValueError, "at most 8"),
+        ({"op": "layer", "options": {"y_bias": 1}}, TypeError, "True or False for y_bias"),
+        ({"level": "full"}, ValueError, "level: expected"),
+        ({"parameter_dtype": "int8"}, ValueError, "parameter_dtype: expected"),
+        ({"require": ["u"]}, ValueError, "require: expected one of 'h_res'"),
     ],
 )
 def test_bad_arguments_are_named(how, error, message):
@@ -158,7 +168,7 @@ def test_audit_notices_a_gradient_check_that_compares_zeros(rng):
 @pytest.fixture
 def recorded(monkeypatch):
     """A backward pass of 50 tokens, which is compared 7 at a time."""
-    monkeypatch.setattr(comparing, "CHUNK_VALUES", 7 * (4 * 8 + 8 * 16))
+    monkeypatch.setattr(recording, "CHUNK_VALUES", 7 * (4 * 8 + 8 * 16))
     i = Inputs((50,), width=8, dtype=np.float32)
     inputs = {"grad_u": i.y(), "grad_x_next": i.x(), "x": i.x(), "y": i.y(), **i.params()._asdict()}
 
@@ -233,7 +243,7 @@ def test_an_output_that_only_some_cases_return_is_reported():
         return {"u": u, "h_post": h_post, "h_res": h_res if len(x) > 3 else None}
 
     report = verify.check("layer_pre", fn, convention=V4, cases=["mild", "tokens_3"])
-    assert report.not_checked == ["h_res"]
+    assert (report.not_checked, report.faults[0].name) == (["h_res"], "missing_output")
 
 
 @pytest.mark.parametrize(("tokens", "width", "listed"), [(8, 5, True), (5, 8, True), (5, 5, False)])
@@ -296,7 +306,9 @@ def test_a_fault_in_a_later_tile_of_tokens_is_caught_at_a_real_width():
         return (h_pre[:, None] @ x)[:, 0] * (np.arange(len(x)) < 128)[:, None]
 
     report = verify.check("aggregate", one_tile, convention="plain", widths=[4096])
-    assert [name for name, status in report.cases.items() if status == "failed"] == ["tokens_129"]
+    failed = [name for name, status in report.cases.items() if status == "failed"]
+    assert failed == [f"tokens_{count}" for count in report.coverage.tokens if count > 128]
+    assert (failed[0], failed[-1]) == ("tokens_129", "tokens_4101")
 
 
 def test_a_port_that_raises_is_located_and_not_taken_for_an_unknown_convention():

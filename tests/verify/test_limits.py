@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
-from mhc_np.verify import comparing
+from mhc_np.verify.files import recording
 from support.ports import NumpyPort
 from support.table import Inputs
 
@@ -65,7 +65,7 @@ def test_audit_tells_atol_from_rtol():
 
 @pytest.mark.parametrize(("spacings", "passes"), [(0.49, True), (0.51, False)])
 def test_a_later_chunk_of_a_dump_has_the_same_limit(spacings, passes, monkeypatch):
-    monkeypatch.setattr(comparing, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(recording, "CHUNK_VALUES", 1)
     x, h_pre = np.ones((4, 1, 3), ml_dtypes.bfloat16), np.ones((4, 1), np.float32)
     h_pre[2] += spacings * 2.0**-7
     report = verify.compare(

@@ -1,0 +1,124 @@
+"""Float formats, and the rounding that a port is allowed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mhc_np.arrays import Array
+
+# What a port may declare. docs/tolerances.md says what each allows.
+ROUNDINGS = (
+    "tf32",
+    "coefficients",
+    "atomics",
+    "fast_math",
+    "truncate",
+    "weight",
+    "parameters",
+    "normalised",
+    "logits",
+    "tanh_sigmoid",
+    "seam",
+)
+_EXPONENT_BITS = 0x7FF << 52  # of a float64
+
+
+class Format(NamedTuple):
+    digits: int  # of the significand, with the hidden bit
+    min_exponent: int
+    max_exponent: int
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of rounding to nearest."""
+        return 2.0**-self.digits
+
+    @property
+    def largest(self) -> float:
+        return (2 - 2 * self.unit) * 2.0**self.max_exponent
+
+    @property
+    def smallest(self) -> float:
+        """The smallest subnormal number."""
+        return 2.0 ** (self.min_exponent + 1 - self.digits)
+
+    def spacing(self, values: Array) -> Array:
+        """The distance between neighbouring floats at each float64 value."""
+        powers_of_two = (np.asarray(values, np.float64).view(np.int64) & _EXPONENT_BITS).view(
+            np.float64
+        )
+        in_range = np.clip(powers_of_two, 2.0**self.min_exponent, 2.0**self.max_exponent)
+        return in_range * (2 * self.unit)
+
+    def round(self, values: Array) -> Array:
+        spacing = self.spacing(values)
+        rounded = np.rint(values / spacing) * spacing
+        return np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, values), rounded)
+
+    def truncate(self, values: Array) -> Array:
+        spacing = self.spacing(values)
+        return np.trunc(values / spacing) * spacing
+
+
+FORMATS = {
+    "float64": Format(53, -1022, 1023),
+    "float32": Format(24, -126, 127),
+    "float16": Format(11, -14, 15),
+    "bfloat16": Format(8, -126, 127),
+}
+TF32 = Format(11, -126, 127)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`sums` and `arithmetic` name a 16-bit format that a faulty port might use for those."""
+
+    dtype: str
+    rounding: frozenset[str] = frozenset()
+    parameter_dtype: str | None = None
+    sums: str | None = None
+    arithmetic: str | None = None
+
+    @property
+    def compute_type(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def has_16_bits(self) -> bool:
+        return self.dtype != self.compute_type
+
+    def holds_in_16_bits(self, *roundings: str) -> bool:
+        """Whether one of these is declared, and the streams' type is narrow enough to matter."""
+        return self.has_16_bits and not self.rounding.isdisjoint(roundings)
+
+    @property
+    def unit(self) -> float:
+        """The relative error of one operation. In float64 the reference rounds as the port does."""
+        if self.arithmetic:
+            return FORMATS[self.arithmetic].unit
+        return FORMATS[self.compute_type].unit * (2 if self.dtype == "float64" else 1)
+
+    @property
+    def function_unit(self) -> float:
+        """That of exp, a root or a reciprocal."""
+        return self.unit * (8 if "fast_math" in self.rounding else 1)
+
+    @property
+    def stream_unit(self) -> float:
+        """That of a rounding to 16-bit streams. With wider streams, `unit` covers it."""
+        return self._truncation * FORMATS[self.dtype].unit if self.has_16_bits else 0.0
+
+    @property
+    def stream_underflow(self) -> float:
+        """The absolute error of that rounding among the subnormal numbers."""
+        return self._truncation * FORMATS[self.dtype].smallest / 2 if self.has_16_bits else 0.0
+
+    @property
+    def underflow(self) -> float:
+        """The absolute error of arithmetic that flushes subnormal numbers."""
+        return 4 * 2.0 ** FORMATS[self.compute_type].min_exponent
+
+    @property
+    def _truncation(self) -> int:
+        return 2 if "truncate" in self.rounding else 1

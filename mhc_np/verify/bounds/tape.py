@@ -1,0 +1,228 @@
+"""A record of a formula's operations, from which its gradients and their bounds follow.
+
+These gradients owe nothing to the package's hand-derived ones, except through the constraints.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, Shape
+from mhc_np.verify.bounds.arithmetic import (
+    EXACT_OPERANDS,
+    Arithmetic,
+    Bounded,
+    Operands,
+    spread,
+)
+from mhc_np.verify.bounds.precision import FORMATS, Precision
+
+Pull = Callable[[Bounded], Bounded]  # from a result's gradient to a term of an argument's
+Elementwise = Callable[[Array], Array]
+
+
+class Node:
+    def __init__(self, bounded: Bounded, *parents: tuple["Node", Pull]) -> None:
+        self.bounded, self.parents = bounded, parents
+        self.value, self.shape = bounded.value, bounded.value.shape
+        self.gradient_terms: list[Bounded] = []
+        self.is_constant = False
+        self.is_stored = False  # in the streams' type, in which autograd then adds up its gradient
+
+
+class Tape:
+    """`repeats` says how many tokens of the port's call each token here stands for."""
+
+    def __init__(self, precision: Precision, with_bounds: bool, repeats: float = 1) -> None:
+        self.precision, self.with_bounds, self.repeats = precision, with_bounds, repeats
+        self.math = Arithmetic(precision, with_bounds)
+        self.nodes: list[Node] = []
+
+    def record(self, bounded: Bounded, *parents: tuple[Node, Pull]) -> Node:
+        self.nodes.append(Node(bounded, *parents))
+        return self.nodes[-1]
+
+    def constant(self, value: Any) -> Node:
+        node = Node(Bounded(np.asarray(value, np.float64)))
+        node.is_constant = True
+        return node
+
+    def backward(self) -> None:
+        """Pass the terms of the gradient from the outputs to the inputs."""
+        for node in reversed(self.nodes):
+            if node.gradient_terms:
+                grad = self.gradient(node)
+                for parent, pull in node.parents:
+                    if not parent.is_constant:
+                        parent.gradient_terms.append(pull(grad))
+                node.gradient_terms = []
+
+    def gradient(self, node: Node) -> Bounded:
+        terms = node.gradient_terms or [Bounded(np.zeros(node.shape))]
+        return self.math.total(terms, node.is_stored)
+
+    # Rearranging.
+
+    def reshape(self, a: Node, *shape: int) -> Node:
+        result = a.bounded.map(lambda array: array.reshape(shape))
+        return self.record(result, (a, lambda g: g.map(lambda array: array.reshape(a.shape))))
+
+    def transpose(self, a: Node) -> Node:
+        return self.record(a.bounded.map(_transposed), (a, lambda g: g.map(_transposed)))
+
+    def take(self, a: Node, indices: slice) -> Node:
+        """Along the last axis."""
+
+        def scatter(grad: Array) -> Array:
+            result = np.zeros(a.shape)
+            result[..., indices] = grad
+            return result
+
+        taken = a.bounded.map(lambda array: array[..., indices])
+        return self.record(taken, (a, lambda g: g.map(scatter)))
+
+    def concatenate(self, parts: list[Node]) -> Node:
+        """Along the last axis."""
+
+        def pull_to(start: int, stop: int) -> Pull:
+            return lambda g: g.map(lambda array: array[..., start:stop])
+
+        value = np.concatenate([part.value for part in parts], axis=-1)
+        edges = [0, *accumulate(part.shape[-1] for part in parts)]
+        pulls = [(part, pull_to(*edges[k : k + 2])) for k, part in enumerate(parts)]
+        error = None
+        if self.with_bounds:
+            error = np.concatenate([np.broadcast_to(p.bounded.bound, p.shape) for p in parts], -1)
+        return self.record(Bounded(value, error), *pulls)
+
+    # Arithmetic.
+
+    def add(self, a: Node, b: Node) -> Node:
+        return self.record(
+            self.math.total([a.bounded, b.bounded]),
+            (a, lambda g: self._sum_to(g, a.shape)),
+            (b, lambda g: self._sum_to(g, b.shape)),
+        )
+
+    def multiply(self, a: Node, b: Node) -> Node:
+        product = self.math.product
+        return self.record(
+            product(a.bounded, b.bounded),
+            (a, lambda g: self._sum_to(product(g, b.bounded), a.shape)),
+            (b, lambda g: self._sum_to(product(g, a.bounded), b.shape)),
+        )
+
+    def scale(self, a: Node, factor: Any) -> Node:
+        return self.multiply(a, self.constant(factor))
+
+    def matmul(self, a: Node, b: Node, operands: Operands = EXACT_OPERANDS) -> Node:
+        matmul = self.math.matmul
+        repeats = self.repeats if len(b.shape) == 2 else 1  # such a b is shared by the tokens
+        return self.record(
+            matmul(a.bounded, b.bounded, operands),
+            (a, lambda g: matmul(g, b.bounded.map(_transposed), operands)),
+            (b, lambda g: matmul(a.bounded.map(_transposed), g, operands, repeats)),
+        )
+
+    def sum_of_squares(self, v: Node, operands: Operands = EXACT_OPERANDS) -> Node:
+        """Of each row, as a column. After one huge term, the small ones all round the same way."""
+        tokens, length = v.shape
+        row = v.bounded.map(lambda array: array.reshape(tokens, 1, length))
+        total = self.math.matmul(row, row.map(_transposed), operands).map(lambda a: a[:, 0])
+        if self.with_bounds:
+            terms, step = v.value**2, self.precision.unit * total.value
+            absorbed = np.where(terms < 4 * step, np.minimum(terms, step), 0)
+            total = Bounded(total.value, total.error + absorbed.sum(1, keepdims=True))
+
+        def pull(g: Bounded) -> Bounded:
+            """Autograd may keep the two factors of v·v apart, so each is a term."""
+            product = self.math.product(g, v.bounded)
+            return self.math.rounded(product, 5 * operands.unit + self.precision.unit)
+
+        return self.record(total, (v, pull), (v, pull))
+
+    def apply(
+        self,
+        a: Node,
+        function: Elementwise,
+        slope: Elementwise,
+        slope_cancels: bool = False,
+        absolute_slope: float = 0.0,
+    ) -> Node:
+        """With `slope_cancels`, a port may take the slope as f·(1 − f), or be off by a constant."""
+        result = self.math.function(function, a.bounded)
+
+        def pull(g: Bounded) -> Bounded:
+            factor = self.math.function(slope, a.bounded)
+            if slope_cancels and self.with_bounds:
+                lost = 4 * self.precision.function_unit * result.value + absolute_slope
+                factor = Bounded(factor.value, factor.error + lost)
+            return self.math.product(g, factor)
+
+        return self.record(result, (a, pull))
+
+    def limit(self, a: Node, function: Elementwise) -> Node:
+        """A function that leaves some values as they are, and makes the others constant."""
+        value = function(a.value)
+
+        def is_kept(array: Array) -> Array:
+            return (function(array) == array).astype(np.float64)
+
+        def pull(g: Bounded) -> Bounded:
+            kept = is_kept(a.value)
+            if not self.with_bounds:
+                return Bounded(g.value * kept)
+            on_the_edge = spread(is_kept, a.bounded, kept)  # where a port may fall on either side
+            error = np.maximum(kept, on_the_edge) * g.bound + on_the_edge * np.abs(g.value)
+            return Bounded(g.value * kept, error)
+
+        return self.record(Bounded(value, self._spread(function, a, value)), (a, pull))
+
+    # Rounding.
+
+    def round(self, a: Node, rounding: Elementwise, pull: Pull | None = None) -> Node:
+        """A value that the port does round. Near a tie, it may fall on either side."""
+        value = rounding(a.value)
+        result = Bounded(value, self._spread(rounding, a, value))
+        return self.record(result, (a, pull or self.math.in_stream_type))
+
+    def may_round(self, a: Node) -> Node:
+        """A value that the port may or may not round to the streams' type, with its gradient."""
+        if not (self.with_bounds and self.precision.has_16_bits):
+            return a
+        format_ = FORMATS[self.precision.dtype]
+        error = np.maximum(a.bounded.bound, spread(format_.round, a.bounded, a.value))
+        if "truncate" in self.precision.rounding:
+            error = np.maximum(error, spread(format_.truncate, a.bounded, a.value))
+        error[np.isinf(error)] = 0  # too large for the type, so the port cannot have rounded it
+        return self.record(Bounded(a.value, error), (a, self.math.in_stream_type))
+
+    def widen_bound(self, a: Node, error: Any) -> Node:
+        if not self.with_bounds:
+            return a
+        return self.record(Bounded(a.value, a.bounded.bound + error + 0 * a.value), (a, _same))
+
+    def stored(self, a: Node, value: Array | None = None) -> Node:
+        """As a tensor in the streams' type. Its `value` may be known, from the port's output."""
+        if value is None:
+            node = self.round(a, FORMATS[self.precision.dtype].round)
+        else:
+            node = self.record(Bounded(value), (a, self.math.in_stream_type))
+        node.is_stored = True
+        return node
+
+    def _sum_to(self, a: Bounded, shape: Shape) -> Bounded:
+        return self.math.sum_to(a, shape, self.repeats)
+
+    def _spread(self, function: Elementwise, a: Node, value: Array) -> Array | None:
+        return None if a.bounded.error is None else spread(function, a.bounded, value)
+
+
+def _transposed(array: Array) -> Array:
+    return array.mT
+
+
+def _same(g: Bounded) -> Bounded:
+    return g

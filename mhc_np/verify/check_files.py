@@ -1,0 +1,169 @@
+"""`mhc-np verify`: a dump of a port's own tensors, or its outputs for exported vectors."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mhc_np.files.tensors import FileError, StoredTensor, open_tensors
+from mhc_np.progress import Progress
+from mhc_np.verify.compare_arrays import compare_recording
+from mhc_np.verify.diagnose import conclusion
+from mhc_np.verify.files import names
+from mhc_np.verify.files.manifest import MANIFEST_NAME, Manifest, Settings
+from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
+from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.report import Fault, Report, in_words, list_cases
+from mhc_np.verify.spec.variant import Variant
+
+
+def verify_files(
+    path: Path, flags: Settings, manifest: Manifest | None, cases: list[str] | None
+) -> list[Report]:
+    """One report for a dump, and for vectors one for each op that has outputs."""
+    if manifest is not None and manifest.is_vectors:
+        reports = _verify_vectors(manifest, flags, cases)
+    elif cases is not None:
+        raise ValueError("--cases: expected a folder of vectors, got a dump, which is one case")
+    else:
+        reports = [_verify_dump(path, flags, manifest)]
+    if manifest is not None and (unknown := manifest.unknown_keys()):
+        keys = in_words([repr(key) for key in unknown[:6]])
+        reports[0].warnings.append(Fault("unknown_key", f"{manifest.path}: ignored {keys}"))
+    for report in reports if flags.strict else ():
+        report.faults, report.warnings = report.faults + report.warnings, []
+    return reports
+
+
+def find_manifest(path: Path) -> Manifest | None:
+    if path.is_dir():
+        return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
+    return Manifest(path) if path.suffix == ".json" else None
+
+
+def open_dump(
+    path: Path, manifest: Manifest | None, resources: contextlib.ExitStack
+) -> dict[str, StoredTensor]:
+    if manifest is not None:
+        return manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
+    if not path.is_dir():
+        return open_tensors(path, resources)
+    files = sorted(file for file in path.glob("*.npy") if not file.name.startswith("."))
+    if not files:
+        raise FileError(f"{path}: holds neither .npy files nor a {MANIFEST_NAME}")
+    return {name: t for file in files for name, t in open_tensors(file, resources).items()}
+
+
+def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Report:
+    if flags.op is None:
+        raise ValueError("--op: expected the operation that the dump holds, got none")
+    if flags.convention is None and not flags.op.startswith("project_"):
+        raise ValueError("--convention: expected the one that the port follows, got none")
+    variant = variant_of(flags.op, flags)
+    check_settings_apply([flags.op], flags)
+    with contextlib.ExitStack() as resources:
+        stored = open_dump(path, manifest, resources)
+        recording = _recording(variant, stored, flags, flags.dtype)
+        names.refuse_undeclared_inputs(variant.op, stored)
+        return compare_recording(recording, required_of(variant, flags))
+
+
+def _recording(
+    variant: Variant, stored: dict[str, StoredTensor], settings: Settings, dtype: str | None
+) -> Recording:
+    op = variant.op
+    for name in settings.names.keys() - {*op.inputs, *op.all_outputs}:
+        raise ValueError(
+            f"--map: expected one of {', '.join(op.inputs + op.all_outputs)}, got {name!r}"
+        )
+    keys = names.match_names(op, op.inputs + op.all_outputs, stored, settings.names)
+    names.require(op, keys, stored)
+    if not keys.keys() & set(op.all_outputs):
+        names.require(op, keys, stored, op.outputs)
+    return Recording(variant, {name: stored[key] for name, key in keys.items()}, keys, dtype)
+
+
+def _verify_vectors(
+    manifest: Manifest, settings: Settings, cases: list[str] | None
+) -> list[Report]:
+    by_op: dict[str, list[Any]] = {}
+    for entry in manifest.get(manifest.document, "cases", list):
+        op, name = manifest.get(entry, "op", str), manifest.get(entry, "name", str)
+        if settings.op in (None, op) and (cases is None or name in cases):
+            by_op.setdefault(op, []).append(entry)
+    for name in set(cases or ()) - {entry["name"] for group in by_op.values() for entry in group}:
+        raise ValueError(f"--cases: expected cases of {manifest.path}, got {name!r}")
+    variants = {op: variant_of(op, settings) for op in by_op}
+    if by_op:
+        check_settings_apply(list(by_op), replace(settings, options=None))
+
+    reports, absent = [], []
+    with Progress("checking", sum(map(len, by_op.values()))) as progress:
+        for op, group in by_op.items():
+            report = _verify_op(manifest, group, variants[op], settings, progress)
+            if report.skipped.keys() != report.cases.keys() or not report.passed:
+                reports.append(report)
+            else:
+                absent.append(op)
+    if all(report.skipped.keys() == report.cases.keys() for report in reports):
+        raise FileError(f"{manifest.path}: found no outputs of {settings.op or 'any op'} to check")
+    reports[-1].notes += [f"the port wrote no outputs for {', '.join(absent)}"] if absent else []
+    return reports
+
+
+def _verify_op(
+    manifest: Manifest, entries: list[Any], variant: Variant, settings: Settings, progress: Progress
+) -> Report:
+    report, strict = conclusion.new_report(variant), bool(settings.strict)
+    required, observations = required_of(variant, settings), []
+    for entry in entries:
+        if found := _observe(manifest, entry, variant, settings):
+            observations.append(found)
+        else:
+            conclusion.skip(report, entry["name"], "the port wrote no outputs")
+        progress.advance()
+    if report.skipped and (strict or required):
+        report.faults.append(
+            Fault("missing_output", f"no outputs for {list_cases([*report.skipped])}")
+        )
+    if observations:
+        variant = conclusion.best_reading(variant, observations)
+        conclusion.judge_cases(report, variant, observations, strict)
+        conclusion.explain(report, variant, observations, strict)
+        listed = [
+            name for name in entries[0]["outputs"] if strict and name in variant.op.all_outputs
+        ]
+        given = [(o.case, o.outputs) for o in observations if o.rows]
+        conclusion.note_missing_outputs(report, variant, given, required + listed)
+        conclusion.refuse_an_empty_pass(report, variant, observations)
+    return report
+
+
+def _observe(
+    manifest: Manifest, entry: Any, variant: Variant, settings: Settings
+) -> Observation | None:
+    """The expected values are computed afresh: the stored ones are for the port's own use."""
+    wanted = manifest.get(entry, "outputs", dict)
+    written = {name: output for name, output in wanted.items() if manifest.file(output).exists()}
+    if not written:
+        return None
+    with contextlib.ExitStack() as resources:
+        stored = manifest.open(manifest.get(entry, "inputs", dict), resources)
+        theirs: dict[str, StoredTensor] = {}
+        for path in {manifest.file(output) for output in written.values()}:
+            if path.suffix in (".npz", ".safetensors"):  # whose tensors may have other names
+                theirs |= open_tensors(path, resources)
+        theirs |= manifest.open(written, resources, may_lack=True)
+        try:
+            recording = _recording(variant, theirs | stored, settings, variant.precision.dtype)
+            missing = wanted.keys() - set(recording.outputs)
+            unread = theirs.keys() - {*recording.stored_as.values(), *stored}
+            if missing and unread:
+                raise ValueError(
+                    f"the outputs lack {min(missing)}, and hold {min(unread)}, which is none of "
+                    f"{', '.join(variant.op.all_outputs)}; rename it, or --map it"
+                )
+        except ValueError as error:
+            raise FileError(f"{entry['op']}/{entry['name']}: {error}") from error
+        return recording.whole(entry["name"], manifest.get(entry, "stress", bool))

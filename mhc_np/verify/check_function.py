@@ -1,0 +1,168 @@
+"""`check` and `identify`: verifying a function by calling it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from mhc_np.conventions import CONVENTIONS, ConventionLike
+from mhc_np.verify.diagnose.conclusion import best_reading, required_outputs
+from mhc_np.verify.diagnose.trial import Trial
+from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.ports.port import Port, PortError
+from mhc_np.verify.report import Report
+from mhc_np.verify.spec.cases import Case, Selection, is_size_case, select_cases
+from mhc_np.verify.spec.steps import SINKHORN
+from mhc_np.verify.spec.variant import intended
+
+
+def check(
+    op: str,
+    fn: Callable[..., Any],
+    *,
+    convention: ConventionLike | None = None,
+    dtype: Any = "float32",
+    framework: str = "numpy",
+    device: Any = None,
+    backward: bool = False,
+    options: Mapping[str, Any] | None = None,
+    rounding: Iterable[str] = (),
+    cases: Iterable[str] | None = None,
+    streams: Iterable[int] = (4,),
+    widths: Iterable[int] | None = None,
+    strict: bool = False,
+    tokens: Iterable[int] | None = None,
+    level: str = "standard",
+    parameter_dtype: Any = None,
+    require: Iterable[str] | str = (),
+) -> Report:
+    """Run a port on the test cases, and say what is wrong with it.
+
+    After Ctrl-C it returns what it has found so far, as a report that does not pass.
+
+    Parameters
+    ----------
+    op : str
+        The operation that `fn` computes, such as ``"layer_pre"`` or ``"sinkhorn_backward"``.
+    fn : callable
+        Takes the op's inputs by position. Returns its outputs in order, or some in a dict.
+    convention : str or Convention
+        Required, except for the ``project_*`` ops.
+    dtype : {"float32", "bfloat16", "float16", "float64"}
+        Of the streams, or of the logits where there are none.
+    framework : {"numpy", "torch", "jax"}
+        Whose tensors `fn` gets, on `device`.
+    backward : bool
+        Also check the gradients that the framework's autograd gives.
+    options : dict
+        The op's own arguments, such as ``iterations`` or ``temperature``, and what the port fuses
+        with it: ``norm_weight``, ``y_bias`` or ``output_norm_eps``.
+    rounding : sequence of str
+        What the port rounds on purpose, such as ``"tf32"`` or ``"coefficients"``.
+        docs/tolerances.md lists them.
+    cases : sequence of str
+        The names of the cases to run.
+    streams, widths, tokens : sequences of int
+        The values of n and C, and the token counts, that `fn` supports. For the simplex
+        projections, `widths` are the lengths of the last axis.
+    strict : bool
+        Count warnings as faults.
+    level : {"quick", "standard", "thorough"}
+        ``"quick"`` has a few small cases in at most five shapes, for interpreters and for ports
+        that compile each shape. ``"thorough"`` adds real sizes in combination.
+    parameter_dtype : str, optional
+        The type in which `fn` gets weight, bias and scale, if not float32.
+    require : sequence of str, or "all"
+        The outputs that must be checked in every case.
+
+    Returns
+    -------
+    Report
+    """
+    variant = intended(op, convention, dtype, options, rounding, parameter_dtype)
+    port = Port(fn, variant, framework, device, backward)
+    required = required_outputs(variant, require, backward)
+    selection = Selection(cases, streams, widths, tokens, level)
+    return Trial(port, strict, required).run(select_cases(variant, selection, port.has_gradients))
+
+
+def identify(
+    op: str,
+    fn: Callable[..., Any],
+    *,
+    dtype: Any = "float32",
+    framework: str = "numpy",
+    device: Any = None,
+    backward: bool = False,
+    options: Mapping[str, Any] | None = None,
+    rounding: Iterable[str] = (),
+    cases: Iterable[str] | None = None,
+    streams: Iterable[int] = (4,),
+    widths: Iterable[int] | None = None,
+    strict: bool = False,
+    tokens: Iterable[int] | None = None,
+    level: str = "standard",
+    parameter_dtype: Any = None,
+    require: Iterable[str] | str = (),
+) -> list[str]:
+    """The names of the conventions whose values `fn` matches. The arguments are those of `check`.
+
+    Several may match, since an op sees only some of a convention's fields. A match is no pass:
+    `check` also tries large sizes and other ways of calling.
+    """
+    selection = Selection(_listed(cases), _listed(streams), _listed(widths), _listed(tokens), level)
+    rounding, require = _listed(rounding), _listed(require)
+    matches: list[str] = []
+    seen: dict[object, Observation | PortError] = {}
+
+    def agrees(port: Port, case: Case, required: list[str]) -> bool:
+        variant = port.variant
+        key = case, variant.op.inputs, variant.convention.residual
+        if key not in seen:
+            try:
+                seen[key] = port.run(case)
+            except PortError as error:
+                seen[key] = error
+        found = seen[key]
+        if (
+            isinstance(found, PortError)
+            or not found.outputs
+            or set(required) - found.outputs.keys()
+        ):
+            return False
+        port.variant = best_reading(variant, [found])
+        return found.passes(port.variant)
+
+    for name, rules in CONVENTIONS.items():
+        variant = intended(op, name, dtype, options, rounding, parameter_dtype)
+        # A kernel that is given parameters of another size may read past their end, so other
+        # residuals are tried only while nothing has matched.
+        if rules.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):
+            continue
+        port = Port(fn, variant, framework, device, backward)
+        required = required_outputs(variant, require, backward)
+        try:
+            selected = select_cases(variant, selection, port.has_gradients)
+        except ValueError:
+            if rules.residual == "sinkhorn":
+                raise
+            continue  # this residual has no such case, or cannot take that many streams
+        selected = [case for case in selected if _identifies(case, selection, strict)]
+        if selected and all(agrees(port, case, required) for case in selected):
+            matches.append(name)
+    errors = [result for result in seen.values() if isinstance(result, PortError)]
+    if errors and len(errors) == len(seen):
+        raise ValueError(
+            f"fn: expected a port of {op} for framework={framework!r}, got one that never ran "
+            f"({errors[0]})"
+        ) from errors[0]
+    return matches
+
+
+def _identifies(case: Case, selection: Selection, strict: bool) -> bool:
+    if case.skip or not case.tokens or (case.stress and not strict):
+        return False
+    return selection.cases is not None or not (is_size_case(case.name) or case.needs_function)
+
+
+def _listed(values: Any) -> Any:
+    """An iterator would run out after the first convention."""
+    return list(values) if isinstance(values, Iterator) else values

@@ -1,0 +1,1 @@
+"""From wrong outputs to their cause. `catalogue` has a record for each fault."""

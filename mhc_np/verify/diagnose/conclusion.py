@@ -1,0 +1,169 @@
+"""From observations to a finished report: the part that every way of verifying shares."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from mhc_np.checks import check_choice
+from mhc_np.verify.diagnose.experiments import Experiments
+from mhc_np.verify.diagnose.fitting import Misfit
+from mhc_np.verify.diagnose.overflow import split_off_overflow
+from mhc_np.verify.diagnose.records import Scene
+from mhc_np.verify.diagnose.search import diagnose
+from mhc_np.verify.diagnose.unknown import describe_unknown
+from mhc_np.verify.judge.observation import Observation, failures_of, of_first_output
+from mhc_np.verify.report import Coverage, Fault, Report, list_cases, worst_entry
+from mhc_np.verify.spec.operations import gradients_of
+from mhc_np.verify.spec.variant import Variant, as_list, readings
+
+# With one of these, what is wrong in the stress cases may be one more symptom of it.
+_OPEN_ENDED = {"unknown", "undefined", "low_precision", "implicit_gradient", "early_stop"}
+_OPEN_ENDED |= {"tail", "size", "batch_dependent", "threshold", "state", "nondeterministic"}
+_CASES_FOR_A_READING = 3
+
+
+def new_report(intended: Variant) -> Report:
+    precision = intended.precision
+    return Report(
+        op=intended.op.name,
+        convention=intended.convention,
+        dtype=precision.dtype,
+        rounding=sorted(precision.rounding),
+    )
+
+
+def skip(report: Report, case: str, reason: str) -> None:
+    report.cases[case], report.skipped[case] = "skipped", reason
+
+
+def mark(report: Report, case: str, status: str) -> None:
+    """A case keeps the worst status that it is given."""
+    order = ["passed", "warned", "failed"]
+    report.cases[case] = max(report.cases.get(case, "passed"), status, key=order.index)
+
+
+def best_reading(variant: Variant, observations: Sequence[Observation]) -> Variant:
+    """The place for the declared rounding that suits the port best."""
+    others = readings(variant)
+    failing = [o for o in observations if len(others) > 1 and not (o.stress or o.passes(variant))]
+    if not failing:
+        return variant
+    misfit = Misfit(variant, sorted(failing, key=lambda o: o.is_large)[:_CASES_FOR_A_READING])
+    best = min(others, key=misfit)
+    return variant.changed(best) if misfit(best) < 0.7 * misfit({}) else variant
+
+
+def judge_cases(
+    report: Report, intended: Variant, observations: Sequence[Observation], strict: bool
+) -> None:
+    """Give each case its status, and the report its worst entry and its coverage."""
+    for o in observations:
+        lenient = o.stress and not strict
+        mark(report, o.case, "passed" if o.passes(intended) else "warned" if lenient else "failed")
+    if failures := failures_of(intended, [o for o in observations if strict or not o.stress]):
+        first = of_first_output(failures)
+        worst = max(first, key=lambda f: f.excess.clip(max=1e3).mean() * f.wrong.mean())
+        observation = worst.observation
+        report.worst = worst_entry(
+            observation.case, worst.output, worst.verdict, observation.positions
+        )
+
+    judged = [o for o in observations if o.outputs and o.rows]
+    outputs = dict.fromkeys(name for o in judged for name in o.outputs)
+    loose = [
+        name
+        for name in outputs
+        if all(name in o.summary(intended).too_loose for o in judged if name in o.outputs)
+    ]
+    report.coverage = Coverage.of(intended, [o.sizes for o in judged], loose)
+
+
+def explain(
+    report: Report,
+    intended: Variant,
+    observations: Sequence[Observation],
+    strict: bool,
+    experiments: Experiments | None = None,
+) -> None:
+    """Add the faults that account for the observations' errors."""
+    usual = [o for o in observations if not o.stress]
+    found, faults, notes = diagnose(intended, usual, experiments)
+    known = {fault.name for fault in report.faults}
+    report.faults += [fault for fault in faults if fault.name not in known]
+    report.notes += notes
+
+    stressed = failures_of(found, [o for o in observations if o.stress])
+    known = {fault.name for fault in report.faults}
+    if stressed and not known & _OPEN_ENDED:
+        scene = Scene(found, observations, stressed, None)
+        overflow, rest = split_off_overflow(scene, finite_too=True)
+        extra = [Fault("overflow", overflow)] if overflow else []
+        extra += [describe_unknown(rest)] if rest else []
+        (report.faults if strict else report.warnings).extend(
+            f for f in extra if f.name not in known
+        )
+
+
+def refuse_an_empty_pass(
+    report: Report, intended: Variant, observations: Sequence[Observation]
+) -> None:
+    """No report passes while a case fails, or before something has been found right."""
+    if report.faults:
+        return
+    failing = [o for o in observations if report.cases[o.case] == "failed"]
+    if failures := failures_of(intended, failing):
+        report.faults.append(describe_unknown(failures))
+    elif not any(o.outputs and o.rows and o.passes(intended) for o in observations):
+        report.faults.append(Fault("nothing_checked", "no output was compared and found right"))
+
+
+def required_outputs(variant: Variant, require: Any, with_autograd: bool = False) -> list[str]:
+    """From the argument `require`, not yet checked."""
+    op = variant.op
+    gradients = gradients_of(op.inputs) if with_autograd else ()
+    names = as_list("require", require)
+    if names == ["all"]:
+        return [*expected_outputs(variant), *gradients]
+    return [check_choice("require", name, op.all_outputs + gradients) for name in names]
+
+
+def expected_outputs(variant: Variant) -> list[str]:
+    """Under a lag, h_pre is needed too: only the next layer would show that it is wrong."""
+    op = variant.op
+    own_pre = [op.own_pre] if variant.has_lag and op.own_pre and not op.is_backward else []
+    is_unused = variant.convention.residual == "identity" and "h_res" in op.forward_inputs
+    return [name for name in (*op.outputs, *own_pre) if not (is_unused and name == "grad_h_res")]
+
+
+def note_missing_outputs(
+    report: Report,
+    variant: Variant,
+    given: Iterable[tuple[str, Collection[str]]],
+    required: Sequence[str],
+) -> None:
+    """`given` has each case with the names of its outputs."""
+    by_case, op = dict(given), variant.op
+    if not by_case:
+        return
+    seen = dict.fromkeys(name for names in by_case.values() for name in names)
+    expected = expected_outputs(variant)
+    for name in dict.fromkeys([*expected, *seen, *required]):
+        lacking = [case for case, names in by_case.items() if name not in names]
+        if not lacking:
+            continue
+        report.not_checked.append(name)
+        if name in required or len(lacking) < len(by_case):
+            why = "is required" if name in required else "is given in other cases"
+            report.faults.append(
+                Fault("missing_output", f"{name} {why}, and missing in {list_cases(lacking)}")
+            )
+            for case in lacking:
+                mark(report, case, "failed")
+        elif name == op.own_pre:
+            message = (
+                f"with pre_lag only the next layer uses {name}, so it is checked only if the port "
+                "returns it: last in its tuple, or in a dict"
+            )
+            report.warnings.append(Fault("missing_output", message))
+    if variant.has_lag and op.is_backward and op.own_pre and not op.late_gradients:
+        report.not_checked.append(f"the gradient through {op.own_pre}")
+        report.notes.append(f"to check that, give the option grad_{op.own_pre}")

@@ -1,0 +1,92 @@
+"""The fault `overflow`: NaN or infinity on just those tokens where naive code gives them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mhc_np.arrays import Array, quiet
+from mhc_np.verify.bounds.arithmetic import magnitude
+from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.diagnose.places import find_tail
+from mhc_np.verify.diagnose.records import OwnTest, Scene, Symptom
+from mhc_np.verify.judge.observation import Failure, Observation, remaining
+from mhc_np.verify.judge.verdict import by_row
+from mhc_np.verify.report import in_words, list_cases
+from mhc_np.verify.spec import steps
+from mhc_np.verify.spec.evaluation import values
+from mhc_np.verify.spec.variant import Variant
+
+_EXP_RANGE = 80  # float32's exp overflows at 88
+_HUGE_IN_FLOAT32 = 1e7  # its cube, which a norm's gradient may take, is close to overflow
+
+
+@quiet
+def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
+    """The rows on which naive code overflows or divides 0 by 0, by what is special about them."""
+    op, inputs, found = variant.op, observation.inputs, {}
+    if op.has_streams:
+        largest = by_row(np.abs(inputs["x"]))
+        float16 = FORMATS["float16"].largest
+        streams = np.maximum(largest, by_row(np.abs(inputs.get("y", inputs["x"]))))
+        found["activations that float16 cannot hold"] = streams > float16 / 8
+    if op.has(steps.NORM, steps.PROJECTION) or variant.output_norm_eps is not None:
+        found["an all-zero token"] = largest == 0
+        is_float16 = variant.precision.dtype == "float16"
+        squares = (inputs["x"] ** 2).sum((1, 2))
+        found["huge activations"] = squares > float16 if is_float16 else largest > _HUGE_IN_FLOAT32
+    if op.has(steps.LOGITS) or "logits" in op.forward_inputs:
+        z = values(variant, inputs, ["logits"])["logits"] / variant.temperature
+        found["masked logits"] = by_row(np.isinf(z))
+        z = np.where(np.isinf(z), 0, z)
+        reach = np.maximum(by_row(magnitude(z)), by_row(z) + by_row(-z))
+        words = "very large logits" if op.is_simplex else "logits beyond the range of exp"
+        found[words] = reach > _EXP_RANGE
+    return found
+
+
+def hazardous(variant: Variant, observation: Observation) -> Array:
+    nothing = np.zeros(observation.rows, bool)
+    return np.any([nothing, *hazards(variant, observation).values()], axis=0)
+
+
+def split_off_overflow(scene: Scene, finite_too: bool) -> tuple[str | None, list[Failure]]:
+    """A message for the errors on hazardous tokens, if some are not finite; and the rest."""
+    if not finite_too and not _not_finite(scene.failures):
+        return None, list(scene.failures)
+    variant, inside, outside = scene.variant, [], []
+    for failure in scene.failures:
+        region = failure.entries_of(hazardous(variant, failure.observation))
+        inside.append(failure.outside(~region))
+        outside.append(failure.outside(region))
+    inside, outside = remaining(inside), remaining(outside)
+
+    shown = _not_finite(inside) or (inside if finite_too else [])
+    elsewhere = _not_finite(outside)
+    if not shown or (elsewhere and not find_tail(scene._replace(failures=elsewhere))):
+        return None, list(scene.failures)
+    causes = [
+        cause
+        for failure in shown
+        for cause, rows in hazards(variant, failure.observation).items()
+        if (failure.wrong & failure.entries_of(rows)).any()
+    ]
+    symptom = "is NaN or infinite" if _not_finite(inside) else "loses its accuracy"
+    cases = list_cases([failure.observation.case for failure in shown])
+    return (
+        f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}",
+        outside,
+    )
+
+
+def _not_finite(failures: Sequence[Failure]) -> list[Failure]:
+    return remaining([failure.outside(np.isfinite(failure.got)) for failure in failures])
+
+
+def _has_no_hazard(test: OwnTest) -> bool:
+    op = test.variant.op
+    can_overflow = op.has(steps.LOGITS) or "logits" in op.forward_inputs
+    return can_overflow and not any(hazardous(test.variant, chunk).any() for chunk in test.chunks)
+
+
+# It accounts for only a part of the errors, so the search calls `split_off_overflow` itself.
+OVERFLOW = Symptom("overflow", slips_through=_has_no_hazard)

@@ -1,0 +1,1 @@
+"""Dumps of a port's tensors, and test vectors for it."""

@@ -1,0 +1,73 @@
+"""The names under which people save an op's tensors."""
+
+from collections.abc import Collection, Mapping
+
+from mhc_np.verify.spec.operations import EXTRA_INPUTS, Operation
+
+_ALIASES = {
+    "x": "hidden_states hidden_streams streams residual",
+    "y": "f_out sublayer_output",
+    "weight": "fn hc_fn phi",
+    "bias": "base hc_base",
+    "scale": "hc_scale alpha",
+    "h_pre": "pre pre_mix",
+    "h_post": "post post_mix",
+    "h_res": "comb comb_mix res res_mix",
+    "u": "layer_input collapsed",
+    "x_next": "new_residual",
+    "logits": "z",
+    "previous_pre": "prev_pre",
+    "dots": "gemm_out_mul",
+    "squares": "sqrsum gemm_out_sqrsum",
+}
+_ONLY_OUTPUT = "out output"
+
+
+def match_names(
+    op: Operation, wanted: Collection[str], stored: Collection[str], mapping: Mapping[str, str]
+) -> dict[str, str]:
+    """From each wanted name that can be found to the name under which it is stored."""
+    free = [name for name in stored if name not in mapping.values()]
+    found = {}
+    for name in wanted:
+        if name in mapping:
+            if mapping[name] not in stored:
+                raise ValueError(
+                    f"{name} is mapped to {mapping[name]}, which is not among: {_some(stored)}"
+                )
+            found[name] = mapping[name]
+            continue
+        prefix = "grad_" if name.startswith("grad_") else ""
+        base = name.removeprefix(prefix)
+        words = f"{base} {_ALIASES.get(base, '')}"
+        words += f" {_ONLY_OUTPUT}" if (base,) == op.forward_outputs else ""
+        candidates = [s for s in free if s.lower() in {prefix + word for word in words.split()}]
+        if len(candidates) > 1:
+            raise ValueError(
+                f"{' and '.join(candidates)} could each be {name}; map {name} to one of them"
+            )
+        found.update({name: candidates[0]} if candidates else {})
+    return found
+
+
+def require(
+    op: Operation, found: Collection[str], stored: Collection[str], needed: Collection[str] = ()
+) -> None:
+    """By default, all the inputs are needed."""
+    if missing := [name for name in needed or op.inputs if name not in found]:
+        raise ValueError(
+            f"{op.name} needs {', '.join(missing)}, which is not among: {_some(stored)}; "
+            "map it to the name that it has"
+        )
+
+
+def refuse_undeclared_inputs(op: Operation, stored: Collection[str]) -> None:
+    """The port may well have used such a tensor, and would be judged without it."""
+    for option in set(op.options) - set(op.own_options):
+        name, _ = EXTRA_INPUTS.get(option, (option, None))
+        if name in stored and name not in op.inputs:
+            raise ValueError(f"there is a tensor {name}: give the option {option}, or leave it out")
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "") or "nothing"

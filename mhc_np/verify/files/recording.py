@@ -1,0 +1,143 @@
+"""An op's stored tensors, read as observations."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, quiet
+from mhc_np.files.tensors import StoredTensor, widen_bfloat16
+from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.files import shapes
+from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.judge.repeated_tokens import observe_repeated
+from mhc_np.verify.judge.verdict import by_row
+from mhc_np.verify.spec.operations import SPLIT_K, has_tokens, is_gradient
+from mhc_np.verify.spec.variant import Variant, readings, type_name
+
+CHUNK_VALUES = 2**19  # of the streams; a logit counts for more, because it is probed
+_COST_OF_A_LOGIT = 8
+_LARGEST_ABSENT_TOKEN = 2**22  # values; with no tokens, no data bounds the sizes in a header
+
+
+class Recording:
+    """`tensors` are under the op's own names, and `stored_as` gives those that they came with."""
+
+    def __init__(
+        self,
+        variant: Variant,
+        tensors: Mapping[str, StoredTensor],
+        stored_as: Mapping[str, str],
+        dtype: Any,
+    ) -> None:
+        op, dtype = variant.op, None if dtype is None else type_name(dtype)
+        self.tensors = {name: _as_floats(tensor, dtype) for name, tensor in tensors.items()}
+        self.stored_as = stored_as
+        first = self.tensors[op.forward_inputs[0]]
+        self.variant = variant.changed({"dtype": dtype or first.type_name})
+        if "bias" in tensors and variant.precision.parameter_dtype is None:
+            stored_type = self.tensors["bias"].type_name
+            if stored_type in ("bfloat16", "float16"):  # and so their gradients are too
+                self.variant = self.variant.changed({"parameter_dtype": stored_type})
+        self.variant = self.variant.changed(readings(self.variant)[0])
+
+        given_shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.sizes = shapes.infer_sizes(variant, given_shapes)
+        tokens, n, width = self.sizes
+        if tokens == 0 and n * max(n, width) > _LARGEST_ABSENT_TOKEN:
+            raise ValueError(f"{first.origin}: expected some tokens, got the shape {first.shape}")
+        self.outputs = [name for name in op.all_outputs if name in tensors]
+        self.readings = [
+            f"{stored_as[name]} {shape} as {name} {variant.shape_of(name, self.sizes)}"
+            for name, shape in given_shapes.items()
+            if stored_as[name] != name or shape != variant.shape_of(name, self.sizes)
+        ]
+        res = variant.layout(n).res
+        probed = res.stop - res.start if variant.has_res_logits else 0
+        self._step = max(CHUNK_VALUES // (n * width + _COST_OF_A_LOGIT * probed), 1)
+        self.chunk_count = max(-(-tokens // self._step), 1)
+        self.fits_in_a_chunk = self.chunk_count == 1
+
+    def chunks(self, case: str) -> Iterator[Observation]:
+        """Without the tokens that are padding."""
+        for start in range(0, self.chunk_count * self._step, self._step):
+            stop = min(start + self._step, self.sizes.tokens)
+            inputs, outputs = self._arrays(start, stop)
+            kept = np.flatnonzero(~_is_padding(inputs, stop - start))
+            if len(kept) < stop - start:
+                inputs, outputs = (
+                    {name: a[kept] if has_tokens(name) else a for name, a in arrays.items()}
+                    for arrays in (inputs, outputs)
+                )
+            yield Observation(case, inputs, outputs, self.sizes, start + kept)
+
+    def whole(self, case: str, stress: bool) -> Observation:
+        """A large case of the vectors repeats its tokens, and each is computed only once."""
+        tokens = self.sizes.tokens
+        inputs, outputs = self._arrays(0, tokens)
+        firsts, order = _distinct_tokens(inputs)
+        if 2 * len(firsts) > tokens or not tokens:
+            return Observation(case, inputs, outputs, self.sizes, np.arange(tokens), stress)
+        inputs = {name: a[firsts] if has_tokens(name) else a for name, a in inputs.items()}
+        observation = observe_repeated(self.variant, case, inputs, outputs, self.sizes, order)
+        observation.stress = stress
+        return observation
+
+    def _arrays(self, start: int, stop: int) -> tuple[dict[str, Array], dict[str, Array]]:
+        inputs = {name: self._read(name, start, stop) for name in self.variant.op.inputs}
+        return inputs, {name: self._read(name, start, stop) for name in self.outputs}
+
+    @quiet
+    def _read(self, name: str, start: int, stop: int) -> Array:
+        tensor = self.tensors[name]
+        shape = self.variant.shape_of(name, self.sizes._replace(tokens=stop - start))
+        if not has_tokens(name):
+            return tensor.read_all().astype(np.float64).reshape(shape)
+        if shapes.is_shared(self.variant, name, tensor.shape, self.sizes):
+            return np.broadcast_to(tensor.read_all().astype(np.float64).reshape(shape[1:]), shape)
+        each = math.prod(shape[1:])
+        whole = self.sizes.tokens * each
+        offsets = range(0, tensor.size, whole) if name in SPLIT_K and whole else [0]
+        parts = [
+            tensor.read(at + start * each, at + stop * each).astype(np.float64) for at in offsets
+        ]
+        return sum(parts[1:], parts[0]).reshape(shape)
+
+
+def _is_padding(inputs: Mapping[str, Array], rows: int) -> Array:
+    """Logits of −inf are masks, and a NaN in an upstream gradient alone is no padding."""
+    padding = np.zeros(rows, bool)
+    for name, array in inputs.items():
+        if has_tokens(name) and not is_gradient(name) and rows:
+            is_mask = (array == -np.inf) & (name in ("logits", "mixes"))
+            padding |= by_row(~(np.isfinite(array) | is_mask))
+    return padding
+
+
+def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Array]:
+    """Where each first comes, and for every token which of them it is."""
+    per_token = [array for name, array in inputs.items() if has_tokens(name)]
+    rows: dict[bytes, int] = {}
+    tokens = (b"".join(array[t].tobytes() for array in per_token) for t in range(len(per_token[0])))
+    order = np.array([rows.setdefault(token, len(rows)) for token in tokens], int)
+    return np.unique(order, return_index=True)[1], order
+
+
+def _as_floats(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
+    if tensor.type_name in FORMATS:
+        return tensor
+    if tensor.type_name not in ("uint16", "int16"):
+        raise ValueError(f"{tensor.origin}: expected {', '.join(FORMATS)}, got {tensor.type_name}")
+    if dtype not in ("bfloat16", "float16"):
+        raise ValueError(
+            f"{tensor.origin}: holds {tensor.type_name}, which may be the bits of bfloat16 or of "
+            "float16; give one of those as the dtype"
+        )
+
+    def read(start: int, stop: int) -> Array:
+        bits = tensor.read(start, stop)
+        return widen_bfloat16(bits) if dtype == "bfloat16" else bits.view(np.float16)
+
+    return replace(tensor, type_name=dtype, read=read)

@@ -1,0 +1,1 @@
+"""Holding what a port returned against what it should have."""

@@ -1,0 +1,172 @@
+"""The tensors and the autograd of NumPy, PyTorch and JAX, behind one interface."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, as_float, is_float
+from mhc_np.checks import check_choice
+from mhc_np.extras import import_extra
+
+Tensor = Any
+Named = Callable[..., dict[str, Tensor]]  # a port whose outputs have been given their names
+Pullback = Callable[[Mapping[str, Tensor]], list[Tensor]]  # from the outputs' upstream gradients
+
+
+class NumPyFramework:
+    has_views = True  # and with them, tensors that can be changed in place
+    has_autograd = False
+    modes: tuple[str, ...] = ()  # of autograd, besides the usual one
+
+    def __init__(self, device: Any) -> None:
+        if device not in (None, "cpu"):
+            raise ValueError(f"device: expected None with the framework 'numpy', got {device!r}")
+
+    def check_type(self, dtype: str) -> None:
+        """Raise if the framework would quietly turn it into another."""
+
+    def context(self, mode: str = "") -> contextlib.AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
+        """A new contiguous tensor, with its first axis taken in `order`."""
+        if dtype == "bfloat16":
+            dtype = import_extra("ml_dtypes", extra="bfloat16", purpose=dtype).bfloat16
+        converted = array.astype(dtype, order="C")
+        return converted if order is None else converted[order]
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return np.broadcast_to(tensor, shape)
+
+    def overwrite(self, tensor: Tensor, values: Tensor) -> None:
+        tensor[...] = values
+
+    def on_host(self, name: str, tensor: Tensor) -> Array:
+        """With no copy where that is possible. bfloat16 comes as its bits, in uint16."""
+        array = tensor.copy_to_host() if hasattr(tensor, "copy_to_host") else tensor
+        if not (isinstance(array, np.ndarray) and is_float(array.dtype) and array.dtype.isnative):
+            array = as_float(name, array)
+        return np.asarray(array).view(np.uint16) if array.dtype.name == "bfloat16" else array
+
+    def differentiate(self, fn: Named, tensors: list[Tensor]) -> tuple[dict[str, Tensor], Pullback]:
+        raise NotImplementedError
+
+    def is_differentiable(self, output: Tensor) -> bool:
+        return True
+
+
+class TorchFramework(NumPyFramework):
+    has_autograd = True
+    modes = "no_grad", "requires_grad"
+
+    def __init__(self, device: Any) -> None:
+        self.torch = import_extra("torch", extra="torch", purpose="framework='torch'")
+        try:
+            self.device = self.torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise ValueError(
+                f"device: expected one that PyTorch has, got {device!r} ({error})"
+            ) from error
+
+    def context(self, mode: str = "") -> contextlib.AbstractContextManager[Any]:
+        stack = contextlib.ExitStack()
+        stack.enter_context(super().context())
+        if mode:
+            stack.enter_context(self.torch.set_grad_enabled(mode != "no_grad"))
+        return stack
+
+    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
+        torch = self.torch
+        tensor = torch.tensor(np.ascontiguousarray(array)).to(getattr(torch, dtype)).to(self.device)
+        return tensor if order is None else tensor[torch.tensor(order, device=self.device)]
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return tensor.expand(shape)
+
+    def overwrite(self, tensor: Tensor, values: Tensor) -> None:
+        with self.torch.no_grad():
+            tensor.copy_(values)
+
+    def on_host(self, name: str, tensor: Tensor) -> Array:
+        if not self.torch.is_tensor(tensor):
+            return super().on_host(name, tensor)
+        tensor = tensor.detach().cpu()
+        if tensor.dtype == self.torch.bfloat16:
+            return tensor.view(self.torch.int16).numpy().view(np.uint16)
+        return super().on_host(name, tensor.numpy())
+
+    def differentiate(self, fn: Named, tensors: list[Tensor]) -> tuple[dict[str, Tensor], Pullback]:
+        torch, leaves = self.torch, [tensor.requires_grad_() for tensor in tensors]
+        with torch.enable_grad():
+            outputs = fn(*leaves)
+
+        def pullback(upstream: Mapping[str, Tensor]) -> list[Tensor]:
+            live = {name: outputs[name] for name in upstream if outputs[name].requires_grad}
+            grads = [None] * len(leaves)
+            if live:
+                seeds = [_seed(upstream[name], out, self).to(out) for name, out in live.items()]
+                grads = torch.autograd.grad(list(live.values()), leaves, seeds, allow_unused=True)
+            elif leaves[0].numel():
+                raise RuntimeError(
+                    "no output is attached to autograd, so there is no backward pass"
+                )
+            pairs = zip(leaves, grads, strict=True)
+            return [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in pairs]
+
+        return outputs, pullback
+
+    def is_differentiable(self, output: Tensor) -> bool:
+        return bool(output.requires_grad)
+
+
+class JaxFramework(NumPyFramework):
+    has_views = False
+    has_autograd = True
+
+    def __init__(self, device: Any) -> None:
+        self.jax = import_extra("jax", extra="jax", purpose="framework='jax'")
+        try:
+            self.device = self.jax.devices(device)[0] if isinstance(device, str) else device
+        except RuntimeError as error:
+            raise ValueError(
+                f"device: expected one that JAX has, got {device!r} ({error})"
+            ) from error
+
+    def check_type(self, dtype: str) -> None:
+        if dtype == "float64" and not self.jax.config.jax_enable_x64:
+            raise ValueError(
+                "dtype: expected one that JAX keeps, got float64 without jax_enable_x64"
+            )
+
+    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
+        return self.jax.device_put(super().tensor(array, dtype, order), self.device)
+
+    def on_host(self, name: str, tensor: Tensor) -> Array:
+        return super().on_host(name, self.jax.device_get(tensor))
+
+    def differentiate(self, fn: Named, tensors: list[Tensor]) -> tuple[dict[str, Tensor], Pullback]:
+        outputs, jax_pullback = self.jax.vjp(fn, *tensors)
+
+        def pullback(upstream: Mapping[str, Tensor]) -> list[Tensor]:
+            # On the host, where reshaping compiles nothing.
+            seeds = {name: np.zeros(out.shape, out.dtype) for name, out in outputs.items()}
+            for name, grad in upstream.items():
+                seeds[name] = _seed(np.asarray(grad), outputs[name], self).astype(seeds[name].dtype)
+            return list(jax_pullback(seeds))
+
+        return outputs, pullback
+
+
+def open_framework(name: str, device: Any) -> NumPyFramework:
+    classes = {"numpy": NumPyFramework, "torch": TorchFramework, "jax": JaxFramework}
+    return classes[check_choice("framework", name, classes)](device)
+
+
+def _seed(upstream: Tensor, output: Tensor, framework: NumPyFramework) -> Tensor:
+    """In the output's shape. Each split-K part gets the gradient of their sum."""
+    shape = tuple(output.shape)
+    if np.prod(shape) == np.prod(upstream.shape):
+        return upstream.reshape(shape)
+    return framework.broadcast(upstream.reshape(shape[1:]), shape)

@@ -1,0 +1,264 @@
+"""A user's function, wrapped so that it takes float64 arrays and gives an `Observation`."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, Shape
+from mhc_np.verify.files.shapes import essential
+from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.judge.repeated_tokens import as_floats, observe_repeated, unlike_copies
+from mhc_np.verify.ports.frameworks import Pullback, Tensor, open_framework
+from mhc_np.verify.spec.cases import Case
+from mhc_np.verify.spec.inputs import make_inputs, token_order
+from mhc_np.verify.spec.operations import SPLIT_K, gradients_of, has_channels, has_tokens
+from mhc_np.verify.spec.variant import Variant
+
+Tensors = dict[str, Tensor]
+_KEPT_PARAMETER = 2**16  # values
+_VERIFIER = Path(__file__).parents[1]
+
+
+class PortError(Exception):
+    """The port raised, or returned something that cannot be compared.
+
+    Errors with the same `kind` are one error, though their messages may quote other sizes.
+    """
+
+    def __init__(self, fault: str, message: str, kind: str) -> None:
+        super().__init__(message)
+        self.fault, self.kind = fault, kind
+
+
+@dataclass
+class Call:
+    """A forward pass that has run. Its backward pass waits for `Port.finish`."""
+
+    case: Case
+    inputs: Mapping[str, Array]
+    order: Array | None
+    tensors: Tensors
+    outputs: Tensors
+    pullback: Pullback | None
+    unused_gradients: tuple[str, ...] = ()  # upstream ones that had no say in the result
+
+
+class Port:
+    def __init__(
+        self, fn: Callable[..., Any], variant: Variant, framework: str, device: Any, backward: bool
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"fn: expected a function, got {type(fn).__name__}")
+        self.fn, self.variant, self.backward = fn, variant, backward
+        self.framework = open_framework(framework, device)
+        self.framework.check_type(variant.precision.dtype)
+        self.framework.check_type(variant.type_of("bias"))
+        if backward and (variant.op.is_backward or not self.framework.has_autograd):
+            raise ValueError(
+                "backward: expected False unless autograd can differentiate a forward op, "
+                "got True; give framework='torch' or 'jax', or check your own backward pass as "
+                f"the op {variant.op.base}_backward"
+            )
+        self.mutated: dict[str, list[str]] = {}  # from an input to the cases that saw it change
+        self.other_types: dict[str, str] = {}  # from an output to a type that it should not have
+        # While these live, no later parameter gets their address, by which a port may cache them.
+        self._parameters: list[Tensor] = []
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.backward or self.variant.op.is_backward
+
+    def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
+        inputs = make_inputs(case, self.variant) if inputs is None else inputs
+        order = token_order(case)
+        if order is None or len(order) == case.tokens:
+            return self.observe(self.start(case, inputs, self.tensors(inputs, order)))
+
+        calls, results = [], []
+        for batch in order.reshape(-1, case.tokens):
+            calls.append(self.start(case, inputs, self.tensors(inputs, batch), order=batch))
+            results.append({name: as_floats(a) for name, a in self.finish(calls[-1]).items()})
+        names = [name for name in results[0] if all(name in result for result in results)]
+        outputs = {
+            name: np.concatenate([result[name] for result in results])
+            if has_tokens(name)
+            else np.sum([result[name] for result in results], axis=0, dtype=np.float64)
+            for name in names
+            # Sums that were each rounded to 16 bits cannot be judged as one.
+            if has_tokens(name) or self.variant.type_of(name) in ("float32", "float64")
+        }
+        return self._observation(calls[0], outputs, order)
+
+    def tensors(self, inputs: Mapping[str, Array], order: Array | None) -> Tensors:
+        """The arguments, and for autograd the upstream gradients."""
+        tensors = {}
+        with self.framework.context():
+            for name in self.argument_names():
+                own_order = order if has_tokens(name) else None
+                type_name = self.variant.type_of(name)
+                tensors[name] = self.framework.tensor(inputs[name], type_name, own_order)
+                if not has_tokens(name) and inputs[name].size <= _KEPT_PARAMETER:
+                    self._parameters.append(tensors[name])
+        return tensors
+
+    def argument_names(self) -> tuple[str, ...]:
+        return self.variant.op.inputs + gradients_of(
+            self._differentiated() if self.backward else ()
+        )
+
+    def start(
+        self,
+        case: Case,
+        inputs: Mapping[str, Array],
+        tensors: Tensors,
+        mode: str = "",
+        order: Array | None = None,
+    ) -> Call:
+        """`mode` is one of the framework's, and leaves out the backward pass."""
+        arguments, pullback = [tensors[name] for name in self.variant.op.inputs], None
+        with self._blamed(mode):
+            if mode == "requires_grad":
+                outputs, _ = self.framework.differentiate(self._named, arguments)
+            elif self.backward and not mode:
+                outputs, pullback = self.framework.differentiate(self._named, arguments)
+            else:
+                outputs = self._named(*arguments)
+        order = token_order(case) if order is None else order
+        return Call(case, inputs, order, tensors, outputs, pullback)
+
+    def finish(self, call: Call) -> dict[str, Array]:
+        """Run the backward pass if it is due, and read all the results."""
+        with self._blamed():
+            # JAX reports errors only once a result is read.
+            results = self._read(call)
+            if call.pullback:
+                self._pull_back(call, call.pullback)
+                results = self._read(call)
+            self._look_for_changed_inputs(call)
+        return results
+
+    def observe(self, call: Call) -> Observation:
+        return self._observation(call, self.finish(call), call.order)
+
+    def _observation(
+        self, call: Call, outputs: Mapping[str, Array], order: Array | None
+    ) -> Observation:
+        case, op = call.case, self.variant.op
+        used = set(self.argument_names()) - set(call.unused_gradients)
+        inputs = {name: array for name, array in call.inputs.items() if name in used}
+        if self.variant.convention.residual == "identity" and "h_res" in op.forward_inputs:
+            outputs = {name: a for name, a in outputs.items() if name != "grad_h_res"}
+        if order is None:
+            kept = {name: as_floats(array) for name, array in outputs.items()}
+            observation = Observation(case.name, inputs, kept, case.sizes, np.arange(case.tokens))
+        else:
+            observation = observe_repeated(
+                self.variant, case.name, inputs, outputs, case.sizes, order
+            )
+        observation.stress = case.stress
+        return observation
+
+    def _differentiated(self) -> tuple[str, ...]:
+        op = self.variant.op
+        return op.forward_outputs + ((op.own_pre,) if op.own_pre else ())
+
+    def _pull_back(self, call: Call, pullback: Pullback) -> None:
+        """Without a lag nothing needs h_pre's gradient, so a port may return h_pre detached."""
+        op, outputs = self.variant.op, call.outputs
+        used = [name for name in self._differentiated() if name in outputs]
+        own_pre = op.own_pre or ""
+        if own_pre in used and not self.variant.has_lag:
+            used = [n for n in used if n != own_pre or self.framework.is_differentiable(outputs[n])]
+        call.unused_gradients = gradients_of(tuple(set(self._differentiated()) - set(used)))
+        call.pullback = None
+        if used:
+            grads = pullback({name: call.tensors[f"grad_{name}"] for name in used})
+            call.outputs = outputs | dict(zip(gradients_of(op.inputs), grads, strict=True))
+
+    def _read(self, call: Call) -> dict[str, Array]:
+        results = {}
+        for name, tensor in call.outputs.items():
+            array = self.framework.on_host(name, tensor)
+            self._note_type(name, "bfloat16" if array.dtype == np.uint16 else array.dtype.name)
+            results[name] = _reshaped(name, array, self.variant.shape_of(name, call.case.sizes))
+        return results
+
+    def _note_type(self, output: str, type_name: str) -> None:
+        """Streams must come back in their type. The rest may also have the type computed with."""
+        precision = self.variant.precision
+        accepted = {precision.dtype}
+        if not has_channels(output):
+            accepted |= {self.variant.type_of(output), precision.compute_type}
+        if type_name not in accepted:
+            self.other_types.setdefault(output, type_name)
+
+    def _look_for_changed_inputs(self, call: Call) -> None:
+        for name in self.variant.op.inputs:
+            tensor, given = call.tensors[name], call.inputs[name]
+            if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
+                continue
+            array, changed = self.framework.on_host(name, tensor), False
+            if has_tokens(name) and call.order is not None and len(array) == len(call.order):
+                rows, firsts, order = np.unique(call.order, return_index=True, return_inverse=True)
+                changed = any(True for _ in unlike_copies(array, order, firsts))
+                array, given = array[firsts], given[rows]
+            if changed or not np.array_equal(as_floats(array), given, equal_nan=True):
+                self.mutated.setdefault(name, []).append(call.case.name)
+
+    def _named(self, *tensors: Tensor) -> Tensors:
+        op, result = self.variant.op, self.fn(*tensors)
+        if isinstance(result, Mapping):
+            for name in result.keys() - set(op.all_outputs):
+                message = f"expected outputs named {', '.join(op.all_outputs)}, got {name!r}"
+                raise PortError("shape", message, kind=message)
+            return {name: out for name, out in result.items() if out is not None}
+        outputs, names = list(result) if isinstance(result, tuple | list) else [result], op.outputs
+        if op.own_pre and not op.is_backward and len(outputs) == len(names) + 1:
+            names = (*names, op.own_pre)
+        if len(outputs) != len(names) or any(out is None for out in outputs):
+            got = sum(out is not None for out in outputs)
+            message = (
+                f"expected {', '.join(op.outputs)} in that order, or a dict, got {got} outputs"
+            )
+            raise PortError("shape", message, kind="count")
+        return dict(zip(names, outputs, strict=True))
+
+    @contextlib.contextmanager
+    def _blamed(self, mode: str = "") -> Iterator[None]:
+        try:
+            with self.framework.context(mode):
+                yield
+        except PortError:
+            raise
+        except Exception as error:
+            where = f"{type(error).__name__}{_place(error)}"
+            first_line = "".join(str(error).strip().splitlines()[:1])[:200]
+            words = "".join(character for character in first_line if character.isalpha())
+            raise PortError("raised", f"{where}: {first_line}", kind=where + words) from error
+
+
+def _place(error: Exception) -> str:
+    """The innermost frame, and the last one in the port's own file if that is another."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    inside = [k for k, frame in enumerate(frames) if Path(frame.filename).is_relative_to(_VERIFIER)]
+    frames = frames[inside[-1] + 1 :]
+    if not frames:
+        return ""
+    own = [frame for frame in frames if frame.filename == frames[0].filename][-1]
+    innermost, last_own = (f"{Path(f.filename).name}:{f.lineno}" for f in (frames[-1], own))
+    return f" at {innermost}" if own is frames[-1] else f" at {innermost} (from {last_own})"
+
+
+def _reshaped(name: str, array: Array, shape: Shape) -> Array:
+    """Axes of length 1 may come and go, and the last two may be joined."""
+    joined = (shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape
+    if essential(array.shape) in (essential(shape), essential(joined)):
+        return array.reshape(shape)
+    if name in SPLIT_K and essential(array.shape[1:]) == essential(shape):
+        return as_floats(array).sum(0, dtype=np.float64).reshape(shape)
+    raise PortError("shape", f"expected {name} of shape {shape}, got {array.shape}", kind=name)

@@ -1,0 +1,225 @@
+"""The ops that can be verified: each is a list of steps, with the names of its tensors."""
+
+from dataclasses import dataclass, replace
+
+from mhc_np.arrays import Shape
+from mhc_np.layout import Layout
+from mhc_np.tensors import TENSORS, Kind, Tensor
+from mhc_np.verify.spec.steps import (
+    AGGREGATE,
+    BIRKHOFF,
+    FLOORED_SIMPLEX,
+    LOGITS,
+    MIX,
+    NORM,
+    OUTPUT_NORM,
+    POST_GATE,
+    PRE_GATE,
+    PROJECTION,
+    RESIDUAL,
+    SEAM,
+    SIMPLEX,
+    SINKHORN,
+    Step,
+)
+
+_TENSORS = TENSORS | {
+    "out": TENSORS["u"],
+    "previous_pre": TENSORS["h_pre"],
+    "next_pre": TENSORS["h_pre"],
+    "next_post": TENSORS["h_post"],
+    "next_res": TENSORS["h_res"],
+    "mixes": TENSORS["logits"],
+    "dots": TENSORS["logits"],
+    "weights": TENSORS["h_res"],
+    "squares": Tensor(Kind.COEFFICIENT, ()),
+    "norm_weight": Tensor(Kind.PARAMETER, ("n·C",)),
+    "y_bias": Tensor(Kind.PARAMETER, ("C",)),
+    "output_norm_weight": Tensor(Kind.PARAMETER, ("C",)),
+    # Two that the verifier adds to a port's inputs. See `Observation`.
+    "repeats": Tensor(Kind.COEFFICIENT, ()),
+    "stored_x_next": TENSORS["x_next"],
+}
+# An output's name in the steps, where the op calls it something else.
+_MADE_AS = {"out": "u", "next_pre": "h_pre", "next_post": "h_post", "next_res": "h_res"}
+# Options that add an input, in the order of those inputs, and the step that reads it.
+EXTRA_INPUTS = {
+    "norm_weight": ("norm_weight", PROJECTION),
+    "y_bias": ("y_bias", MIX),
+    "output_norm_eps": ("output_norm_weight", OUTPUT_NORM),
+}
+SPLIT_K = "dots", "squares"  # may come as parts along a leading axis, of which the sum counts
+
+
+@dataclass(frozen=True)
+class Operation:
+    """`name` is `base`, or for its backward pass `base` with "_backward"."""
+
+    base: str
+    steps: tuple[Step, ...]
+    forward_inputs: tuple[str, ...]
+    forward_outputs: tuple[str, ...]
+    optional_outputs: tuple[str, ...] = ()  # which a port may add in a dict
+    own_options: tuple[str, ...] = ()
+    is_backward: bool = False
+    late_gradients: tuple[str, ...] = ()  # upstream ones that come after all other inputs
+
+    @property
+    def name(self) -> str:
+        return f"{self.base}_backward" if self.is_backward else self.base
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        upstream = gradients_of(self.forward_outputs) if self.is_backward else ()
+        return upstream + self.forward_inputs + self.late_gradients
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return gradients_of(self.forward_inputs) if self.is_backward else self.forward_outputs
+
+    @property
+    def all_outputs(self) -> tuple[str, ...]:
+        return self.outputs if self.is_backward else self.outputs + self.optional_outputs
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        extra = [option for option, (_, step) in EXTRA_INPUTS.items() if self.has(step)]
+        late = [f"grad_{self.own_pre}"] if self.is_backward and self.own_pre else []
+        return (*self.own_options, *extra, *late)
+
+    @property
+    def own_pre(self) -> str | None:
+        """The name of the optional output that is the h_pre which this op computes."""
+        return next((name for name in self.optional_outputs if self.made_as(name) == "h_pre"), None)
+
+    @property
+    def is_projection(self) -> bool:
+        """Whether it is one of the `project_*` ops, which need no convention."""
+        return self.base.startswith("project_")
+
+    @property
+    def is_simplex(self) -> bool:
+        return self.has(SIMPLEX, FLOORED_SIMPLEX)
+
+    @property
+    def has_streams(self) -> bool:
+        return "x" in self.forward_inputs
+
+    @property
+    def has_width(self) -> bool:
+        return self.has_streams or self.is_simplex
+
+    def has(self, *steps: Step) -> bool:
+        """Whether it has any of these."""
+        return any(step in self.steps for step in steps)
+
+    def made_as(self, output: str) -> str:
+        if output == "weights":
+            return self.steps[-1].makes[0]
+        return _MADE_AS.get(output, output)
+
+    def trailing_shape(self, tensor: str, layout: Layout, width: int) -> Shape:
+        """The shape after the token axis, or a parameter's whole shape."""
+        name = tensor.removeprefix("grad_")
+        if name in ("logits", "weights") and "logits" in self.forward_inputs:
+            return (width,) if self.is_simplex else (layout.n, layout.n)
+        return _TENSORS[name].shape(layout, width)
+
+    def has_stream_type(self, tensor: str) -> bool:
+        """Whether it has the `dtype` that is being verified."""
+        name = tensor.removeprefix("grad_")
+        return has_channels(name) or name in ("output_norm_weight", self.forward_inputs[0])
+
+    def position_of(self, output: str) -> int:
+        """Orders outputs from the first computed to the last, with the gradients after them."""
+        made = [name for step in self.steps for name in step.makes]
+        return (*made, self.made_as(output)).index(self.made_as(output))
+
+
+def has_tokens(tensor: str) -> bool:
+    return _TENSORS[tensor.removeprefix("grad_")].kind is not Kind.PARAMETER
+
+
+def has_channels(tensor: str) -> bool:
+    return _TENSORS[tensor.removeprefix("grad_")].kind is Kind.STREAM
+
+
+def is_gradient(tensor: str) -> bool:
+    return tensor.startswith("grad_")
+
+
+def gradients_of(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"grad_{name}" for name in names)
+
+
+_PARAMETERS = "weight", "bias", "scale"
+_CONSTRAIN = LOGITS, PRE_GATE, POST_GATE, RESIDUAL
+_LAYER_PRE = PROJECTION, NORM, *_CONSTRAIN, AGGREGATE, OUTPUT_NORM
+_FORWARD = [
+    Operation("sinkhorn", (SINKHORN,), ("logits",), ("h_res",), own_options=("iterations",)),
+    Operation(
+        "split_sinkhorn", _CONSTRAIN, ("mixes", "bias", "scale"), ("h_pre", "h_post", "h_res")
+    ),
+    Operation(
+        "layer_pre",
+        _LAYER_PRE,
+        ("x", *_PARAMETERS),
+        ("u", "h_post", "h_res"),
+        optional_outputs=("h_pre", "logits"),
+    ),
+    Operation("aggregate", (AGGREGATE, OUTPUT_NORM), ("x", "h_pre"), ("u",)),
+    Operation("layer_post", (MIX,), ("x", "y", "h_post", "h_res"), ("x_next",)),
+    Operation(
+        "layer",
+        (*_LAYER_PRE, MIX),
+        ("x", "y", *_PARAMETERS),
+        ("u", "x_next"),
+        optional_outputs=("h_pre",),
+    ),
+    Operation(
+        "head",
+        (PROJECTION, NORM, LOGITS, PRE_GATE, AGGREGATE, OUTPUT_NORM),
+        ("x", *_PARAMETERS),
+        ("out",),
+    ),
+    Operation(
+        "post_pre",
+        (MIX, SEAM, *_LAYER_PRE),
+        ("x", "y", "h_post", "h_res", *_PARAMETERS),
+        ("x_next", "u", "next_post", "next_res"),
+        optional_outputs=("next_pre",),
+    ),
+    Operation("projection", (PROJECTION,), ("x", "weight"), ("dots", "squares")),
+    Operation(
+        "pre_from_projection",
+        _LAYER_PRE[1:],
+        ("x", "dots", "squares", "bias", "scale"),
+        ("u", "h_post", "h_res"),
+        optional_outputs=("h_pre",),
+    ),
+    Operation(
+        "project_simplex",
+        (SIMPLEX,),
+        ("logits",),
+        ("weights",),
+        own_options=("temperature", "method"),
+    ),
+    Operation(
+        "project_identity_preserving",
+        (FLOORED_SIMPLEX,),
+        ("logits",),
+        ("weights",),
+        own_options=("epsilon", "temperature", "method"),
+    ),
+    Operation(
+        "project_doubly_stochastic",
+        (SINKHORN,),
+        ("logits",),
+        ("weights",),
+        own_options=("iterations", "temperature"),
+    ),
+    Operation(
+        "project_birkhoff", (BIRKHOFF,), ("logits",), ("weights",), own_options=("temperature",)
+    ),
+]
+OPERATIONS = {op.name: op for f in _FORWARD for op in (f, replace(f, is_backward=True))}

@@ -1,0 +1,268 @@
+"""A function that a port might compute: the right one, or the right one with mistakes."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+from mhc_np.arrays import Array, Shape
+from mhc_np.checks import check_choice, check_number
+from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.layout import PARTS, Layout
+from mhc_np.ops.inputs import infer_layout
+from mhc_np.ops.projections import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
+from mhc_np.reference.residuals import layout_of
+from mhc_np.verify.bounds.precision import FORMATS, ROUNDINGS, Precision
+from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
+from mhc_np.verify.spec.steps import (
+    AGGREGATE,
+    BIRKHOFF,
+    FLOORED_SIMPLEX,
+    LOGITS,
+    POST_GATE,
+    PROJECTION,
+    RESIDUAL,
+    SEAM,
+    SINKHORN,
+)
+
+PROJECTION_ITERATIONS = 10
+MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
+_CONVENTION_FIELDS = frozenset(field.name for field in fields(Convention))
+_PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
+
+# Which parts of a fused kernel may read x_next before it is rounded. vLLM's come first.
+SEAM_READERS = [
+    projection + aggregation
+    for projection in (("dots", "squares"), (), ("dots",), ("squares",))
+    for aggregation in ((), ("u",))
+]
+
+Changes = Mapping[str, Any]
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    n: int
+    width: int  # C, or the length of a simplex's rows, or else 1
+
+
+@dataclass(frozen=True)
+class Variant:
+    op: Operation
+    convention: Convention
+    precision: Precision
+
+    # The op's options.
+    temperature: float = 1.0
+    epsilon: float = 0.1
+    method: str = "euclidean"
+    output_norm_eps: float | None = None
+
+    # Where the port does the rounding that it has declared. See `readings`.
+    declared_rounded: frozenset[str] = frozenset()  # tensors, to the streams' type
+    reads_unrounded: tuple[str, ...] = ()  # the readers of x_next that see it before the seam
+
+    # Mistakes, which `diagnose.mistakes` describes. The defaults are no mistake.
+    result_transposed: bool = False
+    logits_transposed: bool = False
+    pre_scale: float = 1.0
+    square_factor: float = 1.0  # on the mean square
+    divisor_deficit: int = 0  # the squares are divided by n·C less this
+    incomplete_sums: tuple[str, ...] = ()  # of "dots" and "squares"
+    lost_fraction: tuple[float, float] = (0.0, 0.0)  # from where to where along a token
+    mixes_order: tuple[str, ...] = PARTS
+    bias_order: tuple[str, ...] = PARTS
+    scale_order: tuple[str, ...] = PARTS
+    weight_layout: str = ""
+    without_bias: tuple[str, ...] = ()  # parts of the logits
+    without_scale: tuple[str, ...] = ()
+    replaced: tuple[tuple[str, float], ...] = ()  # inputs, each by a constant
+    one_plus: tuple[str, ...] = ()  # norm weights that are applied as 1 + weight
+    fixed_exit: str = ""
+    skips_mixing: bool = False
+    reads_old_streams: tuple[str, ...] = ()
+    output_norm_count: str = "C"
+    output_factor: float = 1.0
+    limited: tuple[str, ...] = ()  # tensors
+    limit_kind: str = "clamp"
+    limit: float = 1.0
+    rounded: tuple[str, ...] = ()  # tensors
+    rounded_to: str = "bfloat16"
+    tf32: str = ""
+    sigmoid_by_tanh: bool = False
+    backward_iterations: int | None = None
+    limit_gradient: str = ""
+    norm_is_constant: bool = False  # in the backward pass
+    residual_is_constant: bool = False
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def runs_sinkhorn(self) -> bool:
+        is_chosen = self.op.has(RESIDUAL, BIRKHOFF) and self.convention.residual == "sinkhorn"
+        return self.op.has(SINKHORN) or is_chosen
+
+    @property
+    def has_res_logits(self) -> bool:
+        return self.op.has(SINKHORN, BIRKHOFF) or (
+            self.op.has(RESIDUAL) and self.convention.residual != "identity"
+        )
+
+    @property
+    def has_lag(self) -> bool:
+        return "previous_pre" in self.op.forward_inputs
+
+    def get(self, field: str) -> Any:
+        if field in _CONVENTION_FIELDS:
+            return getattr(self.convention, field)
+        return getattr(self.precision if field in _PRECISION_FIELDS else self, field)
+
+    def changed(self, changes: Changes) -> "Variant":
+        """Change fields of its own, of its convention or of its precision."""
+        own = dict(changes)
+        for part, names in (("convention", _CONVENTION_FIELDS), ("precision", _PRECISION_FIELDS)):
+            if inner := {name: own.pop(name) for name in changes if name in names}:
+                own[part] = replace(getattr(self, part), **inner)
+        return replace(self, **own) if own else self
+
+    def type_of(self, tensor: str) -> str:
+        precision = self.precision
+        if self.op.has_stream_type(tensor):
+            return precision.dtype
+        return (not has_tokens(tensor) and precision.parameter_dtype) or precision.compute_type
+
+    def layout(self, n: int) -> Layout:
+        if self.op.has(LOGITS) and not self.op.has(POST_GATE):
+            return Layout.of_head(n)
+        if self.op.has(LOGITS, PROJECTION):
+            return layout_of(n, self.convention)
+        return Layout.of_layer(n, n * n)  # the op has no z, so only n matters
+
+    def shape_of(self, tensor: str, sizes: Sizes) -> Shape:
+        trailing = self.op.trailing_shape(tensor, self.layout(sizes.n), sizes.width)
+        return (sizes.tokens, *trailing) if has_tokens(tensor) else trailing
+
+    def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
+        shape = inputs[self.op.forward_inputs[0]].shape
+        if self.op.has_streams:
+            return Sizes(*shape)
+        if self.op.is_simplex:
+            return Sizes(shape[0], 1, shape[1])
+        if self.op.has(LOGITS):
+            return Sizes(shape[0], infer_layout("mixes", shape, self.convention).n, 1)
+        return Sizes(shape[0], shape[1], 1)
+
+
+def intended(
+    op: str,
+    convention: ConventionLike | None,
+    dtype: Any,
+    options: Mapping[str, Any] | None,
+    rounding: Iterable[str],
+    parameter_dtype: Any = None,
+) -> Variant:
+    """What the user says the port computes, from arguments not yet checked."""
+    operation = OPERATIONS[check_choice("op", op, OPERATIONS)]
+    if convention is None and not operation.is_projection:
+        raise TypeError(f"convention: expected a name or a Convention for {op}, got None")
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"options: expected a dict, got {type(options).__name__}")
+    given = dict(options or {})
+    for name in given.keys() - set(operation.options):
+        takes = ", ".join(operation.options) or "none"
+        raise ValueError(f"options: expected those of {op} ({takes}), got {name!r}")
+
+    rules = _rules(operation, convention, given)
+    methods = IDENTITY_METHODS if operation.has(FLOORED_SIMPLEX) else SIMPLEX_METHODS
+    epsilon, temperature, method = check_identity_options(
+        given.get("epsilon", 0.1),
+        given.get("temperature", 1.0),
+        check_choice("method", given.get("method", methods[0]), methods),
+    )
+    norm_eps = given.get("output_norm_eps")
+    norm_eps = None if norm_eps is None else check_number("output_norm_eps", norm_eps)
+    precision = Precision(
+        type_name(dtype),
+        frozenset(check_choice("rounding", r, ROUNDINGS) for r in as_list("rounding", rounding)),
+        None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype"),
+    )
+    operation = _with_added_inputs(operation, rules, given)
+    variant = Variant(operation, rules, precision, temperature, epsilon, method, norm_eps)
+    return variant.changed(readings(variant)[0])
+
+
+def readings(variant: Variant) -> list[Changes]:
+    """The places at which an honest port may do the rounding that it has declared.
+
+    A rounding is replayed exactly, so that it widens no tolerance, and a port passes if it matches
+    any one of these. The first is the usual one.
+    """
+    precision, op = variant.precision, variant.op
+    weights: list[set[str]] = [set()]
+    if precision.holds_in_16_bits("weight", "parameters"):
+        weights = [{"weight"}, set()]
+        weights += [{"folded weight"}] if "norm_weight" in op.forward_inputs else []
+    others: list[set[str]] = [set()]
+    if precision.holds_in_16_bits("parameters"):
+        others = [{"bias", "scale", "norm_weight"}, set()]
+    norms: list[set[str]] = [set()]
+    if precision.holds_in_16_bits("normalised") and op.has(PROJECTION) and op.has(LOGITS):
+        norms = [{"normalised"}, {"normalised", "1/r"}, {"1/r"}, set()]
+        if "norm_weight" in op.forward_inputs:
+            norms += [{"weighted", "normalised"}, {"weighted", "normalised", "1/r"}]
+            norms += [{"weighted", "divides first"}]
+    seams = SEAM_READERS if precision.holds_in_16_bits("seam") and op.has(SEAM) else [()]
+    return [
+        {"declared_rounded": frozenset(weight | other | norm), "reads_unrounded": seam}
+        for weight in weights
+        for other in others
+        for norm in norms
+        for seam in seams
+    ]
+
+
+def type_name(dtype: Any, argument: str = "dtype") -> str:
+    """From a name, or from the type of NumPy or of a framework."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").removeprefix("mlx.core.")
+    return check_choice(argument, name, FORMATS)
+
+
+def as_list(name: str, value: Any) -> list[Any]:
+    """A lone name or number stands for a list of one."""
+    if isinstance(value, str | int):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{name}: expected a list, got {value!r}")
+    return list(value)
+
+
+def _rules(op: Operation, convention: ConventionLike | None, options: Changes) -> Convention:
+    rules = as_convention("plain" if convention is None else convention)
+    if op.is_projection and not isinstance(convention, Convention):
+        rules = replace(rules, iterations=PROJECTION_ITERATIONS)
+    if options.get("iterations") is not None:
+        rules = replace(rules, iterations=options["iterations"])
+    if rules.iterations > MOST_ITERATIONS:
+        raise ValueError(
+            f"iterations: expected at most {MOST_ITERATIONS} to verify, got {rules.iterations}"
+        )
+    return replace(rules, residual="birkhoff") if op.has(BIRKHOFF) else rules
+
+
+def _with_added_inputs(op: Operation, rules: Convention, options: Changes) -> Operation:
+    def is_on(option: str) -> bool:
+        value = options.get(option)
+        if option != "output_norm_eps" and not isinstance(value, bool | None):
+            raise TypeError(f"options: expected True or False for {option}, got {value!r}")
+        return value is not None and value is not False
+
+    added = ["previous_pre"] if rules.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
+    added += [name for option, (name, _) in EXTRA_INPUTS.items() if is_on(option)]
+    late = tuple(name for name in op.options if name.startswith("grad_") and is_on(name))
+    return replace(op, forward_inputs=(*op.forward_inputs, *added), late_gradients=late)
