@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mhc_np.arrays import quiet
+from mhc_np.arrays import Array, quiet
 from mhc_np.verify.diagnose.records import Mistake
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.spec.evaluation import output_rounding, values
@@ -51,6 +51,33 @@ class Misfit:
         return self._scores[variant]
 
     @quiet
+    def secant(self, changes: Changes, field: str) -> float:
+        """The field's value at which the outputs would be the port's, were they linear in it."""
+        value = changes[field]
+        step = value / 100
+        here, there = (self._residuals({**changes, field: v}) for v in (value, value + step))
+        slopes = (here - there) / step
+        telling = np.isfinite(slopes * here) & (slopes != 0)
+        if not telling.any():
+            return value
+        # A weighted median ignores the entries that another fault spoils.
+        moves, weights = here[telling] / slopes[telling], np.abs(slopes[telling])
+        order = np.argsort(moves)
+        middle = np.searchsorted(np.cumsum(weights[order]), weights.sum() / 2)
+        return value + float(moves[order[middle]])
+
+    def _residuals(self, changes: Changes) -> Array:
+        """How far each entry of the port's is from this variant's, in tolerances."""
+        variant = self.current.changed(changes)
+        return np.concatenate(
+            [
+                np.ravel((observation.outputs[name] - want) / sum(limits[name]))
+                for observation, limits in zip(self.evidence, self._limits, strict=True)
+                for name, want in values(variant, observation.inputs, limits).items()
+            ]
+        )
+
+    @quiet
     def _score(self, variant: Variant) -> float:
         total = 0.0
         for observation, limits in zip(self.evidence, self._limits, strict=True):
@@ -91,14 +118,22 @@ def fit(mistake: Mistake, misfit: Misfit, intended: Variant) -> Changes:
         best = min(best, {**best, tuned: grid[-1]}, key=rank)
     at = grid.index(best[tuned])
     low, high = grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)]
-    search = _search_counts if tuned.endswith("iterations") else search_numbers
-    value = search(lambda value: misfit({**best, tuned: value}), low, best[tuned], high)
+
+    def score(value: float) -> float:
+        return misfit({**best, tuned: value})
+
+    if tuned.endswith("iterations"):
+        value = _search_counts(score, low, best[tuned], high)
+    elif best[tuned] and (guess := misfit.secant(best, tuned)) > 0 and score(guess) == 0:
+        value = _shortest(score, guess)
+    else:
+        value = search_numbers(score, low, best[tuned], high)
     # With the value found, another choice may be the right one after all.
     return min([best, *({**choice, tuned: value} for choice in choices)], key=rank)
 
 
 def search_numbers(score: Score, low: float, best: float, high: float) -> float:
-    """Golden section on the logarithm, then the value of fewest digits that does as well."""
+    """Golden section on the logarithm."""
     if best == 0:
         return best
 
@@ -117,7 +152,11 @@ def search_numbers(score: Score, low: float, best: float, high: float) -> float:
         far = left if middle - left > right - middle else right
         trial = middle + _GOLDEN * (far - middle)
         left, middle, right = _narrow(score_of_log, left, middle, right, trial)
-    found = min(math.exp(middle), high)
+    return _shortest(score, min(math.exp(middle), high))
+
+
+def _shortest(score: Score, found: float) -> float:
+    """The value of fewest digits that does as well."""
     shorter = (float(f"{found:.{digits}g}") for digits in range(1, 9))
     return next((value for value in shorter if score(value) <= 1.0001 * score(found)), found)
 

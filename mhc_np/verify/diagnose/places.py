@@ -54,7 +54,8 @@ def find_tail(scene: Scene) -> str | None:
                 where = f"the last of the {tail.axis}"
             elif not tail.shows_in(output, scene.variant):
                 where = f"a count of {tail.axis} that is no multiple of {tail.tile}"
-            return f"{output} is wrong only for {where}, in {_cases_of(scene.failures)}"
+            cases, start = _cases_of(scene.failures), _where_it_starts(scene.failures)
+            return f"{output} is wrong only for {where}, in {cases}{start}"
     return None
 
 
@@ -161,10 +162,6 @@ def _are_right_in_batches(scene: Scene, right: list[Observation], least: int) ->
 
 
 def _describe_sizes(scene: Scene, right: list[Observation]) -> str:
-    first = min(
-        of_first_output(scene.failures),
-        key=lambda f: (f.observation.sizes[::-1], not is_size_case(f.observation.case)),
-    )
     wrong_sizes = {failure.observation.sizes for failure in scene.failures}
     for axis, words in _AXES.items():
         wrong, others = (
@@ -177,13 +174,21 @@ def _describe_sizes(scene: Scene, right: list[Observation]) -> str:
         shapes = [" × ".join(map(str, sizes)) for sizes in sorted(wrong_sizes)]
         shown = ", ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "")
         where = f"where tokens × n × C is {shown}, and right at the other sizes"
+    return f"{scene.failures[0].output} is wrong {where}{_where_it_starts(scene.failures)}"
+
+
+def _where_it_starts(failures: Sequence[Failure]) -> str:
+    """A sentence to append, about the smallest of the cases."""
+    first = min(
+        of_first_output(failures),
+        key=lambda f: (f.observation.sizes[::-1], not is_size_case(f.observation.case)),
+    )
     starts = []
     if has_tokens(first.output):
         starts.append(f"token {first.wrong_tokens()[0]}")
     if has_channels(first.output):
         starts.append(f"channel {_wrong_along('channels', first)[0]}")
-    begins = f'. In "{first.observation.case}" it starts at {in_words(starts)}' if starts else ""
-    return f"{first.output} is wrong {where}{begins}"
+    return f'. In "{first.observation.case}" it starts at {in_words(starts)}' if starts else ""
 
 
 def _some(sizes: Collection[int]) -> str:

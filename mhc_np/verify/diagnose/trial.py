@@ -26,6 +26,7 @@ class Trial:
         self.experiments = Experiments(port)
         self.errors: dict[tuple[str, bool], list[tuple[str, PortError]]] = {}
         self.findings: list[tuple[Fault, Observation]] = []  # of the tests of calling
+        self._is_explained_by_state = False
 
     @property
     def observations(self) -> list[Observation]:
@@ -102,8 +103,6 @@ class Trial:
         else:
             return observations
         return [o for o in observations if o.passes(variant)]
-
-    _is_explained_by_state = False
 
     def _look_for_state(self, usual: list[Observation], failing: list[Observation]) -> None:
         experiments = self.experiments
