@@ -12,7 +12,7 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.checkpoints import Checkpoint, load_checkpoint
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.checks import check_integer, check_number
-from mhc_np.cli import inspect_plot
+from mhc_np.cli import inspect_plot, pictures
 from mhc_np.cli.options import add_convention_flags, with_settings
 from mhc_np.conventions import CONVENTIONS, describe, plain_fields
 from mhc_np.files.documents import strict_json
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     seed = check_integer("--seed", args.seed, minimum=0)
     tolerance = check_number("--tolerance", args.tolerance)
     if args.plot:
-        inspect_plot.check_can_draw(args.plot)
+        pictures.check_can_draw(args.plot)
     if args.convention:  # --set may change the residual, and with it the shapes to expect
         convention = with_settings(CONVENTIONS[args.convention], args.set)
         model = load_checkpoint(args.checkpoint, convention=convention)

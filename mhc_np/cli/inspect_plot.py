@@ -1,22 +1,10 @@
 """The picture of ``mhc-np inspect --plot``."""
 
-import io
 import math
 from pathlib import Path
 from typing import Any
 
-from mhc_np.extras import import_extra
-from mhc_np.files.writing import write_atomically
-
-_FORMATS = ".png", ".svg", ".pdf"
-
-
-def check_can_draw(path: Path) -> None:
-    _figures()
-    if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"--plot: expected a name ending in {', '.join(_FORMATS)}, got {path}")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot: expected a folder that exists, got {path.parent}")
+from mhc_np.cli import pictures
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
@@ -24,7 +12,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     columns = min(len(layers), 8 if len(layers) <= 32 else 16)
     rows = math.ceil(len(layers) / columns)
     maps_height = 0.4 + rows * min(10 / columns + 0.1, 2.2)
-    figure = _figures().Figure(figsize=(11, 3.4 + maps_height), layout="constrained")
+    figure = pictures.new_figure(11, 3.4 + maps_height)
     top, bottom = figure.subfigures(2, 1, height_ratios=[3.4, maps_height])
 
     top.suptitle("Amax gain against depth, on synthetic streams")
@@ -50,11 +38,4 @@ def draw(report: dict[str, Any], path: Path) -> None:
         image = axes.imshow(layer["mean_h_res"], vmin=0, vmax=1)
         axes.set_title(layer["name"], fontsize=8, pad=2)
     bottom.colorbar(image, ax=grid, shrink=0.8, pad=0.01, aspect=12 * maps_height / 3 + 8)
-
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
-    write_atomically(path, picture.getvalue())
-
-
-def _figures() -> Any:
-    return import_extra("matplotlib.figure", extra="plot", purpose="--plot")
+    pictures.save(figure, path)

@@ -5,12 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mhc_np.checkpoints import load_checkpoint
+from mhc_np.cli import pictures, verify_plot
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
 from mhc_np.verify.bounds.precision import FORMATS, ROUNDINGS
 from mhc_np.verify.check_files import find_manifest, verify_files
 from mhc_np.verify.files.manifest import Settings
 from mhc_np.verify.files.vectors import FILE_FORMATS, write_vectors
+from mhc_np.verify.model.check import check_model
 from mhc_np.verify.report import REPORT_VERSION
 from mhc_np.verify.spec.cases import LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS
@@ -30,8 +33,9 @@ def add_parser(commands: Any) -> None:
     verify = commands.add_parser(
         "verify",
         help="check a port's saved outputs",
-        description="Check a dump of a port's tensors, or its outputs for exported vectors. Flags "
-        "override the manifest. Exit status: 0 passed, 1 failed, 2 could not check.",
+        description="Check a dump of a port's tensors, the trace of a whole model, or a port's "
+        "outputs for exported vectors. Flags override the manifest. Exit status: 0 passed, "
+        "1 failed, 2 could not check.",
     )
     verify.add_argument(
         "dump",
@@ -47,6 +51,15 @@ def add_parser(commands: Any) -> None:
         help="the name of a tensor, as in x=hidden; may be repeated",
     )
     verify.add_argument("--json", action="store_true", help="print the reports as JSON")
+    verify.add_argument(
+        "--checkpoint",
+        type=Path,
+        metavar="DIR",
+        help="the dump is the trace of a whole model, whose true parameters are here",
+    )
+    verify.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw a model's errors against depth"
+    )
     verify.set_defaults(run=run_verify)
 
     vectors = commands.add_parser(
@@ -110,6 +123,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run_verify(args: argparse.Namespace) -> int:
+    if args.checkpoint:
+        return _run_verify_model(args)
+    if args.plot:
+        raise ValueError("--plot: expected a --checkpoint, since it draws a whole model")
     manifest = find_manifest(args.dump)
     settings = _settings(args, manifest.settings() if manifest else Settings())
     settings.op = args.op or settings.op
@@ -126,6 +143,32 @@ def run_verify(args: argparse.Namespace) -> int:
     else:
         print(*reports, sep="\n")
     return 0 if passed else 1
+
+
+def _run_verify_model(args: argparse.Namespace) -> int:
+    for_ops = ("op", "map", "cases", "require", "parameter_dtype", *_OP_OPTIONS, *_OP_SWITCHES)
+    for name in for_ops:
+        if name != "iterations" and getattr(args, name) not in (None, []):
+            raise ValueError(f"{_flag(name)}: is for the dump of one op, and not for --checkpoint")
+    if args.plot:
+        pictures.check_can_draw(args.plot)
+    manifest = find_manifest(args.dump)
+    stated = manifest.settings() if manifest else Settings()
+    checkpoint = load_checkpoint(args.checkpoint, convention=args.convention or stated.convention)
+    settings = _settings(args, Settings(convention=checkpoint.convention).over(stated))
+    report = check_model(
+        args.dump,
+        checkpoint,
+        convention=settings.convention,
+        dtype=settings.dtype,
+        rounding=settings.rounding or (),
+    )
+    if settings.strict:
+        report.faults, report.warnings = report.faults + report.warnings, []
+    print(report.to_json() if args.json else report)
+    if args.plot:
+        verify_plot.draw(report, args.plot)
+    return 0 if report.passed else 1
 
 
 def run_vectors(args: argparse.Namespace) -> int:

@@ -48,7 +48,7 @@ def check(
         Required, except for the ``project_*`` ops.
     dtype : {"float32", "bfloat16", "float16", "float64"}
         Of the streams, or of the logits where there are none.
-    framework : {"numpy", "torch", "jax"}
+    framework : {"numpy", "torch", "jax", "mlx"}
         Whose tensors `fn` gets, on `device`.
     backward : bool
         Also check the gradients that the framework's autograd gives.

@@ -4,7 +4,7 @@ import json
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -85,8 +85,38 @@ class Coverage:
         return ", ".join(parts)
 
 
+class Outcome:
+    """What every kind of report can do."""
+
+    FORMAT: ClassVar[str]
+    convention: Convention
+    faults: list[Fault]
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults
+
+    def raise_if_failed(self) -> None:
+        """Raise an AssertionError whose message is the report."""
+        __tracebackhide__ = True  # pytest then points at the caller's line
+        if not self.passed:
+            raise AssertionError(str(self))
+
+    def to_dict(self: Any) -> dict[str, Any]:
+        """Plain values, with null for NaN and infinity."""
+        header = {"format": self.FORMAT, "version": REPORT_VERSION, "passed": self.passed}
+        fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
+        return strict_json(header | fields | {"convention": plain_fields(self.convention)})
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
 @dataclass(kw_only=True)
-class Report:
+class Report(Outcome):
     """What `check` and `compare` return. Print it, or call `raise_if_failed` in a test.
 
     Attributes
@@ -108,6 +138,8 @@ class Report:
         `too_loose` the outputs whose tolerance is as large as their value.
     """
 
+    FORMAT = "mhc-np report"
+
     op: str
     convention: Convention
     dtype: str
@@ -120,28 +152,6 @@ class Report:
     notes: list[str] = field(default_factory=list)
     worst: Worst | None = None
     coverage: Coverage | None = None
-
-    @property
-    def passed(self) -> bool:
-        return not self.faults
-
-    def raise_if_failed(self) -> None:
-        """Raise an AssertionError whose message is the report."""
-        __tracebackhide__ = True  # pytest then points at the caller's line
-        if not self.passed:
-            raise AssertionError(str(self))
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain values, with null for NaN and infinity."""
-        header = {"format": "mhc-np report", "version": REPORT_VERSION, "passed": self.passed}
-        fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
-        return strict_json(header | fields | {"convention": plain_fields(self.convention)})
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2)
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def __repr__(self) -> str:
         statuses = list(self.cases.values())
@@ -162,11 +172,12 @@ class Report:
                     f"hardly checked, with a tolerance as large as the value: {', '.join(loose)}"
                 )
         lines += [f"note: {note}" for note in self.notes]
-        wrapped = (
-            textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    ")
-            for line in lines
-        )
-        return "\n".join([f"{title}: {outcome} {statuses.count(count)} of {ran} cases", *wrapped])
+        return as_text(f"{title}: {outcome} {statuses.count(count)} of {ran} cases", lines)
+
+
+def as_text(title: str, lines: list[str]) -> str:
+    wrapper = textwrap.TextWrapper(100, initial_indent="  ", subsequent_indent="    ")
+    return "\n".join([title, *map(wrapper.fill, lines)])
 
 
 def in_words(names: list[str]) -> str:

@@ -14,19 +14,17 @@ OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "la
 
 @pytest.mark.parametrize(("style", "dtype"), [(0, "float32"), (1, "bfloat16")])
 @pytest.mark.parametrize(
-    ("op", "convention"),
-    [(op, "deepseek_v4") for op in OPS]
-    + [("layer", c) for c in CONVENTIONS]
-    + [("sinkhorn", "plain")],
+    ("op", "convention", "sizes"),
+    [(op, "deepseek_v4", {}) for op in OPS]
+    + [("layer", c, {"widths": [24]}) for c in CONVENTIONS]
+    + [("sinkhorn", "plain", {})],
 )
-def test_torch_ports_pass(op, convention, style, dtype):
+def test_torch_ports_pass(op, convention, sizes, style, dtype):
     import torch
 
     fn = getattr(AutogradPort(torch, CONVENTIONS[convention], style), op)
-    report = verify.check(
-        op, fn, convention=convention, dtype=dtype, framework="torch", backward=True
-    )
-    report.raise_if_failed()
+    how = {"dtype": dtype, "framework": "torch", "backward": True, **sizes}
+    verify.check(op, fn, convention=convention, **how).raise_if_failed()
 
 
 @DTYPES
@@ -149,9 +147,11 @@ def test_faults_of_the_backward_pass_alone(fault, dtype):
             return v @ weight.T / (r.detach() if fault == "norm_gradient" else r)
 
     fn = Faulty(torch, rules, 0).layer_pre
-    report = verify.check(
-        "layer_pre", fn, convention=rules, dtype=dtype, framework="torch", backward=True
-    )
+    how = {"dtype": dtype, "framework": "torch", "backward": True}
+    how["level"] = (
+        "quick" if fault == "implicit_gradient" else "standard"
+    )  # 600 iterations are slow
+    report = verify.check("layer_pre", fn, convention=rules, **how)
     assert [f.name for f in report.faults] == [fault], report
 
 
@@ -162,3 +162,70 @@ def test_a_port_without_autograd_is_told_so():
     report = verify.check("aggregate", raw, convention="plain", framework="torch", backward=True)
     assert not report.passed
     assert "no output is attached to autograd" in str(report)
+
+
+def torch_port(convention="deepseek_v4"):
+    import torch
+
+    return AutogradPort(torch, CONVENTIONS[convention], 0)
+
+
+def faults_of(op, fn, convention="deepseek_v4", **how):
+    report = verify.check(op, fn, convention=convention, framework="torch", widths=[8], **how)
+    return [fault.name for fault in report.faults]
+
+
+def test_a_fast_path_that_is_wrong_only_without_autograd_is_state():
+    import torch
+
+    def fn(x, h_pre):
+        return torch_port().aggregate(x, h_pre if torch.is_grad_enabled() else h_pre.flip(1))
+
+    assert faults_of("aggregate", fn, backward=True) == ["state"]
+
+
+def custom_aggregate(saved_by, read_upstream):
+    import torch
+
+    class Aggregate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, h_pre):
+            saved_by(ctx).kept = x.detach(), h_pre.detach()
+            return torch_port().aggregate(x, h_pre)
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x, h_pre), grad = saved_by(ctx).kept, read_upstream(grad)
+            return h_pre[..., None] * grad[:, None], (x * grad[:, None]).sum(-1)
+
+    return Aggregate.apply
+
+
+def test_a_workspace_that_two_forward_passes_share_is_state():
+    shared = SimpleNamespace()
+    fn = custom_aggregate(lambda ctx: shared, lambda grad: grad)
+    assert faults_of("aggregate", fn, backward=True) == ["state"]
+
+
+def test_a_backward_pass_that_ignores_the_strides_of_its_upstream_gradient():
+    def as_if_contiguous(grad):
+        fits = grad.untyped_storage().nbytes() >= 4 * (grad.storage_offset() + grad.numel())
+        return grad.as_strided(grad.shape, (grad.shape[1], 1)) if fits else grad
+
+    fn = custom_aggregate(lambda ctx: ctx, as_if_contiguous)
+    assert faults_of("aggregate", fn, backward=True) == ["strides"]
+
+
+@pytest.mark.parametrize("convention", ["deepseek_v4", "deepseek_v41"])
+def test_h_pre_gets_an_upstream_gradient(convention):
+    port = torch_port(convention)
+
+    def returning(change):
+        def fn(x, weight, bias, scale, *lag):
+            h_pre, *_ = port.split_sinkhorn(port.logits(x, weight, True), bias, scale)
+            return *port.layer_pre(x, weight, bias, scale, *lag), change(h_pre)
+
+        return faults_of("layer_pre", fn, convention, backward=True, level="quick")
+
+    assert returning(lambda h_pre: h_pre) == []
+    assert returning(lambda h_pre: h_pre.detach() + 0 * h_pre) == ["unknown"]

@@ -8,7 +8,7 @@ from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.fitting import Misfit
 from mhc_np.verify.diagnose.overflow import split_off_overflow
 from mhc_np.verify.diagnose.records import Scene
-from mhc_np.verify.diagnose.search import diagnose
+from mhc_np.verify.diagnose.search import Diagnosis, diagnose
 from mhc_np.verify.diagnose.unknown import describe_unknown
 from mhc_np.verify.judge.observation import Observation, failures_of, of_first_output
 from mhc_np.verify.report import Coverage, Fault, Report, list_cases, worst_entry
@@ -52,6 +52,22 @@ def best_reading(variant: Variant, observations: Sequence[Observation]) -> Varia
     return variant.changed(best) if misfit(best) < 0.7 * misfit({}) else variant
 
 
+def diagnose_in_any_reading(
+    intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
+) -> Diagnosis:
+    """A fault hides where the port rounds, so that is chosen again if errors are left over."""
+    first = diagnose(intended, observations, experiments)
+    if not first.is_open or len(readings(intended)) == 1:
+        return first
+    better = best_reading(first.variant, observations)
+    reading = {name: better.get(name) for name in readings(intended)[0]}
+    other = intended.changed(readings(intended)[-1] if better == first.variant else reading)
+    if other == intended:
+        return first
+    second = diagnose(other, observations, experiments)
+    return first if second.is_open or not second.faults else second
+
+
 def judge_cases(
     report: Report, intended: Variant, observations: Sequence[Observation], strict: bool
 ) -> None:
@@ -86,7 +102,7 @@ def explain(
 ) -> None:
     """Add the faults that account for the observations' errors."""
     usual = [o for o in observations if not o.stress]
-    found, faults, notes = diagnose(intended, usual, experiments)
+    found, faults, notes = diagnose_in_any_reading(intended, usual, experiments)
     known = {fault.name for fault in report.faults}
     report.faults += [fault for fault in faults if fault.name not in known]
     report.notes += notes

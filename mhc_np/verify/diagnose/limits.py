@@ -32,11 +32,11 @@ def _choices(variant: Variant) -> list[Changes]:
         f"z_{part}" for part in ("pre", "post") if f"h_{part}" in made and op.has(steps.LOGITS)
     ]
     res = ["z_res"] if variant.has_res_logits else []
-    coefficients = [
+    coefficients: list[str] = [
         name for name in ("h_pre", "previous_pre", "h_post", "h_res", "weights") if name in made
     ]
-    streams = [name for name in ("x", "y") if name in made]
-    results = [name for name in ("u", "x_next") if name in made]
+    streams: list[str] = [name for name in ("x", "y") if name in made]
+    results: list[str] = [name for name in ("u", "x_next") if name in made]
     logits = [res, gates, gates + res, *([name] for name in gates)]
     logits += [["mixes"]] if "mixes" in made else [["logits"]] if op.is_simplex else []
     upstream = list(gradients_of(op.forward_outputs))

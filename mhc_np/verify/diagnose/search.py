@@ -37,6 +37,10 @@ class Diagnosis(NamedTuple):
     faults: list[Fault]
     notes: list[str]
 
+    @property
+    def is_open(self) -> bool:
+        return any(fault.name == "unknown" for fault in self.faults)
+
 
 class Account(NamedTuple):
     """The faults that some of a variant's errors give away, and the errors that remain."""

@@ -65,6 +65,9 @@ class Trial:
         for found in calling.run_test(self.experiments, observation) if case.needs_function else ():
             if isinstance(found, Fault):
                 self.findings.append((found, observation))
+            elif case.kind == "nan_token" and observation.passes(port.variant):
+                del self.experiments.cases[observation]  # an error is a right answer to NaN
+                skip(report, case.name, "the port refuses NaN")
             else:
                 self._note_error(found, case, is_fair=case.kind in (*ARRANGEMENTS, "nan_token"))
 

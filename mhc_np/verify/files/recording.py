@@ -33,7 +33,7 @@ class Recording:
         dtype: Any,
     ) -> None:
         op, dtype = variant.op, None if dtype is None else type_name(dtype)
-        self.tensors = {name: _as_floats(tensor, dtype) for name, tensor in tensors.items()}
+        self.tensors = {name: as_floats(tensor, dtype) for name, tensor in tensors.items()}
         self.stored_as = stored_as
         first = self.tensors[op.forward_inputs[0]]
         self.variant = variant.changed({"dtype": dtype or first.type_name})
@@ -125,7 +125,7 @@ def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Array]:
     return np.unique(order, return_index=True)[1], order
 
 
-def _as_floats(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
+def as_floats(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
     if tensor.type_name in FORMATS:
         return tensor
     if tensor.type_name not in ("uint16", "int16"):

@@ -1,4 +1,4 @@
-"""The tensors and the autograd of NumPy, PyTorch and JAX, behind one interface."""
+"""The tensors and the autograd of NumPy, PyTorch, JAX and MLX, behind one interface."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -159,8 +159,66 @@ class JaxFramework(NumPyFramework):
         return outputs, pullback
 
 
+class MlxFramework(NumPyFramework):
+    has_views = False
+    has_autograd = True
+
+    def __init__(self, device: Any) -> None:
+        self.mx = import_extra("mlx.core", extra="mlx", purpose="framework='mlx'")
+        if isinstance(device, str):
+            device = self.mx.Device(
+                getattr(self.mx, check_choice("device", device, ("cpu", "gpu")))
+            )
+        self.device = self.mx.default_device() if device is None else device
+        if not self.mx.is_available(self.device):
+            raise ValueError(f"device: expected one that MLX has, got {self.device}")
+
+    def context(self, mode: str = "") -> contextlib.AbstractContextManager[Any]:
+        stack = contextlib.ExitStack()
+        stack.enter_context(super().context())
+        stack.enter_context(self.mx.stream(self.device))
+        return stack
+
+    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
+        wide = "float32" if dtype == "bfloat16" else dtype
+        tensor = self.mx.array(super().tensor(array, wide, order), getattr(self.mx, wide))
+        return tensor.astype(getattr(self.mx, dtype), stream=self.device)
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return self.mx.broadcast_to(tensor, shape)
+
+    def on_host(self, name: str, tensor: Tensor) -> Array:
+        if not isinstance(tensor, self.mx.array):
+            return super().on_host(name, tensor)
+        is_bfloat16 = tensor.dtype == self.mx.bfloat16
+        tensor = tensor.view(self.mx.uint16) if is_bfloat16 else tensor
+        self.mx.eval(tensor)  # a lazy kernel raises here, and would abort inside NumPy's call
+        return np.array(tensor) if is_bfloat16 else super().on_host(name, np.array(tensor))
+
+    def differentiate(self, fn: Named, tensors: list[Tensor]) -> tuple[dict[str, Tensor], Pullback]:
+        outputs = fn(*tensors)
+
+        def pullback(upstream: Mapping[str, Tensor]) -> list[Tensor]:
+            def chosen(*leaves: Tensor) -> list[Tensor]:
+                results = fn(*leaves)
+                return [results[name] for name in upstream]
+
+            seeds = [
+                _seed(grad, outputs[name], self).astype(outputs[name].dtype)
+                for name, grad in upstream.items()
+            ]
+            return list(self.mx.vjp(chosen, tensors, seeds)[1])
+
+        return outputs, pullback
+
+
 def open_framework(name: str, device: Any) -> NumPyFramework:
-    classes = {"numpy": NumPyFramework, "torch": TorchFramework, "jax": JaxFramework}
+    classes = {
+        "numpy": NumPyFramework,
+        "torch": TorchFramework,
+        "jax": JaxFramework,
+        "mlx": MlxFramework,
+    }
     return classes[check_choice("framework", name, classes)](device)
 
 

@@ -84,7 +84,7 @@ class Port:
             calls.append(self.start(case, inputs, self.tensors(inputs, batch), order=batch))
             results.append({name: as_floats(a) for name, a in self.finish(calls[-1]).items()})
         names = [name for name in results[0] if all(name in result for result in results)]
-        outputs = {
+        outputs: dict[str, Any] = {
             name: np.concatenate([result[name] for result in results])
             if has_tokens(name)
             else np.sum([result[name] for result in results], axis=0, dtype=np.float64)

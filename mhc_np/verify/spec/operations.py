@@ -36,9 +36,11 @@ _TENSORS = TENSORS | {
     "norm_weight": Tensor(Kind.PARAMETER, ("n·C",)),
     "y_bias": Tensor(Kind.PARAMETER, ("C",)),
     "output_norm_weight": Tensor(Kind.PARAMETER, ("C",)),
-    # Two that the verifier adds to a port's inputs. See `Observation`.
+    # Those that the verifier adds to a port's inputs. See `Observation` and `model.stages`.
     "repeats": Tensor(Kind.COEFFICIENT, ()),
     "stored_x_next": TENSORS["x_next"],
+    "pre_error": TENSORS["h_pre"],
+    "previous_x": TENSORS["x"],
 }
 # An output's name in the steps, where the op calls it something else.
 _MADE_AS = {"out": "u", "next_pre": "h_pre", "next_post": "h_post", "next_res": "h_res"}

@@ -138,6 +138,8 @@ def AGGREGATE(e: "Evaluation") -> None:
     """u = Σ_j h_pre[j] · x[j]."""
     tape, n = e.tape, e.layout.n
     pre = e["previous_pre" if e.rules.pre_lag and "previous_pre" in e.nodes else "h_pre"]
+    if "pre_error" in e.nodes:  # the port has its own h_pre of the layer before, and we have ours
+        pre = tape.widen_bound(pre, e["pre_error"].value)
     if e.variant.fixed_exit:
         weights = {"sum": np.ones(n), "mean": np.ones(n) / n, "first": np.eye(n)[0]}
         fixed = weights.get(e.variant.fixed_exit, np.eye(n)[-1])

@@ -1,0 +1,107 @@
+"""Judging every token of a recording, a chunk at a time."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mhc_np.arrays import Array, quiet
+from mhc_np.progress import Progress
+from mhc_np.verify.bounds.arithmetic import DEVIATIONS, independent
+from mhc_np.verify.diagnose import conclusion
+from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.judge.observation import Failure, Observation, is_too_loose
+from mhc_np.verify.judge.verdict import Verdict, by_row, verdict
+from mhc_np.verify.spec.evaluation import Expected, expect, output_rounding
+from mhc_np.verify.spec.operations import has_tokens
+from mhc_np.verify.spec.variant import Variant
+
+
+class Scan:
+    """One pass over all the chunks, which keeps a few of them for the diagnosis."""
+
+    def __init__(self, recording: Recording, case: str, progress: Progress | None = None) -> None:
+        self.variant, self.rows = recording.variant, 0
+        self.worst_ratio = 0.0  # of any token's error to its tolerance
+        self.sums = _TokenSums([name for name in recording.outputs if not has_tokens(name)])
+        self.spoilt: set[str] = set()  # sums that the padding has made NaN
+        self._kept: dict[str, tuple[float, Observation]] = {}
+        self._sharp: set[str] = set()  # outputs whose tolerance is not too loose
+        for index, chunk in enumerate(recording.chunks(case)):
+            self._add(chunk, is_whole=recording.fits_in_a_chunk)
+            if progress:
+                progress.show(index + 1, recording.chunk_count)
+        if self.rows < recording.sizes.tokens:
+            self.spoilt = {name for name in self.sums.names if np.isnan(chunk.outputs[name]).any()}
+            self.sums.forget(self.spoilt)
+
+    def observations(self) -> list[Observation]:
+        kept = dict.fromkeys(chunk for _, chunk in self._kept.values())
+        return [o.part(o.outputs.keys() - self.spoilt) if self.spoilt else o for o in kept]
+
+    def too_loose(self, outputs: Sequence[str]) -> list[str]:
+        sums = self.sums.verdicts(self.variant)
+        sharp = self._sharp | {name for name, found in sums.items() if not is_too_loose(found)}
+        return [name for name in outputs if name not in sharp and self.rows]
+
+    def _add(self, chunk: Observation, is_whole: bool) -> None:
+        if not chunk.rows and self._kept:
+            return
+        whole = chunk
+        if not is_whole:
+            chunk = chunk.part([name for name in chunk.outputs if has_tokens(name)])
+        if not self.rows:
+            self.variant = conclusion.best_reading(self.variant, [chunk])
+        if not is_whole:
+            self.sums.add(self.variant, whole)
+        self.rows += chunk.rows
+        failures, too_loose, worst_ratio = chunk.summary(self.variant)
+        self.worst_ratio = max(self.worst_ratio, worst_ratio)
+        self._sharp |= chunk.outputs.keys() - too_loose
+        worst = max((failure.excess.max() for failure in failures), default=0)
+        if "first" not in self._kept or not self._kept["first"][1].rows:
+            self._kept["first"] = worst, chunk
+        if failures:
+            self._kept.setdefault("first wrong", (worst, chunk))
+            self._kept["last wrong"] = worst, chunk
+            if worst > self._kept.get("worst", (0, chunk))[0]:
+                self._kept["worst"] = worst, chunk
+
+
+class _TokenSums:
+    """The parameters' gradients, which no one chunk can judge."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self.totals: dict[str, Array] = {}  # of the chunks' values, sizes, errors and their squares
+
+    @quiet
+    def add(self, variant: Variant, chunk: Observation) -> None:
+        self.last = chunk
+        # A long chunk's bound already allows for all the deviations of a random walk.
+        deviation = 1 / min(math.sqrt(max(chunk.rows, 1)), DEVIATIONS)
+        for name, part in expect(variant, chunk.inputs, self.names).items() if self.names else ():
+            terms = [part.value, np.abs(part.value), part.error, (deviation * part.error) ** 2]
+            self.totals[name] = self.totals.get(name, 0) + np.array(terms)
+
+    def forget(self, names: set[str]) -> None:
+        self.totals = {name: total for name, total in self.totals.items() if name not in names}
+
+    @quiet
+    def verdicts(self, variant: Variant) -> dict[str, Verdict]:
+        found, precision = {}, variant.precision
+        for name, (value, sizes, worst, squares) in self.totals.items():
+            adding = 1.5 * math.sqrt(self.last.sizes.tokens) * precision.unit * np.abs(value)
+            error = independent(worst, squares, value, sizes) + adding
+            allowed = error + output_rounding(variant, name, np.abs(value) + error)
+            found[name] = verdict(
+                variant, name, self.last.outputs[name], Expected(value, error, allowed)
+            )
+        return found
+
+    def failures(self, variant: Variant) -> list[tuple[Failure, Verdict]]:
+        return [
+            (Failure(self.last, variant, name, found.wrong, by_row(found.excess())), found)
+            for name, found in self.verdicts(variant).items()
+            if found.wrong.any()
+        ]

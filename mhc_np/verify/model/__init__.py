@@ -1,0 +1,1 @@
+"""Verifying the trace of a whole model against its checkpoint."""
