@@ -38,7 +38,7 @@ DOCSTRINGS = "".join(
 
 def home_page():
     """The README, with a sidebar of the pages in its table."""
-    text = README.read_text("utf-8").replace("](docs/", "](")
+    text = README.read_text("utf-8").replace("](docs/", "](").replace("](mhc_np/", "](../mhc_np/")
     pages = dict.fromkeys(re.findall(r"\]\(([\w-]+)\.md\)", text.partition("\n## Manual\n")[2]))
     return "\n".join([text, "```{toctree}", ":hidden:", *pages, "```"])
 

@@ -42,7 +42,9 @@ def run_examples(page, folder, with_peers):
 @pytest.mark.parametrize(
     ("page", "with_peers"),
     [pytest.param(page, False, id=page.name) for page in PAGES if BLOCK.search(text_of(page))]
-    + [pytest.param(ROOT / "docs/verifying.md", True, marks=pytest.mark.peers)],
+    + [
+        pytest.param(p, True, marks=pytest.mark.peers) for p in PAGES if "needs peers" in text_of(p)
+    ],
 )
 def test_examples_run(page, with_peers, tmp_path, monkeypatch, restore_threads):
     monkeypatch.chdir(tmp_path)
@@ -71,7 +73,8 @@ def test_formulas_avoid_what_github_breaks(name):
 def test_the_table_of_conventions_is_the_code():
     lines = [line for line in text_of(ROOT / "docs/conventions.md").splitlines() if line[:1] == "|"]
     (_, *fields), _, *rows = (
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines[:11]
+        [cell.strip(" `") for cell in line.split("|")[1:-1]]
+        for line in lines[: len(mhc_np.CONVENTIONS) + 2]
     )
     assert rows == [
         [name, *(str(getattr(rules, field)).removesuffix(".0") for field in fields)]

@@ -22,10 +22,11 @@ def normal(*shape, dtype="float32", seed=0):
     return np.resize(block.astype(dtype), shape)
 
 
-def layer_inputs(tokens, n=4, width=4096, dtype="float32"):
+def layer_inputs(tokens, n=4, width=4096, dtype="float32", convention="plain"):
     """x, parameters that give logits of deviation 2 or so, and an upstream gradient."""
     wide = "float64" if dtype == "float64" else "float32"
-    params = mhc_np.init_params(n, width, rng=0, dtype=wide)._replace(scale=np.full(3, 2, wide))
+    params = mhc_np.init_params(n, width, rng=0, dtype=wide, convention=convention)
+    params = params._replace(scale=np.full_like(params.scale, 2))
     x, grad = (normal(tokens, n, width, dtype=dtype, seed=seed) for seed in (1, 2))
     return x, params, grad
 
@@ -40,7 +41,7 @@ def identity_vjp(u):
 
 def operation(name, tokens=2048, n=4, width=4096, dtype="float32", **options):
     """Functions of no arguments for the forward and the backward pass of a step of the layer."""
-    x, params, grad = layer_inputs(tokens, n, width, dtype)
+    x, params, grad = layer_inputs(tokens, n, width, dtype, options.get("convention", "plain"))
     if name == "layer":
         _, pullback = mhc_np.layer_vjp(x, params, identity_vjp, **options)
         return lambda: mhc_np.layer(x, params, identity, **options), lambda: pullback(grad)

@@ -11,7 +11,7 @@ from .common import BACKENDS, Passes, normal
 
 USUAL = {"tokens": 2048, "width": 4096, "backend": "numba"}
 CHANGES = {
-    "deepseek_v4": {"convention": "deepseek_v4"},
+    **{name: {"convention": name} for name in ("deepseek_v4", "hy4", "magi2", "mhc_lite")},
     "bfloat16": {"dtype": "bfloat16"},
     "C = 7168": {"width": 7168},
     "20,480 tokens": {"tokens": 20480},
@@ -78,7 +78,7 @@ class Shapes(Passes):
 
 class Conventions(Passes):
     param_names = ("convention",)
-    params = (["plain", "deepseek_v4"],)
+    params = (["plain", "deepseek_v4", "hy4", "mhc_lite"],)
 
     def make(self, convention):
         return common.operation("layer", backend="numba", convention=convention)

@@ -76,6 +76,14 @@ def swap_two_layers(body):
     block.attn_hc, block.ffn_hc = block.ffn_hc, block.attn_hc
 
 
+def share_a_module(body):
+    body.layers[2].attn_hc = body.layers[0].ffn_hc
+
+
+def share_a_block(body):
+    body.layers[2] = body.layers[1]
+
+
 def leave_unloaded(body):
     body.layers[2].attn_hc.base.zero_()
     body.layers[2].attn_hc.scale.fill_(1)
@@ -122,6 +130,8 @@ CONNECTIONS = "attn_hc", "ffn_hc"
 BUGS = [
     ("deepseek_v4", swap_two_layers, 2, "wrong_parameters"),
     ("glm5", swap_two_layers, 2, "wrong_parameters"),
+    ("hy4", share_a_module, 4, "wrong_parameters"),
+    ("deepseek_v4", share_a_block, 4, "wrong_parameters"),
     ("hy4", leave_unloaded, 4, "missing_parameter"),
     ("glm5", lambda body: body.layers[0].ffn_hc.fn.zero_(), 1, "missing_parameter"),
     ("hy4", lambda body: body.hc_head.hc_fn.zero_(), "exit", "missing_parameter"),

@@ -162,7 +162,7 @@ def test_searches_are_limited_and_the_other_layers_still_fail():
     report = verify.check_model(noisy.run("h_post", "h_res"), checkpoint)
     assert outcome(report) == (0, ["unknown"])
     assert [stage.status for stage in report.stages] == ["failed"] * 8 + ["passed"]
-    assert "no cause was looked for in layers 6 and 7" in report.notes[-1]
+    assert "no cause was looked for in layers 4 to 7" in report.notes[-1]
 
 
 def test_under_a_lag_the_next_layer_is_not_blamed_and_a_missing_lag_is_named():

@@ -11,7 +11,7 @@ import numpy as np
 
 from mhc_np.arrays import quiet
 from mhc_np.verify.bounds.precision import FORMATS, TF32
-from mhc_np.verify.diagnose.mistakes import each, has
+from mhc_np.verify.diagnose.mistakes.register import each, has
 from mhc_np.verify.diagnose.records import Mistake, Scene, Symptom
 from mhc_np.verify.judge.observation import Failure, of_first_output
 from mhc_np.verify.judge.verdict import by_row

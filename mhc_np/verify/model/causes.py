@@ -16,7 +16,7 @@ from mhc_np.verify.model.wiring import Hypothesis, hypotheses
 from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.variant import Changes, readings
 
-MOST_SEARCHES = 6  # each takes seconds at a real width
+MOST_SEARCHES = 4  # each takes seconds at a real width
 _LEAST_WRONG_ENTRIES = 8  # fewer could come right by chance under nearly equal parameters
 
 

@@ -123,7 +123,7 @@ class _Inspection:
         checked = self.checked[stage.layer] = set()
         for recording in self.model.recordings(stage.layer):
             recording.variant = recording.variant.changed(self.detective.reading)
-            scan = Scan(recording, "trace")
+            scan = Scan(recording, list_places([stage.layer]))
             self.padding = max(self.padding, recording.sizes.tokens - scan.rows)
             if not scan.rows:
                 self._note_no_tokens(stage, recording.sizes.tokens)

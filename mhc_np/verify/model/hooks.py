@@ -2,12 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from mhc_np.extras import import_extra
 
 _SUBLAYERS = ("attn_hc", "self_attn"), ("ffn_hc", "mlp")  # a block's mHC module and its sublayer
+
+
+class Call(NamedTuple):
+    """One call of a module that serves these layers."""
+
+    module: Any
+    layers: list[int]
+    argument: Any  # the first
+    results: tuple[Any, ...]
+
+
+Hook = Callable[[Call], None]
 
 
 class Recorded(dict[str, Any]):
@@ -49,50 +62,48 @@ def _has_mhc_blocks(module: Any) -> bool:
 
 def _blocks(module: Any) -> list[Any]:
     layers = dict(module.named_children()).get("layers")
-    return [] if layers is None else list(layers.children())
+    return list(layers) if isinstance(layers, Iterable) else []
 
 
 class _Recorder:
+    """A module may serve several layers, as by a bug. Its calls then go to them in turn."""
+
     def __init__(self) -> None:
         self.trace = Recorded()
         self.calls: dict[str, list[Any]] = {}
-        self._in_this_call: set[str] = set()
+        self._in_this_call = {"input"}  # a wrapper may look up embeddings before the call
         self._last_layer = 0
 
     def attach(self, body: Any) -> Iterator[Any]:
-        def after(module: Any, hook: Any, *first: Any) -> Any:
-            return module.register_forward_hook(functools.partial(hook, *first), with_kwargs=True)
-
-        yield body.register_forward_pre_hook(self._start_call, with_kwargs=True)
-        if hasattr(body, "embed_tokens"):
-            yield after(body.embed_tokens, self._keep_result, "input", 1)
+        """Yields each hook's handle."""
+        layers_of: dict[tuple[Any, Hook], list[int]] = defaultdict(list)
         for index, block in enumerate(_blocks(body)):
             for k, (connection, sublayer) in enumerate(_SUBLAYERS, 2 * index):
                 if hasattr(block, connection):
-                    yield after(getattr(block, connection), self._keep_connection, k)
-                    yield after(getattr(block, sublayer), self._keep_result, f"layers.{k}.y", 1)
-            if hasattr(block, "ffn_hc"):
-                yield after(block, self._keep_block, 2 * index + 1)
-        if hasattr(body, "hc_head"):
-            yield after(body.hc_head, self._keep_exit)
+                    layers_of[getattr(block, connection), self._keep_connection].append(k)
+                    layers_of[getattr(block, sublayer), self._keep_y].append(k)
+            layers_of[block, self._keep_x_next].append(2 * index + 1)
+        for name, keep in (("embed_tokens", self._keep_input), ("hc_head", self._keep_exit)):
+            if hasattr(body, name):
+                layers_of[getattr(body, name), keep] = []
+
+        yield body.register_forward_pre_hook(self._start_call, with_kwargs=True)
+        for (module, hook), layers in layers_of.items():
+            after = functools.partial(_after_forward, hook, layers)
+            yield module.register_forward_hook(after, with_kwargs=True)
 
     def _start_call(self, body: Any, args: Any, kwargs: Any) -> None:
         self._in_this_call = set()
         if kwargs.get("inputs_embeds") is not None:
             self._keep("input", kwargs["inputs_embeds"], 1)
 
-    def _keep_result(
-        self, name: str, axes: int, _: Any, args: Any, kwargs: Any, result: Any
-    ) -> None:
-        self._keep(name, result[0] if isinstance(result, tuple) else result, axes)
+    def _keep_input(self, call: Call) -> None:
+        self._keep("input", call.results[0], 1)
 
-    def _keep_block(self, k: int, block: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if f"layers.{k}.x" in self._in_this_call:  # or else the block has skipped its layers
-            self._keep_result(f"layers.{k}.x_next", 2, block, args, kwargs, result)
-
-    def _keep_connection(self, k: int, module: Any, args: Any, kwargs: Any, result: Any) -> None:
-        x, (h_post, *h_res, u) = (*args, *kwargs.values())[0], result
-        if f"layers.{k}.x" in self._in_this_call:  # it runs again, on what the last layer left
+    def _keep_connection(self, call: Call) -> None:
+        x, (h_post, *h_res, u) = call.argument, call.results
+        k = next((k for k in call.layers if f"layers.{k}.x" not in self._in_this_call), None)
+        if k is None:  # it runs once too often, on what the last layer left
             return self._keep(f"layers.{self._last_layer}.x_next", x, 2)
         self._last_layer = k
         for name, tensor, axes in (("x", x, 2), ("u", u, 1), ("h_post", h_post, 1)):
@@ -102,16 +113,31 @@ class _Recorder:
         if x.element_size() == 2:
             # DeepSeek-V4's and GLM's blocks mix in the streams' type; Hy4's, with no h_res, do not.
             self.trace.mixing_rounding = ["coefficients"] if h_res else []
-            if any(parameter.element_size() == 2 for parameter in module.parameters()):
+            if any(parameter.element_size() == 2 for parameter in call.module.parameters()):
                 self.trace.rounding = ["parameters"]
 
-    def _keep_exit(self, _: Any, args: Any, kwargs: Any, result: Any) -> None:
-        self._keep("exit.x", (*args, *kwargs.values())[0], 2)
-        self._keep("exit.out", result, 1)
+    def _keep_y(self, call: Call) -> None:
+        if self._last_layer in call.layers:
+            self._keep(f"layers.{self._last_layer}.y", call.results[0], 1)
+
+    def _keep_x_next(self, call: Call) -> None:
+        if self._last_layer in call.layers:  # or else the block has skipped its layers
+            self._keep(f"layers.{self._last_layer}.x_next", call.results[0], 2)
+
+    def _keep_exit(self, call: Call) -> None:
+        self._keep("exit.x", call.argument, 2)
+        self._keep("exit.out", call.results[0], 1)
 
     def _keep(self, name: str, tensor: Any, axes: int) -> None:
-        """Only its first use in a call, so that a block that runs twice shows at its handover."""
+        """Only the first time in a call of the model."""
         if name not in self._in_this_call:
             self._in_this_call.add(name)
             tokens = tensor.detach().reshape(-1, *tensor.shape[-axes:])
             self.calls.setdefault(name, []).append(tokens.to("cpu", copy=True))
+
+
+def _after_forward(
+    hook: Hook, layers: list[int], module: Any, args: Any, kwargs: Any, result: Any
+) -> None:
+    results = result if isinstance(result, tuple) else (result,)
+    hook(Call(module, layers, (*args, *kwargs.values())[0], results))
