@@ -22,7 +22,7 @@ _WORDS = {"z_pre": "the pre logits", "z_post": "the post logits", "z_res": "the 
 _TIGHTER, _LARGER = (0.97, 0.7, 0.4, 0.1), (1.03, 3, 30, 1e3)
 _REFINED = 3  # of the best trials
 _ROUND_DIGITS = 1, 5, 2, 3, 4, 6, 8, 1.5, 2.5, 1.2, 1.6, 7, 9  # the likeliest first
-_LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24, 448.0, 127.0, 88.0, 87.0, 64.0, 32.0
+_LIMITS_OF_TYPES = 65504.0, 65536.0, 2.0**-14, 2.0**-24, 448.0, 127.0, 88.0, 87.0, 64.0, 32.0
 
 
 def _choices(variant: Variant) -> list[Changes]:

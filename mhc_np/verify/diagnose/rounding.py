@@ -148,7 +148,15 @@ def _has_undeclared_seam(variant: Variant) -> bool:
 
 
 def _roundings(variant: Variant) -> tuple[Changes, ...]:
-    return each(rounded=_groups(variant), rounded_to=("bfloat16", "float16"))
+    """But for those of inputs to the type that they already have."""
+    return tuple(
+        choice
+        for choice in each(rounded=_groups(variant), rounded_to=("bfloat16", "float16"))
+        if not all(
+            name in variant.op.inputs and variant.type_of(name) == choice["rounded_to"]
+            for name in choice["rounded"]
+        )
+    )
 
 
 def _has_float32_gates(variant: Variant) -> bool:

@@ -239,7 +239,19 @@ class _Search:
                 self.rivals = [s for s in steps[rank + 1 :] if misfit.of(s) <= 2 * misfit.of(step)]
                 self.visited.add(step)
                 return step
-        return None
+        return self._other_order_and_count(current, misfit)
+
+    def _other_order_and_count(self, current: Variant, misfit: Misfit) -> Variant | None:
+        """These two mistakes hide each other: neither alone comes closer to such a port."""
+        counts = [mistake for mistake in self.mistakes if mistake.tuned == "iterations"]
+        if not (current.runs_sinkhorn and counts):
+            return None
+        other = current.changed({"first": "column" if current.get("first") == "row" else "row"})
+        step = other.changed(self._fit(counts[0], Misfit(other, misfit.evidence[:1])))
+        if step in self.visited or misfit.of(step) >= misfit({}) / 2:
+            return None
+        self.visited.add(step)
+        return step
 
     def _fit(self, mistake: Mistake, misfit: Misfit) -> Changes:
         if mistake is LIMIT:

@@ -18,6 +18,7 @@ _CASES_TRIED = 8
 _MOST_COUNTS = 200  # of iterations at which a port may have stopped
 _NEAR_CONVERGENCE = 0.15  # the largest distance of a sum from 1
 _USUAL_STOP = 1e-3
+_BESIDE_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"  # and not after it
 
 
 @quiet
@@ -26,6 +27,8 @@ def _find_early_stop(scene: Scene) -> str | None:
     variant, first = scene.variant, of_first_output(scene.failures)
     output = first[0].output
     if not variant.runs_sinkhorn or is_gradient(output) or variant.get("iterations") > _MOST_COUNTS:
+        return None
+    if any(failure.output in _BESIDE_SINKHORN for failure in scene.failures):
         return None
     counts, distances = [], []
     for failure in _a_few(first):
@@ -43,9 +46,15 @@ def _find_early_stop(scene: Scene) -> str | None:
         distances += list(distance)
     if max(failure.excess.max() for failure in first) < _GROSS:
         return None
+    # One count for all is the fault `iterations`, unless some case does need the full count.
+    fixed = variant.changed({"iterations": int(counts[0])})
+    right = [o for o in scene.observations if not o.is_large and o.passes(variant)]
+    if min(counts) == max(counts) and all(o.passes(fixed) for o in right):
+        return None
+    span = " to ".join(map(str, sorted({min(counts), max(counts)})))
     return (
         f"Sinkhorn stops once its sums are within about {max(distances):.0e} of 1, here after "
-        f"{min(counts)} to {max(counts)} iterations; the convention always runs "
+        f"{span} iterations; the convention always runs "
         f"{variant.convention.iterations}"
     )
 
