@@ -232,24 +232,29 @@ def _reader(origin: str, file: IO[bytes], offset: int, dtype: DType) -> Callable
 def _slice_reader(origin: str, array: Any, shape: Shape) -> Callable[[int, int], Array]:
     """For anything that can be sliced. It reads at most about twice what is asked for."""
 
-    def pieces(prefix: tuple[slice, ...], start: int, stop: int) -> Iterator[Array]:
-        inner = math.prod(shape[len(prefix) + 1 :])
-        low, high = start // inner, -(-stop // inner)
-        if inner <= stop - start:
-            block = np.asarray(array[(*prefix, slice(low, high))] if shape else array)
-            yield block.ravel()[start - low * inner : stop - low * inner]
-            return
-        for i in range(low, high):
-            within = max(start - i * inner, 0), min(stop - i * inner, inner)
-            yield from pieces((*prefix, slice(i, i + 1)), *within)
-
     def read(start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, np.float32)
         with blaming(origin):
-            return np.concatenate([_decode(piece) for piece in pieces((), start, stop)])
+            pieces = _pieces(array, shape, (), start, stop)
+            return np.concatenate([_decode(piece) for piece in pieces])
 
     return read
+
+
+def _pieces(
+    array: Any, shape: Shape, prefix: tuple[slice, ...], start: int, stop: int
+) -> Iterator[Array]:
+    """The entries from `start` to `stop` of array[prefix]."""
+    inner = math.prod(shape[len(prefix) + 1 :])
+    low, high = start // inner, -(-stop // inner)
+    if inner <= stop - start:
+        block = np.asarray(array[(*prefix, slice(low, high))] if shape else array)
+        yield block.ravel()[start - low * inner : stop - low * inner]
+        return
+    for i in range(low, high):
+        within = max(start - i * inner, 0), min(stop - i * inner, inner)
+        yield from _pieces(array, shape, (*prefix, slice(i, i + 1)), *within)
 
 
 def _refusing(origin: str, reason: str) -> Callable[[int, int], Array]:

@@ -1,6 +1,7 @@
 """`check_model`."""
 
 import contextlib
+import gc
 from collections.abc import Iterable
 from typing import Any
 
@@ -92,6 +93,8 @@ class _Inspection:
             try:
                 for place in places:
                     report.stages += self._stages_at(place)
+                    if report.stages[-1].status == "failed":
+                        gc.collect()  # a failure and its observation refer to each other
                     progress.advance()
             except KeyboardInterrupt:
                 message = f"the check was stopped at {list_places([place])}"

@@ -1,5 +1,6 @@
 """The named test cases. Changing what any of them generates needs a new `CASES_VERSION`."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ MOST_STREAMS = 32
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
 _MOST_VALUES = {"quick": 2**27, "standard": 2**27, "thorough": 2**29}  # of the streams, in one call
+_MOST_BYTES = 1.2e9  # of a call's arguments and results, below the level "thorough"
 _QUICK_SHAPES = 5
 # A larger case repeats a pool of distinct tokens, so that its reference stays cheap.
 _POOL, _WIDE_POOL = 17, 8
@@ -231,7 +233,8 @@ def select_cases(variant: Variant, selection: Selection, with_gradients: bool) -
         for case in _all_cases(variant, n, widths if op.has_width else None, counts, own_level):
             if case.applies(variant) and (with_gradients or not case.needs_gradients):
                 case = replace(case, name=case.name if n == 4 else f"{case.name}-n{n}")
-                cases.append(replace(case, skip=case.skip or _obstacle(case, variant, level)))
+                skip = case.skip or _obstacle(case, variant, level, with_gradients)
+                cases.append(replace(case, skip=skip))
     if selection.cases is None:
         return _with_few_shapes(cases) if level == "quick" else cases
     known = dict.fromkeys(name for case in cases for name in (case.kind, case.name))
@@ -302,7 +305,7 @@ def _with_few_shapes(cases: list[Case]) -> list[Case]:
     return [c if c.skip or c.sizes in shapes else replace(c, skip=reason) for c in cases]
 
 
-def _obstacle(case: Case, variant: Variant, level: str) -> str:
+def _obstacle(case: Case, variant: Variant, level: str, with_gradients: bool) -> str:
     dtype = variant.precision.dtype
     reach = (abs(case.offset) + 6 * case.deviation) * variant.temperature
     if reach > FORMATS[dtype].largest or (case.kind == "beyond_float16" and dtype == "float16"):
@@ -312,9 +315,19 @@ def _obstacle(case: Case, variant: Variant, level: str) -> str:
     layout = variant.layout(case.n)
     in_a_token = max(case.n * case.width if variant.op.has_streams else case.width, layout.logits)
     in_the_weight = layout.logits * case.n * case.width if variant.op.has(PROJECTION) else 0
-    if max(case.tokens * in_a_token, 16 * in_the_weight) > _MOST_VALUES[level]:
+    if max(case.tokens * in_a_token, 16 * in_the_weight) > _MOST_VALUES[level] or (
+        level != "thorough" and _bytes_of_a_call(case, variant, with_gradients) > _MOST_BYTES
+    ):
         return f'too large for the memory of the level "{level}"'
     return ""
+
+
+def _bytes_of_a_call(case: Case, variant: Variant, with_gradients: bool) -> int:
+    op = variant.op
+    values = sum(math.prod(variant.shape_of(name, case.sizes)) for name in op.inputs + op.outputs)
+    by_autograd = with_gradients and not op.is_backward
+    bits = int(variant.precision.dtype[-2:])
+    return values * bits // 8 * (2 if by_autograd else 1)
 
 
 def _nearest(supported: list[int] | None, size: int) -> int:
