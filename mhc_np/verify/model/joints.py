@@ -61,7 +61,10 @@ def skipped_after(model: Model, k: int) -> range:
     if following == k + 1 or entering not in trace:
         return range(0)
     if f"layers.{k}.x_next" in trace:
-        is_direct = _are_the_same(model, entering, f"layers.{k}.x_next")
+        has_values = any(
+            np.isfinite(model.rows(entering, t)).any() for t in model.chunks_of_tokens()
+        )
+        is_direct = has_values and _are_the_same(model, entering, f"layers.{k}.x_next")
     else:
         *_, mixing = model.of_layer(k, entering)
         scan = Scan(mixing, "handover")
