@@ -76,7 +76,7 @@ BUGS = {
     "post step is skipped": (3, "wiring", post_at(3, lambda right, x, y: x)),
     "applied twice": (5, "wiring", post_at(5, lambda right, x, y: right(right(x, y), y))),
     "y is not added": (1, "wiring", post_at(1, lambda right, x, y: right(x, 0 * y))),
-    "plain residual": (0, "wiring", post_at(0, lambda right, x, y: x + y[..., None, :])),
+    "plain residual": (2, "wiring", post_at(2, lambda right, x, y: x + y[..., None, :])),
     "copies of the first": (
         2,
         "wiring",
@@ -147,6 +147,14 @@ def test_a_fault_in_every_layer_is_reported_once(changes, name, extras):
     report = verify.check_model(Engine(CHECKPOINT, **changes).run(*extras), CHECKPOINT)
     assert outcome(report) in ((0, [name]), (1, [name]))  # layer 0 mixes copies, which hides much
     assert all(stage.faults for stage in report.stages[1:-1])
+
+
+def test_parameters_of_zeros_are_not_taken_for_the_plain_residual_that_they_resemble():
+    zeros = mhc_np.LayerParams(*(0 * array for array in LAYERS[0]))
+    trace = planted(dtype=ml_dtypes.bfloat16, params=lambda self, k: zeros).run()
+    report = verify.check_model(trace, CHECKPOINT)
+    assert outcome(report) == (0, ["missing_parameter"])
+    assert "another explanation fits as well. wiring: y is added" in report.notes[0]
 
 
 def test_different_faults_say_where_they_are():

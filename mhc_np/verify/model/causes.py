@@ -11,6 +11,7 @@ from mhc_np.verify.diagnose.search import Diagnosis
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import Observation, failures_of
+from mhc_np.verify.model.report import list_places
 from mhc_np.verify.model.stages import Model, Place, Source
 from mhc_np.verify.model.wiring import Hypothesis, hypotheses
 from mhc_np.verify.report import Fault
@@ -59,6 +60,10 @@ class Detective:
         ]
         rare = [hypothesis for hypothesis in possible if hypothesis.is_rare]
         if faults := self._confirm(usual, place, sample, recording):
+            rivals = (rival for rival in usual if rival.fault.name != faults[0].name)
+            if other := _first_that_fits(rivals, sample, recording):
+                name, message = other.fault.name, other.fault.message
+                self._note(place, f"another explanation fits as well. {name}: {message}")
             return faults
         self.searches += 1
         diagnosis = diagnose_in_any_reading(variant, observations, None)
@@ -70,19 +75,23 @@ class Detective:
     def _confirm(
         self, possible: Iterable[Hypothesis], place: Place, sample: Observation, whole: Recording
     ) -> list[Fault]:
-        """The fault of the first that reproduces every token."""
-        for hypothesis in possible:
-            if hypothesis.reproduces(sample) and all(map(hypothesis.reproduces, whole.chunks(""))):
-                self._patterns.add(hypothesis.kind)
-                if place != "exit" and hypothesis.fault.name not in ("wiring", "pre_lag"):
-                    self._note_source(place, hypothesis, sample)
-                return [hypothesis.fault]
-        return []
+        found = _first_that_fits(possible, sample, whole)
+        if found is None:
+            return []
+        self._patterns.add(found.kind)
+        if place != "exit" and found.fault.name not in ("wiring", "pre_lag"):
+            self._note_source(place, found, sample)
+        return [found.fault]
+
+    def _note(self, place: Place, note: str) -> None:
+        if not any(earlier.endswith(note) for earlier in self.notes):
+            self.notes.append(f"at {list_places([place])}, {note}")
 
     def _remember(
         self, place: Place, diagnosis: Diagnosis, observations: Sequence[Observation]
     ) -> None:
-        self.notes += [note for note in diagnosis.notes if note not in self.notes]
+        for note in diagnosis.notes:
+            self._note(place, note)
         if diagnosis.faults and all(o.passes(diagnosis.variant) for o in observations):
             self._diagnoses.append(diagnosis)
             if place != "exit":
@@ -94,3 +103,13 @@ class Detective:
         if "weight" in found.variant.op.inputs:
             parameters = self.model.parameters(k) | dict(found.inputs(sample.positions))
             self.model.sources = {k: Source(found.variant, parameters)}
+
+
+def _first_that_fits(
+    possible: Iterable[Hypothesis], sample: Observation, whole: Recording
+) -> Hypothesis | None:
+    """It must reproduce every token. The sample rules most out cheaply."""
+    for hypothesis in possible:
+        if hypothesis.reproduces(sample) and all(map(hypothesis.reproduces, whole.chunks(""))):
+            return hypothesis
+    return None

@@ -162,7 +162,7 @@ class Model:
             return
         even = self._exactly(np.ones(n) / (n if kind == "mean" else 1))
         if pre := self.pre_of(self.depth - 1) if kind == "last_pre" else even:
-            yield from self._recording("exit", "aggregate", {"x": x, "u": out} | _stored(pre))
+            yield from self._recording("exit", "aggregate", {"x": x, "out": out} | _stored(pre))
 
     def _recording(
         self, place: Place, op_name: str, tensors: Mapping[str, StoredTensor]
@@ -172,6 +172,8 @@ class Model:
         op = variant.op
         if op_name == "layer":
             op = replace(op, optional_outputs=_COEFFICIENTS)
+        elif place == "exit":
+            op = replace(op, forward_outputs=("out",))
         if op_name != "layer_post" and "pre_error" in tensors:
             op = replace(op, forward_inputs=(*op.forward_inputs, "pre_error"))
         own = {name: tensors[name] for name in op.inputs + op.all_outputs if name in tensors}

@@ -41,15 +41,16 @@ class Hypothesis(NamedTuple):
 
 
 def hypotheses(model: Model, place: Place, variant: Variant) -> Iterator[Hypothesis]:
+    """The likeliest first, since on streams that are copies several may fit."""
     op = variant.op
+    if "weight" in op.inputs:
+        yield from _unloaded_parameters(model, place, variant)
     if place == "exit":
         yield from _other_exits(model, variant)
     else:
         yield from _other_mixing(model, place, variant) if op.has(MIX) else ()
         yield from _other_timing(model, place, variant) if op.has(AGGREGATE) else ()
-    if "weight" in op.inputs:
-        yield from _unloaded_parameters(model, place, variant)
-        yield from () if place == "exit" else _other_parameters(model, place, variant)
+        yield from _other_parameters(model, place, variant) if "weight" in op.inputs else ()
 
 
 # The post step.
