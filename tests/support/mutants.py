@@ -246,7 +246,7 @@ def _differ(op, source, sizes):
 
 def _is_a_fault(op, source):
     """Not one that raises, which any test would catch, nor one that changes nothing that shows."""
-    if "itemsize == 8" not in source:  # a change to the float64 path alone, which is never checked
+    if "itemsize == 8 " not in source:  # a change to the float64 path alone, which is not checked
         return False
     counts = [1, 3, 100, *TILES, 4500]
     small = [(48, 24)] * 32
