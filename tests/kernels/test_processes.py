@@ -115,6 +115,7 @@ def test_the_cache_is_used_and_survives_damage_and_races(tmp_path):
     assert python(AGGREGATE, **cache, NUMBA_BOUNDSCHECK="1") == "compiled"
 
 
+@pytest.mark.slow
 def test_an_edit_to_any_kernel_file_outdates_the_cache_and_no_cache_is_needed(tmp_path):
     package, cache = tmp_path / "mhc_np", {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     shutil.copytree(Path(mhc_np.__file__).parent, package, ignore=lambda *_: ["__pycache__"])

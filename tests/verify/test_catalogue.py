@@ -46,6 +46,7 @@ def planted(mistake):
 
 
 @pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: mistake.describe.__name__)
+@pytest.mark.slow
 def test_every_mistake_is_named_when_it_is_planted(mistake):
     op, how, faulty = planted(mistake)
 

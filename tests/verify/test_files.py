@@ -397,6 +397,7 @@ def test_padding_of_nan_is_left_out_and_counted(chunk, tmp_path, run, monkeypatc
     assert (status, "u[4, 0]" in output) == (1, True), output
 
 
+@pytest.mark.slow
 def test_vectors_are_small_unless_a_level_is_named_and_large_ones_find_a_size(tmp_path, run):
     flags = ["--op", "layer", "--convention", "deepseek_v4"]
     run("vectors", small := tmp_path / "small", *flags)

@@ -83,6 +83,7 @@ def test_split_k_parts_count_by_their_sum(parts, tmp_path):
         ("old_streams", "wiring", "reads the old streams"),
     ],
 )
+@pytest.mark.slow
 def test_the_faults_of_a_fused_kernel_are_named(bug, name, words):
     (fault,) = check("post_pre", FusedPort(V4, bug), options=EVERYTHING, level="quick").faults
     assert (fault.name, words in fault.message) == (name, True), fault

@@ -76,12 +76,12 @@ def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype, le
     verify.check(op, fn, convention=convention, dtype=dtype, level=level).raise_if_failed()
 
 
-@pytest.mark.parametrize("level", ["quick", *slow(["standard"])])
 @pytest.mark.parametrize("op", ["layer_pre", "layer_backward"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_every_variant_can_be_verified(name, op, level):
+@pytest.mark.slow
+def test_every_variant_can_be_verified(name, op):
     rules = VARIANTS[name]
-    report = verify.check(op, own_port(op, rules, "numba"), convention=rules, level=level)
+    report = verify.check(op, own_port(op, rules, "numba"), convention=rules)
     report.raise_if_failed()
     assert report.to_dict()["convention"]["residual"] in ("Blend", rules.residual)
     other = replace(rules, post_scale=2.01)

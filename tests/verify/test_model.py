@@ -143,6 +143,7 @@ def test_the_report_of_two_swapped_layers():
     ],
 )
 @pytest.mark.parametrize("extras", [("u",), ALL])
+@pytest.mark.slow
 def test_a_fault_in_every_layer_is_reported_once(changes, name, extras):
     report = verify.check_model(Engine(CHECKPOINT, **changes).run(*extras), CHECKPOINT)
     assert outcome(report) in ((0, [name]), (1, [name]))  # layer 0 mixes copies, which hides much

@@ -110,6 +110,7 @@ def test_a_lag_needs_h_pre():
     assert (check(returns_pre=True).passed, check(returns_pre=True).warnings) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_backward_op_takes_the_gradient_of_h_pre_as_an_option():
     def ignoring(*args):
         return own_port("layer_pre_backward", "deepseek_v41", "numpy")(*args[:8])
@@ -160,6 +161,7 @@ def test_a_pass_names_an_output_whose_tolerance_is_as_large_as_its_value(rng):
 
 
 @pytest.mark.parametrize("name", ["grad_scale", "grad_bias", "grad_weight"])
+@pytest.mark.slow
 def test_the_bound_on_a_sum_over_8192_tokens_stays_below_its_value(name):
     i = Inputs((8192,), width=4, dtype=ml_dtypes.bfloat16, deviation=1)
     inputs = {"grad_u": i.y(), "grad_x_next": i.x(), "x": i.x(), "y": i.y(), **i.params()._asdict()}
