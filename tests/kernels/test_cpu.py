@@ -47,7 +47,9 @@ def draw(op, inputs):
 
 @every_op
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-13), (np.float32, 2e-5)])
-@pytest.mark.parametrize("n", [1, 2, 3, 4, 8, 9])
+@pytest.mark.parametrize(  # each n up to 9 is compiled anew
+    "n", [3, 4, 9, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
+)
 def test_matches_the_reference_at_awkward_sizes(op, n, dtype, tolerance, small_chunks):
     sizes = [(tokens, 19) for tokens in TOKENS] + [(7, width) for width in WIDTHS]
     for tokens, width in sizes:

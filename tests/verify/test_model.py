@@ -16,7 +16,9 @@ CHECKPOINT = random_checkpoint()
 LAYERS = CHECKPOINT.layers
 ALL = "u", "h_post", "h_res", "x_next"
 SETUPS = pytest.mark.parametrize(
-    ("extras", "dtype"), [((), ml_dtypes.bfloat16), (ALL, np.float32)], ids=["x and y", "all"]
+    ("extras", "dtype"),
+    [((), ml_dtypes.bfloat16), pytest.param(ALL, np.float32, marks=pytest.mark.slow)],
+    ids=["x and y", "all"],
 )
 
 
