@@ -104,6 +104,7 @@ def test_the_thread_count_follows_the_environment():
     assert python("import mhc_np; print(mhc_np.get_num_threads())", NUMBA_NUM_THREADS="7") == "7"
 
 
+@pytest.mark.slow
 def test_the_cache_is_used_and_survives_damage_and_races(tmp_path):
     cache = {"NUMBA_CACHE_DIR": str(tmp_path)}
     with ThreadPoolExecutor(2) as pool:

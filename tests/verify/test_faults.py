@@ -61,6 +61,7 @@ def test_atomics_may_change_the_last_bits_and_no_more():
 
 @pytest.mark.parametrize("position", [0, 1, 2])
 @pytest.mark.parametrize("widths", [None, [4096]])
+@pytest.mark.slow
 def test_one_part_in_ten_thousand_is_caught_in_any_float32_output(position, widths):
     def fn(*args):
         outputs = list(NumpyPort(V4).layer_pre(*args))

@@ -196,6 +196,7 @@ def answer(folder, port):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("form", ["npz", "safetensors", "raw"])
+@pytest.mark.slow
 def test_vectors_round_trip_with_no_flag_given_twice(form, dtype, tmp_path, run):
     folder, flags = tmp_path / "v", [*FLAGS, "--set", "iterations=7", "--dtype", dtype]
     assert run("vectors", folder, *flags, "--format", form, "--widths", 8, "--streams", 3)[0] == 0

@@ -61,6 +61,7 @@ def test_our_backends_pass_in_other_conventions_types_and_sizes(
         ("project_doubly_stochastic", {"iterations": 3, "temperature": 0.3}),
     ],
 )
+@pytest.mark.slow
 def test_options_reach_the_reference(op, options, backward):
     fn = own_port(op + backward, None, "numpy", **options)
     verify.check(op + backward, fn, options=options, strict=True).raise_if_failed()

@@ -306,6 +306,7 @@ def save_checkpoint(folder, checkpoint):
     return str(folder / "model.npz")
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path, capsys):
     checkpoint, trace = save_checkpoint(tmp_path, CHECKPOINT), str(tmp_path / "trace.npz")
     command = ["verify", trace, "--checkpoint", checkpoint]
