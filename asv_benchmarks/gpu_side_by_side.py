@@ -50,16 +50,15 @@ def mix(matmul, x, y, post, res):
     return (mixed + post[:, :, None] * y[:, None]).to(x.dtype)
 
 
-def widened_layer(matmul, x, weight, bias, scale):
+def widened_layer(form, x, weight, bias, scale):
     """All in the type of the parameters, which is what mhc_np does."""
-    wide = x.to(weight.dtype)
-    return formulas.layer(torch, torch.sigmoid, matmul, wide, weight, bias, scale).to(x.dtype)
+    return form.layer(x.to(weight.dtype), weight, bias, scale).to(x.dtype)
 
 
-def autocast_layer(matmul, x, *params):
+def autocast_layer(form, x, *params):
     """With the products in bfloat16, on the tensor cores: less exact, and usual in training."""
     with torch.autocast(x.device.type, torch.bfloat16):
-        return formulas.layer(torch, torch.sigmoid, matmul, x, *params).to(x.dtype)
+        return form.layer(x, *params)
 
 
 def make_work(tokens, width):
@@ -75,17 +74,18 @@ def make_work(tokens, width):
     x, grad = normal(tokens, STREAMS, width), normal(tokens, STREAMS, width)
     logits = 2 * normal(tokens, STREAMS, STREAMS, dtype=torch.float32)
     post = 2 * normal(tokens, STREAMS, dtype=torch.float32).sigmoid()
-    mixing = [x, normal(tokens, width), post, formulas.sinkhorn(torch, logits)]
+    mixing = [x, normal(tokens, width), post, formulas.for_torch().sinkhorn(logits)]
     _, params, _ = common.layer_inputs(1, STREAMS, width)
     layer = [x, *(torch.from_numpy(array).cuda() for array in params)]
     mixes = [functools.partial(mix, matmul) for matmul in (False, True)]
     layers = [
-        functools.partial(form, matmul)
-        for form in (widened_layer, autocast_layer)
+        functools.partial(run, formulas.for_torch(matmul=matmul))
+        for run in (widened_layer, autocast_layer)
         for matmul in (False, True)
     ]
+    sinkhorns = [formulas.for_torch().matrices, formulas.for_torch().lines]
     return {
-        "sinkhorn": Work(mhc_np.sinkhorn, [functools.partial(formulas.sinkhorn, torch)], [logits]),
+        "sinkhorn": Work(mhc_np.sinkhorn, sinkhorns, [logits]),
         "layer_post": Work(mhc_np.layer_post, mixes, mixing),
         "layer_post_backward": Work(mhc_np.layer_post_backward, mixes, mixing, grad, True),
         "layer": Work(lambda x, *params: mhc_np.layer(x, params, common.identity), layers, layer),

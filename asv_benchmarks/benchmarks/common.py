@@ -1,6 +1,8 @@
 """Inputs and measures that the benchmarks share."""
 
 import abc
+import statistics
+import time
 import tracemalloc
 
 import numpy as np
@@ -29,6 +31,13 @@ def layer_inputs(tokens, n=4, width=4096, dtype="float32", convention="plain"):
     params = params._replace(scale=np.full_like(params.scale, 2))
     x, grad = (normal(tokens, n, width, dtype=dtype, seed=seed) for seed in (1, 2))
     return x, params, grad
+
+
+def stack_inputs(tokens, depth, width=4096):
+    """h, layers like that of `layer_inputs`, and an upstream gradient."""
+    layers = [mhc_np.init_params(4, width, rng=seed) for seed in range(depth)]
+    layers = [params._replace(scale=np.full_like(params.scale, 2)) for params in layers]
+    return normal(tokens, width, seed=1), layers, normal(tokens, width, seed=2)
 
 
 def identity(u):
@@ -84,6 +93,24 @@ class Passes(abc.ABC):
 
     def time_backward(self, *params):
         self.backward()
+
+
+def seconds_of(function, budget=0.25):
+    """The median of the calls that fit into `budget` seconds, or the time of one longer call."""
+    times, end = [], time.perf_counter() + budget
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def ratio_in_turn(first, second, rounds=21, budget=0.0):
+    """The time of `first` over that of `second`. They take turns, so the machine's load cancels."""
+    first(), second()
+    return statistics.median(
+        seconds_of(first, budget) / seconds_of(second, budget) for _ in range(rounds)
+    )
 
 
 def leaves(tree):

@@ -1,9 +1,5 @@
 """The time of Sinkhorn, of the layer and of each of its steps. Unless varied: 2048 × 4 × 4096."""
 
-from timeit import timeit
-
-import numpy as np
-
 import mhc_np
 
 from . import common, formulas
@@ -104,8 +100,7 @@ class CostPerValue:
         return self._ratio(*(backward for _, backward in self.pairs))
 
     def _ratio(self, changed, usual):
-        ratios = [timeit(changed, number=1) / timeit(usual, number=1) for _ in range(21)]
-        return float(np.median(ratios)) / self.size
+        return common.ratio_in_turn(changed, usual) / self.size
 
 
 class DirectNumPy:
@@ -115,7 +110,7 @@ class DirectNumPy:
         self.z, (self.x, self.parameters, _) = 2 * normal(65536, 4, 4), common.layer_inputs(2048)
 
     def time_sinkhorn(self):
-        formulas.sinkhorn(np, self.z)
+        formulas.for_numpy().sinkhorn(self.z)
 
     def time_layer(self):
-        formulas.layer(np, lambda z: 1 / (1 + np.exp(-z)), True, self.x, *self.parameters)
+        formulas.for_numpy().layer(self.x, *self.parameters)

@@ -1,0 +1,1 @@
+"""The parts of side_by_side.py. They are not in benchmarks/, where asv would import them."""
