@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+_NATIVE_FLOATS = {FLOAT32, FLOAT64}  # and the 16-bit types, once they have been seen
 
 # Turns the argument of a name into a float array: `as_float`, or a GPU's like of it.
 Take = Callable[[str, ArrayLike], Array]
@@ -76,7 +77,7 @@ def widen(array: Array) -> Array:
 
 def as_float(name: str, value: ArrayLike) -> Array:
     """Return `value` as an aligned, C-contiguous float array in native byte order."""
-    if type(value) is np.ndarray and (value.dtype is FLOAT32 or value.dtype is FLOAT64):
+    if type(value) is np.ndarray and value.dtype in _NATIVE_FLOATS:
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
             return value
@@ -91,6 +92,7 @@ def as_float(name: str, value: ArrayLike) -> Array:
         dtype = FLOAT64
     else:
         dtype = np.dtype(array.dtype.type)
+        _NATIVE_FLOATS.add(dtype)
     return np.require(array, dtype, ("C", "A"))
 
 
@@ -111,6 +113,20 @@ def as_shaped(
     if array.shape != shape:
         raise ValueError(f"{name}: expected shape {shape}, {meaning}, got {array.shape}")
     return array if array.dtype == dtype else cast(array, compute_type(dtype))
+
+
+def as_writable(name: str, value: ArrayLike) -> Array:
+    """A view of a NumPy array or a PyTorch tensor, through which to write it."""
+    torch = sys.modules.get("torch")
+    if not isinstance(value, (np.ndarray, torch.Tensor) if torch else np.ndarray):
+        raise TypeError(f"{name}: expected an array to write into, got {type(value).__name__}")
+    if getattr(value, "requires_grad", False):
+        raise ValueError(f"{name}: expected a tensor outside autograd, got one that requires grad")
+    array = _as_numpy(name, value)
+    repeats = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+    if not array.flags.writeable or (repeats and array.size):
+        raise ValueError(f"{name}: expected a writable array, got a read-only or broadcast one")
+    return array
 
 
 def _as_numpy(name: str, value: ArrayLike) -> Array:

@@ -5,10 +5,13 @@ override the steps that they make faster, and the composites that they fuse into
 
 All arrays are checked and C-contiguous, with one token axis. Streams and their gradients may have
 16 bits, and results of that kind take the type of x.
+
+`out` is memory that the result may take: a new array, or the very streams or gradient that it
+replaces. A backend is free to return another array.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +42,41 @@ class Params(NamedTuple):
     scale: Array
 
 
+class Post(NamedTuple):
+    """The arguments of `layer_post`."""
+
+    x: Array
+    y: Array
+    h_post: Array
+    h_res: Array
+
+
+class Layer(NamedTuple):
+    """A layer's tokens, as its forward pass left them."""
+
+    post: Post
+    h_pre: Array  # as applied, so under a lag that of the layer before
+    z: Array
+    saved: Saved
+
+
+class Upstream(NamedTuple):
+    """The gradients that reach a layer."""
+
+    x_next: Array
+    u: Array
+    h_pre: Array | None  # of the layer's own, where something later reads it; never None under a lag
+
+
+class Downstream(NamedTuple):
+    """The gradients that leave a layer."""
+
+    x: Array
+    params: Any
+    previous_pre: Array | None
+    earlier_y: Array | None  # of the sublayer's output in the layer before
+
+
 class Backend:
     # The steps.
 
@@ -48,9 +86,18 @@ class Backend:
         return LOGITS.run(x, *params, convention), None
 
     def compute_logits_backward(
-        self, grad: Array, x: Array, params: Params, convention: Convention, saved: Saved
-    ) -> tuple[Term, Array, Array, Array]:
-        return LOGITS.run_backward(grad, x, *params, convention)
+        self,
+        grad: Array,
+        x: Array,
+        params: Params,
+        convention: Convention,
+        saved: Saved,
+        terms: Sequence[Term] = (),
+        out: Array | None = None,
+    ) -> tuple[Array, Params]:
+        """The gradient of x, with the other steps' `terms` in it, and those of the parameters."""
+        term, *grad_params = LOGITS.run_backward(grad, x, *params, convention)
+        return self.add_terms(x, [*terms, term]), Params(*grad_params)
 
     def clamp(self, z: Array, limit: Array | float | None) -> Array:
         return clamps.clamp(z, limit)
@@ -102,25 +149,22 @@ class Backend:
     ) -> tuple[Term, Array]:
         return AGGREGATE.run_backward(grad, x, h_pre)
 
-    def layer_post(
-        self, x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention
-    ) -> Array:
-        return LAYER_POST.run(x, y, h_post, h_res, convention)
+    def layer_post(self, post: Post, convention: Convention, out: Array | None = None) -> Array:
+        return LAYER_POST.run(*post, convention)
 
     def layer_post_backward(
-        self,
-        grad: Array,
-        x: Array,
-        y: Array,
-        h_post: Array,
-        h_res: Array,
-        convention: Convention,
-        alone: bool,
-    ) -> tuple[Term, Array, Array, Array]:
-        term, grad_y, grad_h_post, grad_h_res = LAYER_POST.run_backward(
-            grad, x, y, h_post, h_res, convention
-        )
-        return term, cast(grad_y, x.dtype), grad_h_post, grad_h_res
+        self, grad: Array, post: Post, convention: Convention
+    ) -> tuple[Array, Array, Array, Array]:
+        grad_x, grad_y, grad_h_post, grad_h_res = LAYER_POST.run_backward(grad, *post, convention)
+        return cast(grad_x, post.x.dtype), cast(grad_y, post.x.dtype), grad_h_post, grad_h_res
+
+    def mixing_backward(
+        self, grad: Array, grad_u: Array, post: Post, h_pre: Array, convention: Convention
+    ) -> tuple[list[Term], Mappings]:
+        """Back through `layer_post` and `aggregate`: two terms, and the coefficients' gradients."""
+        mixed, _, grad_h_post, grad_h_res = LAYER_POST.run_backward(grad, *post, convention)
+        aggregated, grad_h_pre = AGGREGATE.run_backward(grad_u, post.x, h_pre)
+        return [mixed, aggregated], Mappings(grad_h_pre, grad_h_post, grad_h_res)
 
     @quiet
     def add_terms(self, x: Array, terms: Sequence[Term]) -> Array:
@@ -128,6 +172,14 @@ class Backend:
         return cast(functools.reduce(np.add, terms), x.dtype)
 
     # Steps outside the layer.
+
+    @quiet
+    def add(self, first: Array, second: Array) -> Array:
+        return first + second
+
+    def expand(self, h: Array, n: int) -> Array:
+        """n copies of h as streams, for this backend alone to read."""
+        return np.repeat(h[:, None], n, 1)
 
     @quiet
     def sinkhorn(self, logits: Array, convention: Convention) -> Array:
@@ -181,23 +233,78 @@ class Backend:
         u = self.aggregate(x, mappings.pre if previous_pre is None else previous_pre)
         return z, saved, mappings, u
 
+    def post_pre(
+        self,
+        post: Post,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        previous_pre: Array | None,
+        out: Array | None,
+    ) -> tuple[Array, Array, Saved, Mappings, Array]:
+        """The new streams, and the results of `layer_pre` on them."""
+        x = self.layer_post(post, convention, out)
+        return x, *self.layer_pre(x, params, layout, convention, previous_pre)
+
+    def post_collapse(
+        self,
+        post: Post,
+        h_pre: Array,
+        convention: Convention,
+        collapse: Callable[[Array, Array], Array],
+    ) -> Array:
+        """``collapse(x_next, h_pre)``, which must treat each token alone."""
+        return collapse(self.layer_post(post, convention), h_pre)
+
+    def layer_backward(
+        self,
+        grads: Upstream,
+        layer: Layer,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        earlier_post: Array | None,
+        out: Array | None,
+    ) -> Downstream:
+        """All that follows the sublayer's pullback. `earlier_post` is the layer before's h_post."""
+        grad_z, terms, grad_previous = self.coefficients_backward(grads, layer, layout, convention)
+        grad_x, grad_params = self.compute_logits_backward(
+            grad_z, layer.post.x, params, convention, layer.saved, terms, out
+        )
+        grad_y = None if earlier_post is None else self.aggregate(grad_x, earlier_post)
+        return Downstream(grad_x, grad_params, grad_previous, grad_y)
+
+    def coefficients_backward(
+        self, grads: Upstream, layer: Layer, layout: Layout, convention: Convention
+    ) -> tuple[Array, list[Term], Array | None]:
+        """The gradient of the logits, two terms of that of x, and that of a previous h_pre."""
+        terms, grad = self.mixing_backward(grads.x_next, grads.u, *layer[:2], convention)
+        grad_pre, grad_previous = self.route_pre(grad.pre, grads.h_pre, convention)
+        grad = Mappings(grad_pre, grad.post, grad.res)
+        return self.constrain_backward(grad, layer.z, layout, convention), terms, grad_previous
+
+    def route_pre(
+        self, grad_applied: Array, grad_own: Any, convention: Convention
+    ) -> tuple[Array, Array | None]:
+        """The gradients of a layer's own h_pre and of the previous one, which a lag applies."""
+        if convention.pre_lag:
+            return grad_own, grad_applied
+        return grad_applied if grad_own is None else self.add(grad_own, grad_applied), None
+
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
         z, _ = self.compute_logits(x, params, convention)
         return self.aggregate(x, self.pre_gate(self.clamp(z, convention.gate_clamp), convention))
 
     def head_backward(
         self, grad: Array, x: Array, params: Params, convention: Convention
-    ) -> tuple[Array, Array, Array, Array]:
+    ) -> tuple[Array, Params]:
         z, saved = self.compute_logits(x, params, convention)
         clamped = self.clamp(z, convention.gate_clamp)
         h_pre = self.pre_gate(clamped, convention)
         direct, grad_h_pre = self.aggregate_backward(grad, x, h_pre, alone=False)
         grad_clamped = self.pre_gate_backward(grad_h_pre, clamped, convention)
         grad_z = self.clamp_backward(grad_clamped, z, convention.gate_clamp)
-        through_logits, grad_weight, grad_bias, grad_scale = self.compute_logits_backward(
-            grad_z, x, params, convention, saved
-        )
-        return self.add_terms(x, [direct, through_logits]), grad_weight, grad_bias, grad_scale
+        return self.compute_logits_backward(grad_z, x, params, convention, saved, [direct])
 
 
 def _has_invalid_logit(z: Array) -> Array:

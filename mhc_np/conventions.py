@@ -1,9 +1,9 @@
 """The choices on which implementations of mHC differ, and the named sets of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -140,14 +140,36 @@ CONVENTIONS: Mapping[str, Convention] = MappingProxyType(
 )
 
 ConventionLike = str | Convention
+R = TypeVar("R")
 
 
 def as_convention(convention: ConventionLike) -> Convention:
+    if type(convention) is str and convention in CONVENTIONS:
+        return CONVENTIONS[convention]
     if isinstance(convention, Convention):
         return convention
     if not isinstance(convention, str):
         raise TypeError(f"convention: expected a name or a Convention, got {convention!r}")
     return CONVENTIONS[check_choice("convention", convention, CONVENTIONS)]
+
+
+def remembered(function: Callable[..., R]) -> Callable[..., R]:
+    """Cache ``function(convention, *args)`` for each `Convention` object.
+
+    Hashing all of a convention's fields is slow, and a user's residual may not be comparable.
+    """
+    results: dict[tuple[Any, ...], tuple[Convention, R]] = {}
+
+    def lookup(convention: Convention, *args: Any) -> R:
+        key = id(convention), args
+        entry = results.get(key)
+        if entry is None:
+            if len(results) > 256:
+                results.clear()
+            entry = results[key] = convention, function(convention, *args)  # keeps the id in use
+        return entry[1]
+
+    return lookup
 
 
 def residual_name(residual: object) -> str:

@@ -176,16 +176,19 @@ def trace(
 ) -> list[LayerTrace]:
     """Run the layers as `stack` does, and record what the measures above need of each."""
     model = Stack.from_hidden(h, layers, "fs", fs, convention, "numpy")
-    n, traces = model.layout.n, []
+    n, call, traces = model.layout.n, model.call_sublayers(fs), []
 
-    def observe(run: LayerPass, x: Array) -> None:
+    def observe(index: int, run: LayerPass, u: Array) -> Array:
+        y = call(index, run, u)
+        x = model.backend.layer_post(run.post(y), model.convention)
         res_logits = run.each_token(run.logits)[:, model.layout.res].copy()
         if res_logits.shape[1] == n * n:
             res_logits = res_logits.reshape(-1, n, n)
         mappings = Mappings(*map(run.each_token, run.mappings))
         traces.append(LayerTrace(res_logits, mappings, stream_distances(x)))
+        return y
 
-    model.forward(fs, observe)
+    model.forward(observe)
     return traces
 
 

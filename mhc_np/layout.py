@@ -14,9 +14,9 @@ from mhc_np.arrays import Array
 PARTS = "pre", "post", "res"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """`sizes` has the number of logits in each part, for `n` streams."""
+    """`sizes` has the number of logits in each part, for `n` streams. Equal ones are identical."""
 
     n: int
     sizes: tuple[int, ...]

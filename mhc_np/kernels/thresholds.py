@@ -6,7 +6,6 @@ float32 loses digits below 1e-38, and a token has some tens of thousands of valu
 from mhc_np.reference.float_range import SMALLEST_FLOAT64_NORM, TINY
 
 __all__ = [
-    "LARGEST_NORM",
     "SMALLEST_DOT",
     "SMALLEST_FLOAT64_NORM",
     "SMALLEST_GRADIENT",
@@ -20,5 +19,3 @@ SMALLEST_NORM = 1e-13
 SMALLEST_DOT = 1e-33
 # A token's gradients are scaled up to this, so that those 1e-7 times the largest keep their digits.
 SMALLEST_GRADIENT = 1e-30
-# What underflows in grad / r would, times a v larger than this, come back into range.
-LARGEST_NORM = 1e6

@@ -15,21 +15,34 @@ from mhc_np.kernels.runtime.threads import run_unbroken
 from mhc_np.layout import Layout
 
 REFERENCE = Backend()
-_has_warned = False
+_NAMES = "auto", "numpy", "numba", "cuda"
 
 # Below this much work NumPy takes a few milliseconds, and loading the kernels does not pay.
 AUTO_THRESHOLD = 2**20
+_LEAST_WORK = 10_000  # that a call counts as, for the time of its Python
+
+_kernels: Backend | None = None  # once they are loaded
+_reference_work = 0  # that "auto" has run without them
+_has_warned = False
 
 
-def select_backend(name: str, first: Array, work: int) -> Backend:
-    """`first` has been taken by its `Place`. `work` counts stream values, plus `residual_work`."""
+def select_backend(name: str, first: Array, work: int | None) -> Backend:
+    """`first` has been taken by its `Place`.
+
+    `work` counts stream values, plus `residual_work`. It is None if the kernels would be no faster.
+    """
+    global _reference_work
     if not isinstance(first, np.ndarray):
         return _load_gpu_kernels()
-    if check_choice("backend", name, ("auto", "numpy", "numba", "cuda")) == "numba":
-        return _load_kernels()
-    if name == "auto" and work >= AUTO_THRESHOLD and _kernels_load():
-        return _load_kernels()
-    return REFERENCE
+    if check_choice("backend", name, _NAMES) == "numba":
+        return _kernels or _load_kernels()
+    if name == "numpy" or work is None:
+        return REFERENCE
+    if _kernels is None:
+        _reference_work += max(work, _LEAST_WORK)
+        if _reference_work >= AUTO_THRESHOLD and not _has_warned:
+            _try_kernels()
+    return _kernels or REFERENCE
 
 
 def sinkhorn_work(entries: int, convention: Convention) -> int:
@@ -46,8 +59,8 @@ def _load_gpu_kernels() -> Backend:
     return importlib.import_module("mhc_np.kernels.cuda.backend").CudaBackend()
 
 
-@functools.cache
 def _load_kernels() -> Backend:
+    global _kernels
     try:
         run_unbroken(lambda: importlib.import_module("numba"))
     except Exception as error:  # a build for another NumPy raises SystemError, among others
@@ -63,18 +76,15 @@ def _load_kernels() -> Backend:
             f"backend: the kernels of 'numba' failed to load with Numba {version} ({error}); "
             "install an older Numba, or use backend='numpy'"
         ) from error
-    return module.CpuBackend()
+    _kernels = module.CpuBackend()
+    return _kernels
 
 
-@functools.cache
-def _kernels_load() -> bool:
+def _try_kernels() -> None:
     global _has_warned
     try:
         _load_kernels()
     except ImportError as error:
-        if not _has_warned:
-            _has_warned = True  # first, since a filter may turn the warning into an exception
-            message = f"'auto' runs the NumPy reference, which is several times slower. {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return False
-    return True
+        _has_warned = True  # first, since a filter may turn the warning into an exception
+        message = f"'auto' runs the NumPy reference, which is several times slower. {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -75,10 +75,10 @@ def compute_logits_backward(
         return streams.restore(place.full(x.shape, 0, x.dtype)), LayerParams(None, grad_bias, None)
 
     grad = as_gradient("grad", grad, streams.leading + bias.shape, bias.dtype, place)
-    term, *grads = chosen.compute_logits_backward(
+    grad_x, grads = chosen.compute_logits_backward(
         grad.reshape(-1, len(bias)), x, Params(weight, bias, scale), rules, None
     )
-    return streams.restore(chosen.add_terms(x, [term])), give_all(LayerParams(*grads))
+    return streams.restore(grad_x), give_all(LayerParams, grads)
 
 
 def constrain(

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast, compute_type
-from mhc_np.backend import Backend
+from mhc_np.backend import Backend, Post
 from mhc_np.checks import check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.ops.backends import select_backend
@@ -26,7 +26,9 @@ def expand(h: ArrayLike, n: int) -> Array:
     x : (..., n, C) array
     """
     place = open_place("auto", h)
-    return place.give(copy_into_streams(h, check_integer("n", n, minimum=1), place))
+    n, h = check_integer("n", n, minimum=1), check_hidden(h, place)
+    *leading, width = h.shape
+    return place.give(place.broadcast(h.reshape(*leading, 1, width), (*leading, n, width)))
 
 
 def expand_backward(grad: ArrayLike, h: ArrayLike, n: int) -> Array:
@@ -37,7 +39,7 @@ def expand_backward(grad: ArrayLike, h: ArrayLike, n: int) -> Array:
     grad_h : (..., C) array
     """
     place = open_place("auto", h)
-    h = _check_hidden(h, place)
+    h = check_hidden(h, place)
     shape = (*h.shape[:-1], check_integer("n", n, minimum=1), h.shape[-1])
     grad = as_gradient("grad", grad, shape, h.dtype, place)
     total = place.sum_streams(grad.reshape(-1, *shape[-2:]))
@@ -90,7 +92,7 @@ def collapse_backward(
     streams, exit_ = _start(x, head, convention, backend)
     grad = streams.gradient("grad", grad, streams.width)
     grad_x, grad_head, _ = exit_.backward(grad, streams.values)
-    return streams.restore(grad_x), give_all(grad_head)
+    return streams.restore(grad_x), give_all(HeadParams, grad_head)
 
 
 class Exit:
@@ -105,7 +107,9 @@ class Exit:
                 f"head: expected {expected}, because the convention's exit is "
                 f"{convention.exit!r}, got {'None' if head is None else type(head).__name__}"
             )
-        self.backend = backend
+        self.backend, self.n, self.dtype = backend, streams.n, streams.values.dtype
+        self.weight = 1 / streams.n if convention.exit == "mean" else 1
+        self.needs_streams = convention.exit in ("head", "last_pre")
         self.convention = replace(convention, norm_eps_inside=convention.head_eps_inside)
         self.head = None if head is None else streams.head(head)
 
@@ -116,7 +120,7 @@ class Exit:
 
     def backward(
         self, grad: Array, x: Array, last_pre: Array | None = None
-    ) -> tuple[Array, HeadParams | None, Array | None]:
+    ) -> tuple[Array, Any, Array | None]:
         """The gradients of x, the head and `last_pre`."""
         backend, rules = self.backend, self.convention
         if self.head is None:
@@ -125,20 +129,23 @@ class Exit:
             grad_last_pre = grad_weights if rules.exit == "last_pre" else None
             return backend.add_terms(x, [term]), None, grad_last_pre
 
-        grad_x, *grad_head = backend.head_backward(grad, x, self.head, rules)
-        return grad_x, HeadParams(*grad_head), None
+        return *backend.head_backward(grad, x, self.head, rules), None
+
+    def after(self, post: Post, last_pre: Array) -> Array:
+        """`forward`, on the streams that the last layer has yet to write."""
+        return self.backend.post_collapse(post, last_pre, self.convention, self.forward)
+
+    def spread(self, grad: Array) -> Array:
+        """The gradient of x, for an exit that does not need the streams to find it."""
+        tokens, width = grad.shape
+        weights = place_of(grad).full((tokens, 1), self.weight, compute_type(grad.dtype))
+        share = self.backend.aggregate(grad.reshape(tokens, 1, width), weights)
+        return self.backend.expand(cast(share, self.dtype), self.n)
 
     def _weights(self, x: Array, last_pre: Array | None) -> Array:
         if last_pre is not None and self.convention.exit == "last_pre":
             return last_pre
-        weight = 1 / x.shape[1] if self.convention.exit == "mean" else 1
-        return place_of(x).full(x.shape[:2], weight, compute_type(x.dtype))
-
-
-def copy_into_streams(h: ArrayLike, n: int, place: Place) -> Array:
-    h = _check_hidden(h, place)
-    *leading, width = h.shape
-    return place.broadcast(h.reshape(*leading, 1, width), (*leading, n, width))
+        return place_of(x).full(x.shape[:2], self.weight, compute_type(x.dtype))
 
 
 def _start(
@@ -154,7 +161,7 @@ def _start(
     return streams, Exit(chosen, rules, streams, head)
 
 
-def _check_hidden(h: ArrayLike, place: Place) -> Array:
+def check_hidden(h: ArrayLike, place: Place) -> Array:
     array = place.take("h", h)
     if array.ndim == 0 or array.shape[-1] == 0:
         raise ValueError(f"h: expected shape (..., C) with C >= 1, got {array.shape}")

@@ -34,22 +34,25 @@ class Streams:
 
     def __init__(self, x: ArrayLike, place: Place = HOST) -> None:
         self.place, array = place, place.take("x", x)
-        if array.ndim < 2 or 0 in array.shape[-2:]:
-            raise ValueError(f"x: expected shape (..., n, C) with n, C >= 1, got {array.shape}")
-        self.leading: Shape = array.shape[:-2]
-        self.n, self.width = array.shape[-2:]
-        self.values: Array = array.reshape(-1, self.n, self.width)
+        shape = array.shape
+        if len(shape) < 2 or not (shape[-2] and shape[-1]):
+            raise ValueError(f"x: expected shape (..., n, C) with n, C >= 1, got {shape}")
+        self.leading: Shape = shape[:-2]
+        self.n, self.width = shape[-2], shape[-1]
+        self.values: Array = array if len(shape) == 3 else array.reshape(-1, self.n, self.width)
         self.compute_type = compute_type(array.dtype)
 
     def restore(self, array: Array) -> Array:
         """A result as the user gets it, with the leading axes of x."""
-        return self.place.give(array.reshape(self.leading + array.shape[1:]))
+        if len(self.leading) != 1:
+            array = array.reshape(self.leading + array.shape[1:])
+        return self.place.give(array)
 
     def vector(self, name: str, value: ArrayLike) -> Array:
         """Check an argument with C values for each token."""
         shape, meaning = (*self.leading, self.width), "x's without the stream axis"
         array = as_shaped(name, value, shape, self.values.dtype, meaning, self.place.take)
-        return array.reshape(-1, self.width)
+        return array if len(shape) == 2 else array.reshape(-1, self.width)
 
     def gradient(self, name: str, value: ArrayLike, *trailing: int) -> Array:
         """Check the gradient of a result that has the streams' type."""

@@ -1,10 +1,12 @@
-"""The whole layer, and its first half."""
+"""The whole layer, its first half, and the seam between two layers."""
 
 from collections.abc import Callable
 from typing import Any
 
-from mhc_np.arrays import Array, ArrayLike, Shape
+from mhc_np.arrays import Array, ArrayLike, Shape, widen
+from mhc_np.backend import Upstream
 from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.ops.destination import Destination
 from mhc_np.ops.inputs import (
     Coefficients,
     Streams,
@@ -21,6 +23,7 @@ from mhc_np.ops.layer_pass import (
     check_previous_pre,
     select_layer_backend,
 )
+from mhc_np.ops.mixing import check_post, give_post_gradients
 from mhc_np.ops.places import give_all
 from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of
@@ -55,7 +58,7 @@ def layer_pre(
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
     run = _start(streams, params, rules, backend, _check_previous(streams, previous_pre, rules))
-    u = run.pre()
+    u = run.pre(streams.values)
     return streams.restore(u), restore_mappings(run.mappings, _mappings_leading(streams, run))
 
 
@@ -79,21 +82,87 @@ def layer_pre_backward(
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
     previous = _check_previous(streams, previous_pre, rules)
-    if grad is None:
-        grad = (None, None)
-    grad_u, grad_mappings = as_tuple("grad", grad, ("grad_u", "grad_mappings"))
-    grad_u = streams.gradient("grad_u", grad_u, streams.width)
+    grad = as_tuple("grad", (None, None) if grad is None else grad, ("grad_u", "grad_mappings"))
     run = _start(streams, params, rules, backend, previous)
-    leading, dtype = _mappings_leading(streams, run), streams.compute_type
-    grad_mappings = as_mappings_gradient(
-        "grad_mappings", grad_mappings, leading, streams.n, dtype, streams.place
-    )
+    grad_x, others = _pre_backward(streams, run, streams.values, *grad, previous)
+    return streams.restore(grad_x), *others
 
-    run.replay()
-    grad_x, grad_params, grad_previous = run.pre_backward(grad_u, grad_mappings)
-    if previous is None or grad_previous is None:
-        return streams.restore(grad_x), give_all(grad_params)
-    return streams.restore(grad_x), give_all(grad_params), streams.sum_back(grad_previous, previous)
+
+def layer_post_pre(
+    x: ArrayLike,
+    y: ArrayLike,
+    h_post: ArrayLike,
+    h_res: ArrayLike,
+    params: LayerParams,
+    *,
+    previous_pre: ArrayLike = None,
+    out: ArrayLike = None,
+    convention: ConventionLike = "plain",
+    backend: str = "auto",
+) -> tuple[Array, Array, Mappings]:
+    """One layer's `layer_post` and the next one's `layer_pre`: the same bits, in one pass.
+
+    Parameters
+    ----------
+    x, y, h_post, h_res, out
+        As in `layer_post`, of the layer that ends.
+    params, previous_pre
+        As in `layer_pre`, of the layer that begins.
+    convention : str or Convention
+    backend : {"auto", "numpy", "numba", "cuda"}
+
+    Returns
+    -------
+    x_next : (..., n, C) array
+    u : (..., C) array
+    mappings : Mappings
+        u and the mappings are those of the layer that begins.
+    """
+    streams, rules = open_streams(x, backend), as_convention(convention)
+    post, *_ = check_post(streams, y, h_post, h_res)
+    run = _start(streams, params, rules, backend, _check_previous(streams, previous_pre, rules))
+    destination = Destination(out, streams, *post[1:], run.previous_pre, *run.params or [run.bias])
+    u = streams.restore(run.pre_after(post, destination.direct))
+    mappings = restore_mappings(run.mappings, _mappings_leading(streams, run))
+    return destination.give(run.x), u, mappings
+
+
+def layer_post_pre_backward(
+    grad: Any,
+    x: ArrayLike,
+    y: ArrayLike,
+    h_post: ArrayLike,
+    h_res: ArrayLike,
+    params: LayerParams,
+    *,
+    previous_pre: ArrayLike = None,
+    convention: ConventionLike = "plain",
+    backend: str = "auto",
+) -> tuple[Any, ...]:
+    """The backward pass of `layer_post_pre`, at the x from before any `out` overwrote it.
+
+    `grad` is (grad_x_next, grad_u, Mappings); None stands for zero.
+
+    Returns
+    -------
+    grad_x, grad_y, grad_h_post, grad_h_res : arrays of the shapes of the arguments
+    grad_params : LayerParams
+    grad_previous_pre : array
+        Only under a convention with `pre_lag`.
+    """
+    streams, rules = open_streams(x, backend), as_convention(convention)
+    post, *given = check_post(streams, y, h_post, h_res)
+    previous = _check_previous(streams, previous_pre, rules)
+    names = "grad_x_next", "grad_u", "grad_mappings"
+    grad_x_next, *grad_pre = as_tuple("grad", (None,) * 3 if grad is None else grad, names)
+    grad_x_next = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
+    run = _start(streams, params, rules, backend, previous)
+
+    x_next = run.backend.layer_post(post, rules)
+    through_pre, others = _pre_backward(streams, run, x_next, *grad_pre, previous)
+    total = run.backend.add(widen(through_pre), widen(grad_x_next))
+    grads = run.backend.layer_post_backward(total, post, rules)
+    return *give_post_gradients(streams, grads, *given), *others
 
 
 def layer(
@@ -123,8 +192,8 @@ def layer(
     streams = open_streams(x, backend)
     check_callable("f", f)
     run = _start(streams, params, _without_lag(convention), backend)
-    y = streams.vector("f(u)", f(streams.restore(run.pre())))
-    return streams.restore(run.post(y))
+    y = streams.vector("f(u)", f(streams.restore(run.pre(streams.values))))
+    return streams.restore(run.backend.layer_post(run.post(y), run.convention))
 
 
 def layer_vjp(
@@ -159,14 +228,37 @@ def layer_vjp(
     streams = open_streams(x, backend)
     check_callable("f_vjp", f_vjp)
     run = _start(streams, params, _without_lag(convention), backend)
-    y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, run.pre())
+    y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, run.pre(streams.values))
 
     def pullback(grad_x_next: ArrayLike) -> tuple[Array, LayerParams, Any]:
         grad = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
-        grad_x, grad_params, _, anything = run.backward(grad, y, f_pullback)
-        return streams.restore(grad_x), give_all(grad_params), anything
+        grad_u, anything = f_pullback(run.sublayer_gradient(grad))
+        grads = run.backward(Upstream(grad, grad_u, None), y)
+        return streams.restore(grads.x), give_all(LayerParams, grads.params), anything
 
-    return streams.restore(run.post(y)), pullback
+    return streams.restore(run.backend.layer_post(run.post(y), run.convention)), pullback
+
+
+def _pre_backward(
+    streams: Streams,
+    run: LayerPass,
+    x: Array,
+    grad_u: Any,
+    grad_mappings: Any,
+    previous: Coefficients | None,
+) -> tuple[Array, list[Any]]:
+    """The gradient of x; and as the user gets them, those of the parameters and any previous_pre."""
+    grad_u = streams.gradient("grad_u", grad_u, streams.width)
+    leading, dtype = _mappings_leading(streams, run), streams.compute_type
+    grad_mappings = as_mappings_gradient(
+        "grad_mappings", grad_mappings, leading, streams.n, dtype, streams.place
+    )
+    run.replay(x)
+    grad_x, grad_params, grad_previous = run.pre_backward(grad_u, grad_mappings)
+    others = [give_all(LayerParams, grad_params)]
+    if previous is not None and grad_previous is not None:
+        others.append(streams.sum_back(grad_previous, previous))
+    return grad_x, others
 
 
 def _start(
@@ -180,7 +272,7 @@ def _start(
     params = streams.params(params, layout)
     chosen = select_layer_backend(backend, streams, layout, convention)
     previous_pre = None if previous is None else previous.values
-    return LayerPass(chosen, convention, layout, streams.values, params, previous_pre)
+    return LayerPass(chosen, convention, layout, params, previous_pre)
 
 
 def _mappings_leading(streams: Streams, run: LayerPass) -> Shape:

@@ -1,10 +1,10 @@
 """The steps of a layer chained together, forward and backward, on any backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from mhc_np.arrays import Array, ArrayLike
-from mhc_np.backend import Backend, Params, Saved, Term
+from mhc_np.arrays import Array, ArrayLike, cast
+from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Upstream
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
 from mhc_np.ops.backends import residual_work, select_backend
@@ -22,122 +22,118 @@ class LayerPass:
     The arguments are checked ones, with one token axis. A static layer has no `params`, and its
     logits and `mappings` have a token axis of length 1.
     `previous_pre` replaces h_pre in the aggregation.
+
+    `pre`, `pre_after` or `replay` must run first. They leave the layer's input in `x`.
     """
+
+    x: Any
 
     def __init__(
         self,
         backend: Backend,
         convention: Convention,
         layout: Layout,
-        x: Array,
         params: LayerParams,
         previous_pre: Array | None = None,
     ) -> None:
         self.backend, self.convention, self.layout = backend, convention, layout
-        self.x, self.previous_pre = x, previous_pre
-        self.place = place_of(x)
-        weight, self.bias, scale = params
-        self.params = None if weight is None or scale is None else Params(weight, self.bias, scale)
+        self.previous_pre, self.bias = previous_pre, params.bias
+        self.params: Any = None if params.weight is None else params
 
-    def pre(self) -> Array:
-        """Compute the coefficients, and return u. This or `replay` must run first."""
+    def pre(self, x: Array) -> Array:
+        """Compute the coefficients, and return u."""
         if self.params is None:
-            self.replay()
-            return self.backend.aggregate(self.x, self._applied_pre())
+            self.replay(x)
+            return self.backend.aggregate(x, self._applied_pre())
+        self.x = x
         self.logits, self.saved, self.mappings, u = self.backend.layer_pre(
-            self.x, self.params, self.layout, self.convention, self.previous_pre
+            x, self.params, self.layout, self.convention, self.previous_pre
         )
         return u
 
-    def replay(self) -> None:
-        """Compute the coefficients alone."""
+    def pre_after(self, post: Post, out: Array | None) -> Array:
+        """`pre`, on the streams that the layer before has yet to write."""
         if self.params is None:
-            self._constrain(self.bias.reshape(1, -1), None)
-        else:
-            self._constrain(*self.backend.compute_logits(self.x, self.params, self.convention))
+            return self.pre(self.backend.layer_post(post, self.convention, out))
+        self.x, self.logits, self.saved, self.mappings, u = self.backend.post_pre(
+            post, self.params, self.layout, self.convention, self.previous_pre, out
+        )
+        return u
+
+    def replay(self, x: Array) -> None:
+        """Compute the coefficients alone."""
+        self.x, self.logits, self.saved = x, self.bias.reshape(1, -1), None
+        if self.params is not None:
+            self.logits, self.saved = self.backend.compute_logits(x, self.params, self.convention)
+        self.mappings = self.backend.constrain(self.logits, self.layout, self.convention)
 
     def each_token(self, coefficients: Array) -> Array:
-        tokens = len(self.x)
-        if len(coefficients) == tokens:
+        if self.params is not None:
             return coefficients
-        return self.place.broadcast(coefficients, (tokens, *coefficients.shape[1:]))
+        return place_of(coefficients).broadcast(coefficients, (len(self.x), *coefficients.shape[1:]))
 
-    def post(self, y: Array) -> Array:
-        return self.backend.layer_post(self.x, y, *self._post_and_res(), self.convention)
-
-    def advance(self, y: Array) -> tuple[Array, Array]:
-        """What the next layer of a stack starts from: the streams, and this layer's h_pre."""
-        return self.post(y), self.each_token(self.mappings.pre)
-
-    def pre_backward(
-        self, grad_u: Array, grad: Any, other_terms: Sequence[Term] = ()
-    ) -> tuple[Array, LayerParams, Array | None]:
-        """From the gradients of u and `mappings`, those of x, the parameters and previous_pre.
-
-        `grad` has the gradients of `mappings`. That of h_pre may be None, for zero.
-        """
-        backend, place, x = self.backend, self.place, self.x
-        term, grad_h_pre = backend.aggregate_backward(grad_u, x, self._applied_pre(), False)
-        terms = [*other_terms, term]
-        lagged = self.previous_pre is not None
-        grad_pre, grad_post, grad_res = grad
-        if not lagged:
-            own = place.sum_to_shape(grad_h_pre, self.mappings.pre.shape)
-            grad_pre = own if grad_pre is None else place.add(grad_pre, own)
-        elif grad_pre is None:
-            grad_pre = place.full(grad_post.shape, 0, grad_post.dtype)
-        grad = Mappings(grad_pre, grad_post, grad_res)
-        grad_logits = backend.constrain_backward(grad, self.logits, self.layout, self.convention)
-
+    def post(self, y: Array) -> Post:
+        """What remains to be written, once the sublayer has given y."""
+        _, h_post, h_res = self.mappings
         if self.params is None:
-            grad_params = LayerParams(None, grad_logits.reshape(-1), None)
-        else:
-            term, *grads = backend.compute_logits_backward(
-                grad_logits, x, self.params, self.convention, self.saved
-            )
-            terms.append(term)
-            grad_params = LayerParams(*grads)
-        return backend.add_terms(x, terms), grad_params, grad_h_pre if lagged else None
+            h_post, h_res = self.each_token(h_post), self.each_token(h_res)
+        return Post(self.x, y, h_post, h_res)
+
+    def sublayer_gradient(self, grad: Array) -> Array:
+        """That of y, from that of the new streams."""
+        return cast(self.backend.aggregate(grad, self.each_token(self.mappings.post)), self.x.dtype)
 
     def backward(
-        self, grad: Array, y: Array, f_pullback: SublayerPullback, grad_pre: Array | None = None
-    ) -> tuple[Array, LayerParams, Array | None, Any]:
-        """Like `pre_backward`, from the gradient of `post(y)`, and with the sublayer's own.
+        self, grads: Upstream, y: Array, earlier_post: Array | None = None, out: Array | None = None
+    ) -> Downstream:
+        """See `Backend.layer_backward`. `grads.h_pre` may be None under a lag too."""
+        backend, rules, h_pre = self.backend, self.convention, self._applied_pre()
+        if rules.pre_lag and grads.h_pre is None:
+            grads = grads._replace(h_pre=place_of(y).full(h_pre.shape, 0, h_pre.dtype))
+        if self.params is not None:
+            layer = Layer(self.post(y), h_pre, self.logits, self.saved)
+            return backend.layer_backward(
+                grads, layer, self.params, self.layout, rules, earlier_post, out
+            )
 
-        `grad_pre` is the gradient, for each token, of the next layer's use of this one's h_pre.
-        """
-        term, grad_y, grad_post, grad_res = self.backend.layer_post_backward(
-            grad, self.x, y, *self._post_and_res(), self.convention, False
-        )
-        grad_u, anything = f_pullback(grad_y)
-        pre, post, res = self.mappings
-        sum_to_shape = self.place.sum_to_shape
-        grad_mappings = (
-            None if grad_pre is None else sum_to_shape(grad_pre, pre.shape),
-            sum_to_shape(grad_post, post.shape),
-            sum_to_shape(grad_res, res.shape),
-        )
-        return *self.pre_backward(grad_u, grad_mappings, [term]), anything
+        terms, grad = backend.mixing_backward(grads.x_next, grads.u, self.post(y), h_pre, rules)
+        grad_pre, grad_previous = backend.route_pre(grad.pre, grads.h_pre, rules)
+        summed = map(self._sum_tokens, (grad_pre, grad.post, grad.res))
+        grad_x, grad_params = self._back_from_mappings(Mappings(*summed), terms)
+        grad_y = None if earlier_post is None else backend.aggregate(grad_x, earlier_post)
+        return Downstream(grad_x, grad_params, grad_previous, grad_y)
 
-    def _constrain(self, logits: Array, saved: Saved) -> None:
-        self.logits, self.saved = logits, saved
-        self.mappings = self.backend.constrain(logits, self.layout, self.convention)
+    def pre_backward(self, grad_u: Array, grad: Mappings) -> tuple[Array, Any, Array | None]:
+        """From the gradients of u and `mappings`, those of x, the parameters and previous_pre."""
+        backend, rules = self.backend, self.convention
+        term, grad_applied = backend.aggregate_backward(grad_u, self.x, self._applied_pre(), False)
+        if self.params is None and not rules.pre_lag:
+            grad_applied = self._sum_tokens(grad_applied)
+        grad_pre, grad_previous = backend.route_pre(grad_applied, grad.pre, rules)
+        return *self._back_from_mappings(grad._replace(pre=grad_pre), [term]), grad_previous
+
+    def _back_from_mappings(self, grad: Mappings, terms: list[Any]) -> tuple[Array, Any]:
+        backend, rules = self.backend, self.convention
+        grad_z = backend.constrain_backward(grad, self.logits, self.layout, rules)
+        if self.params is None:
+            return backend.add_terms(self.x, terms), (None, grad_z.reshape(-1), None)
+        return backend.compute_logits_backward(grad_z, self.x, self.params, rules, self.saved, terms)
+
+    def _sum_tokens(self, grad: Array) -> Array:
+        return place_of(grad).sum_to_shape(grad, (1, *grad.shape[1:]))
 
     def _applied_pre(self) -> Array:
         if self.previous_pre is None:
             return self.each_token(self.mappings.pre)
         return self.previous_pre
 
-    def _post_and_res(self) -> tuple[Array, Array]:
-        return self.each_token(self.mappings.post), self.each_token(self.mappings.res)
-
 
 def select_layer_backend(
     name: str, streams: Streams, layout: Layout, convention: Convention, layers: int = 1
 ) -> Backend:
-    x = streams.values
-    work = x.size + residual_work(len(x), layout, convention)
-    return select_backend(name, x, layers * work)
+    tokens = len(streams.values)
+    work = tokens * streams.n * streams.width + residual_work(tokens, layout, convention)
+    return select_backend(name, streams.values, layers * work)
 
 
 def call_sublayer_vjp(

@@ -1,9 +1,11 @@
 """Reading the streams into a sublayer's input, and writing its output back."""
 
 from mhc_np.arrays import Array, ArrayLike
+from mhc_np.backend import Post
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.backends import select_backend
-from mhc_np.ops.inputs import open_streams
+from mhc_np.ops.destination import Destination
+from mhc_np.ops.inputs import Coefficients, Streams, open_streams
 
 
 def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array:
@@ -50,6 +52,7 @@ def layer_post(
     h_post: ArrayLike,
     h_res: ArrayLike,
     *,
+    out: ArrayLike = None,
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
@@ -65,6 +68,8 @@ def layer_post(
     h_post : (..., n) array
     h_res : (..., n, n) array
         Any coefficients, constrained or not. Their leading axes broadcast to those of x.
+    out : (..., n, C) array, optional
+        Receives x_next, and is returned. It has the type of x, and may be x itself.
     convention : str or Convention
     backend : {"auto", "numpy", "numba", "cuda"}
 
@@ -73,11 +78,10 @@ def layer_post(
     x_next : (..., n, C) array
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
-    y = streams.vector("y", y)
-    post = streams.coefficients("h_post", h_post, streams.n)
-    res = streams.coefficients("h_res", h_res, streams.n, streams.n)
+    post, *_ = check_post(streams, y, h_post, h_res)
     chosen = select_backend(backend, streams.values, streams.values.size)
-    return streams.restore(chosen.layer_post(streams.values, y, post.values, res.values, rules))
+    destination = Destination(out, streams, *post[1:])
+    return destination.give(chosen.layer_post(post, rules, destination.direct))
 
 
 def layer_post_backward(
@@ -97,16 +101,29 @@ def layer_post_backward(
     grad_x, grad_y, grad_h_post, grad_h_res : arrays of the shapes of the arguments
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
+    post, given_post, given_res = check_post(streams, y, h_post, h_res)
+    grad = streams.gradient("grad", grad, streams.n, streams.width)
+    chosen = select_backend(backend, streams.values, streams.values.size)
+    return give_post_gradients(
+        streams, chosen.layer_post_backward(grad, post, rules), given_post, given_res
+    )
+
+
+def check_post(
+    streams: Streams, y: ArrayLike, h_post: ArrayLike, h_res: ArrayLike
+) -> tuple[Post, Coefficients, Coefficients]:
     y = streams.vector("y", y)
     post = streams.coefficients("h_post", h_post, streams.n)
     res = streams.coefficients("h_res", h_res, streams.n, streams.n)
-    grad = streams.gradient("grad", grad, streams.n, streams.width)
-    chosen = select_backend(backend, streams.values, streams.values.size)
-    term, grad_y, grad_post, grad_res = chosen.layer_post_backward(
-        grad, streams.values, y, post.values, res.values, rules, alone=True
-    )
+    return Post(streams.values, y, post.values, res.values), post, res
+
+
+def give_post_gradients(
+    streams: Streams, grads: tuple[Array, ...], post: Coefficients, res: Coefficients
+) -> tuple[Array, Array, Array, Array]:
+    grad_x, grad_y, grad_post, grad_res = grads
     return (
-        streams.restore(chosen.add_terms(streams.values, [term])),
+        streams.restore(grad_x),
         streams.restore(grad_y),
         streams.sum_back(grad_post, post),
         streams.sum_back(grad_res, res),

@@ -14,6 +14,7 @@ from mhc_np.arrays import (
     DType,
     Shape,
     as_float,
+    as_writable,
     cast,
     compute_type,
     is_on_device,
@@ -31,9 +32,17 @@ class Place(Protocol):
     def give(self, array: Array) -> Array:
         """A result as the user gets it."""
 
-    def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
+    def open_output(self, name: str, value: Any) -> tuple[Shape, DType, Array | None]:
+        """Of an array to be written: its shape and type, and its memory if kernels can use that."""
 
-    def add(self, first: Array, second: Array) -> Array: ...
+    def copy_into(self, output: Any, array: Array) -> None:
+        """Write an array of the same size into what `open_output` has accepted."""
+
+    def overlap(self, first: Array, second: Array) -> bool: ...
+
+    def same_start(self, first: Array, second: Array) -> bool: ...
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
 
     def divide(self, array: Array, divisor: float) -> Array:
         """In float64."""
@@ -50,16 +59,25 @@ class Place(Protocol):
 
 class Host:
     take = staticmethod(as_float)
+    overlap = staticmethod(np.may_share_memory)
 
     def give(self, array: Array) -> Array:
         return array
 
+    def open_output(self, name: str, value: Any) -> tuple[Shape, DType, Array | None]:
+        array = as_writable(name, value)
+        usable = array.flags.carray and array.dtype.isnative
+        return array.shape, np.dtype(array.dtype.type), array if usable else None
+
+    def copy_into(self, output: Any, array: Array) -> None:
+        target = as_writable("out", output)
+        target[...] = array.reshape(target.shape)
+
+    def same_start(self, first: Array, second: Array) -> bool:
+        return np.may_share_memory(first.ravel()[:1], second.ravel()[:1])
+
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
-
-    @quiet
-    def add(self, first: Array, second: Array) -> Array:
-        return first + second
 
     @quiet
     def divide(self, array: Array, divisor: float) -> Array:
@@ -101,11 +119,11 @@ def place_of(array: Any) -> Place:
     return HOST if isinstance(array, np.ndarray) else array.device
 
 
-def give_all(arrays: Any) -> Any:
-    """`give` each array of a named tuple, which may hold None or be None."""
+def give_all(kind: Any, arrays: Any) -> Any:
+    """`give` each of the arrays, as a named tuple of that kind. They may hold None, or be None."""
     if arrays is None:
         return None
-    return arrays._make([None if a is None else place_of(a).give(a) for a in arrays])
+    return kind(*[None if a is None else place_of(a).give(a) for a in arrays])
 
 
 @functools.cache

@@ -84,7 +84,7 @@ def _rules(iterations: int | None, convention: ConventionLike) -> Convention:
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:
     is_large = z.shape[-1] >= _LARGE_MATRIX
-    return select_backend(name, z, 0 if is_large else sinkhorn_work(z.size, convention))
+    return select_backend(name, z, None if is_large else sinkhorn_work(z.size, convention))
 
 
 def _one_token_axis(matrices: Array) -> Array:

@@ -46,7 +46,8 @@ def stack(
     """
     model = Stack.from_hidden(h, layers, "fs", fs, convention, backend)
     exit_ = model.exit(head)
-    return model.streams.restore(exit_.forward(*model.forward(fs)))
+    ending = model.forward(model.call_sublayers(fs))
+    return model.streams.restore(exit_.after(ending.post, ending.last_pre))
 
 
 def stack_vjp(
@@ -68,8 +69,8 @@ def stack_vjp(
     f_vjps : sequence of callables
         One for each layer, as in `layer_vjp`.
     recompute : int or "auto", optional
-        Keep the streams only at every k-th layer, and each sublayer's output. The pullback
-        rebuilds the rest, to the same bits, without calling a sublayer again. ``"auto"`` takes
+        Keep the streams only at every k-th layer. The pullback rebuilds the
+        others from the sublayers' outputs and the coefficients, to the same bits, without calling a sublayer again. ``"auto"`` takes
         the k that needs least memory for L layers: sqrt(n·L / (n + 2)) (Eq. 20).
 
     Returns
@@ -83,16 +84,25 @@ def stack_vjp(
     model = Stack.from_hidden(h, layers, "f_vjps", f_vjps, convention, backend)
     streams, exit_ = model.streams, model.exit(head)
     recorded = RecordedStack(model, f_vjps, recompute)
-    x, last_pre = recorded.forward()
+    ending = recorded.forward()
+    last_pre, x = ending.last_pre, model.last_streams(ending) if exit_.needs_streams else None
 
     def pullback(grad: ArrayLike) -> StackGradients:
         grad = streams.gradient("grad", grad, streams.width)
-        grad_x, grad_head, grad_last_pre = exit_.backward(grad, x, last_pre)
-        grad_x, grad_layers, anythings, _ = recorded.backward(grad_x, grad_last_pre)
-        grad_h = streams.restore(streams.place.sum_streams(grad_x))
-        return grad_h, grad_layers, anythings, give_all(grad_head)
+        if x is None:
+            grad_x, grad_head, grad_last_pre, out = exit_.spread(grad), None, None, None
+        else:
+            grad_x, grad_head, grad_last_pre = exit_.backward(grad, x, last_pre)
+            out = grad_x
+        # h enters every stream as a sublayer's output would, with an h_post of 1.
+        ones = streams.place.full(last_pre.shape, 1, last_pre.dtype)
+        grads, grad_layers, anythings = recorded.backward(grad_x, grad_last_pre, out, ones)
+        assert grads.earlier_y is not None
+        grad_h = streams.restore(grads.earlier_y)
+        return grad_h, grad_layers, anythings, give_all(HeadParams, grad_head)
 
-    return streams.restore(exit_.forward(x, last_pre)), pullback
+    out = exit_.after(ending.post, last_pre) if x is None else exit_.forward(x, last_pre)
+    return streams.restore(out), pullback
 
 
 def stack_streams(
@@ -125,8 +135,8 @@ def stack_streams(
         The last layer's h_pre.
     """
     model = Stack.from_streams(x, layers, "fs", fs, convention, backend, previous_pre)
-    x_out, last_pre = model.forward(fs)
-    return model.streams.restore(x_out), model.streams.restore(last_pre)
+    ending = model.forward(model.call_sublayers(fs))
+    return model.streams.restore(model.last_streams(ending)), model.streams.restore(ending.last_pre)
 
 
 def stack_streams_vjp(
@@ -159,7 +169,7 @@ def stack_streams_vjp(
     """
     model = Stack.from_streams(x, layers, "f_vjps", f_vjps, convention, backend, previous_pre)
     streams, recorded = model.streams, RecordedStack(model, f_vjps, recompute)
-    x_out, last_pre = recorded.forward()
+    ending = recorded.forward()
 
     def pullback(grad: Any) -> StreamGradients:
         names = "grad_x_out", "grad_last_pre"
@@ -169,10 +179,12 @@ def stack_streams_vjp(
             shape, dtype = (*streams.leading, streams.n), streams.compute_type
             grad_pre = as_gradient("grad_last_pre", grad_pre, shape, dtype, streams.place)
             grad_pre = grad_pre.reshape(-1, streams.n)
-        grad_x, grad_layers, anythings, grad_previous = recorded.backward(grad_x, grad_pre)
+        grads, grad_layers, anythings = recorded.backward(grad_x, grad_pre, None, None)
+        grad_x, grad_previous = grads.x, grads.previous_pre
         if model.previous_pre is None or grad_previous is None:
             return streams.restore(grad_x), grad_layers, anythings, None
         grad_previous = streams.sum_back(grad_previous, model.previous_pre)
         return streams.restore(grad_x), grad_layers, anythings, grad_previous
 
-    return (streams.restore(x_out), streams.restore(last_pre.copy())), pullback
+    results = model.last_streams(ending), ending.last_pre.copy()
+    return (streams.restore(results[0]), streams.restore(results[1])), pullback

@@ -1,15 +1,18 @@
 """The layers of a stack chained together, forward and backward, on any backend."""
 
+import copy
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike
+from mhc_np.backend import Downstream, Post, Upstream
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention
-from mhc_np.ops.ends import Exit, copy_into_streams
+from mhc_np.ops.ends import Exit, check_hidden
 from mhc_np.ops.inputs import Streams, as_tuple, infer_layout, open_streams
 from mhc_np.ops.layer_pass import (
     LayerPass,
@@ -23,6 +26,17 @@ from mhc_np.ops.layer_pass import (
 from mhc_np.ops.places import give_all, open_place
 from mhc_np.params import LayerParams
 from mhc_np.reference.residuals import layout_of
+
+# From a layer's index, its pass and its u, to y.
+Sublayer = Callable[[int, LayerPass, Array], Array]
+
+
+class Ending(NamedTuple):
+    """A stack whose last layer has yet to write its streams."""
+
+    post: Post
+    last_pre: Array
+    out: Array | None  # memory that those may take
 
 
 class Stack:
@@ -54,7 +68,12 @@ class Stack:
         rules, place = as_convention(convention), open_place(backend, h)
         _, bias, _ = as_tuple("layers[0]", layers[0], LayerParams._fields)
         layout = infer_layout("layers[0].bias", place.take("layers[0].bias", bias).shape, rules)
-        return cls(Streams(copy_into_streams(h, layout.n, place), place), layers, rules, backend)
+        h = check_hidden(h, place)
+        streams = Streams(h.reshape(*h.shape[:-1], 1, h.shape[-1]), place)
+        streams.n = layout.n
+        stack = cls(streams, layers, rules, backend)
+        streams.values = stack.backend.expand(h.reshape(-1, streams.width), layout.n)
+        return stack
 
     @classmethod
     def from_streams(
@@ -74,37 +93,49 @@ class Stack:
     def exit(self, head: Any) -> Exit:
         return Exit(self.backend, self.convention, self.streams, head)
 
-    def forward(
-        self,
-        fs: Sequence[Callable[[Array], ArrayLike]],
-        observe: Callable[[LayerPass, Array], None] | None = None,
-    ) -> tuple[Array, Array]:
-        """The last streams and the last h_pre. `observe` sees each layer and its output."""
+    def call_sublayers(self, fs: Sequence[Callable[[Array], ArrayLike]]) -> Sublayer:
         streams = self.streams
-        x, pre = streams.values, self.first_pre()
-        for index, f in enumerate(fs):
-            run = self.start(index, x, pre)
-            y = streams.vector(f"fs[{index}](u)", f(streams.restore(run.pre())))
-            x, pre = run.advance(y)
-            if observe:
-                observe(run, x)
-        return x, pre
+        return lambda index, _, u: streams.vector(f"fs[{index}](u)", fs[index](streams.restore(u)))
 
-    def first_pre(self) -> Array:
+    def forward(self, sublayer: Sublayer, interval: int = 0) -> Ending:
+        """Each layer's streams overwrite the last, but for the first's and every `interval`-th's."""
+        rules, pre = self.convention, self._first_pre()
+        post = out = None
+        for index, params in enumerate(self.layers):
+            run = LayerPass(self.backend, rules, self.layout, params, pre if rules.pre_lag else None)
+            u = run.pre(self.streams.values) if post is None else run.pre_after(post, out)
+            del post  # which frees the last y before the next is made
+            post, pre = run.post(sublayer(index, run, u)), run.each_token(run.mappings.pre)
+            del u
+            is_kept = index % interval == 0 if interval else index == 0
+            out, run.x = (None, run.x) if is_kept else (run.x, None)
+        assert post is not None
+        return Ending(post, pre, out)
+
+    def last_streams(self, ending: Ending) -> Array:
+        return self.backend.layer_post(ending.post, self.convention, ending.out)
+
+    def _first_pre(self) -> Any:
         if self.previous_pre is not None:
             return self.previous_pre.values
+        if not self.convention.pre_lag:
+            return None
         stream_0 = np.eye(self.streams.n)[0].astype(self.streams.compute_type)
         return self.streams.coefficients("stream 0", stream_0, self.streams.n).values
 
-    def start(self, index: int, x: Array, previous_pre: Array) -> LayerPass:
-        lagged = previous_pre if self.convention.pre_lag else None
-        return LayerPass(self.backend, self.convention, self.layout, x, self.layers[index], lagged)
+
+class Recorded(NamedTuple):
+    run: LayerPass  # its x is None unless the layer's streams are kept
+    y: Array
+    h_post: Array  # for each token
+    f_pullback: SublayerPullback
 
 
 class RecordedStack:
     """A forward pass that keeps what its backward pass needs.
 
-    That is each sublayer's output and pullback, and the streams of every `interval`-th layer.
+    That is each layer's coefficients, each sublayer's output and pullback, and the streams of every
+    `interval`-th layer.
     """
 
     def __init__(
@@ -112,47 +143,48 @@ class RecordedStack:
     ) -> None:
         self.stack, self.f_vjps = stack, f_vjps
         self.interval = _interval(recompute, stack.streams.n, len(stack.layers))
-        self.kept: list[LayerPass] = []
-        self.sublayers: list[tuple[Array, SublayerPullback]] = []
+        self.layers: list[Recorded] = []
 
-    def forward(self) -> tuple[Array, Array]:
-        stack = self.stack
-        x, pre = stack.streams.values, stack.first_pre()
-        for index, f_vjp in enumerate(self.f_vjps):
-            run = stack.start(index, x, pre)
-            y, f_pullback = call_sublayer_vjp(f"f_vjps[{index}]", f_vjp, stack.streams, run.pre())
-            self.sublayers.append((y, f_pullback))
-            x, pre = run.advance(y)
-            if index % self.interval == 0:
-                self.kept.append(run)
-        return x, pre
+    def forward(self) -> Ending:
+        def sublayer(index: int, run: LayerPass, u: Array) -> Array:
+            name, streams = f"f_vjps[{index}]", self.stack.streams
+            y, f_pullback = call_sublayer_vjp(name, self.f_vjps[index], streams, u)
+            self.layers.append(Recorded(run, y, run.each_token(run.mappings.post), f_pullback))
+            return y
+
+        return self.stack.forward(sublayer, self.interval)
 
     def backward(
-        self, grad_x: Array, grad_pre: Array | None
-    ) -> tuple[Array, list[LayerParams], list[Any], Array | None]:
-        """From the gradients of `forward`'s results to those of the first layer's x and h_pre.
+        self, grad_x: Array, grad_pre: Array | None, out: Array | None, first_post: Array | None
+    ) -> tuple[Downstream, list[LayerParams], list[Any]]:
+        """What leaves the first layer, and the lists of the results in the order of the layers.
 
-        Between them are the lists, in the order of the layers.
+        `out` is `grad_x` if that may be overwritten. `first_post` is the first layer's
+        `earlier_post`.
         """
-        grad_layers, anythings = [], []
-        for first in reversed(range(0, len(self.sublayers), self.interval)):
-            runs = self._rebuild(first)
-            while runs:  # popping frees each layer's streams as soon as it is done
-                y, f_pullback = self.sublayers[first + len(runs) - 1]
-                grad_x, grad_params, grad_pre, anything = runs.pop().backward(
-                    grad_x, y, f_pullback, grad_pre
-                )
-                grad_layers.append(give_all(grad_params))
-                anythings.append(anything)
-        return grad_x, grad_layers[::-1], anythings[::-1], grad_pre
+        grad_layers, anythings, runs = [], [], []
+        grad_y: Any = None
+        for index in reversed(range(len(self.layers))):
+            runs = runs or self._rebuild(index)
+            run = runs.pop()  # which frees each layer's rebuilt streams as soon as it is done
+            _, y, _, f_pullback = self.layers[index]
+            grad_u, anything = f_pullback(run.sublayer_gradient(grad_x) if grad_y is None else grad_y)
+            earlier_post = self.layers[index - 1].h_post if index else first_post
+            grads = run.backward(Upstream(grad_x, grad_u, grad_pre), y, earlier_post, out)
+            grad_x, grad_params, grad_pre, grad_y = grads
+            out = grad_x
+            grad_layers.append(give_all(LayerParams, grad_params))
+            anythings.append(anything)
+        return grads, grad_layers[::-1], anythings[::-1]
 
-    def _rebuild(self, first: int) -> list[LayerPass]:
-        """The layers from one that was kept up to the next."""
-        runs = [self.kept[first // self.interval]]
-        for index in range(first + 1, min(first + self.interval, len(self.sublayers))):
-            y, _ = self.sublayers[index - 1]
-            runs.append(self.stack.start(index, *runs[-1].advance(y)))
-            runs[-1].replay()
+    def _rebuild(self, last: int) -> list[LayerPass]:
+        """The layers up to `last` with their streams, from the nearest one that kept them."""
+        first, stack = last - last % self.interval, self.stack
+        runs = [self.layers[first].run]
+        for before, layer in itertools.pairwise(self.layers[first : last + 1]):
+            x = stack.backend.layer_post(runs[-1].post(before.y), stack.convention)
+            runs.append(copy.copy(layer.run))
+            runs[-1].x = x
         return runs
 
 

@@ -172,6 +172,10 @@ def lagged(function):
     return call
 
 
+def post_arguments(i):
+    return i.x(), i.y(), i.coefficients(i.n), i.coefficients(i.n, i.n)
+
+
 LAYER_OPS = [
     public("sinkhorn", lambda i: (i.logits(i.n, i.n),)),
     public("compute_logits", lambda i: (i.x(), i.params())),
@@ -186,7 +190,8 @@ LAYER_OPS = [
         lagged(mhc_np.layer_pre),
         lagged(mhc_np.layer_pre_backward),
     ),
-    public("layer_post", lambda i: (i.x(), i.y(), i.coefficients(i.n), i.coefficients(i.n, i.n))),
+    public("layer_post", post_arguments),
+    replace(public("layer_post_pre", lambda i: (*post_arguments(i), i.params())), layers=1),
     Op("layer", lambda i: (i.x(), i.params()), layer, layer_backward, layers=1),
     Op("layer-static", lambda i: (i.x(), i.static_params()), layer, layer_backward, layers=1),
 ]

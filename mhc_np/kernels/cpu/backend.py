@@ -1,32 +1,56 @@
-"""The steps that have CPU kernels. The others run their reference, between the kernels."""
+"""The steps that have CPU kernels, and the passes that fuse them. Other steps run their reference."""
 
 import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.backend import Backend, Params, Saved
+from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
 from mhc_np.conventions import Convention, built_in_residual
-from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing
+from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
+from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.tokens import cut, over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
 
 _RESIDUALS = {"sinkhorn": sinkhorn, "permutations": permutations}
+# The others are slow on few tokens at a time, and a user's may not be safe among threads.
+_RESIDUALS_BY_BLOCK = {*_RESIDUALS, "identity", "unconstrained"}
+_COLLAPSED_VALUES = 2**19  # of the last streams at a time, which then stay in the cache
 
 
 class CpuBackend(Backend):
     compute_logits = staticmethod(logits.compute_logits)
-    compute_logits_backward = staticmethod(logits_backward.compute_logits_backward)
     gates_backward = staticmethod(gates.gates_backward)
     gates = staticmethod(gates.gates)
     aggregate = staticmethod(mixing.aggregate)
-    aggregate_backward = staticmethod(mixing.aggregate_backward)
     layer_post = staticmethod(mixing.layer_post)
-    layer_post_backward = staticmethod(mixing.layer_post_backward)
-    add_terms = staticmethod(logits_backward.add_terms)
+    expand = staticmethod(mixing.expand)
+    aggregate_backward = staticmethod(mixing_backward.aggregate_backward)
+    layer_post_backward = staticmethod(mixing_backward.layer_post_backward)
+    add_terms = staticmethod(mixing_backward.add_terms)
+    mixing_backward = staticmethod(mixing_backward.mixing_backward)
     sinkhorn_backward = staticmethod(sinkhorn.sinkhorn_backward)
     sinkhorn = staticmethod(sinkhorn.sinkhorn)
     mix_history = staticmethod(history.mix_history)
     mix_history_backward = staticmethod(history.mix_history_backward)
+
+    def compute_logits_backward(
+        self,
+        grad: Array,
+        x: Array,
+        params: Params,
+        convention: Convention,
+        saved: Saved,
+        terms: Sequence[Term] = (),
+        out: Array | None = None,
+    ) -> tuple[Array, Params]:
+        if saved is None:
+            _, saved = self.compute_logits(x, params, convention)
+        known = grad, tuple(terms)
+        return logits_backward.gradients(lambda *block: cut(known, *block), x, params, saved, out)[:2]
 
     def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
         if kernels := _RESIDUALS.get(built_in_residual(convention)):
@@ -40,7 +64,7 @@ class CpuBackend(Backend):
             return kernels.backward(grad, z, layout, convention)
         return super().residual_backward(grad, z, layout, convention)
 
-    # One kernel fuses the logits, the pre gate and `aggregate`. It has no clamp between them.
+    # The fused passes. The forward one has no clamp between the logits and the pre gate.
 
     def layer_pre(
         self,
@@ -49,17 +73,77 @@ class CpuBackend(Backend):
         layout: Layout,
         convention: Convention,
         previous_pre: Array | None,
+        first_writes: mixing.Mixing | None = None,
     ) -> tuple[Array, Saved, Mappings, Array]:
-        if convention.gate_clamp is not None:
-            return super().layer_pre(x, params, layout, convention, previous_pre)
-        z, saved, u = logits.logits_and_aggregate(x, params, convention, previous_pre)
+        z, saved, u = logits.logits_and_aggregate(x, params, convention, previous_pre, first_writes)
         mappings = self.constrain(z, layout, convention)
-        # The residual may have found a token undefined, which the fused pass could not know.
-        if previous_pre is None and math.isnan(mappings.pre.max(initial=0)):
+        # Nor could the pass know of a token that the residual finds undefined.
+        if previous_pre is None and (convention.gate_clamp or _has_nan(mappings.pre)):
             u = self.aggregate(x, mappings.pre)
         return z, saved, mappings, u
+
+    def post_pre(
+        self,
+        post: Post,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        previous_pre: Array | None,
+        out: Array | None,
+    ) -> tuple[Array, Array, Saved, Mappings, Array]:
+        x = empty(post.x.shape, post.x.dtype) if out is None else out
+        written = mixing.mixing_of(post, convention)
+        return x, *self.layer_pre(x, params, layout, convention, previous_pre, written)
+
+    def post_collapse(
+        self,
+        post: Post,
+        h_pre: Array,
+        convention: Convention,
+        collapse: Callable[[Array, Array], Array],
+    ) -> Array:
+        tokens, n, width = post.x.shape
+        out = empty((tokens, width), post.x.dtype)
+
+        def work(out: Array, post: Post, h_pre: Array) -> None:
+            out[:] = collapse(self.layer_post(post, convention), h_pre)
+
+        over_tokens(work, _COLLAPSED_VALUES // (n * width) + 1, out, post, h_pre)
+        return out
 
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
         if convention.gate_clamp is not None:
             return super().head(x, params, convention)
         return logits.logits_and_aggregate(x, params, convention, None)[2]
+
+    def layer_backward(
+        self,
+        grads: Upstream,
+        layer: Layer,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        earlier_post: Array | None,
+        out: Array | None,
+    ) -> Downstream:
+        import os
+        if built_in_residual(convention) not in _RESIDUALS_BY_BLOCK or os.environ.get("TWO"):
+            return super().layer_backward(grads, layer, params, layout, convention, earlier_post, out)
+        grad_previous = np.empty_like(layer.h_pre) if convention.pre_lag else None
+
+        def upstream(start: int, stop: int) -> tuple[Array, Sequence[Term]]:
+            block = (grads, layer) if stop - start == len(layer.z) else cut((grads, layer), start, stop)
+            grad_z, terms, previous = self.coefficients_backward(*block, layout, convention)
+            if grad_previous is not None:
+                grad_previous[start:stop] = previous
+            return grad_z, terms
+
+        grad_x, grad_params, grad_y = logits_backward.gradients(
+            upstream, layer.post.x, params, layer.saved, out, earlier_post
+        )
+        return Downstream(grad_x, grad_params, grad_previous, grad_y)
+
+
+def _has_nan(h_pre: Array) -> bool:
+    """`gates` spoils whole tokens, so one gate of each tells."""
+    return math.isnan(sum(h_pre[:, 0].tolist()))

@@ -7,7 +7,7 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
 
@@ -15,20 +15,18 @@ _CHUNK = 4096  # tokens: about 0.3 ms of work, which repays waking a thread
 
 
 def gates(z: Array, h_res: Array, layout: Layout, convention: Convention) -> tuple[Array, Array]:
-    tokens, n = len(z), layout.n
-    pre, post = np.empty((tokens, n), z.dtype), np.empty((tokens, n), z.dtype)
+    shape = len(z), layout.n
+    pre, post = np.empty(shape, z.dtype), np.empty(shape, z.dtype)
     numbers = convention.pre_eps, convention.post_scale, convention.post_eps
-    args = pre, post, h_res.reshape(tokens, n * n), z, layout.post.start, *numbers
-    run_in_chunks(lambda start, stop: _gates(*args, start, stop), tokens, _CHUNK)
+    over_tokens(_gates, _CHUNK, pre, post, h_res, z, layout.post.start, *numbers)
     return pre, post
 
 
 def gates_backward(
     grad_z: Array, grad: Mappings, z: Array, layout: Layout, convention: Convention
 ) -> None:
-    offsets = layout.post.start, layout.res.start
-    args = grad_z, grad.pre, grad.post, z, *offsets, convention.post_scale
-    run_in_chunks(lambda start, stop: _gates_backward(*args, start, stop), len(z), _CHUNK)
+    numbers = layout.post.start, layout.res.start, convention.post_scale
+    over_tokens(_gates_backward, _CHUNK, grad_z, grad.pre, grad.post, z, *numbers)
 
 
 @Kernel
@@ -41,17 +39,19 @@ def _gates(
     pre_eps: float,
     post_scale: float,
     post_eps: float,
-    start: int,
-    stop: int,
 ) -> None:
-    for t in range(start, stop):
-        for i in range(pre.shape[1]):
+    tokens, n = pre.shape
+    for t in range(tokens):
+        undefined = _has_invalid_logit(z[t])
+        for i in range(n):
             pre[t, i] = sigmoid(z[t, i]) + pre_eps
             post[t, i] = post_scale * sigmoid(z[t, post_at + i]) + post_eps
-        if _undefined(z[t], res[t]):
+            undefined |= _has_nan(res[t, i])
+        if undefined:
             _spoil(pre[t])
             _spoil(post[t])
-            _spoil(res[t])
+            for i in range(n):
+                _spoil(res[t, i])
 
 
 @Kernel
@@ -63,15 +63,13 @@ def _gates_backward(
     post_at: int,
     res_at: int,
     post_scale: float,
-    start: int,
-    stop: int,
 ) -> None:
-    for t in range(start, stop):
+    for t in range(len(z)):
         for i in range(grad_pre.shape[1]):
             k = post_at + i
             grad_z[t, i] = grad_pre[t, i] * _sigmoid_slope(z[t, i])
             grad_z[t, k] = grad_post[t, i] * post_scale * _sigmoid_slope(z[t, k])
-        if _undefined(z[t], grad_z[t, res_at:]):
+        if _has_invalid_logit(z[t]) or _has_nan(grad_z[t, res_at:]):
             _spoil(grad_z[t])
 
 
@@ -88,13 +86,19 @@ def _sigmoid_slope(z: float) -> float:
 
 
 @helper
-def _undefined(z: Array, matrix: Array) -> bool:
-    undefined = False
+def _has_invalid_logit(z: Array) -> bool:
+    invalid = False
     for i in range(len(z)):
-        undefined |= not z[i] < math.inf
-    for i in range(len(matrix)):
-        undefined |= math.isnan(matrix[i])
-    return undefined
+        invalid |= not z[i] < math.inf
+    return invalid
+
+
+@helper
+def _has_nan(values: Array) -> bool:
+    nan = False
+    for i in range(len(values)):
+        nan |= math.isnan(values[i])
+    return nan
 
 
 @helper

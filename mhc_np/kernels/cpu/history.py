@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from mhc_np.arrays import Array, widen
-from mhc_np.kernels.cpu.mixing import CHUNK_VALUES
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
 from mhc_np.kernels.cpu.tile.memory import array_at, lane_sum, lanes, load, store, zeros
 from mhc_np.kernels.cpu.tile.registers import SHORT
+from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
 from mhc_np.kernels.tile.halves import bits

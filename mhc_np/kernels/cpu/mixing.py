@@ -1,172 +1,153 @@
-"""`aggregate` and `layer_post`: short weighted sums of long rows, and their dot products."""
+"""`aggregate` and `layer_post`: short weighted sums of long rows.
 
-from collections.abc import Callable
-from functools import partial
+Streams may be n copies of one row, as `np.broadcast_to` gives them. Kernels then get that row alone.
+"""
+
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, DType
+from mhc_np.backend import Post
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.runtime.buffers import empty
-from mhc_np.kernels.cpu.runtime.compiler import Constant, Kernel, helper
-from mhc_np.kernels.cpu.terms import Mixed
-from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, prefetch, repeat, store, zeros
-from mhc_np.kernels.cpu.tile.registers import SHORT
-from mhc_np.kernels.runtime.threads import run_in_chunks
-from mhc_np.kernels.tile.arithmetic import Tile, fma
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.memory import lanes, load, repeat_padded, store, zeros
+from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
+from mhc_np.kernels.tile.arithmetic import Tile, add_product, fma
 from mhc_np.kernels.tile.halves import bits
 
-CHUNK_VALUES = 2**21  # of the streams, in one thread's turn
-_SUM_LENGTH = 4096  # longer sums are cut into pieces, to keep them accurate
+STREAMS = 4  # in one tile
+_SPAN = 2  # vectors that are aggregated at a time
+
+
+class Mixing(NamedTuple):
+    """matrix @ streams + gate ⊗ vector for each token. A matrix or gate with no tokens is 0."""
+
+    matrix: Array
+    streams: Array
+    gate: Array
+    vector: Array
+    transposed: bool  # the matrix is applied so
+
+
+def mixing_of(post: Post, convention: Convention) -> Mixing:
+    x, y, h_post, h_res = post
+    return Mixing(h_res, stored(x), h_post, bits(y), convention.transpose)
+
+
+@functools.cache
+def no_mixing(streams_type: DType, compute_type: DType) -> Mixing:
+    """For a kernel that may mix, and is not to."""
+    streams, matrix = bits(np.empty((0, 1, 0), streams_type)), np.empty((0, 0, 0), compute_type)
+    return Mixing(matrix, streams, np.empty((0, 0), compute_type), streams[:, 0], False)
+
+
+def stored(x: Array) -> Array:
+    """The streams as kernels take them."""
+    return bits(x if x.strides[1] else x[:, :1])
+
+
+def safe_in_place(mixing: Mixing, out: Array) -> Mixing:
+    """A tile is read whole before it is written, so only streams that fill several need a copy."""
+    if out.shape[1] > STREAMS and np.may_share_memory(out, mixing.streams):
+        return mixing._replace(streams=mixing.streams.copy())
+    return mixing
+
+
+def expand(h: Array, n: int) -> Array:
+    """One copy stands for all n."""
+    copy = empty((len(h), 1, h.shape[1]), h.dtype)
+    over_tokens(np.copyto, chunk_of(copy), copy[:, 0], h)
+    return np.broadcast_to(copy, (len(h), n, h.shape[1]))
 
 
 def aggregate(x: Array, h_pre: Array) -> Array:
-    tokens, _, width = x.shape
-    return mix(x, Mixed(h_pre[:, None], x)).reshape(tokens, width)
+    u = empty((len(x), x.shape[2]), x.dtype)
+    over_tokens(_aggregate, chunk_of(x), bits(u), h_pre, stored(x))
+    return u
 
 
-def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Mixed, Array]:
-    grad_h_pre = np.zeros((len(x), 1, x.shape[1]), h_pre.dtype)
-    over_tokens(partial(_dots, grad_h_pre, bits(grad[:, None]), bits(x)), x)
-    return Mixed(h_pre[:, :, None], grad[:, None]), grad_h_pre[:, 0]
+def layer_post(post: Post, convention: Convention, out: Array | None = None) -> Array:
+    return mix(post.x, mixing_of(post, convention), out)
 
 
-def layer_post(x: Array, y: Array, h_post: Array, h_res: Array, convention: Convention) -> Array:
-    applied = h_res.mT.copy() if convention.transpose else h_res
-    return mix(x, Mixed(applied, x), Mixed(h_post[:, :, None], y[:, None]))
-
-
-def layer_post_backward(
-    grad: Array,
-    x: Array,
-    y: Array,
-    h_post: Array,
-    h_res: Array,
-    convention: Convention,
-    alone: bool,
-) -> tuple[Mixed, Array, Array, Array]:
-    grad_y = empty(y.shape, x.dtype)
-    grad_h_post, grad_applied = (
-        np.zeros(h_post.shape, h_post.dtype),
-        np.zeros(h_res.shape, h_res.dtype),
-    )
-    results = bits(grad_y[:, None]), grad_h_post[:, None], grad_applied
-    inputs = bits(grad), bits(x), bits(y[:, None]), h_post[:, None]
-    over_tokens(partial(_post_backward, *results, *inputs, stream_group(x.shape[1])), x)
-    if convention.transpose:
-        return Mixed(h_res, grad), grad_y, grad_h_post, grad_applied.mT.copy()
-    return Mixed(h_res.mT.copy(), grad), grad_y, grad_h_post, grad_applied
-
-
-def mix(x: Array, first: Mixed, second: Mixed | None = None) -> Array:
-    """The sum of one or two products, in the type of the streams x."""
-    count = first.weights.shape[1]
-    out = empty((len(x), count, x.shape[2]), x.dtype)
-    if second is None:
-        second = Mixed.nothing(first.weights.dtype, x.dtype)
-    terms = first.weights, bits(first.rows), second.weights, bits(second.rows)
-    over_tokens(partial(_mix, bits(out), *terms, stream_group(count)), x)
+def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
+    if out is None:
+        out = empty(like.shape, like.dtype)
+    over_tokens(_mix_safely, chunk_of(out), bits(out), mixing)
     return out
 
 
-def stream_group(count: int) -> Constant:
-    """How many of `count` streams one tile takes."""
-    return Constant(count if count <= 2 else 4)
-
-
-def over_tokens(work: Callable[[int, int], object], x: Array, multiple: int = 1) -> None:
-    """Share out the tokens of x, in chunks that are a multiple of `multiple`."""
-    tokens, n, width = x.shape
-    run_in_chunks(work, tokens, (CHUNK_VALUES // (multiple * n * width) + 1) * multiple)
+def _mix_safely(out: Array, mixing: Mixing) -> None:
+    _mix(out, safe_in_place(mixing, out))
 
 
 @Kernel
-def _mix(
-    out: Array,
-    weights: Array,
-    rows: Array,
-    weights2: Array,
-    rows2: Array,
-    group: int,
-    start: int,
-    stop: int,
-) -> None:
-    _, count, width = out.shape
-    for t in range(start, stop):
-        for c in range(0, width, SHORT * lanes(out)):
-            fetch_token(rows, t + 1, c)
-            fetch_token(rows2, t + 1, c)
-            for i in range(0, count, group):
-                total = add_weighted(zeros(out, group, SHORT), weights, rows, t, i, c, group)
-                total = add_weighted(total, weights2, rows2, t, i, c, group)
-                store(out, (t, i, c), width - c, total)
+def _aggregate(u: Array, weights: Array, x: Array) -> None:
+    for t in range(len(u)):
+        aggregate_token(u, weights, x, t, 0, u.shape[1])
 
 
 @Kernel
-def _dots(out: Array, left: Array, right: Array, start: int, stop: int) -> None:
-    for t in range(start, stop):
-        _add_dots(out, left, right, t, 1)
+def _mix(out: Array, mixing: Mixing) -> None:
+    for t in range(len(out)):
+        mix_token(out, mixing, t, 0, out.shape[2])
 
 
-@Kernel
-def _post_backward(
-    grad_y: Array,
-    grad_post: Array,
-    grad_applied: Array,
-    grad: Array,
-    x: Array,
-    y: Array,
-    post: Array,
-    group: int,
-    start: int,
-    stop: int,
-) -> None:
-    for t in range(start, stop):
-        _add_dots(grad_applied, grad, x, t, group)
-        _add_dots(grad_post, y, grad, t, 1)
-        weighted_sum(grad_y, post, grad, t)
+# Each loop along the channels holds the coefficients of the first STREAMS streams in a tile, with
+# zeros for those that are not there. Any further streams join one by one.
 
 
 @helper
-def add_weighted(
-    total: Tile, weights: Array, rows: Array, t: int, i: int, c: int, group: int
-) -> Tile:
-    """total + weights[t, i : i + group] @ rows[t, :, c:]"""
-    _, count, width = rows.shape
-    for j in range(count):
-        values = load(rows, (t, j, c), width - c, 1, SHORT)
-        total = fma(repeat(weights, (t, i, j), group), values, total)
+def aggregate_token(u: Array, weights: Array, x: Array, t: int, start: int, stop: int) -> None:
+    """u[t] = weights[t] @ x[t], in the channels from `start` to `stop`."""
+    first_weights, span = repeat_padded(weights, (t, 0), 1, STREAMS), _SPAN * lanes(x)
+    for c in range(start, stop, span):
+        total = first_weights @ load(x, (t, 0, c), stop - c, STREAMS, _SPAN)
+        for j in range(STREAMS, weights.shape[1]):
+            total = fma(weights[t, j], load(x, (t, stream(x, j), c), stop - c, 1, _SPAN), total)
+        store(u, (t, c), stop - c, total)
+
+
+@helper
+def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int) -> None:
+    """out[t] = `mixing`, in the channels from `start` to `stop`."""
+    for i in range(0, out.shape[1], STREAMS):
+        tiles = coefficients(mixing, t, i)
+        for c in range(start, stop, lanes(out)):
+            store(out, (t, i, c), stop - c, mixed(mixing, tiles, t, i, c, stop - c))
+
+
+@helper
+def coefficients(mixing: Mixing, t: int, i: int) -> tuple[Tile, Tile]:
+    """The tiles of the matrix and the gate that `mixed` needs for the streams from i on."""
+    matrix, gate = zeros(mixing.matrix, STREAMS, STREAMS), zeros(mixing.matrix, STREAMS, 1)
+    if len(mixing.matrix):
+        row, column = (0, i) if mixing.transposed else (i, 0)
+        matrix = repeat_padded(mixing.matrix, (t, row, column), STREAMS, STREAMS)
+    if len(mixing.gate):
+        gate = repeat_padded(mixing.gate, (t, i), 1, STREAMS).T
+    return matrix.T if mixing.transposed else matrix, gate
+
+
+@helper
+def mixed(mixing: Mixing, tiles: tuple[Tile, Tile], t: int, i: int, c: int, count: int) -> Tile:
+    """The mixing's streams from i on, in a vector of at most `count` channels from c on."""
+    matrix, streams, _, vector, transposed = mixing
+    total = tiles[1] * load(vector, (t, c), count, 1, 1)
+    total = add_product(tiles[0], load(streams, (t, 0, c), count, STREAMS, 1), total)
+    for j in range(STREAMS, matrix.shape[1]):
+        if transposed:
+            column = repeat_padded(matrix, (t, j, i), 1, STREAMS).T
+        else:
+            column = repeat_padded(matrix, (t, i, j), STREAMS, 1)
+        total = fma(column, load(streams, (t, stream(streams, j), c), count, 1, 1), total)
     return total
 
 
 @helper
-def weighted_sum(out: Array, weights: Array, rows: Array, t: int) -> None:
-    """out[t, 0] = weights[t, 0] @ rows[t], for rows that are in the cache already."""
-    width = rows.shape[2]
-    for c in range(0, width, SHORT * lanes(rows)):
-        total = add_weighted(zeros(rows, 1, SHORT), weights, rows, t, 0, c, 1)
-        store(out, (t, 0, c), width - c, total)
-
-
-@helper
-def fetch_token(rows: Array, t: int, c: int) -> None:
-    """Ask for the part of a token that a later sweep along the width will read at c."""
-    for j in range(rows.shape[1]):
-        prefetch(rows, (t, j, c), SHORT)
-
-
-@helper
-def _add_dots(out: Array, left: Array, right: Array, t: int, group: int) -> None:
-    """out[t] += left[t] @ right[t].T"""
-    (_, count, others), width = out.shape, left.shape[2]
-    for piece in range(0, width, _SUM_LENGTH):
-        for i in range(0, count, group):
-            for j in range(0, others, 4):
-                total = zeros(left, group, 4)
-                for c in range(piece, min(piece + _SUM_LENGTH, width), lanes(left)):
-                    columns = load(right, (t, j, c), width - c, 4, 1).T
-                    total = fma(load(left, (t, i, c), width - c, group, 1), columns, total)
-                sums = lane_sum(total)
-                for a in range(min(group, count - i)):
-                    for b in range(min(4, others - j)):
-                        out[t, i + a, j + b] += sums[a * 4 + b]
+def stream(x: Array, j: int) -> int:
+    """Where stream j lies in x, which may hold one row for all."""
+    return min(j, x.shape[1] - 1)

@@ -1,7 +1,7 @@
 """What the GPU kernels refuse, before anything is compiled for it."""
 
-from mhc_np.conventions import Convention, shift_of
-from mhc_np.kernels.cuda.residuals.sinkhorn_steps import MOST_ITERATIONS
+from mhc_np.conventions import Convention
+from mhc_np.kernels.sinkhorn.wide import MOST_ITERATIONS
 from mhc_np.kernels.sinkhorn.rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
 
 
@@ -24,8 +24,6 @@ def check_sinkhorn(n: int, convention: Convention) -> None:
             "convention: 'cuda' expects an eps of 0, or from {:g} to {:g}, ".format(*EPS_RANGE)
             + f"got {convention.eps}; 'numba' and 'numpy' take any"
         )
-    if shift_of(convention) == "none":
-        raise refusal("start='exp' under a guard")
     if convention.iterations > MOST_ITERATIONS:
         raise ValueError(
             f"iterations: 'cuda' expects at most {MOST_ITERATIONS}, got {convention.iterations}; "

@@ -19,7 +19,8 @@ from numba.core.cgutils import (
     unpack_tuple,
     voidptr_t,
 )
-from numba.core.codegen import get_host_cpu_features
+from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.np.arrayobj import populate_array
@@ -27,6 +28,7 @@ from numba.np.arrayobj import populate_array
 __all__ = [
     "AbstractTemplate",
     "AttributeTemplate",
+    "InlineOnly",
     "alloca_once",
     "cache_folder",
     "get_host_cpu_features",
@@ -55,6 +57,27 @@ def replace_cache(dispatcher: Any, entry_of: Callable[..., Any]) -> None:
     """Keep what `dispatcher` compiles in ``entry_of(*recipe)``, which has `read` and `write`."""
     if cache_folder(dispatcher.py_func):
         dispatcher._cache = _Cache(dispatcher.py_func, entry_of)
+
+
+class InlineOnly(Compiler):
+    """Compiles a function that only other compiled functions call, and that they inline.
+
+    Numba would optimise it and generate its machine code, and then do so again in each caller.
+    """
+
+    def define_pipelines(self) -> Any:
+        codegen = self.state.targetctx.codegen()
+        self.state.library = _Unassembled(codegen, self.state.func_id.func_qualname)
+        return super().define_pipelines()
+
+
+class _Unassembled(JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # keeps a copy for the callers
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
 
 
 class _Cache(NullCache):

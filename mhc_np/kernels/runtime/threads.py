@@ -85,6 +85,27 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
                 helper.result()
 
 
+def sum_in_chunks(
+    work: Callable[[int, int], R], add: Callable[[R, R], None], count: int, chunk: int
+) -> R:
+    """`run_in_chunks`. Each result is added to the first in the chunks' order, as soon as can be."""
+    if count <= chunk:
+        return work(0, count)
+    finished: dict[int, R] = {}
+    lock, added_up_to = threading.Lock(), chunk
+
+    def work_and_add(start: int, stop: int) -> None:
+        nonlocal added_up_to
+        finished[start] = work(start, stop)
+        with lock:
+            while 0 in finished and added_up_to in finished:
+                add(finished[0], finished.pop(added_up_to))
+                added_up_to += chunk
+
+    run_in_chunks(work_and_add, count, chunk)
+    return finished[0]
+
+
 def run_apart(task: Callable[[], R]) -> R:
     """Call `task` on a thread of its own. Ctrl-C ends the wait at once, and the task runs on."""
     outcome: Future[R] = Future()

@@ -1,9 +1,8 @@
 """A convention's Sinkhorn iteration, as numbers that one kernel can take for all of them."""
 
-import functools
 from typing import Any, NamedTuple
 
-from mhc_np.conventions import Convention, entry_eps, shift_of
+from mhc_np.conventions import Convention, entry_eps, remembered, shift_of
 
 # The limits of the kernels that hold a matrix in registers.
 MAX_STREAMS = 8  # the code is unrolled n² times
@@ -26,14 +25,9 @@ class Rules(NamedTuple):
     floor: float
 
 
+@remembered
 def rules_of(convention: Convention, number: Any = float) -> Rules:
     """`number` is the type of the floats."""
-    if isinstance(convention.residual, str):
-        return _remembered_rules(convention, number)
-    return _rules(convention, number)  # a user's object may not be comparable with another
-
-
-def _rules(convention: Convention, number: Any) -> Rules:
     add = convention.eps if convention.guard == "add" else 0.0
     floor = convention.eps if convention.guard == "max" else 0.0
     softmax = convention.start == "softmax"
@@ -50,9 +44,6 @@ def _rules(convention: Convention, number: Any) -> Rules:
         add=number(add),
         floor=number(floor),
     )
-
-
-_remembered_rules = functools.lru_cache(maxsize=256)(_rules)
 
 
 def fits_in_registers(n: int, convention: Convention) -> bool:

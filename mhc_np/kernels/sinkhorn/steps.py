@@ -26,22 +26,26 @@ def shift(z: Tile, rules: Rules) -> Tile:
     top = row_max(z)
     if rules.shifts_rows:
         return top
-    return filled(top, row_max(top.T)) if rules.shifts_matrix else filled(top, 0)
+    return filled(top, row_max(top.T)) if rules.shifts_matrix else maximum(0, top)
 
 
 @portable
-def first_normalisation(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile]:
-    """The shifted logits, the matrix before any eps is added to it, and the divisor."""
+def first_normalisation(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile, Tile]:
+    """The shifted logits, the matrix before any eps is added to it, the divisor, and its floor."""
     top = shift(z, rules)
-    e = exp_of_difference(z, top)
-    divisor = maximum(rules.first_floor, row_sum(e) + rules.first_add)
-    return z - top, e * (1 / divisor), divisor
+    e, unit = exp_of_difference(z, top), filled(top, 1)
+    if not (rules.shifts_rows or rules.shifts_matrix):
+        unit = exp(0 - top)  # this shift only keeps exp finite, so the eps must shrink with the row
+    floor = rules.first_floor * unit
+    divisor = maximum(floor, fma(rules.first_add, unit, row_sum(e)))
+    return z - top, e * (1 / divisor), divisor, floor
 
 
 @portable
-def first_backward(g: Tile, shifted: Tile, p: Tile, divisor: Tile, rules: Rules) -> Tile:
+def first_backward(g: Tile, first: tuple[Tile, Tile, Tile, Tile], rules: Rules) -> Tile:
     """From the gradient by log p to that of the logits. Tied maxima share the shift's."""
-    g = g - p * if_above(divisor, rules.first_floor, row_sum(g), 0)
+    shifted, p, divisor, floor = first
+    g = g - p * if_above(divisor, floor, row_sum(g), 0)
     is_max = if_above(0, shifted, 0, 1)
     if rules.shifts_rows:
         return g - is_max * (row_sum(g) / row_sum(is_max))

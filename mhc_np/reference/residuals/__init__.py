@@ -9,7 +9,7 @@ import importlib
 from typing import Protocol
 
 from mhc_np.arrays import Array
-from mhc_np.conventions import Convention, built_in_residual
+from mhc_np.conventions import Convention, built_in_residual, remembered
 from mhc_np.layout import Layout
 from mhc_np.reference.residuals.users_own import UsersOwn
 from mhc_np.reference.step import Step
@@ -47,6 +47,11 @@ def residual_backward(grad: Array, z_res: Array, n: int, convention: Convention)
 
 
 def layout_of(n: int, convention: Convention) -> Layout:
+    return _layout_of(convention, n)
+
+
+@remembered
+def _layout_of(convention: Convention, n: int) -> Layout:
     return Layout.of_layer(n, residual_of(convention).logit_count(n))
 
 

@@ -1,20 +1,21 @@
-"""Runs the Sinkhorn kernels: in lanes where they apply, and the general one for the rest."""
+"""Runs the Sinkhorn kernels. Each takes the matrices that the one before it could not."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.residuals import sinkhorn_general, sinkhorn_lanes
-from mhc_np.kernels.cpu.runtime.buffers import aligned, empty
+from mhc_np.conventions import Convention, remembered
+from mhc_np.kernels.cpu.residuals import sinkhorn_general, sinkhorn_lanes, sinkhorn_wide
+from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Constant
 from mhc_np.kernels.cpu.runtime.halting import NEVER, run_until_interrupted
-from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
-from mhc_np.kernels.runtime.threads import run_in_chunks
-from mhc_np.kernels.sinkhorn.rules import fits_in_registers, rules_of
+from mhc_np.kernels.cpu.tile.workspace import workspace
+from mhc_np.kernels.cpu.tokens import over_tokens
+from mhc_np.kernels.sinkhorn import wide
+from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, rules_of
 from mhc_np.layout import Layout
 
 _LANE_WORK, _GENERAL_WORK = 2**21, 2**16  # entries × iterations in one chunk
@@ -22,87 +23,96 @@ _LONG_WORK = 2**24  # a chunk of more may keep Ctrl-C waiting for a second
 _MOST_ITERATIONS = 2**61  # kernels count the steps in 64 bits
 
 
+class _Plan(NamedTuple):
+    """Each row of the logits holds a matrix, from `offset` on."""
+
+    offset: int
+    n: Constant
+    rules: Rules
+    in_lanes: bool
+    in_wide_lanes: bool
+
+
 def sinkhorn(logits: Array, convention: Convention) -> Array:
     tokens, n, _ = logits.shape
-    return _of_rows(logits.reshape(tokens, n * n), 0, n, convention)
+    return _of_rows(logits.reshape(tokens, n * n), _plan(convention, n, 0))
 
 
 def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
     tokens, n, _ = logits.shape
     rows = logits.reshape(tokens, n * n)
-    return _of_rows_backward(grad, rows, 0, n, convention).reshape(logits.shape)
+    return _of_rows_backward(grad, rows, _plan(convention, n, 0)).reshape(logits.shape)
 
 
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
-    return _of_rows(z, layout.res.start, layout.n, convention)
+    return _of_rows(z, _plan(convention, layout.n, layout.res.start))
 
 
 def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> Array:
-    return _of_rows_backward(grad, z, layout.res.start, layout.n, convention)
+    return _of_rows_backward(grad, z, _plan(convention, layout.n, layout.res.start))
 
 
-def _of_rows(z: Array, offset: int, n: int, convention: Convention) -> Array:
-    """Each row of z holds a matrix, from `offset` on."""
-    tokens, rules = len(z), rules_of(convention)
-    out, redo = empty((tokens, n * n), z.dtype), np.empty((1, tokens), z.dtype)
-    in_lanes, chunk = _plan(n, convention)
+@remembered
+def _plan(convention: Convention, n: int, offset: int) -> _Plan:
+    if convention.iterations > _MOST_ITERATIONS:
+        raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
+    in_lanes = fits_in_registers(n, convention)
+    in_wide_lanes = in_lanes and convention.iterations <= wide.MOST_ITERATIONS
+    return _Plan(offset, Constant(n), rules_of(convention), in_lanes, in_wide_lanes)
 
-    def work(halt: Array, start: int, stop: int) -> None:
-        options = rules, halt, start, stop
-        if not in_lanes:
-            redo[0, start:stop] = 1
-        elif not sinkhorn_lanes.forward(out, redo, z, offset, Constant(n), *options):
-            return
-        workspaces = np.empty((2, n, n)), np.empty((3, n))
-        sinkhorn_general.forward(out, redo, *workspaces, z, offset, *options)
 
-    _run(work, tokens, chunk, n * n * rules.iterations)
+def _of_rows(z: Array, plan: _Plan) -> Array:
+    tokens, n = len(z), plan.n
+    out = empty((tokens, n * n), z.dtype)
+    _run(_forward, plan, out, z)
     return out.reshape(tokens, n, n)
 
 
-def _of_rows_backward(grad: Array, z: Array, offset: int, n: int, convention: Convention) -> Array:
-    """An array like z, of which only the entries from `offset` on are written."""
-    tokens, rules = len(z), rules_of(convention)
-    grad, steps = grad.reshape(tokens, n * n), 2 * rules.iterations
-    out, redo = empty(z.shape, z.dtype), np.empty((1, tokens), z.dtype)
-    in_lanes, chunk = _plan(n, convention)
-
-    def work(halt: Array, start: int, stop: int) -> None:
-        options = rules, halt, start, stop
-        if in_lanes:
-            width = VECTOR_BYTES // z.itemsize
-            group = sinkhorn_lanes.GROUP if stop - start > width else 1
-            history = aligned((group, 2, steps, n, width), z.dtype)
-            arrays = out, redo, history, grad, z
-            if not sinkhorn_lanes.backward(*arrays, offset, Constant(n), *options):
-                return
-        else:
-            redo[0, start:stop] = 1
-        workspaces = np.empty((3, n, n)), np.empty((steps + 2, n))
-        sinkhorn_general.backward(out, redo, *workspaces, grad, z, offset, *options)
-
-    _run(work, tokens, chunk, n * n * rules.iterations)
+def _of_rows_backward(grad: Array, z: Array, plan: _Plan) -> Array:
+    """An array like z, of which only the matrices' entries are written."""
+    out = empty(z.shape, z.dtype)
+    _run(_backward, plan, out, grad.reshape(len(z), plan.n**2), z)
     return out
 
 
-def _run(work: Callable[[Array, int, int], Any], tokens: int, chunk: int, each: int) -> None:
-    """`each` is the work of one matrix, which no chunk can be less than."""
+def _run(work: Callable[..., None], plan: _Plan, *arrays: Array) -> None:
+    tokens, each = len(arrays[0]), plan.n**2 * plan.rules.iterations
+    chunk = (_LANE_WORK // each // 16 + 1) * 16 if plan.in_lanes else _GENERAL_WORK // each + 1
     if min(tokens, chunk) * each <= _LONG_WORK:
-        run_in_chunks(partial(work, NEVER), tokens, chunk)
+        over_tokens(partial(work, plan, NEVER), chunk, *arrays)
         return
 
     def task(halt: Array) -> None:
-        run_in_chunks(lambda start, stop: halt[0] or work(halt, start, stop), tokens, chunk)
+        over_tokens(lambda *parts: halt[0] or work(plan, halt, *parts), chunk, *arrays)
 
     run_until_interrupted(task)
 
 
-def _plan(n: int, convention: Convention) -> tuple[bool, int]:
-    """Whether the lanes apply, and the matrices in a chunk."""
-    if convention.iterations > _MOST_ITERATIONS:
-        raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
-    work = n * n * convention.iterations
-    if not fits_in_registers(n, convention):
-        return False, _GENERAL_WORK // work + 1
-    # Whole vectors, so that no two threads write the same matrix.
-    return True, (_LANE_WORK // work // 16 + 1) * 16
+def _forward(plan: _Plan, halt: Array, out: Array, z: Array) -> None:
+    offset, n, rules, in_lanes, in_wide_lanes = plan
+    redo = np.empty((1, len(z)), z.dtype)
+    if not in_lanes:
+        redo[:] = 1
+    elif not sinkhorn_lanes.forward(out, redo, z, offset, n, rules, halt):
+        return
+    if in_wide_lanes:
+        sinkhorn_wide.forward(out, redo, z, offset, n, rules)
+    else:
+        workspaces = np.empty((2, n, n)), np.empty((3, n))
+        sinkhorn_general.forward(out, redo, *workspaces, z, offset, rules, halt)
+
+
+def _backward(plan: _Plan, halt: Array, out: Array, grad: Array, z: Array) -> None:
+    offset, n, rules, in_lanes, in_wide_lanes = plan
+    redo, steps = np.empty((1, len(z)), z.dtype), 2 * rules.iterations
+    if in_lanes:
+        room = workspace(sinkhorn_lanes.group_for(z) * 2 * steps * n)
+        if not sinkhorn_lanes.backward(out, redo, room, grad, z, offset, n, rules, halt):
+            return
+    else:
+        redo[:] = 1
+    if in_wide_lanes:
+        sinkhorn_wide.backward(out, redo, room, grad, z, offset, n, rules)
+    else:
+        workspaces = np.empty((3, n, n)), np.empty((steps + 2, n))
+        sinkhorn_general.backward(out, redo, *workspaces, grad, z, offset, rules, halt)

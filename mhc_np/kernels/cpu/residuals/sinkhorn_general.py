@@ -24,11 +24,9 @@ def forward(
     offset: int,
     rules: Rules,
     halt: Array,
-    start: int,
-    stop: int,
 ) -> None:
     log_p, n = matrices[0], matrices.shape[1]
-    for t in range(start, stop):
+    for t in range(len(z)):
         if redo[0, t]:
             defined = _iterate(log_p, matrices[1], divisors, z[t, offset:], rules, halt)
             for i in range(n):
@@ -47,12 +45,10 @@ def backward(
     offset: int,
     rules: Rules,
     halt: Array,
-    start: int,
-    stop: int,
 ) -> None:
     log_p, shifted, g, n = matrices[0], matrices[1], matrices[2], matrices.shape[1]
     sums, logs = divisors[-1], divisors[-2]
-    for t in range(start, stop):
+    for t in range(len(z)):
         if not redo[0, t]:
             continue
         defined = _iterate(log_p, shifted, divisors, z[t, offset:], rules, halt)

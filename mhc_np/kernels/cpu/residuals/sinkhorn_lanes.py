@@ -2,7 +2,7 @@
 
 The matrix k that the first normalisation leaves stays fixed, and only the factors of its rows and
 columns change: the iterate is a[i] · k[i, j] · b[j]. A matrix for which that leaves the float's
-range gets a 1 in `redo`, for `sinkhorn_general`; the kernels return how many did.
+range gets a 1 in `redo`, for a slower kernel; the kernels return how many did.
 
 Each row of `z` holds a matrix, from `offset` on.
 """
@@ -17,12 +17,13 @@ from mhc_np.kernels.cpu.tile.memory import (
     lane_sum,
     lanes,
     load_matrices,
-    slots,
-    slots_in,
+    load,
     store,
     store_matrices,
     zeros,
 )
+from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
+from mhc_np.kernels.cpu.tile.workspace import carve, slots
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.sinkhorn.steps import first_backward, first_normalisation, orient, total
 from mhc_np.kernels.tile.arithmetic import (
@@ -42,11 +43,15 @@ _GAP_FLOAT32 = -80.0, -300.0
 _GAP_FLOAT64 = -700.0, -2200.0
 # Between these, a product of two factors is a normal number, and k times one does not overflow.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e30
-_LARGEST_EXPONENT = 60.0  # where nothing is subtracted before exp, a row's sum must stay finite
 _SMALLEST_GRADIENT = 1e-35  # its reciprocal is finite
 
 # A step waits for the one before it, so several vectors take turns.
 GROUP = 3
+
+
+def group_for(z: Array) -> int:
+    """How many vectors the backward pass takes at a time."""
+    return GROUP if len(z) * z.itemsize > VECTOR_BYTES else 1
 
 
 @Kernel
@@ -58,17 +63,15 @@ def forward(
     n: int,
     rules: Rules,
     halt: Array,
-    start: int,
-    stop: int,
 ) -> float:
-    failures, width = 0.0, lanes(z)
+    failures, width, stop = 0.0, lanes(z), len(z)
     k, lost = slots(zeros(z, n, n), GROUP), slots(zeros(z, 1, 1), GROUP)
     a, b = slots(zeros(z, n, 1), GROUP), slots(zeros(z, n, 1), GROUP)
-    for first in range(start, stop, GROUP * width):
+    for first in range(0, stop, GROUP * width):
         count = min(GROUP, (stop - first - 1) // width + 1)
         for v in range(count):
             logits = orient(load_matrices(z, (first + v * width, offset), n), rules)
-            shifted, p, _ = first_normalisation(logits, rules)
+            shifted, p, _, _ = first_normalisation(logits, rules)
             k[v], lost[v] = p + rules.entry_eps, _leaves_range(shifted, rules, z.itemsize)
         _iterate(k, a, b, count, None, rules, halt)
         for v in range(count):
@@ -84,27 +87,27 @@ def forward(
 def backward(
     out: Array,
     redo: Array,
-    history: Array,
+    room: Array,
     grad: Array,
     z: Array,
     offset: int,
     n: int,
     rules: Rules,
     halt: Array,
-    start: int,
-    stop: int,
 ) -> float:
-    """`history` is a workspace: (group, 2, 2·iterations, n, lanes). `out` is laid out like z."""
-    failures, width, group = 0.0, lanes(z), min(GROUP, len(history))
-    shifted, p = slots(zeros(z, n, n), GROUP), slots(zeros(z, n, n), GROUP)
-    k, first_divisor = slots(zeros(z, n, n), GROUP), slots(zeros(z, n, 1), GROUP)
-    a, b = slots(zeros(z, n, 1), GROUP), slots(zeros(z, n, 1), GROUP)
-    for first in range(start, stop, group * width):
+    """`room` is a workspace of group·4·iterations·n vectors. `out` is laid out like z."""
+    failures, width, stop = 0.0, lanes(z), len(z)
+    group, matrix, line = GROUP if stop > width else 1, zeros(z, n, n), zeros(z, n, 1)
+    # For each vector and step, a row with the new factors, and beside them the divisors.
+    history, _ = carve(room, z, group * 2 * rules.iterations, 2 * n)
+    firsts, k = slots((matrix, matrix, line, line), GROUP), slots(matrix, GROUP)
+    a, b = slots(line, GROUP), slots(line, GROUP)
+    for first in range(0, stop, group * width):
         count = min(group, (stop - first - 1) // width + 1)
         for v in range(count):
             logits = orient(load_matrices(z, (first + v * width, offset), n), rules)
-            shifted[v], p[v], first_divisor[v] = first_normalisation(logits, rules)
-            k[v] = p[v] + rules.entry_eps
+            firsts[v] = first_normalisation(logits, rules)
+            k[v] = firsts[v][1] + rules.entry_eps
         _iterate(k, a, b, count, history, rules, halt)
         if is_set(halt):
             break
@@ -113,11 +116,12 @@ def backward(
             # The gradient is scaled to about 1, so that its products with factors stay in range.
             g = orient(load_matrices(grad, (t, 0), n), rules)
             size = maximum(_largest(absolute(g)), _SMALLEST_GRADIENT)
-            grad_k = _undo_all(k[v], (g * (1 / size)) * (a[v] * b[v].T), history[v], rules)
-            g = first_backward(grad_k * p[v], shifted[v], p[v], first_divisor[v], rules) * size
+            own, (shifted, p, _, _) = history[v * 2 * rules.iterations :], firsts[v]
+            grad_k = _undo_all(k[v], (g * (1 / size)) * (a[v] * b[v].T), own, n, rules)
+            g = first_backward(grad_k * p, firsts[v], rules) * size
             store_matrices(out, (t, offset), orient(g, rules))
 
-            lost = if_above(1, total(g) * 0, _leaves_range(shifted[v], rules, z.itemsize), 1)
+            lost = if_above(1, total(g) * 0, _leaves_range(shifted, rules, z.itemsize), 1)
             failed = _out_of_range(a[v], b[v], lost)
             store(redo, (0, t), stop - t, failed)
             failures += lane_sum(failed)[0]
@@ -130,7 +134,7 @@ def _iterate(k: Any, a: Any, b: Any, count: int, history: Any, rules: Rules, hal
     for v in range(count):
         a[v] = b[v] = filled(a[v], 1)
         if history is not None:
-            slots_in(history[v, 0], a[v])[0] = a[v]
+            _keep(history, v * 2 * rules.iterations, 0, a[v])
     for iteration in range(rules.iterations):
         if is_set(halt):
             return
@@ -147,24 +151,36 @@ def _normalise(k: Tile, a: Tile, b: Tile, history: Any, v: int, step: int, rules
         divisor = maximum(rules.floor, fma(a, k @ b, rules.add))
         a = a / divisor
         if history is not None:
-            slots_in(history[v, 1], a)[step] = divisor
+            _keep(history, v * 2 * rules.iterations + step, 1, divisor)
     else:
         a = 1 / (k @ b)
     if history is not None:
-        slots_in(history[v, 0], a)[step] = a
+        _keep(history, v * 2 * rules.iterations + step, 0, a)
     return a
 
 
 @helper
-def _undo_all(k: Tile, grad_k: Tile, history: Array, rules: Rules) -> Tile:
+def _keep(history: Array, row: int, half: int, line: Tile) -> None:
+    length = history.shape[1] // 2
+    store(history, (row, half * length), length, line.T)
+
+
+@helper
+def _kept(history: Array, row: int, half: int, n: int) -> Tile:
+    length = history.shape[1] // 2
+    return load(history, (row, half * length), length, 1, n).T
+
+
+@helper
+def _undo_all(k: Tile, grad_k: Tile, history: Array, n: int, rules: Rules) -> Tile:
     """Only the sums of the gradient by log p, along rows and columns, carry from step to step."""
     by_row, by_column = row_sum(grad_k * k), row_sum((grad_k * k).T)
     for step in range(2 * rules.iterations - 1, 0, -2):
-        turned, by_column, by_row = _undo(k.T, grad_k.T, by_column, by_row, history, step, rules)
+        turned, by_column, by_row = _undo(k.T, grad_k.T, by_column, by_row, history, step, n, rules)
         grad_k = turned.T
         if step > 1:
             grad_k, by_row, by_column = _undo(
-                k, grad_k, by_row, by_column, history, step - 1, rules
+                k, grad_k, by_row, by_column, history, step - 1, n, rules
             )
     return grad_k
 
@@ -177,14 +193,14 @@ def _undo(
     by_column: Tile,
     history: Array,
     step: int,
+    n: int,
     rules: Rules,
 ) -> tuple[Tile, Tile, Tile]:
     """The backward pass of a `_normalise` of the rows."""
-    factors = slots_in(history[0], by_row)
-    a, b = factors[step], factors[step - 1]
+    a, b = _kept(history, step, 0, n), _kept(history, step - 1, 0, n)
     pull, kept = a * (0 - by_row), filled(by_row, 0)
     if rules.has_eps:
-        divisor = slots_in(history[1], by_row)[step]
+        divisor = _kept(history, step, 1, n)
         pull = if_above(divisor, rules.floor, pull, 0)
         kept = by_row * if_above(divisor, rules.floor, rules.add / divisor, 1)
     return fma(pull, b.T, grad_k), kept, fma(b, k.T @ pull, by_column)
@@ -194,12 +210,8 @@ def _undo(
 def _leaves_range(shifted: Tile, rules: Rules, itemsize: int) -> Tile:
     """1 in the lanes where an entry that might matter was lost, and 0 in the others."""
     near, far = _GAP_FLOAT32 if itemsize == 4 else _GAP_FLOAT64
-    overflows = filled(_largest(shifted), 0)
-    if not (rules.shifts_rows or rules.shifts_matrix):
-        overflows = if_above(_largest(shifted), _LARGEST_EXPONENT, 1, 0)
-        shifted = shifted - maximum(0, row_max(shifted))  # as the first division will
     lowest = 0 - _largest(if_above(shifted, far, 0 - shifted, 0))
-    return if_above(-math.inf if rules.has_entry_eps else near, lowest, 1, overflows)
+    return if_above(-math.inf if rules.has_entry_eps else near, lowest, 1, 0)
 
 
 @helper

@@ -1,5 +1,6 @@
 """How kernels are compiled and called."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,14 +9,14 @@ import numba
 import numpy as np
 
 from mhc_np.kernels.runtime.cache import CacheEntry
-from mhc_np.kernels.runtime.numba_internals import global_compiler_lock, replace_cache
+from mhc_np.kernels.runtime.numba_internals import InlineOnly, global_compiler_lock, replace_cache
 from mhc_np.kernels.runtime.threads import run_unbroken
 
 # No fastmath: it would hide NaN, and let LLVM reorder sums. No runtime: kernels never allocate.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 # A function that kernels call, inlined into them.
-helper = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, pipeline_class=InlineOnly, **_OPTIONS)
 
 
 class Constant(int):
@@ -25,17 +26,20 @@ class Constant(int):
 class Kernel:
     """A function that Python calls: compiled for each set of types on first use, and cached.
 
-    Arrays must be C-contiguous. Read-only ones run the same code as writable ones. A named tuple
-    holds either arrays, or numbers whose types never vary.
+    Arrays must be C-contiguous. Read-only ones run the same code as writable ones. From call to
+    call, only the arrays' types and the values of `Constant`s may change the code that is needed.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._dispatcher: Any = None
+        self._form_readers: list[Callable[[Any], object]] = []
         self._entry_points: dict[tuple[object, ...], Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        key = tuple(map(_form_of, args))
+        if not self._form_readers:
+            self._form_readers = [*map(_form_reader, args)]
+        key = tuple(map(operator.call, self._form_readers, args))
         entry_point = self._entry_points.get(key)
         if entry_point is None:
             entry_point = self._entry_points[key] = run_unbroken(lambda: self._compile(args))
@@ -49,14 +53,14 @@ class Kernel:
             return self._dispatcher.compile(tuple(_type_of(arg) for arg in args))
 
 
-def _form_of(arg: Any) -> object:
-    """What a compiled kernel depends on: cheap to compute, and hashable."""
-    kind = type(arg)
-    if kind is np.ndarray:
-        return arg.dtype
-    if isinstance(arg, tuple) and type(arg[0]) is np.ndarray:
-        return tuple([array.dtype for array in arg])
-    return arg if kind is Constant else kind
+def _form_reader(arg: Any) -> Callable[[Any], object]:
+    """Reads what the compiled code depends on, from an argument like this, with no Python call."""
+    if isinstance(arg, np.ndarray):
+        return operator.attrgetter("dtype")
+    fields = getattr(arg, "_fields", ())
+    if arrays := [name for name in fields if isinstance(getattr(arg, name), np.ndarray)]:
+        return operator.attrgetter(*(f"{name}.dtype" for name in arrays))
+    return int if isinstance(arg, Constant) else type
 
 
 def _type_of(arg: Any) -> Any:

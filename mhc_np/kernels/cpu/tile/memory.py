@@ -1,7 +1,7 @@
 """Between arrays and tiles.
 
-A tile's rows follow the second-last axis of the array, from `index` on. Rows past the end repeat
-the last one, in stores too, so a kernel needs no other code for its last few rows. Only `count`
+A tile's rows follow the second-last axis of the array, from `index` on. Rows past the end load
+as the last one and are not stored, so a kernel needs no other code for its last few rows. Only `count`
 entries of the last axis are touched, and lanes beyond them load as 0. `rows` and `columns` must be
 constants. 16-bit arrays are widened on load and rounded on store.
 """
@@ -44,6 +44,18 @@ class _Place:
         return internals.get_item_pointer(
             self.context, builder, self.kind, self.array, index, boundscheck=check
         )
+
+    def entry(self, row: int, column: int) -> Any:
+        """The number there, or 0 past the end of either axis."""
+        builder, (i, j) = self.builder, self.index[-2:]
+        *_, rows, columns = internals.unpack_tuple(builder, self.array.shape)
+        inside = builder.and_(
+            builder.icmp_signed("<", builder.add(i, _INDEX(row)), rows),
+            builder.icmp_signed("<", builder.add(j, _INDEX(column)), columns),
+        )
+        last = builder.sub(builder.sub(columns, _INDEX(1)), j)
+        number = builder.load(self.pointer(row, self.smaller(_INDEX(column), last)))
+        return builder.select(inside, number, number.type(0))
 
     def smaller(self, a: Any, b: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
@@ -137,10 +149,11 @@ def load(typer: Any, array: Any, index: Any, count: Any, rows: Any, columns: Any
 @intrinsic
 def store(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        # Rows past the end land on the last one, so they go first and are overwritten.
         place = _Place(context, builder, signature, args)
         vectors = tile.unpack(context, builder, args[3], tile)
         for limit in place.whole_or_part(tile, args[2]):
-            for (i, j), vector in np.ndenumerate(vectors):
+            for (i, j), vector in reversed(list(np.ndenumerate(vectors))):
                 place.write(i, j * tile.lanes, vector, limit)
 
     return types.void(array, _index_of(array), types.intp, tile), codegen
@@ -157,6 +170,19 @@ def repeat(typer: Any, array: Any, index: Any, rows: Any) -> Any:
         return tile.pack(builder, [splat(builder, entry, tile.lanes) for entry in entries])
 
     return tile(array, _index_of(array), rows), codegen
+
+
+@intrinsic
+def repeat_padded(typer: Any, array: Any, index: Any, rows: Any, columns: Any) -> Any:
+    """Each of `rows` × `columns` entries in every lane. Those past the ends are 0."""
+    tile = _tile_of(array, rows, columns)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = _Place(context, builder, signature, args)
+        entries = [place.entry(i, j) for i, j in np.ndindex(tile.shape)]
+        return tile.pack(builder, [splat(builder, entry, tile.lanes) for entry in entries])
+
+    return tile(array, _index_of(array), rows, columns), codegen
 
 
 @intrinsic
@@ -204,7 +230,7 @@ def store_matrices(typer: Any, array: Any, index: Any, tile: Any) -> Any:
         padded = vectors + [tile.vector(None)] * tile.lanes
         for column in range(0, len(vectors), tile.lanes):
             rows = _transpose_lanes(builder, padded[column : column + tile.lanes])
-            for row, vector in enumerate(rows):
+            for row, vector in reversed(list(enumerate(rows))):  # as in `store`
                 place.write(row, column, vector, _INDEX(len(vectors)))
 
     return types.void(array, _index_of(array), tile), codegen
@@ -223,48 +249,6 @@ def prefetch(typer: Any, array: Any, index: Any, vectors: Any) -> Any:
             call_llvm(builder, "llvm.prefetch.p0i8", ir.VoidType(), address, *options)
 
     return types.void(array, _index_of(array), vectors), codegen
-
-
-@intrinsic
-def workspace(typer: Any, like: Any, rows: Any, vectors: Any) -> Any:
-    """An uninitialised, aligned array on the stack, with `vectors` vectors in each row."""
-    tile = _tile_of(like, rows, vectors)
-    kind = types.Array(tile.dtype, 2, "C")
-    shape, itemsize = (tile.shape[0], tile.shape[1] * tile.lanes), tile.dtype.bitwidth // 8
-
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            data = builder.alloca(tile.vector.element, size=shape[0] * shape[1])
-        data.align = VECTOR_BYTES
-        array = context.make_array(kind)(context, builder)
-        strides = shape[1] * itemsize, itemsize
-        internals.populate_array(
-            array, data, [*map(_INDEX, shape)], [*map(_INDEX, strides)], itemsize, None
-        )
-        return array._getvalue()
-
-    return kind(like, rows, vectors), codegen
-
-
-@intrinsic
-def slots(typer: Any, like: Any, count: Any) -> Any:
-    """Room on the stack for `count` tiles of one type, to be indexed. Indices are not checked."""
-
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return internals.alloca_once(builder, context.get_value_type(like), count.literal_value)
-
-    return types.CPointer(like)(like, count), codegen
-
-
-@intrinsic
-def slots_in(typer: Any, array: Any, like: Any) -> Any:
-    """Like `slots`, in the memory of an array that is aligned to a vector."""
-
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        return builder.bitcast(data, context.get_value_type(like).as_pointer())
-
-    return types.CPointer(like)(array, like), codegen
 
 
 @intrinsic

@@ -4,7 +4,7 @@ from numba import cuda
 
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.limits import check_sinkhorn
-from mhc_np.kernels.cuda.residuals.sinkhorn_steps import (
+from mhc_np.kernels.sinkhorn.wide import (
     normalise,
     start,
     start_backward,

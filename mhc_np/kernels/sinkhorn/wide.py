@@ -1,4 +1,4 @@
-"""The steps of Sinkhorn on a matrix in one thread's registers.
+"""The steps of Sinkhorn for logits of any width, on a matrix in registers.
 
 An iterate is held as m · 2^e, entry by entry, with m in [1, 2) and e a whole number or −inf. So no
 entry underflows, and one far too small for a float can grow back, without float64 or logarithms.
@@ -33,7 +33,7 @@ _FAR, MOST_ITERATIONS = -(2.0**21), 10_000
 @portable
 def start(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile]:
     """m and e after the first normalisation, and a column of 0, with NaN if they are undefined."""
-    _, p, divisor = first_normalisation(z, rules)
+    _, p, divisor, _ = first_normalisation(z, rules)
     if rules.has_entry_eps:
         return mantissa(p + rules.entry_eps), exponent(p + rules.entry_eps), 0 * divisor
 
@@ -77,7 +77,7 @@ def undo(g: Tile, m: Tile, e: Tile, divisor: Tile, rules: Rules) -> tuple[Tile, 
 
 @portable
 def start_backward(g: Tile, z: Tile, rules: Rules) -> Tile:
-    shifted, p, divisor = first_normalisation(z, rules)
+    first = first_normalisation(z, rules)
     if rules.has_entry_eps:
-        g = g * (p / (p + rules.entry_eps))
-    return first_backward(g, shifted, p, divisor, rules)
+        g = g * (first[1] / (first[1] + rules.entry_eps))
+    return first_backward(g, first, rules)

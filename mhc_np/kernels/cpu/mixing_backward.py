@@ -1,0 +1,104 @@
+"""The backward passes of `aggregate` and `layer_post`: dot products of long rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, cast, compute_type
+from mhc_np.backend import Post
+from mhc_np.conventions import Convention
+from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, aggregate, mix, stored, stream
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, zeros
+from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
+from mhc_np.kernels.terms import Aggregated, Mixed
+from mhc_np.kernels.tile.arithmetic import fma
+from mhc_np.kernels.tile.halves import bits
+from mhc_np.params import Mappings
+
+_SUM_LENGTH = 4096  # longer sums are cut into pieces, to keep them accurate
+
+
+def mixing_backward(
+    grad: Array, grad_u: Array, post: Post, h_pre: Array, convention: Convention
+) -> tuple[list[Any], Mappings]:
+    dots = _all_dots(grad, grad_u, post.x, post.y, convention.transpose)
+    return [Mixed(post.h_res, grad, convention.transpose), Aggregated(h_pre, grad_u)], dots
+
+
+# Either half alone waits for memory, so it takes the same kernel and drops what it does not need.
+
+
+def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Any, Array]:
+    return Aggregated(h_pre, grad), _all_dots(x, grad, x, grad, False).pre
+
+
+def layer_post_backward(
+    grad: Array, post: Post, convention: Convention
+) -> tuple[Array, Array, Array, Array]:
+    x, y, h_post, h_res = post
+    dots = _all_dots(grad, y, x, y, convention.transpose)
+    grad_y = cast(aggregate(grad, h_post), x.dtype)
+    grad_x = add_terms(x, [Mixed(h_res, grad, convention.transpose)])
+    return grad_x, grad_y, dots.post, dots.res
+
+
+def add_terms(x: Array, terms: Sequence[Any]) -> Array:
+    return mix(x, as_mixing(stored(x), terms), None)
+
+
+def as_mixing(x: Array, terms: Sequence[Any]) -> Mixing:
+    """For `stored` streams x. A term that is not there is 0 times the other, or times x."""
+    by_kind, dtype = {type(term): term for term in terms}, compute_type(x.dtype)
+    gate, vector = by_kind.get(Aggregated) or (np.empty((0, 0), dtype), _flat(x))
+    if Mixed not in by_kind:
+        return Mixing(np.empty((0, 0, 0), dtype), bits(vector)[:, None], gate, bits(vector), False)
+    h_res, grad, transpose = by_kind[Mixed]
+    return Mixing(h_res, stored(grad), gate, bits(vector), not transpose)
+
+
+def _flat(x: Array) -> Array:
+    return x.reshape(len(x), x.shape[1] * x.shape[2])
+
+
+def _all_dots(grad: Array, grad_u: Array, x: Array, y: Array, transpose: bool) -> Mappings:
+    """The gradients of the coefficients that read x into u, and mix x and y."""
+    (tokens, n, _), dtype = x.shape, compute_type(x.dtype)
+    pre, post = np.zeros((tokens, n), dtype), np.zeros((tokens, n), dtype)
+    dots = Mappings(pre, post, np.zeros((tokens, n, n), dtype))
+    over_tokens(_dots, chunk_of(x), stored(grad), bits(grad_u), stored(x), bits(y), dots, transpose)
+    return dots
+
+
+@Kernel
+def _dots(grad: Array, grad_u: Array, x: Array, y: Array, out: Mappings, transpose: bool) -> None:
+    (tokens, n), width = out.pre.shape, x.shape[2]
+    for t in range(tokens):
+        for start in range(0, width, _SUM_LENGTH):
+            for i in range(0, n, STREAMS):
+                for j in range(0, n, STREAMS):
+                    pre = post = zeros(x, STREAMS, 1)
+                    res = zeros(x, STREAMS, STREAMS)
+                    for c in range(start, min(start + _SUM_LENGTH, width), lanes(x)):
+                        grads = load(grad, (t, stream(grad, i), c), width - c, STREAMS, 1)
+                        streams = load(x, (t, stream(x, j), c), width - c, STREAMS, 1)
+                        pre = fma(streams, load(grad_u, (t, c), width - c, 1, 1), pre)
+                        post = fma(grads, load(y, (t, c), width - c, 1, 1), post)
+                        res = fma(grads, streams.T, res)
+                    sums = lane_sum(pre), lane_sum(post), lane_sum(res)
+                    _add_sums(out, sums, t, i, j, transpose)
+
+
+@helper
+def _add_sums(out: Mappings, sums: Any, t: int, i: int, j: int, transpose: bool) -> None:
+    """Those of one tile: the streams of the gradient from i on, with those of x from j on."""
+    (pre, post, res), n = sums, out.pre.shape[1]
+    for a in range(min(STREAMS, n - i)):
+        if j == 0:
+            out.post[t, i + a] += post[a]
+        for b in range(min(STREAMS, n - j)):
+            if i + a == 0:
+                out.pre[t, j + b] += pre[b]
+            row, column = (j + b, i + a) if transpose else (i + a, j + b)
+            out.res[t, row, column] += res[a * STREAMS + b]
