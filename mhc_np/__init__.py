@@ -26,7 +26,14 @@ from mhc_np.ops.history import (
     mix_history_matrix_backward,
 )
 from mhc_np.ops.initial import init_params
-from mhc_np.ops.layer import layer, layer_post_pre, layer_post_pre_backward, layer_pre, layer_pre_backward, layer_vjp
+from mhc_np.ops.layer import (
+    layer,
+    layer_post_pre,
+    layer_post_pre_backward,
+    layer_pre,
+    layer_pre_backward,
+    layer_vjp,
+)
 from mhc_np.ops.mixing import aggregate, aggregate_backward, layer_post, layer_post_backward
 from mhc_np.ops.projections import (
     project_birkhoff,

@@ -65,7 +65,9 @@ class Upstream(NamedTuple):
 
     x_next: Array
     u: Array
-    h_pre: Array | None  # of the layer's own, where something later reads it; never None under a lag
+    h_pre: (
+        Array | None
+    )  # of the layer's own, where something later reads it; never None under a lag
 
 
 class Downstream(NamedTuple):

@@ -42,7 +42,8 @@ def race(work, rounds):
     """The `Outcome` of each pass."""
     exact, connections, ways = work.exact(), [], {pass_: [] for pass_ in work.passes}
     for library in [OURS, *peers.LIBRARIES]:
-        for huge_pages in [False] if library in (OURS, "NumPy") else [False, True]:
+        small = work.tokens <= 32  # arrays that fill no huge page
+        for huge_pages in [False] if small or library in (OURS, "NumPy") else [False, True]:
             connections.append(_start(library, work, exact, huge_pages))
             for name, pass_ in connections[-1].recv():
                 ways[pass_].append(Way(library, name, connections[-1]))

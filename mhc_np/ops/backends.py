@@ -45,6 +45,12 @@ def select_backend(name: str, first: Array, work: int | None) -> Backend:
     return _kernels or REFERENCE
 
 
+def loaded_kernels(name: str, first: Array) -> Backend | None:
+    """What `select_backend` will choose for any work, if that is known without counting it."""
+    wants_kernels = type(name) is str and name in ("auto", "numba")
+    return _kernels if wants_kernels and type(first) is np.ndarray else None
+
+
 def sinkhorn_work(entries: int, convention: Convention) -> int:
     return entries * convention.iterations * 2
 

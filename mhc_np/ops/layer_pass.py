@@ -7,7 +7,7 @@ from mhc_np.arrays import Array, ArrayLike, cast
 from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Upstream
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
-from mhc_np.ops.backends import residual_work, select_backend
+from mhc_np.ops.backends import loaded_kernels, residual_work, select_backend
 from mhc_np.ops.inputs import Coefficients, Streams, as_tuple
 from mhc_np.ops.places import place_of
 from mhc_np.params import LayerParams, Mappings
@@ -70,7 +70,9 @@ class LayerPass:
     def each_token(self, coefficients: Array) -> Array:
         if self.params is not None:
             return coefficients
-        return place_of(coefficients).broadcast(coefficients, (len(self.x), *coefficients.shape[1:]))
+        return place_of(coefficients).broadcast(
+            coefficients, (len(self.x), *coefficients.shape[1:])
+        )
 
     def post(self, y: Array) -> Post:
         """What remains to be written, once the sublayer has given y."""
@@ -117,7 +119,9 @@ class LayerPass:
         grad_z = backend.constrain_backward(grad, self.logits, self.layout, rules)
         if self.params is None:
             return backend.add_terms(self.x, terms), (None, grad_z.reshape(-1), None)
-        return backend.compute_logits_backward(grad_z, self.x, self.params, rules, self.saved, terms)
+        return backend.compute_logits_backward(
+            grad_z, self.x, self.params, rules, self.saved, terms
+        )
 
     def _sum_tokens(self, grad: Array) -> Array:
         return place_of(grad).sum_to_shape(grad, (1, *grad.shape[1:]))
@@ -131,6 +135,8 @@ class LayerPass:
 def select_layer_backend(
     name: str, streams: Streams, layout: Layout, convention: Convention, layers: int = 1
 ) -> Backend:
+    if loaded := loaded_kernels(name, streams.values):
+        return loaded
     tokens = len(streams.values)
     work = tokens * streams.n * streams.width + residual_work(tokens, layout, convention)
     return select_backend(name, streams.values, layers * work)

@@ -102,7 +102,9 @@ class Stack:
         rules, pre = self.convention, self._first_pre()
         post = out = None
         for index, params in enumerate(self.layers):
-            run = LayerPass(self.backend, rules, self.layout, params, pre if rules.pre_lag else None)
+            run = LayerPass(
+                self.backend, rules, self.layout, params, pre if rules.pre_lag else None
+            )
             u = run.pre(self.streams.values) if post is None else run.pre_after(post, out)
             del post  # which frees the last y before the next is made
             post, pre = run.post(sublayer(index, run, u)), run.each_token(run.mappings.pre)
@@ -168,7 +170,9 @@ class RecordedStack:
             runs = runs or self._rebuild(index)
             run = runs.pop()  # which frees each layer's rebuilt streams as soon as it is done
             _, y, _, f_pullback = self.layers[index]
-            grad_u, anything = f_pullback(run.sublayer_gradient(grad_x) if grad_y is None else grad_y)
+            grad_u, anything = f_pullback(
+                run.sublayer_gradient(grad_x) if grad_y is None else grad_y
+            )
             earlier_post = self.layers[index - 1].h_post if index else first_post
             grads = run.backward(Upstream(grad_x, grad_u, grad_pre), y, earlier_post, out)
             grad_x, grad_params, grad_pre, grad_y = grads

@@ -1,13 +1,12 @@
 """The steps that have CPU kernels, and the passes that fuse them. Other steps run their reference."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
-from mhc_np.conventions import Convention, built_in_residual
+from mhc_np.conventions import Convention, built_in_residual, has_clamps
 from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
 from mhc_np.kernels.cpu.runtime.buffers import empty
@@ -50,7 +49,9 @@ class CpuBackend(Backend):
         if saved is None:
             _, saved = self.compute_logits(x, params, convention)
         known = grad, tuple(terms)
-        return logits_backward.gradients(lambda *block: cut(known, *block), x, params, saved, out)[:2]
+        return logits_backward.gradients(lambda *block: cut(known, *block), x, params, saved, out)[
+            :2
+        ]
 
     def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
         if kernels := _RESIDUALS.get(built_in_residual(convention)):
@@ -64,7 +65,7 @@ class CpuBackend(Backend):
             return kernels.backward(grad, z, layout, convention)
         return super().residual_backward(grad, z, layout, convention)
 
-    # The fused passes. The forward one has no clamp between the logits and the pre gate.
+    # The fused passes.
 
     def layer_pre(
         self,
@@ -75,10 +76,17 @@ class CpuBackend(Backend):
         previous_pre: Array | None,
         first_writes: mixing.Mixing | None = None,
     ) -> tuple[Array, Saved, Mappings, Array]:
-        z, saved, u = logits.logits_and_aggregate(x, params, convention, previous_pre, first_writes)
-        mappings = self.constrain(z, layout, convention)
-        # Nor could the pass know of a token that the residual finds undefined.
-        if previous_pre is None and (convention.gate_clamp or _has_nan(mappings.pre)):
+        forward = logits.pass_for(x, params, convention)
+        (z, saved, h_pre, h_post, u), invalid = forward.run(x, params, previous_pre, first_writes)
+        if built_in_residual(convention) == "sinkhorn" and not (invalid or has_clamps(convention)):
+            h_res, was_hard = sinkhorn.forward_and_effort(z, layout, convention)
+            if not was_hard:
+                return z, saved, Mappings(h_pre, h_post, h_res), u
+            mappings = Mappings(*self.gates(z, h_res, layout, convention), h_res)
+        else:
+            mappings = self.constrain(z, layout, convention)
+        # A clamp, or a token that is undefined, may have changed the gate.
+        if previous_pre is None and not np.array_equal(h_pre, mappings.pre):
             u = self.aggregate(x, mappings.pre)
         return z, saved, mappings, u
 
@@ -114,7 +122,7 @@ class CpuBackend(Backend):
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
         if convention.gate_clamp is not None:
             return super().head(x, params, convention)
-        return logits.logits_and_aggregate(x, params, convention, None)[2]
+        return logits.pass_for(x, params, convention).run(x, params)[0].u
 
     def layer_backward(
         self,
@@ -126,13 +134,16 @@ class CpuBackend(Backend):
         earlier_post: Array | None,
         out: Array | None,
     ) -> Downstream:
-        import os
-        if built_in_residual(convention) not in _RESIDUALS_BY_BLOCK or os.environ.get("TWO"):
-            return super().layer_backward(grads, layer, params, layout, convention, earlier_post, out)
+        if built_in_residual(convention) not in _RESIDUALS_BY_BLOCK:
+            return super().layer_backward(
+                grads, layer, params, layout, convention, earlier_post, out
+            )
         grad_previous = np.empty_like(layer.h_pre) if convention.pre_lag else None
 
         def upstream(start: int, stop: int) -> tuple[Array, Sequence[Term]]:
-            block = (grads, layer) if stop - start == len(layer.z) else cut((grads, layer), start, stop)
+            block = (
+                (grads, layer) if stop - start == len(layer.z) else cut((grads, layer), start, stop)
+            )
             grad_z, terms, previous = self.coefficients_backward(*block, layout, convention)
             if grad_previous is not None:
                 grad_previous[start:stop] = previous
@@ -142,8 +153,3 @@ class CpuBackend(Backend):
             upstream, layer.post.x, params, layer.saved, out, earlier_post
         )
         return Downstream(grad_x, grad_params, grad_previous, grad_y)
-
-
-def _has_nan(h_pre: Array) -> bool:
-    """`gates` spoils whole tokens, so one gate of each tells."""
-    return math.isnan(sum(h_pre[:, 0].tolist()))

@@ -1,6 +1,7 @@
 """The two gates, and the rule that NaN takes a whole token."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,21 @@ from mhc_np.params import Mappings
 _CHUNK = 4096  # tokens: about 0.3 ms of work, which repays waking a thread
 
 
+class Gates(NamedTuple):
+    post_at: int  # in the logits
+    pre_eps: float
+    post_scale: float
+    post_eps: float
+
+
+def gates_of(convention: Convention, layout: Layout) -> Gates:
+    return Gates(layout.post.start, convention.pre_eps, convention.post_scale, convention.post_eps)
+
+
 def gates(z: Array, h_res: Array, layout: Layout, convention: Convention) -> tuple[Array, Array]:
     shape = len(z), layout.n
     pre, post = np.empty(shape, z.dtype), np.empty(shape, z.dtype)
-    numbers = convention.pre_eps, convention.post_scale, convention.post_eps
-    over_tokens(_gates, _CHUNK, pre, post, h_res, z, layout.post.start, *numbers)
+    over_tokens(_gates, _CHUNK, pre, post, h_res, z, gates_of(convention, layout))
     return pre, post
 
 
@@ -29,23 +40,22 @@ def gates_backward(
     over_tokens(_gates_backward, _CHUNK, grad_z, grad.pre, grad.post, z, *numbers)
 
 
+@helper
+def write_gates(pre: Array, post: Array, z: Array, t: int, options: Gates) -> bool:
+    """Those of token t. A head has an empty `post`. Returns whether some logit is invalid."""
+    for i in range(pre.shape[1]):
+        pre[t, i] = _sigmoid(z[t, i]) + options.pre_eps
+        if len(post):
+            post[t, i] = options.post_scale * _sigmoid(z[t, options.post_at + i]) + options.post_eps
+    return _has_invalid_logit(z[t])
+
+
 @Kernel
-def _gates(
-    pre: Array,
-    post: Array,
-    res: Array,
-    z: Array,
-    post_at: int,
-    pre_eps: float,
-    post_scale: float,
-    post_eps: float,
-) -> None:
+def _gates(pre: Array, post: Array, res: Array, z: Array, options: Gates) -> None:
     tokens, n = pre.shape
     for t in range(tokens):
-        undefined = _has_invalid_logit(z[t])
+        undefined = write_gates(pre, post, z, t, options)
         for i in range(n):
-            pre[t, i] = sigmoid(z[t, i]) + pre_eps
-            post[t, i] = post_scale * sigmoid(z[t, post_at + i]) + post_eps
             undefined |= _has_nan(res[t, i])
         if undefined:
             _spoil(pre[t])
@@ -74,7 +84,7 @@ def _gates_backward(
 
 
 @helper
-def sigmoid(z: float) -> float:
+def _sigmoid(z: float) -> float:
     small = math.exp(-abs(np.float64(z)))
     return (1.0 if z >= 0 else small) / (1 + small) if z < math.inf else math.nan
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mhc_np import layout
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, DType, compute_type
 from mhc_np.backend import Params
-from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.gates import sigmoid
+from mhc_np.conventions import Convention, remembered
+from mhc_np.layout import Layout
+from mhc_np.kernels.cpu.gates import Gates, gates_of, write_gates
 from mhc_np.kernels.cpu.mixing import (
     Mixing,
     aggregate_token,
@@ -20,13 +21,22 @@ from mhc_np.kernels.cpu.mixing import (
     stored,
     stream,
 )
-from mhc_np.kernels.cpu.projection import BLOCK, FEWEST_FOR_A_GROUP, Weight, prepare, project, project_token, room_for
+from mhc_np.kernels.cpu.projection import (
+    BLOCK,
+    FEWEST_FOR_A_GROUP,
+    FEWEST_TO_REORDER,
+    Weight,
+    reorder,
+    project,
+    project_token,
+    room_for,
+)
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, zeros
 from mhc_np.kernels.cpu.tile.registers import LONG
 from mhc_np.kernels.cpu.tile.workspace import carve, clear, workspace
-from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
+from mhc_np.kernels.cpu.tokens import chunk_of, even_chunk, over_tokens
 from mhc_np.kernels.thresholds import SMALLEST_DOT, SMALLEST_FLOAT64_NORM, SMALLEST_NORM, TINY
 from mhc_np.kernels.tile.arithmetic import absolute, maximum
 from mhc_np.kernels.tile.halves import bits
@@ -36,100 +46,126 @@ part_of = helper(layout.part_of)
 R, ROOT = -2, -1  # the norm, and the square root within it
 
 
-class _Results(NamedTuple):
+class Front(NamedTuple):
+    """What the pass computes. The gates know nothing yet of clamps or of undefined tokens."""
+
     z: Array
     saved: Array
-    pre: Array  # the weights of the streams in u
-    u: Array  # with no tokens, nothing is aggregated
+    h_pre: Array
+    h_post: Array  # empty for a head
+    u: Array  # empty if it is not wanted
 
 
-class _Options(NamedTuple):
+class _Norm(NamedTuple):
     eps_inside: float
     eps_outside: float
-    pre_eps: float
-    writes_pre: bool  # or else reads it
+
+
+class ForwardPass:
+    """Holds all that does not depend on the tokens, since for one token that takes the most time."""
+
+    def __init__(self, convention: Convention, n: int, width: int, m: int, dtype: DType) -> None:
+        eps, self.dtype = convention.norm_eps, compute_type(dtype)
+        self.norm = _Norm(eps, 0.0) if convention.norm_eps_inside else _Norm(0.0, eps)
+        self.gates, self.room = gates_of(convention, Layout.of_head(n)), room_for(n, width, m)
+        self.no_mixing = no_mixing(dtype, self.dtype)
+        self.not_reordered = np.empty((0, 0), self.dtype)
+
+    def run(
+        self,
+        x: Array,
+        params: Params,
+        previous_pre: Array | None = None,
+        mixing: Mixing | None = None,
+        aggregates: bool = True,
+    ) -> tuple[Front, bool]:
+        """Also whether some logit is invalid. With a `mixing`, the pass first writes that to x."""
+        (tokens, n, width), m, dtype = x.shape, len(params.bias), self.dtype
+        z, saved = np.empty((tokens, m), dtype), np.empty((tokens, m + 2))
+        pre, post = np.empty((tokens, n), dtype), np.empty((tokens if m > n else 0, n), dtype)
+        front = Front(z, saved, pre, post, empty((tokens if aggregates else 0, width), x.dtype))
+        applied = pre if previous_pre is None else previous_pre
+        by_token = stored(x), mixing or self.no_mixing, applied, z, saved, pre, post, bits(front.u)
+        if tokens <= BLOCK:
+            return front, self._on_chunk(params, self.not_reordered, *by_token)
+        ordered = reorder(params.weight, n) if tokens >= FEWEST_TO_REORDER else self.not_reordered
+        chunk = min(chunk_of(x, BLOCK), even_chunk(x, LONG))
+        return front, over_tokens(partial(self._on_chunk, params, ordered), chunk, *by_token)
+
+    def _on_chunk(
+        self,
+        params: Params,
+        ordered: Array,
+        x: Array,
+        mixing: Mixing,
+        applied: Array,
+        *front: Array,
+    ) -> bool:
+        if mixing is not self.no_mixing:
+            mixing = safe_in_place(mixing, x)
+        options = self.norm, self.gates, workspace(self.room)
+        return _forward(Front(*front), applied, x, mixing, params, ordered, *options)
+
+
+forward_pass = remembered(ForwardPass)
+
+
+def pass_for(x: Array, params: Params, convention: Convention) -> ForwardPass:
+    _, n, width = x.shape
+    return forward_pass(convention, n, width, len(params.bias), x.dtype)
 
 
 def compute_logits(x: Array, params: Params, convention: Convention) -> tuple[Array, Array]:
-    z, saved, _ = logits_and_aggregate(x, params, convention, None, aggregates=False)
-    return z, saved
-
-
-def logits_and_aggregate(
-    x: Array,
-    params: Params,
-    convention: Convention,
-    h_pre: Array | None,
-    mixing: Mixing | None = None,
-    aggregates: bool = True,
-) -> tuple[Array, Array, Array]:
-    """z, what is saved, and u: from `h_pre`, or else from the pre gate of these logits.
-
-    With a `mixing`, the pass first writes that to x.
-    """
-    tokens, n, width = x.shape
-    m, dtype = len(params.weight), params.weight.dtype
-    z, saved = np.empty((tokens, m), dtype), np.empty((tokens, m + 2))
-    u = empty((tokens if aggregates else 0, width), x.dtype)
-    results = _Results(z, saved, np.empty((tokens, n), dtype) if h_pre is None else h_pre, bits(u))
-    eps = (convention.norm_eps, 0.0) if convention.norm_eps_inside else (0.0, convention.norm_eps)
-    options = _Options(*eps, convention.pre_eps, h_pre is None)
-    work = partial(_on_chunk, params, prepare(params.weight, n, tokens), options)
-    over_tokens(work, chunk_of(x, BLOCK), stored(x), mixing or no_mixing(x.dtype, dtype), results)
-    return z, saved, u
-
-
-def _on_chunk(
-    params: Params, weight: Weight, options: _Options, x: Array, mixing: Mixing, results: _Results
-) -> None:
-    room = workspace(room_for(results.pre.shape[1], x.shape[2], len(params.bias)))
-    _forward(results, x, safe_in_place(mixing, x), params, weight, options, room)
+    front, _ = pass_for(x, params, convention).run(x, params, aggregates=False)
+    return front.z, front.saved
 
 
 @Kernel
 def _forward(
-    results: _Results,
+    front: Front,
+    applied_pre: Array,
     x: Array,
     mixing: Mixing,
     params: Params,
-    weight: Weight,
-    options: _Options,
+    ordered: Array,
+    norm: _Norm,
+    gates: Gates,
     room: Array,
-) -> None:
-    (tokens, _, width), n = x.shape, results.pre.shape[1]
+) -> bool:
+    (tokens, _, width), invalid = x.shape, False
     for block in range(0, tokens, BLOCK):
         stop = min(block + BLOCK, tokens)
         sums, rest = carve(room, x, stop - block + LONG - 1, len(params.bias) + LONG)
         clear(sums)
         if stop - block >= FEWEST_FOR_A_GROUP:
-            project(sums, rest, x, mixing, weight, block, stop)
+            project(sums, rest, x, mixing, Weight(params.weight, ordered), block, stop)
         for t in range(block, stop):
             if stop - block < FEWEST_FOR_A_GROUP:
                 if len(mixing.gate):
                     mix_token(x, mixing, t, 0, width)
                 project_token(sums[t - block :], rest, x, params.weight, t)
-            _finish_logits(results, sums, t - block, x, t, params, options)
-            if len(results.u):
-                for j in range(n if options.writes_pre else 0):
-                    results.pre[t, j] = sigmoid(results.z[t, j]) + options.pre_eps
-                aggregate_token(results.u, results.pre, x, t, 0, width)
+            _finish_logits(front, sums, t - block, x, t, params, norm)
+            invalid |= write_gates(front.h_pre, front.h_post, front.z, t, gates)
+            if len(front.u):
+                aggregate_token(front.u, applied_pre, x, t, 0, width)
+    return invalid
 
 
 @helper
 def _finish_logits(
-    results: _Results, sums: Array, row: int, x: Array, t: int, params: Params, options: _Options
+    front: Front, sums: Array, row: int, x: Array, t: int, params: Params, norm: _Norm
 ) -> None:
     """From token t's `row` of partial sums. One that left the range is redone in float64."""
-    (m, length), n, step = params.weight.shape, results.pre.shape[1], lanes(x)
+    (m, length), n, step = params.weight.shape, front.h_pre.shape[1], lanes(x)
     squares = lane_sum(load(sums, (row, sums.shape[1] - step), step, 1, 1))[0]
-    root = math.sqrt(np.float64(squares) / length + options.eps_inside)
+    root = math.sqrt(np.float64(squares) / length + norm.eps_inside)
     tiny = squares < TINY**2 * length and not _is_zero(x, t)
-    if (tiny and root + options.eps_outside < SMALLEST_NORM) or not root < math.inf:
-        root = math.sqrt(_wide_squares(x, t, n) / length + options.eps_inside)
-        if not (root + options.eps_outside >= SMALLEST_FLOAT64_NORM and root < math.inf):
+    if (tiny and root + norm.eps_outside < SMALLEST_NORM) or not root < math.inf:
+        root = math.sqrt(_wide_squares(x, t, n) / length + norm.eps_inside)
+        if not (root + norm.eps_outside >= SMALLEST_FLOAT64_NORM and root < math.inf):
             root = math.nan
-    r = root + options.eps_outside
-    z, saved = results.z, results.saved
+    r = root + norm.eps_outside
+    z, saved = front.z, front.saved
     saved[t, R], saved[t, ROOT] = r, root
 
     for k in range(m):

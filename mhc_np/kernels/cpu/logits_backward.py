@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, cast
 from mhc_np.backend import Params
 from mhc_np.kernels.cpu.logits import ROOT, R, part_of
 from mhc_np.kernels.cpu.mixing import Mixing, safe_in_place, stored
 from mhc_np.kernels.cpu.mixing_backward import as_mixing
-from mhc_np.kernels.cpu.projection_backward import Factors, Targets, project_backward, room_for
+from mhc_np.kernels.cpu.projection_backward import (
+    Factors,
+    Targets,
+    project_backward,
+    project_token_backward,
+    room_for,
+)
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lanes
@@ -24,10 +30,9 @@ from mhc_np.kernels.runtime.threads import sum_in_chunks
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
 from mhc_np.kernels.tile.halves import bits
 
-import os
-TOKENS = int(os.environ.get("B", 32))  # whose products with one panel are summed in registers
-BLOCK_VALUES = TOKENS * 2**14  # of the streams, in a block
-BLOCKS_IN_A_CHUNK = int(os.environ.get("K", 4))
+TOKENS = 64  # whose products with one panel are summed in registers
+BLOCK_VALUES = 2**20  # of the streams, in a block
+BLOCKS_IN_A_CHUNK = 2
 
 # From a block's first token and its end, the gradient of its logits and the other terms of x's.
 Upstream = Callable[[int, int], tuple[Array, Sequence[Any]]]
@@ -57,7 +62,7 @@ def gradients(
 
     def on_chunk(start: int, stop: int) -> _Sums:
         sums = _Sums(empty(weight.shape, dtype), np.zeros(m + len(scale)))
-        room = workspace(room_for(TOKENS, n, m) + 4 * TOKENS * (m + 1))
+        room = workspace(room_for(min(TOKENS, tokens), n, width, m) + 4 * TOKENS * (m + 1))
         for first in range(start, stop, block):
             last = min(first + block, stop)
             grad_z, terms = upstream(first, last)
@@ -70,8 +75,7 @@ def gradients(
         grad_weight, totals = sum_in_chunks(on_chunk, _add, tokens, block * BLOCKS_IN_A_CHUNK)
     else:
         grad_weight, totals = np.zeros_like(weight), np.zeros(m + len(scale))
-    with np.errstate(all="ignore"):
-        totals = totals.astype(dtype)
+    totals = cast(totals, dtype)
     grad_params = Params(grad_weight, totals[:m], totals[m:])
     return grad_x, grad_params, None if earlier_post is None else grad_y
 
@@ -104,9 +108,12 @@ def _backward(
         stop = min(first + TOKENS, tokens)
         for t in range(first, stop):
             _through_scale_and_norm(factors, t - first, sums, grad_z[t], saved[t], params, n)
-        project_backward(
-            targets, sums.weight, factors, mixing, x, params.weight, room, first, stop, adds
-        )
+        if tokens == 1 and not adds:
+            project_token_backward(targets, sums.weight, factors, mixing, x, params.weight, room)
+        else:
+            project_backward(
+                targets, sums.weight, factors, mixing, x, params.weight, room, first, stop, adds
+            )
         adds = True
 
 

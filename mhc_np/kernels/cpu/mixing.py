@@ -74,9 +74,9 @@ def layer_post(post: Post, convention: Convention, out: Array | None = None) -> 
 
 
 def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
-    if out is None:
-        out = empty(like.shape, like.dtype)
-    over_tokens(_mix_safely, chunk_of(out), bits(out), mixing)
+    work = _mix if out is None else _mix_safely
+    out = empty(like.shape, like.dtype) if out is None else out
+    over_tokens(work, chunk_of(out), bits(out), mixing)
     return out
 
 

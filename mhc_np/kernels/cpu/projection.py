@@ -22,7 +22,7 @@ from mhc_np.kernels.tile.arithmetic import fma, row_sum
 BLOCK = 12  # tokens that use a panel of the weight while it is in the L2 cache
 PANEL = 1024 // VECTOR_BYTES  # vectors of each stream
 FEWEST_FOR_A_GROUP = 3  # fewer tokens are faster one by one than in a tile that is mostly padding
-_FEWEST_TO_REORDER = 48  # tokens that repay a copy of the weight
+FEWEST_TO_REORDER = 48  # tokens that repay a copy of the weight
 _SPAN = 4  # vectors that are copied at a time
 _PIECE = PANEL * LONG // 8 if LONG <= 4 else PANEL  # vectors that are asked for at a time
 
@@ -34,15 +34,13 @@ class Weight(NamedTuple):
     ordered: Array
 
 
-def prepare(weight: Array, n: int, tokens: int) -> Weight:
+def reorder(weight: Array, n: int) -> Array:
     """The weight's rows lie a power of two apart, and in that layout the caches hold few of them."""
-    if tokens < _FEWEST_TO_REORDER:
-        return Weight(weight, weight[:0])
     (m, length), step = weight.shape, VECTOR_BYTES // weight.itemsize
     vectors = -(-m // SHORT) * n * -(-length // n // step)
     ordered = aligned((SHORT, (vectors + PANEL) * step), weight.dtype)
     _reorder(ordered, weight, n)
-    return Weight(weight, ordered)
+    return ordered
 
 
 def room_for(n: int, width: int, m: int) -> int:
@@ -158,7 +156,9 @@ def _multiply(
 
 
 @helper
-def _fetch(x: Array, mixing: Mixing, coming: tuple[int, int], j: int, turn: int, turns: int) -> None:
+def _fetch(
+    x: Array, mixing: Mixing, coming: tuple[int, int], j: int, turn: int, turns: int
+) -> None:
     """Ask for stream j of a group's panel, a few pieces in each turn."""
     (first, start), pieces = coming, PANEL // _PIECE
     for piece in range(turn, LONG * pieces, turns):

@@ -17,14 +17,23 @@ from mhc_np.kernels.cpu.mixing import (
     stream,
 )
 from mhc_np.kernels.cpu.runtime.compiler import helper
-from mhc_np.kernels.cpu.tile.memory import lanes, load, prefetch, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.memory import (
+    lanes,
+    load,
+    prefetch,
+    repeat,
+    repeat_padded,
+    store,
+    zeros,
+)
 from mhc_np.kernels.cpu.tile.registers import LONG, SHORT, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.workspace import carve
-from mhc_np.kernels.tile.arithmetic import fma
-import os
-_SPANS = int(os.environ.get("P", 768)) // VECTOR_BYTES // SHORT  # of SHORT vectors, in a panel of one stream
-_ROW = _SPANS * SHORT + 1  # vectors; rows a power of two apart would compete for the same cache sets
-FX=int(os.environ.get("FX",1));FW=int(os.environ.get("FW",1))
+from mhc_np.kernels.tile.arithmetic import add_product, fma
+
+_SPANS = 768 // VECTOR_BYTES // SHORT  # of SHORT vectors each, in a panel of one stream
+_PANEL = _SPANS * SHORT
+_ROW = _PANEL + 1  # rows a power of two apart would compete for the same cache sets
+
 
 class Targets(NamedTuple):
     """Unless they are empty, grad_y = earlier_post @ grad_x: the start of the layer before."""
@@ -40,9 +49,9 @@ class Factors(NamedTuple):
     through_norm: Array
 
 
-def room_for(tokens: int, n: int, m: int) -> int:
-    """The vectors of workspace that `project_backward` needs."""
-    return _ROW * (n * m + (tokens + LONG) * (n + STREAMS))
+def room_for(tokens: int, n: int, width: int, m: int) -> int:
+    """The vectors of workspace that `project_backward` or `project_token_backward` needs."""
+    return max(_ROW * n * (m + LONG + tokens), n * (width + 2))
 
 
 @helper
@@ -72,25 +81,52 @@ def project_backward(
             by_token = factors.by_token[group - first : stop - first]
             _multiply(by_row, by_token, weights, end - start, x, mixing, coming)
             for t in range(group, min(group + LONG, stop)):
-                a, b = factors.through_norm[t - first, 0], factors.through_norm[t - first, 1]
                 own = products[(t - group) * n : (t - group + 1) * n]
                 copy = normalised[(t - first) * n : (t - first + 1) * n]
-                _write_token(targets.grad_x, copy, own, a, b, mixing, x, t, start, end)
-                if len(targets.grad_y):
-                    grad_x, earlier_post, grad_y = targets
-                    aggregate_token(grad_y, earlier_post, grad_x, t, start, end)
+                through_norm = factors.through_norm[t - first]
+                _write_token(targets, copy, own, through_norm, mixing, x, t, start, end)
         _sum_tokens(grad_weight, factors.by_logit, normalised, n, start, end, adds)
+
+
+@helper
+def project_token_backward(
+    targets: Targets,
+    grad_weight: Array,
+    factors: Factors,
+    mixing: Mixing,
+    x: Array,
+    weight: Array,
+    room: Array,
+) -> None:
+    """For a batch of one token, which waits for the weight. That arrives fastest row by row."""
+    (_, n, width), m, step = targets.grad_x.shape, len(weight), lanes(x)
+    products, room = carve(room, x, n, (width - 1) // step + 1)
+    normalised, room = carve(room, x, n, (width - 1) // step + 1)
+    for k in range(0, m, LONG):
+        g = repeat_padded(factors.by_logit, (k, 0), LONG, 1).T
+        for j in range(n):
+            for c in range(0, width, step):
+                total = load(products, (j, c), step, 1, 1) if k else zeros(x, 1, 1)
+                weights = load(weight, (k, j * width + c), width - c, LONG, 1)
+                store(products, (j, c), step, add_product(g, weights, total))
+    _write_token(targets, normalised, products, factors.through_norm[0], mixing, x, 0, 0, width)
+    for k in range(m):
+        for j in range(n):
+            for c in range(0, width, step):
+                values = load(normalised, (j, c), step, 1, 1)
+                store(grad_weight, (k, j * width + c), width - c, factors.by_logit[k, 0] * values)
 
 
 @helper
 def _pack_weights(weights: Array, weight: Array, n: int, start: int, end: int) -> None:
     """A row of `weights` gets one span of one stream, for all the logits."""
-    (m, length), span = weight.shape, SHORT * lanes(weight)
-    for k in range(m):
+    width, span = weight.shape[1] // n, SHORT * lanes(weight)
+    for k in range(len(weight)):
         for j in range(n):
-            for c in range(0, end - start, span):
-                values = load(weight, (k, j * (length // n) + start + c), end - start - c, 1, SHORT)
-                store(weights, (j * _SPANS + c // span, k * span), span, values)
+            prefetch(weight, (k + 1, j * width + start), _PANEL)
+            for s, c in enumerate(range(start, end, span)):
+                values = load(weight, (k, j * width + c), end - c, 1, SHORT)
+                store(weights, (j * _SPANS + s, k * span), span, values)
 
 
 @helper
@@ -108,7 +144,7 @@ def _multiply(
     span = SHORT * step
     for j in range(len(weights) // _SPANS):
         for c in range(0, count, span):
-            for i in range(LONG if FX else 0):
+            for i in range(LONG):
                 prefetch(x, (t + i, stream(x, j), start + c), SHORT)
                 prefetch(mixing.streams, (t + i, stream(mixing.streams, j), start + c), SHORT)
             total = zeros(x, LONG, SHORT)
@@ -120,19 +156,19 @@ def _multiply(
 
 @helper
 def _write_token(
-    grad_x: Array,
+    targets: Targets,
     normalised: Array,
     products: Array,
-    a: float,
-    b: float,
+    through_norm: Array,
     mixing: Mixing,
     x: Array,
     t: int,
     start: int,
     end: int,
 ) -> None:
-    """Write a panel of grad_x[t], and keep v · b in `normalised`."""
-    step = lanes(x)
+    """Write a panel of token t's targets, and keep v · b in `normalised`."""
+    grad_x, earlier_post, grad_y = targets
+    a, b, step = through_norm[0], through_norm[1], lanes(x)
     for i in range(0, len(products), STREAMS):
         tiles = coefficients(mixing, t, i)
         for c in range(start, end, step):
@@ -141,6 +177,8 @@ def _write_token(
             total = fma(a, values, load(products, (i, c - start), step, STREAMS, 1))
             total = fma(total, b, mixed(mixing, tiles, t, i, c, end - c))
             store(grad_x, (t, i, c), end - c, total)
+    if len(grad_y):
+        aggregate_token(grad_y, earlier_post, grad_x, t, start, end)
 
 
 @helper
@@ -152,7 +190,7 @@ def _sum_tokens(
         for c in range(0, end - start, span):
             for k in range(0, m, LONG):
                 at, count = (k, j * (length // n) + start + c), end - start - c
-                for i in range(LONG if FW else 0):
+                for i in range(LONG):
                     prefetch(grad_weight, (k + i, at[1] + span), SHORT)
                 total = zeros(grad_weight, LONG, SHORT)
                 for t in range(len(normalised) // n):

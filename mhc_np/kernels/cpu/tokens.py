@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
 
 CHUNK_VALUES = 2**21  # of the streams, in one thread's turn
+_LEAST_VALUES = 2**18
 
 
 def chunk_of(x: Array, multiple: int = 1) -> int:
@@ -17,13 +18,20 @@ def chunk_of(x: Array, multiple: int = 1) -> int:
     return (CHUNK_VALUES // (multiple * n * width) + 1) * multiple
 
 
-def over_tokens(work: Callable[..., object], chunk: int, *args: Any) -> None:
-    """Call ``work(*args)``, on `chunk` tokens of every array at a time."""
-    tokens = len(args[0])
-    if tokens <= chunk:
-        work(*args)
-    else:
-        run_in_chunks(lambda start, stop: work(*cut(args, start, stop)), tokens, chunk)
+def even_chunk(x: Array, multiple: int) -> int:
+    """The chunk that gives every thread one turn, if that is enough work to repay waking it."""
+    tokens, n, width = x.shape
+    least = max(-(-tokens // get_num_threads()), _LEAST_VALUES // (n * width))
+    return -(-least // multiple) * multiple
+
+
+def over_tokens(work: Callable[..., object], chunk: int, *args: Any) -> bool:
+    """Call ``work(*args)`` on `chunk` tokens of every array at a time. Did any return True?"""
+    if len(args[0]) <= chunk:
+        return bool(work(*args))
+    results = []
+    run_in_chunks(lambda *part: results.append(work(*cut(args, *part))), len(args[0]), chunk)
+    return any(results)
 
 
 def cut(tree: Any, start: int, stop: int) -> Any:

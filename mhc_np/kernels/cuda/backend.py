@@ -32,11 +32,19 @@ class CudaBackend(Backend):
     aggregate_backward = _step(mixing.aggregate_backward)
     layer_post = _step(mixing.layer_post)
     layer_post_backward = _step(mixing.layer_post_backward)
+    mixing_backward = _step(mixing.mixing_backward)
     add_terms = _step(logits_backward.add_terms)
     sinkhorn_backward = _step(sinkhorn.sinkhorn_backward)
     sinkhorn = _step(sinkhorn.sinkhorn)
     mix_history = _step(history.mix_history)
     mix_history_backward = _step(history.mix_history_backward)
+
+    def add(self, first: Any, second: Any) -> Any:
+        return first.device.add(first, second)
+
+    def expand(self, h: Any, n: int) -> Any:
+        tokens, width = h.shape
+        return h.device.broadcast(h.reshape(tokens, 1, width), (tokens, n, width))
 
     def clamp(self, z: Any, limit: Any) -> Any:
         if limit is not None:

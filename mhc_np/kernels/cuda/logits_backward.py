@@ -1,7 +1,7 @@
 """The backward pass of `compute_logits`, and the one write of the streams' gradient."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
@@ -11,7 +11,6 @@ from mhc_np.kernels.cuda.logits import RUN, TEAM, Projection, compute_logits, lo
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.runtime.elementwise import sum_to_shape, sum_view
-from mhc_np.kernels.cuda.terms import Aggregated, Mixed, Projected
 from mhc_np.kernels.cuda.tile.memory import (
     Matrix,
     flatten,
@@ -22,6 +21,7 @@ from mhc_np.kernels.cuda.tile.memory import (
     zeros,
 )
 from mhc_np.kernels.cuda.tile.reductions import threads_for
+from mhc_np.kernels.terms import Aggregated, Mixed
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
 from mhc_np.kernels.tile.arithmetic import Tile, absolute, add_product, fma, if_above, maximum, sqrt
 
@@ -31,13 +31,23 @@ _TURNS = 8  # tiles of tokens for which a thread of the streams' gradient reuses
 _SMALLEST_ROOT = 1e-33  # SMALLEST_GRADIENT over its square is still finite
 
 
+class Projected(NamedTuple):
+    """(grad_mixes.T @ weight + factors[:, 0] · v) · factors[:, 1]: the path through the logits."""
+
+    grad_mixes: DeviceArray
+    weight: DeviceArray
+    factors: DeviceArray
+
+
 def compute_logits_backward(
     grad: DeviceArray,
     x: DeviceArray,
     params: Any,
     convention: Convention,
     saved: Projection | None,
-) -> tuple[Projected, DeviceArray, DeviceArray, DeviceArray]:
+    terms: Sequence[Any] = (),
+    out: DeviceArray | None = None,
+) -> tuple[DeviceArray, tuple[DeviceArray, ...]]:
     if saved is None:
         _, saved = compute_logits(x, params, convention)
     weight, _, scale = params
@@ -49,15 +59,15 @@ def compute_logits_backward(
     threads = threads_for(padded)
     args = grad_mixes, factors, by_scale, grad, *saved, scale, x.shape[1], length
     _through_scale_and_norm((blocks(padded, threads),), threads, *args)
-    return (
-        Projected(grad_mixes, weight.reshape(m, *x.shape[1:]), factors),
+    projected = Projected(grad_mixes, weight.reshape(m, *x.shape[1:]), factors)
+    return add_terms(x, [*terms, projected], out), (
         _weight_gradient(grad_mixes, factors, x.reshape(tokens, length), m),
         sum_to_shape(grad, (m,)) if tokens != 1 else grad.reshape(m).copy(),
         sum_to_shape(by_scale, scale.shape),
     )
 
 
-def add_terms(x: DeviceArray, terms: Sequence[Any]) -> DeviceArray:
+def add_terms(x: DeviceArray, terms: Sequence[Any], out: DeviceArray | None = None) -> DeviceArray:
     if isinstance(terms[0], DeviceArray):
         return terms[0]
     (tokens, n, width), by_kind = x.shape, {type(term): term for term in terms}
@@ -66,7 +76,8 @@ def add_terms(x: DeviceArray, terms: Sequence[Any]) -> DeviceArray:
         *by_kind.get(Mixed, (None, None, False)),
         *by_kind.get(Aggregated, (None, None)),
     )
-    out, itemsize = x.device.empty(x.shape, x.dtype), compute_type(x.dtype).itemsize
+    out = x.device.empty(x.shape, x.dtype) if out is None else out
+    itemsize = compute_type(x.dtype).itemsize
     each = _TOKENS * 4 // itemsize // (1 if n <= 4 else 2)
     threads = threads_for(blocks(tokens, each) * TEAM)
     grid = blocks(tokens, threads // TEAM * each * _TURNS), blocks(width, TEAM * RUN)

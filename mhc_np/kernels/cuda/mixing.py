@@ -8,11 +8,12 @@ from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.limits import check_streams
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
-from mhc_np.kernels.cuda.terms import Aggregated, Mixed
 from mhc_np.kernels.cuda.tile.llvm import WIDEST
 from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
+from mhc_np.kernels.terms import Aggregated, Mixed
 from mhc_np.kernels.tile.arithmetic import add_product
+from mhc_np.params import Mappings
 
 
 def aggregate(x: DeviceArray, h_pre: DeviceArray) -> DeviceArray:
@@ -30,32 +31,29 @@ def aggregate_backward(
     return Aggregated(h_pre, grad) if grad_x is None else grad_x, grad_pre
 
 
-def layer_post(
-    x: DeviceArray, y: DeviceArray, h_post: DeviceArray, h_res: DeviceArray, convention: Convention
-) -> DeviceArray:
-    out = x.device.empty(x.shape, x.dtype)
-    _over_tokens(_layer_post, x, out, x, y, h_post, h_res, convention.transpose)
+def layer_post(post: Any, convention: Convention, out: DeviceArray | None = None) -> DeviceArray:
+    x = post.x
+    out = x.device.empty(x.shape, x.dtype) if out is None else out
+    _over_tokens(_layer_post, x, out, *post, convention.transpose)
     return out
 
 
-def layer_post_backward(
-    grad: DeviceArray,
-    x: DeviceArray,
-    y: DeviceArray,
-    h_post: DeviceArray,
-    h_res: DeviceArray,
-    convention: Convention,
-    alone: bool,
-) -> tuple[Mixed | DeviceArray, DeviceArray, DeviceArray, DeviceArray]:
-    empty, transpose = x.device.empty, convention.transpose
-    grad_x = empty(x.shape, x.dtype) if alone else None
-    grads = (
-        empty(y.shape, x.dtype),
-        empty(h_post.shape, h_res.dtype),
-        empty(h_res.shape, h_res.dtype),
-    )
-    _over_tokens(_layer_post_backward, x, *grads, grad_x, grad, x, y, h_post, h_res, transpose)
-    return Mixed(h_res, grad, transpose) if grad_x is None else grad_x, *grads
+def layer_post_backward(grad: DeviceArray, post: Any, convention: Convention) -> tuple[Any, ...]:
+    x, y, h_post, h_res = post
+    empty = x.device.empty
+    grad_x, grad_y = empty(x.shape, x.dtype), empty(y.shape, x.dtype)
+    grads = grad_x, grad_y, empty(h_post.shape, h_res.dtype), empty(h_res.shape, h_res.dtype)
+    _over_tokens(_layer_post_backward, x, *grads, grad, *post, convention.transpose)
+    return grads
+
+
+def mixing_backward(
+    grad: DeviceArray, grad_u: DeviceArray, post: Any, h_pre: Any, convention: Convention
+) -> tuple[list[Any], Mappings]:
+    x, y, h_post, h_res = post
+    grads = [x.device.empty(like.shape, like.dtype) for like in (h_pre, h_post, h_res)]
+    _over_tokens(_all_dots, x, *grads, grad, grad_u, x, y, convention.transpose)
+    return [Mixed(h_res, grad, convention.transpose), Aggregated(h_pre, grad_u)], Mappings(*grads)
 
 
 def _over_tokens(kernel: Kernel, x: DeviceArray, *args: Any) -> None:
@@ -113,10 +111,10 @@ def _layer_post(
 
 @Kernel
 def _layer_post_backward(
+    grad_x: Matrix,
     grad_y: Matrix,
     grad_post: Matrix,
     grad_res: Matrix,
-    grad_x: Matrix,
     grad: Matrix,
     x: Matrix,
     y: Matrix,
@@ -135,10 +133,39 @@ def _layer_post_backward(
         by_post = add_product(load(y, (t, c), 1, span), g.T, by_post)
         by_applied = add_product(g, streams.T, by_applied)
         store(grad_y, (t, c), post @ g)
-        if grad_x is not None:
-            store(grad_x, (t * n, c), applied.T @ g)
+        store(grad_x, (t * n, c), applied.T @ g)
         c += cuda.blockDim.x * span
     by_post, by_applied = sum_block(by_post, x, 1, n), sum_block(by_applied, x, n, n)
     if cuda.threadIdx.x == 0:
+        store(grad_post, (t, 0), by_post)
+        store(grad_res, (t * n, 0), by_applied.T if transpose else by_applied)
+
+
+@Kernel
+def _all_dots(
+    grad_pre: Matrix,
+    grad_post: Matrix,
+    grad_res: Matrix,
+    grad: Matrix,
+    grad_u: Matrix,
+    x: Matrix,
+    y: Matrix,
+    transpose: bool,
+    n: int,
+    span: int,
+) -> None:
+    """The gradients of all the coefficients, in one read of the streams and their gradient."""
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    by_pre, by_post, by_applied = zeros(x, 1, n), zeros(x, 1, n), zeros(x, n, n)
+    while c < x.shape[1]:
+        g, streams = load(grad, (t * n, c), n, span), load(x, (t * n, c), n, span)
+        by_pre = add_product(load(grad_u, (t, c), 1, span), streams.T, by_pre)
+        by_post = add_product(load(y, (t, c), 1, span), g.T, by_post)
+        by_applied = add_product(g, streams.T, by_applied)
+        c += cuda.blockDim.x * span
+    by_pre, by_post = sum_block(by_pre, x, 1, n), sum_block(by_post, x, 1, n)
+    by_applied = sum_block(by_applied, x, n, n)
+    if cuda.threadIdx.x == 0:
+        store(grad_pre, (t, 0), by_pre)
         store(grad_post, (t, 0), by_post)
         store(grad_res, (t * n, 0), by_applied.T if transpose else by_applied)

@@ -28,7 +28,8 @@ from numba.np.arrayobj import populate_array
 __all__ = [
     "AbstractTemplate",
     "AttributeTemplate",
-    "InlineOnly",
+    "HelperCompiler",
+    "KernelCompiler",
     "alloca_once",
     "cache_folder",
     "get_host_cpu_features",
@@ -59,25 +60,37 @@ def replace_cache(dispatcher: Any, entry_of: Callable[..., Any]) -> None:
         dispatcher._cache = _Cache(dispatcher.py_func, entry_of)
 
 
-class InlineOnly(Compiler):
-    """Compiles a function that only other compiled functions call, and that they inline.
-
-    Numba would optimise it and generate its machine code, and then do so again in each caller.
-    """
-
-    def define_pipelines(self) -> Any:
-        codegen = self.state.targetctx.codegen()
-        self.state.library = _Unassembled(codegen, self.state.func_id.func_qualname)
-        return super().define_pipelines()
-
-
-class _Unassembled(JITCodeLibrary):
+class _KernelLibrary(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
+        # Tiles fill the registers already. Unrolled, their loops spill, and compile for longer.
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.add_function_attribute("optsize")
+        super()._optimize_final_module()
+
+
+class _HelperLibrary(JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        # Each caller inlines and optimises a copy, so machine code made here would never run.
         self._finalized = True
-        self._get_module_for_linking()  # keeps a copy for the callers
+        self._get_module_for_linking()  # which keeps that copy
         for function in self._final_module.functions:
             if not function.is_declaration:
                 function.linkage = "available_externally"
+
+
+class KernelCompiler(Compiler):
+    library_type: Any = _KernelLibrary
+
+    def define_pipelines(self) -> Any:
+        state = self.state
+        state.library = self.library_type(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.enable_object_caching()
+        return super().define_pipelines()
+
+
+class HelperCompiler(KernelCompiler):
+    library_type = _HelperLibrary
 
 
 class _Cache(NullCache):

@@ -12,19 +12,22 @@ from numba import types
 from mhc_np.arrays import Array, DType
 from mhc_np.kernels.tile.llvm import in_lanes_of
 
+_FLOAT16_BITS, _BFLOAT16_BITS = np.dtype(np.int16), np.dtype(np.uint16)
 _INFINITY = 0x7F800000
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 
 
 def bits(array: Array) -> Array:
     """The array as kernels take it."""
-    return array.view(stored_type(array.dtype)) if array.itemsize == 2 else array
+    if array.itemsize != 2:
+        return array
+    return array.view(_FLOAT16_BITS if array.dtype.char == "e" else _BFLOAT16_BITS)
 
 
 def stored_type(dtype: DType) -> DType:
     if dtype.itemsize != 2:
         return dtype
-    return np.dtype(np.int16 if dtype.char == "e" else np.uint16)
+    return _FLOAT16_BITS if dtype.char == "e" else _BFLOAT16_BITS
 
 
 def widen(builder: Any, stored: Any, dtype: Any) -> Any:

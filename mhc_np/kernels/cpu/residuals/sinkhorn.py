@@ -31,11 +31,12 @@ class _Plan(NamedTuple):
     rules: Rules
     in_lanes: bool
     in_wide_lanes: bool
+    chunk: int  # matrices
 
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
     tokens, n, _ = logits.shape
-    return _of_rows(logits.reshape(tokens, n * n), _plan(convention, n, 0))
+    return _of_rows(logits.reshape(tokens, n * n), _plan(convention, n, 0))[0]
 
 
 def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
@@ -45,6 +46,11 @@ def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Arr
 
 
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
+    return forward_and_effort(z, layout, convention)[0]
+
+
+def forward_and_effort(z: Array, layout: Layout, convention: Convention) -> tuple[Array, bool]:
+    """Also whether some matrix needed a slower kernel, as every one that comes out NaN does."""
     return _of_rows(z, _plan(convention, layout.n, layout.res.start))
 
 
@@ -58,14 +64,16 @@ def _plan(convention: Convention, n: int, offset: int) -> _Plan:
         raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
     in_lanes = fits_in_registers(n, convention)
     in_wide_lanes = in_lanes and convention.iterations <= wide.MOST_ITERATIONS
-    return _Plan(offset, Constant(n), rules_of(convention), in_lanes, in_wide_lanes)
+    each = n * n * convention.iterations
+    chunk = (_LANE_WORK // each // 16 + 1) * 16 if in_lanes else _GENERAL_WORK // each + 1
+    return _Plan(offset, Constant(n), rules_of(convention), in_lanes, in_wide_lanes, chunk)
 
 
-def _of_rows(z: Array, plan: _Plan) -> Array:
+def _of_rows(z: Array, plan: _Plan) -> tuple[Array, bool]:
     tokens, n = len(z), plan.n
     out = empty((tokens, n * n), z.dtype)
-    _run(_forward, plan, out, z)
-    return out.reshape(tokens, n, n)
+    was_hard = _run(_forward, plan, out, z)
+    return out.reshape(tokens, n, n), was_hard
 
 
 def _of_rows_backward(grad: Array, z: Array, plan: _Plan) -> Array:
@@ -75,35 +83,34 @@ def _of_rows_backward(grad: Array, z: Array, plan: _Plan) -> Array:
     return out
 
 
-def _run(work: Callable[..., None], plan: _Plan, *arrays: Array) -> None:
-    tokens, each = len(arrays[0]), plan.n**2 * plan.rules.iterations
-    chunk = (_LANE_WORK // each // 16 + 1) * 16 if plan.in_lanes else _GENERAL_WORK // each + 1
-    if min(tokens, chunk) * each <= _LONG_WORK:
-        over_tokens(partial(work, plan, NEVER), chunk, *arrays)
-        return
+def _run(work: Callable[..., object], plan: _Plan, *arrays: Array) -> bool:
+    tokens, chunk = len(arrays[0]), plan.chunk
+    if min(tokens, chunk) * plan.n**2 * plan.rules.iterations <= _LONG_WORK:
+        return over_tokens(partial(work, plan, NEVER), chunk, *arrays)
 
-    def task(halt: Array) -> None:
-        over_tokens(lambda *parts: halt[0] or work(plan, halt, *parts), chunk, *arrays)
+    def task(halt: Array) -> bool:
+        return over_tokens(lambda *parts: halt[0] or work(plan, halt, *parts), chunk, *arrays)
 
-    run_until_interrupted(task)
+    return run_until_interrupted(task)
 
 
-def _forward(plan: _Plan, halt: Array, out: Array, z: Array) -> None:
-    offset, n, rules, in_lanes, in_wide_lanes = plan
+def _forward(plan: _Plan, halt: Array, out: Array, z: Array) -> bool:
+    offset, n, rules, in_lanes, in_wide_lanes, _ = plan
     redo = np.empty((1, len(z)), z.dtype)
     if not in_lanes:
         redo[:] = 1
     elif not sinkhorn_lanes.forward(out, redo, z, offset, n, rules, halt):
-        return
+        return False
     if in_wide_lanes:
         sinkhorn_wide.forward(out, redo, z, offset, n, rules)
     else:
         workspaces = np.empty((2, n, n)), np.empty((3, n))
         sinkhorn_general.forward(out, redo, *workspaces, z, offset, rules, halt)
+    return True
 
 
 def _backward(plan: _Plan, halt: Array, out: Array, grad: Array, z: Array) -> None:
-    offset, n, rules, in_lanes, in_wide_lanes = plan
+    offset, n, rules, in_lanes, in_wide_lanes, _ = plan
     redo, steps = np.empty((1, len(z)), z.dtype), 2 * rules.iterations
     if in_lanes:
         room = workspace(sinkhorn_lanes.group_for(z) * 2 * steps * n)

@@ -147,13 +147,14 @@ def _iterate(k: Any, a: Any, b: Any, count: int, history: Any, rules: Rules, hal
 @helper
 def _normalise(k: Tile, a: Tile, b: Tile, history: Any, v: int, step: int, rules: Rules) -> Tile:
     """The rows' new factors."""
+    sums = k @ b
     if rules.has_eps:
-        divisor = maximum(rules.floor, fma(a, k @ b, rules.add))
+        divisor = maximum(rules.floor, fma(a, sums, rules.add))
         a = a / divisor
         if history is not None:
             _keep(history, v * 2 * rules.iterations + step, 1, divisor)
     else:
-        a = 1 / (k @ b)
+        a = 1 / sums
     if history is not None:
         _keep(history, v * 2 * rules.iterations + step, 0, a)
     return a

@@ -9,14 +9,21 @@ import numba
 import numpy as np
 
 from mhc_np.kernels.runtime.cache import CacheEntry
-from mhc_np.kernels.runtime.numba_internals import InlineOnly, global_compiler_lock, replace_cache
+from mhc_np.kernels.runtime.numba_internals import (
+    HelperCompiler,
+    KernelCompiler,
+    global_compiler_lock,
+    replace_cache,
+)
 from mhc_np.kernels.runtime.threads import run_unbroken
 
 # No fastmath: it would hide NaN, and let LLVM reorder sums. No runtime: kernels never allocate.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 # A function that kernels call, inlined into them.
-helper = numba.njit(forceinline=True, no_cpython_wrapper=True, pipeline_class=InlineOnly, **_OPTIONS)
+helper = numba.njit(
+    forceinline=True, no_cpython_wrapper=True, pipeline_class=HelperCompiler, **_OPTIONS
+)
 
 
 class Constant(int):
@@ -48,7 +55,8 @@ class Kernel:
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         with global_compiler_lock:
             if self._dispatcher is None:
-                self._dispatcher = numba.njit(nogil=True, **_OPTIONS)(self._function)
+                jit = numba.njit(nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
+                self._dispatcher = jit(self._function)
                 replace_cache(self._dispatcher, partial(CacheEntry, self._function))
             return self._dispatcher.compile(tuple(_type_of(arg) for arg in args))
 

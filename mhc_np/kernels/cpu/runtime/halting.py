@@ -13,11 +13,11 @@ from mhc_np.kernels.runtime.threads import run_apart
 NEVER = np.zeros(1, np.uint8)
 
 
-def run_until_interrupted(task: Callable[[Array], None]) -> None:
+def run_until_interrupted(task: Callable[[Array], bool]) -> bool:
     """Call ``task(halt)``. After Ctrl-C, `is_set(halt)` tells its kernels to give up."""
     halt = np.zeros_like(NEVER)
     try:
-        run_apart(lambda: task(halt))
+        return run_apart(lambda: task(halt))
     finally:
         halt[0] = 1
 
