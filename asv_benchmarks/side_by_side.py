@@ -20,7 +20,8 @@ from comparison.works import WORKS
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
-    parser.add_argument("--rounds", type=int, default=11, help="pairs of turns")
+    parser.add_argument("--rounds", type=int, default=11, help="turns of each side")
+    parser.add_argument("--forms", default="", help="only the peers' forms that match this pattern")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # JAX takes every core that it can see
@@ -30,10 +31,10 @@ def main():
     print(f"| ms | pass | {' | '.join(libraries)} | lead | the fastest peer's form |")
     print("|---" * (len(libraries) + 4) + "|", flush=True)
     for work in map(WORKS.get, args.work):
-        results[work] = race(work, args.rounds)
+        results[work] = race(work, args.rounds, args.forms)
         for pass_, (seconds, rival, lead) in results[work].items():
             cells = [three_digits(1e3 * seconds[k]) if k in seconds else "" for k in libraries]
-            row = work.title, pass_, *cells, f"{lead:.2f}×", rival.name
+            row = work.title, pass_, *cells, f"{lead:.2f}×", f"{rival.library}: {rival.name}"
             print(f"| {' | '.join(row)} |", flush=True)
     if args.plot:
         draw(results, args.plot)

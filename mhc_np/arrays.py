@@ -120,13 +120,18 @@ def as_writable(name: str, value: ArrayLike) -> Array:
     torch = sys.modules.get("torch")
     if not isinstance(value, (np.ndarray, torch.Tensor) if torch else np.ndarray):
         raise TypeError(f"{name}: expected an array to write into, got {type(value).__name__}")
-    if getattr(value, "requires_grad", False):
-        raise ValueError(f"{name}: expected a tensor outside autograd, got one that requires grad")
+    check_outside_autograd(name, value)
     array = _as_numpy(name, value)
     repeats = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
     if not array.flags.writeable or (repeats and array.size):
         raise ValueError(f"{name}: expected a writable array, got a read-only or broadcast one")
     return array
+
+
+def check_outside_autograd(name: str, value: ArrayLike) -> None:
+    """PyTorch would not know that such a tensor had been written."""
+    if getattr(value, "requires_grad", False):
+        raise ValueError(f"{name}: expected a tensor outside autograd, got one that requires grad")
 
 
 def _as_numpy(name: str, value: ArrayLike) -> Array:

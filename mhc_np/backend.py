@@ -10,6 +10,7 @@ All arrays are checked and C-contiguous, with one token axis. Streams and their 
 replaces. A backend is free to return another array.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -178,6 +179,10 @@ class Backend:
     @quiet
     def add(self, first: Array, second: Array) -> Array:
         return first + second
+
+    def recycling(self) -> contextlib.AbstractContextManager[None]:
+        """Around many layers: meanwhile, the backend may keep dead arrays' memory for new ones."""
+        return contextlib.nullcontext()
 
     def expand(self, h: Array, n: int) -> Array:
         """n copies of h as streams, for this backend alone to read."""

@@ -25,13 +25,14 @@ __all__ = [
     "iterations_needed",
     "row_error",
     "saturated_gates",
+    "second_singular_values",
     "stream_distances",
     "trace",
 ]
 
 
 class Gains(NamedTuple):
-    """Amax gains, each with one entry for each layer. A plain residual connection's are 1.
+    """How much the mixing can amplify a signal, layer by layer. A plain residual's gains are 1.
 
     Attributes
     ----------
@@ -105,7 +106,7 @@ def iterations_needed(
 
 @quiet
 def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Gains:
-    """The paper's Amax gains, averaged over tokens.
+    """How much the mixing can amplify a signal (the paper's "Amax gain"), averaged over tokens.
 
     Forward, the largest absolute row sum of the matrix that is applied; backward, the largest
     absolute column sum. The convention says whether that matrix is h_res or its transpose.
@@ -116,25 +117,42 @@ def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Gains:
         Each layer's, in the order in which they run. Leading axes broadcast.
     convention : str or Convention
     """
-    transpose = as_convention(convention).transpose
-    matrices = [_as_matrices(f"h_res[{k}]", layer) for k, layer in enumerate(h_res)]
-    shapes = [matrix.shape for matrix in matrices]
-    try:
-        np.broadcast_shapes(*(shape[:-2] for shape in shapes))
-        consistent = len({shape[-1] for shape in shapes}) == 1
-    except ValueError:
-        consistent = False
-    if not consistent or any(0 in shape for shape in shapes):
-        raise ValueError(f"h_res: expected layers with the same tokens and n, got shapes {shapes}")
-
-    applied = [matrix.mT if transpose else matrix for matrix in matrices]
-    products = list(accumulate(applied, lambda product, matrix: matrix @ product))
+    applied, products = _applied_and_products(h_res, convention)
     return Gains(
         *(
             np.array([np.abs(matrix.sum(axis)).max(-1).mean() for matrix in series])
             for series in (applied, products)
             for axis in (ROW, COLUMN)
         )
+    )
+
+
+@quiet
+def second_singular_values(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Array:
+    """How much of a difference between the streams survives the mixing up to each layer.
+
+    A doubly stochastic matrix keeps the streams' mean, so its gain is 1 however much it averages
+    them. Its second singular value is the most that it keeps of any difference between them: 1 for
+    a permutation, and 0 once all streams are the same. This is that value for the product from the
+    first layer up to each, averaged over tokens. It is NaN for one stream.
+
+    Parameters
+    ----------
+    h_res, convention
+        As in `gains`.
+
+    Returns
+    -------
+    (L,) array
+    """
+    _, products = _applied_and_products(h_res, convention)
+    return np.array(
+        [
+            np.linalg.svdvals(product)[..., 1].mean()
+            if product.shape[-1] > 1 and np.isfinite(product).all()
+            else np.nan
+            for product in products
+        ]
     )
 
 
@@ -190,6 +208,25 @@ def trace(
 
     model.forward(observe)
     return traces
+
+
+def _applied_and_products(
+    h_res: Sequence[ArrayLike], convention: ConventionLike
+) -> tuple[list[Array], list[Array]]:
+    """The matrix that each layer applies, and the product of those from the first up to it."""
+    transpose = as_convention(convention).transpose
+    matrices = [_as_matrices(f"h_res[{k}]", layer) for k, layer in enumerate(h_res)]
+    shapes = [matrix.shape for matrix in matrices]
+    try:
+        np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+        consistent = len({shape[-1] for shape in shapes}) == 1
+    except ValueError:
+        consistent = False
+    if not consistent or any(0 in shape for shape in shapes):
+        raise ValueError(f"h_res: expected layers with the same tokens and n, got shapes {shapes}")
+
+    applied = [matrix.mT if transpose else matrix for matrix in matrices]
+    return applied, list(accumulate(applied, lambda product, matrix: matrix @ product))
 
 
 def _as_matrices(name: str, value: ArrayLike) -> Array:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mhc_np
+from mhc_np.ops import backends
 from support.races import watch
 from support.table import BACKENDS
 from support.turns import take_turns
@@ -25,7 +26,7 @@ def pytest_configure():
 def cuda_setting(request):
     """These tests run only when they are asked for, so they fail where others would skip."""
     markers = {marker.name for marker in request.node.iter_markers()}
-    if not markers & {"simulator", "cubin", "gpu"}:
+    if not markers & {"simulator", "cubin", "stand_in", "gpu"}:
         return
     if importlib.util.find_spec("numba_cuda") is None:
         pytest.fail("needs numba-cuda: pip install '.[cuda13]'", pytrace=False)
@@ -35,6 +36,13 @@ def cuda_setting(request):
         monkeypatch = request.getfixturevalue("monkeypatch")
         take_turns(monkeypatch)
         watch(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def auto_as_in_a_new_process(monkeypatch):
+    """Or what "auto" runs would depend on the tests before, and compile kernels for every size."""
+    monkeypatch.setattr(backends, "_kernels", None)
+    monkeypatch.setattr(backends, "_reference_work", 0)
 
 
 @pytest.fixture
@@ -51,6 +59,20 @@ def backend(request):
 def any_backend(request):
     """For tests that are small enough to simulate."""
     return request.param
+
+
+@pytest.fixture
+def small_chunks(monkeypatch, restore_threads):
+    """Even small calls are shared out among the threads."""
+    for name, value in [
+        ("tokens.CHUNK_VALUES", 1),
+        ("history.CHUNK_VALUES", 1),
+        ("backend._COLLAPSED_VALUES", 1),
+        ("gates._CHUNK", 5),
+        ("residuals.sinkhorn._LANE_WORK", 1),
+        ("residuals.sinkhorn._GENERAL_WORK", 1),
+    ]:
+        monkeypatch.setattr(f"mhc_np.kernels.cpu.{name}", value)
 
 
 @pytest.fixture

@@ -28,10 +28,10 @@ def test_demo_fails_on_a_wrong_kernel(factor, monkeypatch, capsys):
 def test_demo_fails_on_a_wrong_gradient_that_both_backends_share(monkeypatch, capsys):
     for backend in (CpuBackend(), Backend()):
 
-        def wrong(_, grad, *args, right=backend.aggregate_backward):
+        def wrong(_, grad, *args, right=backend.mixing_backward):
             return right(1.01 * grad, *args)
 
-        monkeypatch.setattr(type(backend), "aggregate_backward", wrong)
+        monkeypatch.setattr(type(backend), "mixing_backward", wrong)
     assert main(["demo", "--tokens", "4"]) == 1
     assert "all inputs" in next(
         line for line in capsys.readouterr().out.split("\n") if "FAIL" in line

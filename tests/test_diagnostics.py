@@ -62,6 +62,22 @@ def test_gains_of_layers_that_do_not_fit_are_refused(h_res):
         diagnostics.gains(h_res, convention="plain")
 
 
+@pytest.mark.parametrize("convention", ["plain", "deepseek_v4"])
+def test_the_second_singular_value_is_what_survives_of_a_difference(convention, rng):
+    matrices = mhc_np.project_birkhoff(2 * rng.standard_normal((5, 4, 4)))
+    differences, want = np.eye(4) - 1 / 4, []  # as streams of width 4, whose mean is 0
+    for h_res in matrices:
+        differences = mhc_np.layer_post(differences, [0] * 4, [0] * 4, h_res, convention=convention)
+        want.append(np.sqrt(np.linalg.eigvalsh(differences @ differences.T)[-1]))
+    got = diagnostics.second_singular_values(matrices, convention=convention)
+    assert_close(got, np.array(want), 1e-12)
+
+
+@pytest.mark.parametrize("h_res", [[[1.0]], [[np.nan, 0], [0, 1]], [[np.inf, 0], [0, 1]]])
+def test_a_second_singular_value_that_does_not_exist_is_nan(h_res):
+    assert np.isnan(diagnostics.second_singular_values([h_res], convention="plain")).all()
+
+
 def test_saturation_is_judged_on_the_sigmoid():
     rules = mhc_np.Convention(pre_eps=0.1, post_scale=3)
     mappings = mhc_np.constrain([-5, -4, 4, 5, 5, 4, 0, -5] + [0] * 16, convention=rules)
@@ -115,6 +131,24 @@ def test_inspect_finds_planted_trouble(checkpoint, capsys):
     assert [layer["composite_forward_gain"] for layer in report["layers"]] == [2, 4, 8, 16]
     last = report["layers"][-1]
     assert (last["row_error"], last["saturated_pre"], last["saturated_post"]) == (1, 0.25, 0)
+
+
+def test_inspect_sees_streams_collapse_while_the_gain_stays_at_one(checkpoint, capsys):
+    tensors = {name: np.zeros_like(array) for name, array in models.tensors().items()}
+    mostly_mean = np.log(0.1 * np.eye(4) + 0.9 / 4)  # keeps a tenth of any difference
+    for name in tensors:
+        if name.startswith("layers") and name.endswith("base"):
+            tensors[name][:] = [0] * 4 + [np.log(3)] * 4 + [*mostly_mean.ravel()]
+    np.savez(checkpoint / "model.npz", **tensors)
+    assert main(["inspect", str(checkpoint), "--json"]) == 0
+    for k, layer in enumerate(json.loads(capsys.readouterr().out)["layers"], 1):
+        assert layer["composite_forward_gain"] == pytest.approx(1, abs=1e-4)
+        assert layer["composite_second_singular_value"] == pytest.approx(0.1**k, rel=1e-3)
+        assert layer["mean_h_pre"] + layer["mean_h_post"] == pytest.approx(
+            [0.5] * 4 + [1.5] * 4, 1e-5
+        )
+    assert main(["inspect", str(checkpoint)]) == 0
+    assert "less than 1% of any difference" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

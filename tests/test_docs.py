@@ -82,6 +82,11 @@ def test_the_table_of_conventions_is_the_code():
     ]
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"docs/([\w-]+\.md)", text_of(PAGES[0]).partition("## Manual")[2])
+    assert sorted([*listed, "index.md"]) == [page.name for page in PAGES[1:]]
+
+
 def test_the_api_page_has_every_public_name():
     page = text_of(ROOT / "docs/api.md")
     assert [name for name in mhc_np.__all__ if not re.search(f"`{name}[`(]", page)] == []

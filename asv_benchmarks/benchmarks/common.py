@@ -63,6 +63,7 @@ def operation(name, tokens=2048, n=4, width=4096, dtype="float32", **options):
         "aggregate": (y, x, h.pre),
         "layer_pre": ((y, h), x, params),
         "layer_post": (grad, x, y, h.post, h.res),
+        "layer_post_pre": ((grad, y, h), x, y, h.post, h.res, params),
         "collapse": (y, x, head),
     }[name]
     if name == "collapse":

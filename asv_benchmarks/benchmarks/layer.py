@@ -25,15 +25,23 @@ class Sinkhorn(Passes):
         return common.passes("sinkhorn", z, 2 * z, backend=backend, convention=convention)
 
 
-class WideLogits(Passes):
-    """Matrices that leave float32's range take the general path."""
+class WideLogits:
+    """Over the time at a deviation of 2. Matrices that leave float32's range take a second kernel."""
 
-    param_names = ("deviation",)
-    params = ([15, 100],)
+    param_names = ("n", "deviation")
+    params = ([4, 8], [15, 100])
+    unit = "ratio"
 
-    def make(self, deviation):
-        z = normal(65536, 4, 4)
-        return common.passes("sinkhorn", z, deviation * z, backend="numba")
+    def setup(self, n, deviation):
+        mhc_np.set_num_threads(common.THREADS)
+        z = normal(65536, n, n)
+        self.passes = [common.passes("sinkhorn", z, k * z, backend="numba") for k in (deviation, 2)]
+
+    def track_forward(self, *params):
+        return common.ratio_in_turn(*(forward for forward, _ in self.passes), rounds=7)
+
+    def track_backward(self, *params):
+        return common.ratio_in_turn(*(backward for _, backward in self.passes), rounds=7)
 
 
 class Steps(Passes):
@@ -45,6 +53,7 @@ class Steps(Passes):
             "aggregate",
             "layer_pre",
             "layer_post",
+            "layer_post_pre",
             "collapse",
             "layer",
         ],
@@ -62,7 +71,7 @@ class Shapes(Passes):
     param_names = ("tokens × n × C",)
     params = (
         [
-            *((tokens, 4, 4096) for tokens in (1, 16, 256, 2048, 20480)),
+            *((tokens, 4, 4096) for tokens in (1, 8, 32, 256, 2048, 20480)),
             *((2048, 4, width) for width in (64, 7168)),
             *((2048, n, 4096) for n in (2, 8)),
         ],

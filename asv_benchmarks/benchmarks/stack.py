@@ -1,4 +1,4 @@
-"""Sixty layers around a sublayer that keeps nothing."""
+"""Stacks: eight layers at a real size, and sixty small ones for `recompute`."""
 
 import mhc_np
 
@@ -28,6 +28,29 @@ class Stack(Passes):
         forward, h = stack_passes(recompute)
         _, pullback = forward()
         return forward, lambda: pullback(h)
+
+
+class RealSize:
+    """Eight layers of 2,048 tokens, around the identity."""
+
+    rounds, repeat = 1, (3, 7, 3.0)
+    param_names = ("dtype",)
+    params = (["float32", "bfloat16"],)
+
+    def setup(self, dtype):
+        mhc_np.set_num_threads(common.THREADS)
+        _, self.layers, _ = common.stack_inputs(1, 8)
+        self.h = normal(2048, 4096, dtype=dtype)
+        self._both(self.h[:64])  # compiling is measured elsewhere
+
+    def time_forward(self, dtype):
+        mhc_np.stack(self.h, self.layers, [common.identity] * 8, backend="numba")
+
+    def time_forward_and_backward(self, dtype):
+        self._both(self.h)
+
+    def _both(self, h):
+        mhc_np.stack_vjp(h, self.layers, [common.identity_vjp] * 8, backend="numba")[1](h)
 
 
 class Expand(Passes):

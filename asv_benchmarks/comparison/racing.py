@@ -1,7 +1,8 @@
-"""Times each library in processes of its own, and then mhc_np and the fastest one in turn."""
+"""Times each library in processes of its own, and then mhc_np and the fastest ones in turn."""
 
 import multiprocessing
 import os
+import re
 import statistics
 import time
 from typing import NamedTuple
@@ -35,16 +36,16 @@ class Way(NamedTuple):
 class Outcome(NamedTuple):
     seconds: dict  # of each library's best way
     rival: Way
-    lead: float  # the median, over pairs of turns, of the rival's time over ours
+    lead: float  # the median, over the turns, of the rival's time over ours
 
 
-def race(work, rounds):
-    """The `Outcome` of each pass."""
+def race(work, rounds, forms):
+    """The `Outcome` of each pass. `forms` is a pattern for the libraries and ways that take part."""
     exact, connections, ways = work.exact(), [], {pass_: [] for pass_ in work.passes}
     for library in [OURS, *peers.LIBRARIES]:
         small = work.tokens <= 32  # arrays that fill no huge page
         for huge_pages in [False] if small or library in (OURS, "NumPy") else [False, True]:
-            connections.append(_start(library, work, exact, huge_pages))
+            connections.append(_start(library, work, exact, forms, huge_pages))
             for name, pass_ in connections[-1].recv():
                 ways[pass_].append(Way(library, name, connections[-1]))
     outcomes = {pass_: _decide(ways[pass_], pass_, rounds) for pass_ in work.passes}
@@ -59,27 +60,32 @@ def _decide(ways, pass_, rounds):
     fastest = min(min(samples) for samples in times.values())
     for way in 2 * [way for way in others if times[way][0] < HOPELESS * fastest]:
         times[way].append(way.seconds(pass_))
-    others.sort(key=lambda way: statistics.median(times[way]))
-    rival = others[0]
+    others.sort(key=lambda way: statistics.median(times[way]), reverse=True)
+    best = {way.library: way for way in others}
+    seconds = {library: statistics.median(times[way]) for library, way in best.items()}
 
-    pairs = np.array([(ours.seconds(pass_), rival.seconds(pass_)) for _ in range(rounds)])
-    seconds = {way.library: statistics.median(times[way]) for way in reversed(others)}
-    seconds[OURS], seconds[rival.library] = np.median(pairs, axis=0)
-    return Outcome(seconds, rival, float(np.median(pairs[:, 1] / pairs[:, 0])))
+    # Those times were far apart, and the machine's load may have changed their order.
+    rivals = [
+        way for way in best.values() if seconds[way.library] < HOPELESS * min(seconds.values())
+    ]
+    turns = np.array([[way.seconds(pass_) for way in (ours, *rivals)] for _ in range(rounds)])
+    seconds |= zip([OURS, *(way.library for way in rivals)], np.median(turns, axis=0), strict=True)
+    leads = np.median(turns[:, 1:] / turns[:, :1], axis=0)
+    return Outcome(seconds, rivals[leads.argmin()], float(leads.min()))
 
 
-def _start(library, work, exact, huge_pages):
+def _start(library, work, exact, forms, huge_pages):
     for name in HUGE_PAGES:
         os.environ.pop(name, None)
     os.environ.update(HUGE_PAGES if huge_pages else {})
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
-    context.Process(target=_serve, args=(far, library, work, exact)).start()
+    context.Process(target=_serve, args=(far, library, work, exact, forms)).start()
     far.close()
     return near
 
 
-def _serve(connection, library, work, exact):
+def _serve(connection, library, work, exact, forms):
     """Check every way's results, then time one whenever asked."""
     mhc_np.set_num_threads(common.THREADS)
     grad, args = work.arguments()
@@ -88,6 +94,7 @@ def _serve(connection, library, work, exact):
         ways = {"": work.ours(grad, args)}
     else:
         ways = peers.ways(library, work, grad, args)
+        ways = {name: ways[name] for name in ways if re.search(forms, f"{library}: {name}")}
     offered = [(name, pass_) for name in ways for pass_ in work.passes if pass_ in ways[name]]
     for name, pass_ in offered:
         for got, want in zip(sample(ways[name][pass_]()), exact, strict=False):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from mhc_np import __version__
-from mhc_np.cli import demo, inspect, verify
+from mhc_np.cli import check_gpu, demo, inspect, verify
 
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"mhc-np {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (demo, verify, inspect):
+    for command in (demo, verify, inspect, check_gpu):
         command.add_parser(commands)
     args = parser.parse_args(argv)
 

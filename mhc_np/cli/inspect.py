@@ -12,32 +12,19 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.checkpoints import Checkpoint, load_checkpoint
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.checks import check_integer, check_number
-from mhc_np.cli import inspect_plot, pictures
+from mhc_np.cli import inspect_plot, inspect_table, pictures
 from mhc_np.cli.options import add_convention_flags, with_settings
-from mhc_np.conventions import CONVENTIONS, describe, plain_fields
+from mhc_np.conventions import CONVENTIONS, plain_fields
 from mhc_np.files.documents import strict_json
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.progress import Progress
 
 FORMAT_VERSION = 1
-ITERATION_LIMIT = 1000
 COPIES = 1e-3  # streams closer than this count as copies
 SYNTHETIC = (
     "The streams are synthetic: Gaussian inputs, and Gaussian noise for each sublayer's output. "
     "Real text will give other figures."
 )
-_COLUMNS = {
-    "row_error": ("row", "error", ".1e"),
-    "column_error": ("column", "error", ".1e"),
-    "iterations_needed": ("iter.", "needed", ".0f"),
-    "forward_gain": ("gain", "forward", ".3f"),
-    "backward_gain": ("gain", "backward", ".3f"),
-    "composite_forward_gain": ("product", "forward", ".4g"),
-    "composite_backward_gain": ("product", "backward", ".4g"),
-    "saturated_pre": ("satur.", "pre", ".0%"),
-    "saturated_post": ("satur.", "post", ".0%"),
-    "closest_streams": ("closest", "streams", ".1e"),
-}
 
 
 def add_parser(commands: Any) -> None:
@@ -46,7 +33,9 @@ def add_parser(commands: Any) -> None:
         help="print the stability diagnostics of a checkpoint",
         description=f"Print the stability diagnostics of each mHC layer. {SYNTHETIC}",
     )
-    parser.add_argument("checkpoint", type=Path, help="an .npz or .safetensors file, or a folder")
+    parser.add_argument(
+        "checkpoint", type=Path, help="an .npz, .safetensors or .gguf file, or a folder"
+    )
     add_convention_flags(parser, "Default: from config.json")
     parser.add_argument("--tokens", type=int, default=32, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
@@ -54,7 +43,9 @@ def add_parser(commands: Any) -> None:
         "--tolerance", type=float, default=1e-3, help="of the iterations needed (%(default)s)"
     )
     parser.add_argument("--json", action="store_true", help="print the data as JSON")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the gains and each h_res")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the measures and each h_res"
+    )
     parser.set_defaults(run=run)
 
 
@@ -71,7 +62,11 @@ def run(args: argparse.Namespace) -> int:
         model = load_checkpoint(args.checkpoint)
         model = model._replace(convention=with_settings(model.convention, args.set))
     report = _measure(model, tokens, seed, tolerance)
-    print(json.dumps(strict_json(report)) if args.json else _table(report, model))
+    print(
+        json.dumps(strict_json(report))
+        if args.json
+        else inspect_table.text(report, model.convention)
+    )
     if args.plot:
         inspect_plot.draw(report, args.plot)
     return 0
@@ -92,12 +87,14 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
     h = rng.standard_normal((tokens, width))
     with progress:
         traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=rules)
-    gains = diagnostics.gains([trace.mappings.res for trace in traces], convention=rules)
+    h_res = [trace.mappings.res for trace in traces]
+    gains = diagnostics.gains(h_res, convention=rules)
+    second = diagnostics.second_singular_values(h_res, convention=rules)
     needed = np.zeros(len(layers))  # no other constraint has iterations to count
     if rules.residual == "sinkhorn":
         logits = [trace.res_logits for trace in traces]
         needed = diagnostics.iterations_needed(
-            logits, tolerance, limit=ITERATION_LIMIT, convention=rules
+            logits, tolerance, limit=inspect_table.ITERATION_LIMIT, convention=rules
         )
     rows = []
     for k, (_, mappings, distances) in enumerate(traces):
@@ -109,9 +106,12 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
                 "column_error": diagnostics.column_error(mappings.res).max(),
                 "iterations_needed": needed[k].max(),
                 **{f"{name}_gain": series[k] for name, series in gains._asdict().items()},
+                "composite_second_singular_value": second[k],
                 "saturated_pre": pre.mean(),
                 "saturated_post": post.mean(),
                 "closest_streams": distances[~np.eye(n, dtype=bool)].min(initial=np.inf),
+                "mean_h_pre": mappings.pre.mean(0).tolist(),
+                "mean_h_post": mappings.post.mean(0).tolist(),
                 "mean_h_res": mappings.res.mean(0).tolist(),
             }
         )
@@ -129,28 +129,3 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
         "never_diverge": np.argwhere(np.triu(farthest < COPIES, 1)).tolist(),
         "layers": rows,
     }
-
-
-def _table(report: dict[str, Any], model: Checkpoint) -> str:
-    def line(name: str, cells: list[str]) -> str:
-        return f"{name:9}" + "".join(f"{cell:>9}" for cell in cells)
-
-    def cell(row: dict[str, Any], key: str) -> str:
-        if np.isinf(row[key]) and key in ("iterations_needed", "closest_streams"):
-            return f">{ITERATION_LIMIT}" if key == "iterations_needed" else "-"
-        return format(row[key], _COLUMNS[key][2])
-
-    pairs = ", ".join(f"{i} and {j}" for i, j in report["never_diverge"])
-    return "\n".join(
-        [
-            f"{len(model.layers)} layers, {report['streams']} streams of width {report['width']}, "
-            f"{describe(model.convention)}.",
-            SYNTHETIC,
-            f"Errors, and the iterations needed to reach {report['tolerance']:g}, are the worst of "
-            f"{report['tokens']} tokens. Gains are means.\n",
-            line("", [top for top, _, _ in _COLUMNS.values()]),
-            line("layer", [bottom for _, bottom, _ in _COLUMNS.values()]),
-            *(line(row["name"], [cell(row, key) for key in _COLUMNS]) for row in report["layers"]),
-            f"\nStreams that never diverge: {pairs or 'none'}.",
-        ]
-    )

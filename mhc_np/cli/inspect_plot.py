@@ -4,38 +4,87 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mhc_np.cli import pictures
+
+Layers = list[dict[str, Any]]
+_WIDTH, _MOST_NAMES = 13, 12  # inches, and the layers that are named along an axis
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
     layers = report["layers"]
-    columns = min(len(layers), 8 if len(layers) <= 32 else 16)
+    columns = min(len(layers), 12 if len(layers) <= 36 else 15)
     rows = math.ceil(len(layers) / columns)
-    maps_height = 0.4 + rows * min(10 / columns + 0.1, 2.2)
-    figure = pictures.new_figure(11, 3.4 + maps_height)
-    top, bottom = figure.subfigures(2, 1, height_ratios=[3.4, maps_height])
+    heights = 3.8, 2.6, 1.0 + rows * min(11 / columns + 0.1, 2.0)
+    figure = pictures.new_figure(_WIDTH, sum(heights))
+    top, middle, bottom = figure.subfigures(3, 1, height_ratios=heights)
+    _draw_depth(top, layers)
+    _draw_gates(middle, layers, report["convention"]["post_scale"])
+    _draw_matrices(bottom, layers, rows, columns, report["convention"]["transpose"])
+    pictures.save(figure, path)
 
-    top.suptitle("Amax gain against depth, on synthetic streams")
-    titles = {"": "Each layer", "composite_": "Product from the first layer"}
-    for axes, (prefix, title) in zip(top.subplots(1, 2), titles.items(), strict=True):
+
+def _draw_depth(figure: Any, layers: Layers) -> None:
+    figure.suptitle("The mixing against depth, on synthetic streams")
+    each, product, second = figure.subplots(1, 3)
+    panels = (each, "", "Gain of each layer"), (product, "composite_", "Gain from the first layer")
+    for axes, prefix, title in panels:
         peak = 0.0
         for direction, style in (("forward", "-"), ("backward", "--")):
             values = [layer[f"{prefix}{direction}_gain"] for layer in layers]
             axes.plot(values, style, marker=".", label=direction)
             peak = max([peak, *filter(math.isfinite, values)])
-        axes.set(title=title, xlabel="layer, in running order", ylabel="gain")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.ticklabel_format(useOffset=False)
+        axes.ticklabel_format(axis="y", useOffset=False)
         if peak > 10:
             axes.set_yscale("log")
-        axes.legend()
+        axes.set_title(title, pad=24)
+        axes.legend(
+            loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, borderpad=0
+        )
 
-    bottom.suptitle("h_res, averaged over tokens")
-    grid = bottom.subplots(rows, columns, squeeze=False)
-    for axes in grid.flat:
+    values = [layer["composite_second_singular_value"] for layer in layers]
+    second.plot(values, "C2", marker=".")
+    second.set_title("What survives of a difference between streams\n(second singular value)")
+    if any(0 < value < math.inf for value in values):
+        second.set_yscale("log")
+    for axes in (each, product, second):
+        _name_layers(axes, layers)
+
+
+def _draw_gates(figure: Any, layers: Layers, post_scale: float) -> None:
+    gates = (
+        ("pre", "how much of each stream is read", 1),
+        ("post", "how much is written", post_scale),
+    )
+    for axes, (gate, meaning, largest) in zip(figure.subplots(1, 2), gates, strict=True):
+        values = np.transpose([layer[f"mean_h_{gate}"] for layer in layers])
+        image = axes.imshow(values, vmin=0, vmax=largest, aspect="auto", interpolation="nearest")
+        axes.set(title=f"h_{gate}: {meaning}", ylabel="stream")
+        axes.yaxis.get_major_locator().set_params(integer=True)
+        _name_layers(axes, layers)
+        figure.colorbar(image, pad=0.01)
+
+
+def _draw_matrices(figure: Any, layers: Layers, rows: int, columns: int, transpose: bool) -> None:
+    figure.suptitle(f"h_res as it is applied{' (transposed)' * transpose}, averaged over tokens")
+    figure.supxlabel("from stream (the source)", fontsize="medium")
+    figure.supylabel("to stream", fontsize="medium")
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for axes in grid.flat[len(layers) :]:
         axes.set_axis_off()
-    for axes, layer in zip(grid.flat, layers, strict=False):
-        image = axes.imshow(layer["mean_h_res"], vmin=0, vmax=1)
+    for k, (axes, layer) in enumerate(zip(grid.flat, layers, strict=False)):
+        matrix = np.array(layer["mean_h_res"])
+        image = axes.imshow(matrix.T if transpose else matrix, vmin=0, vmax=1)
+        streams = range(0, len(matrix), math.ceil(len(matrix) / 4))
+        is_lowest, is_leftmost = k + columns >= len(layers), k % columns == 0
+        axes.set(xticks=streams if is_lowest else [], yticks=streams if is_leftmost else [])
+        axes.tick_params(labelsize=7, length=0)
         axes.set_title(layer["name"], fontsize=8, pad=2)
-    bottom.colorbar(image, ax=grid, shrink=0.8, pad=0.01, aspect=12 * maps_height / 3 + 8)
-    pictures.save(figure, path)
+    figure.colorbar(image, ax=grid, shrink=0.8, pad=0.01, aspect=4 * rows + 8)
+
+
+def _name_layers(axes: Any, layers: Layers) -> None:
+    named = range(0, len(layers), math.ceil(len(layers) / _MOST_NAMES))
+    axes.set_xticks(named, [layers[k]["name"] for k in named], rotation=90, fontsize=8)
+    axes.set_xlabel("layer")

@@ -139,8 +139,8 @@ class Exit:
         """The gradient of x, for an exit that does not need the streams to find it."""
         tokens, width = grad.shape
         weights = place_of(grad).full((tokens, 1), self.weight, compute_type(grad.dtype))
-        share = self.backend.aggregate(grad.reshape(tokens, 1, width), weights)
-        return self.backend.expand(cast(share, self.dtype), self.n)
+        each = self.backend.aggregate(grad.reshape(tokens, 1, width), weights)
+        return self.backend.expand(cast(each, self.dtype), self.n)
 
     def _weights(self, x: Array, last_pre: Array | None) -> Array:
         if last_pre is not None and self.convention.exit == "last_pre":

@@ -78,7 +78,7 @@ def history_skip(
     method: str | None = None,
     backend: str = "auto",
 ) -> Array:
-    """x plus a mix of the newest K = min(len(history), len(logits)) states.
+    """x plus a mix of the newest K = min(len(history), H) states.
 
     The weights are the projection of the last K logits. An empty history gives x.
 
@@ -86,9 +86,11 @@ def history_skip(
     ----------
     x : array
     history : sequence of arrays like x, or an array of them
-    logits : (H,) array
+    logits : (H,) or (batch, H) array
+        With a row for each sample, batch is the first axis of x.
     constraint : {"simplex", "identity"}
-        `project_simplex` or `project_identity_preserving`.
+        `project_simplex`, or `project_identity_preserving`, whose docstring warns against
+        starting from logits of 0.
     epsilon, temperature, method
         Passed to that projection. ``method=None`` takes its default.
     backend : {"auto", "numpy", "numba"}
@@ -99,7 +101,7 @@ def history_skip(
     """
     project, _ = _choose_projection(constraint, epsilon, temperature, method)
     x, states, z, count = _check_skip(x, history, logits, backend)
-    weights = _skip_weights(project, z[len(z) - count :], x)
+    weights = _skip_weights(project, z[..., z.shape[-1] - count :], x)
     return _mix([x, *states[len(states) - count :]], weights, backend)
 
 
@@ -121,16 +123,17 @@ def history_skip_backward(
     -------
     grad_x : array
     grad_history : a list if `history` was a sequence, and otherwise an array
-    grad_logits : (H,) array
+    grad_logits : array like logits
     """
     project, project_backward = _choose_projection(constraint, epsilon, temperature, method)
     x, states, z, count = _check_skip(x, history, logits, backend)
-    weights = _skip_weights(project, z[len(z) - count :], x)
+    weights = _skip_weights(project, z[..., z.shape[-1] - count :], x)
     grads, grad_weights = _mix_backward(grad, [x, *states[len(states) - count :]], weights, backend)
 
-    grad_logits = np.zeros(len(z), weights.dtype)
+    grad_logits = np.zeros(z.shape, weights.dtype)
     if count:
-        grad_logits[-count:] = cast(project_backward(grad_weights[1:], z[-count:]), weights.dtype)
+        grad_window = project_backward(grad_weights[..., 1:], z[..., -count:])
+        grad_logits[..., -count:] = cast(grad_window, weights.dtype)
     grad_states = grads[1:]
     if count < len(states):
         grad_states = np.concatenate(
@@ -258,17 +261,19 @@ def _check_skip(
 ) -> tuple[Array, list[Array], Array, int]:
     check_choice("backend", backend, ("auto", "numpy", "numba"))  # projections run on the host
     x, z = as_float("x", x), cast(as_float("logits", logits), FLOAT64)
-    if z.ndim != 1:
-        raise ValueError(f"logits: expected shape (H,), got {z.shape}")
+    if z.ndim == 0 or z.shape[:-1] not in ((), x.shape[:1]):
+        by_sample = f" or, by sample, ({len(x)}, H)" if x.ndim else ""
+        raise ValueError(f"logits: expected shape (H,){by_sample}, got {z.shape}")
     states = _check_states(history, HOST, x)
-    return x, states, z, min(len(states), len(z))
+    return x, states, z, min(len(states), z.shape[-1])
 
 
 def _skip_weights(project: Callable[[Array], Array], window: Array, x: Array) -> Array:
     """x joins the mix with a weight of 1, so that 16-bit results are rounded once."""
-    weights = np.ones(1 + len(window), compute_type(x.dtype))
-    if len(window):
-        weights[1:] = cast(project(window), weights.dtype)
+    *batch, count = window.shape
+    weights = np.ones((*batch, 1 + count), compute_type(x.dtype))
+    if count:
+        weights[..., 1:] = cast(project(window), weights.dtype)
     return weights
 
 

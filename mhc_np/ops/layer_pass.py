@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast
-from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Upstream
+from mhc_np.backend import Backend, Downstream, Layer, Post, Upstream
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
 from mhc_np.ops.backends import loaded_kernels, residual_work, select_backend

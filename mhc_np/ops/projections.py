@@ -65,6 +65,10 @@ def project_identity_preserving(
 ) -> Array:
     """Weights that sum to 1, of which the last, the newest state's, is at least `epsilon`.
 
+    **With the default method, do not start training from logits of 0.** The last one is then below
+    `epsilon`, where the clamp gives it a gradient of 0, so it never moves. Start it between
+    ``epsilon * temperature`` and ``temperature``, or use the method ``"softmax"``.
+
     Parameters
     ----------
     logits : (..., H) array

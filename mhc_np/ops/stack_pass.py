@@ -99,6 +99,10 @@ class Stack:
 
     def forward(self, sublayer: Sublayer, interval: int = 0) -> Ending:
         """Each layer's streams overwrite the last, but for the first's and every `interval`-th's."""
+        with self.backend.recycling():
+            return self._forward(sublayer, interval)
+
+    def _forward(self, sublayer: Sublayer, interval: int) -> Ending:
         rules, pre = self.convention, self._first_pre()
         post = out = None
         for index, params in enumerate(self.layers):
@@ -164,7 +168,14 @@ class RecordedStack:
         `out` is `grad_x` if that may be overwritten. `first_post` is the first layer's
         `earlier_post`.
         """
-        grad_layers, anythings, runs = [], [], []
+        with self.stack.backend.recycling():
+            return self._backward(grad_x, grad_pre, out, first_post)
+
+    def _backward(
+        self, grad_x: Array, grad_pre: Array | None, out: Array | None, first_post: Array | None
+    ) -> tuple[Downstream, list[LayerParams], list[Any]]:
+        grad_layers, anythings = [], []
+        runs: list[LayerPass] = []
         grad_y: Any = None
         for index in reversed(range(len(self.layers))):
             runs = runs or self._rebuild(index)

@@ -1,7 +1,5 @@
 """Every GPU kernel, in each form that the public functions launch, compiled with no GPU."""
 
-import importlib
-import pkgutil
 import re
 from types import SimpleNamespace
 from unittest import mock
@@ -25,7 +23,7 @@ READ_AND_WRITE_STREAMS = {
     "_forward",
     "_backward",
 }
-READ_STREAMS = {"_aggregate_backward", "_sum_slice", "_sum_chunk"}
+READ_STREAMS = {"_aggregate_backward", "_all_dots", "_sum_slice", "_sum_chunk"}
 
 
 def launches(n, dtype):
@@ -73,13 +71,9 @@ def compiled(n, dtype, capability):
 
 
 def test_the_table_reaches_every_kernel():
-    from mhc_np.kernels import cuda
-    from mhc_np.kernels.cuda.runtime.compiler import Kernel
+    from support.dry_device import all_kernels
 
-    names = [module.name for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")]
-    values = [value for name in names for value in vars(importlib.import_module(name)).values()]
-    kernels = {value for value in values if isinstance(value, Kernel)}
-    assert kernels == {kernel for kernel, _ in launches(4, np.float32).values()}
+    assert all_kernels() == {kernel for kernel, _ in launches(4, np.float32).values()}
 
 
 @every_gpu
@@ -90,6 +84,8 @@ def test_the_code_at_four_streams(dtype, capability):
         assert f".target sm_{capability[0]}0" in ptx
         assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", kernel.log)) == {"0"}, name
         assert not re.search(r"\b(atom|red|call)\.", ptx), name
+        # A kernel may write over its input, or read what it has written: no read-only cache.
+        assert "ld.global.nc" not in ptx, name
         # A temperature divides in float64, as it does on the CPU.
         if not any(getattr(arg, "dtype", None) == np.float64 for arg in kernel.args):
             assert ".f64" not in ptx, name
@@ -97,6 +93,18 @@ def test_the_code_at_four_streams(dtype, capability):
             assert re.search(rf"ld(\.global)?(\.nc)?\.{WIDE}", ptx), name
         if name in READ_AND_WRITE_STREAMS:
             assert re.search(rf"st\.global\.{WIDE}", ptx), name
+
+
+@pytest.mark.parametrize("dtype", STREAM_TYPES)
+def test_a_launch_gives_each_parameter_the_type_that_the_kernel_declares(dtype):
+    from mhc_np.kernels.cuda.runtime.compiler import unpack
+    from mhc_np.kernels.cuda.runtime.launching import _format_of
+
+    formats = {"f32": "f4x", "f64": "d", "u64": "q", "u8": "q"}
+    for kernel in compiled(4, dtype, (8, 0)):
+        parameters = re.search(r"\.entry[^(]*\(([^)]*)\)", kernel.ptx)[1]
+        declared = [formats[kind] for kind in re.findall(r"\.param \.(\w+)", parameters)]
+        assert [*map(_format_of, unpack(kernel.args)[1])] == declared, kernel.name
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(1, np.float32), (3, np.float16), (8, np.float64)])

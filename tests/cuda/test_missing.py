@@ -1,12 +1,16 @@
 """What happens where there is no GPU, or something else is missing. None of this needs one."""
 
 import importlib.util
+import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
 from mhc_np.arrays import is_on_device
+from mhc_np.cli import gpu_cases, main
+from mhc_np.ops import places
 from support.compare import assert_same_bits
 from support.processes import python
 
@@ -68,13 +72,38 @@ def test_with_whatever_this_machine_has_and_its_gpus_hidden():
             "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
         ),
         ("driver.cuDriverGetVersion.return_value = 0, 11080", "this one is for CUDA 11"),
+        ("mock.patch('importlib.metadata.version', lambda _: '1.2.1').start()", "cuda-core 1.3.1"),
         ("nvvm.is_available = lambda: False", "NVVM"),
         ("nvvm.is_available = mock.Mock(side_effect=DynamicLibNotFoundError)", "NVVM"),
     ],
-    ids=["driver", "gpu", "broken_driver", "old_driver", "nvvm_bindings", "nvvm_library"],
+    ids=[
+        "driver",
+        "gpu",
+        "broken_driver",
+        "old_driver",
+        "old_core",
+        "nvvm_bindings",
+        "nvvm_library",
+    ],
 )
 def test_the_error_names_what_is_missing(change, named):
     assert named in error_after(WORKING_DRIVER + change)
+
+
+def test_check_gpu_prints_the_versions_and_says_what_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "numba_cuda", None)
+    monkeypatch.setattr(places, "_device_type", places._device_type.__wrapped__)
+    assert main(["check-gpu"]) == 2
+    output = capsys.readouterr()
+    assert f"numpy {np.__version__}" in output.out
+    assert output.err.startswith("mhc-np check-gpu: backend: 'cuda' needs the package numba-cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_the_cases_of_check_gpu_pass_right_kernels_at_their_real_width(dtype):
+    cases = gpu_cases.Cases(256, 4096, np.dtype(dtype), "numba")
+    assert {cases.check(name)[:2] for name in gpu_cases.CASES} == {"ok"}
 
 
 def test_host_arrays_never_touch_cuda():

@@ -206,7 +206,6 @@ def test_a_bad_logit_takes_its_whole_token_under_each_residual(name, bad):
     [
         ("birkhoff", 4, "the residual 'birkhoff'"),
         ("blend", 4, "the residual 'Blend'"),
-        ("exp_add", 4, "start='exp'"),
         ("clamped", 4, "res_clamp or gate_clamp"),
         ("mhc_lite", 6, "the residual 'permutations' with more than 5 streams"),
     ],
@@ -225,6 +224,53 @@ def test_every_step_has_a_kernel():
     from mhc_np.kernels.cuda.backend import CudaBackend
 
     composites = {"constrain", "constrain_backward", "layer_pre", "head", "head_backward"}
+    composites |= {"post_collapse", "coefficients_backward", "route_pre", "recycling"}
     inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
     # `clamp` refuses before its backward pass could run.
     assert {name for name in inherited if name[0] != "_"} == composites | {"clamp_backward"}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(("n", "width"), [(4, 261), (5, 7)], ids=["fused", "too_many_to_fuse"])
+def test_device_streams_are_written_in_place(n, width):
+    from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
+
+    x, *others = BY_NAME["layer_post_pre"].arguments(Inputs((5,), n, width, np.float32))
+    want = mhc_np.layer_post_pre(x, *others, backend="cuda")
+    for first_out in (0, 1, 5):  # on x itself, overlapping it, and apart from it
+        memory = np.concatenate([x, x])
+        out = FakeCUDAArray(memory[first_out : first_out + 5])
+        got = mhc_np.layer_post_pre(FakeCUDAArray(memory[:5]), *others, out=out)
+        assert got[0] is out
+        assert_same_bits(map_tree(FakeCUDAArray.copy_to_host, got), want)
+
+
+def test_a_refused_convention_leaves_out_as_it_was():
+    from numba import cuda
+
+    x, *others = BY_NAME["layer_post_pre"].arguments(Inputs())
+    on_device = cuda.to_device(x)
+    for rules in (VARIANTS["clamped"], VARIANTS["birkhoff"], mhc_np.Convention(iterations=10**5)):
+        with pytest.raises(ValueError, match="'cuda'"):
+            mhc_np.layer_post_pre(on_device, *others, out=on_device, convention=rules)
+    assert_same_bits(on_device.copy_to_host(), x)
+
+
+@pytest.mark.parametrize("name", ["exp_add", "exp_max"])
+@pytest.mark.parametrize("offset", [0, -60, 400])
+def test_a_start_at_exp_under_a_guard(name, offset):
+    grad, (z,) = draw(BY_NAME["sinkhorn"], Inputs())
+    got, want = (
+        run(BY_NAME["sinkhorn"], grad, (z + offset,), backend, VARIANTS[name])
+        for backend in ("cuda", "numpy")
+    )
+    assert_close(got, want, 1e-12)
+
+
+def test_check_gpu_passes_and_times_every_kernel(capsys):
+    from mhc_np.cli import main
+    from support.dry_device import all_kernels
+
+    assert main(["check-gpu", "--tokens", "34", "--width", "2", "--repeats", "1"]) == 0
+    for part in capsys.readouterr().out.split("streams of width")[1:]:
+        assert [kernel.name for kernel in all_kernels() if f" {kernel.name} " not in part] == []

@@ -23,7 +23,7 @@ def launched(monkeypatch):
     addresses, launch = [], Gpu.launch
 
     def noting(self, kernel, grid, threads, args):
-        addresses.append([arg.memory.address for arg in args if hasattr(arg, "memory")])
+        addresses.append([arg.address for arg in args if hasattr(arg, "memory")])
         launch(self, kernel, grid, threads, args)
 
     monkeypatch.setattr(Gpu, "launch", noting)
@@ -52,6 +52,16 @@ def test_arguments_and_results_pass_without_a_copy(dtype, library, launched):
     adopted = result if isinstance(result, type(device[0])) else library.adopt(result)
     assert launched == [[library.address(array) for array in (adopted, *device)]]
     assert_same_bits(library.download(adopted), mhc_np.layer_post(*host, backend="cuda"))
+
+
+@every_dtype
+def test_streams_are_written_in_place(dtype, library):
+    host = GPU_OPS["layer_post_pre"].arguments(Inputs((70,), 4, 1032, dtype))
+    x, *others = map_tree(library.upload, host)
+    x_next, *results = mhc_np.layer_post_pre(x, *others, out=x)
+    assert x_next is x
+    got = library.download(x), map_tree(to_host, results)
+    assert_same_bits(got, mhc_np.layer_post_pre(*host, backend="cuda"))
 
 
 def test_results_are_taken_through_the_array_interface(library, numba):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.cpu import gates, logits_backward, mixing
-from mhc_np.kernels.cpu.residuals import sinkhorn
+from mhc_np.kernels.cpu import logits_backward
 from support.compare import (
     as_float64,
     assert_close,
@@ -20,19 +19,16 @@ from support.table import OPS, Inputs
 KERNEL_OPS = [op for op in OPS if "backend" in op.options]
 every_op = pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 
-# Around the edges of a tile (4 or 6 tokens), a block (12, 64) and the lanes (4 to 16); and for the
-# widths, of a vector, a step of 3 or 4 vectors, a panel (256, 512) and a piece of a sum (4096).
-TOKENS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 15, 16, 17, 63, 64, 65]
+# Around the edges of a tile (4 or 6 tokens), a block (12, 64), a reordered weight (48) and the lanes (4 to 16); and for the
+# widths, of a vector, a step of 3 or 4 vectors, a panel (96 to 256) and a piece of a sum (4096).
+TOKENS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 15, 16, 17, 48, 63, 64, 65, 129]
 WIDTHS = [1, 3, 15, 16, 17, 47, 49, 63, 65, 127, 129, 257, 513, 4097]
 
 
 @pytest.fixture
-def small_chunks(monkeypatch, restore_threads):
-    monkeypatch.setattr(mixing, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(logits_backward, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(gates, "_CHUNK", 5)
-    monkeypatch.setattr(sinkhorn, "_LANE_WORK", 1)
-    monkeypatch.setattr(sinkhorn, "_GENERAL_WORK", 1)
+def small_blocks(monkeypatch):
+    """The backward pass then has blocks of 64 tokens, and chunks of 128."""
+    monkeypatch.setattr(logits_backward, "BLOCK_VALUES", 1)
 
 
 def run(op, grad, args, backend="numba"):
@@ -50,7 +46,9 @@ def draw(op, inputs):
 @pytest.mark.parametrize(  # each n up to 9 is compiled anew
     "n", [3, 4, 9, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
 )
-def test_matches_the_reference_at_awkward_sizes(op, n, dtype, tolerance, small_chunks):
+def test_matches_the_reference_at_awkward_sizes(
+    op, n, dtype, tolerance, small_chunks, small_blocks
+):
     sizes = [(tokens, 19) for tokens in TOKENS] + [(7, width) for width in WIDTHS]
     for tokens, width in sizes:
         grad, args = draw(op, Inputs((tokens,), n, width, dtype, deviation=2))
@@ -67,8 +65,8 @@ def test_matches_the_reference_at_a_real_width():
 @every_op
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
 def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype):
-    tokens = 37
-    grad, args = draw(op, Inputs((tokens,), 4, 149, dtype, deviation=30))
+    tokens = 53
+    grad, args = draw(op, Inputs((tokens,), 4, 549, dtype, deviation=30))
     batch = leaves(run(op, grad, args))
     for part in (slice(0, 1), slice(20, 22), slice(29, 37)):
         cut = map_tree(lambda a, part=part: a[part] if a.shape[0] == tokens else a, (grad, args))
@@ -78,8 +76,8 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype):
 
 
 @every_op
-def test_all_results_have_the_same_bits_at_every_thread_count(op, request):
-    grad, args = draw(op, Inputs((150,), 4, 300, np.float32, deviation=30))
+def test_all_results_have_the_same_bits_at_every_thread_count(op, request, small_blocks):
+    grad, args = draw(op, Inputs((400,), 4, 110, np.float32, deviation=30))
     in_one_chunk = run(op, grad, args)
     request.getfixturevalue("small_chunks")
     for threads in (1, 2, 5):

@@ -13,8 +13,6 @@ import pytest
 
 import mhc_np
 from mhc_np import verify
-from mhc_np.kernels.cpu import gates, logits_backward, mixing
-from mhc_np.kernels.cpu.residuals import sinkhorn
 from support import models
 from support.compare import assert_close, assert_same_bits, random_like
 from support.processes import python
@@ -24,13 +22,9 @@ TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture
-def shared_pool(monkeypatch, restore_threads):
-    """Even small calls are cut into chunks, so that all callers compete for the same threads."""
+def shared_pool(small_chunks):
+    """All callers compete for the same threads."""
     mhc_np.set_num_threads(3)
-    monkeypatch.setattr(mixing, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(logits_backward, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(gates, "_CHUNK", 5)
-    monkeypatch.setattr(sinkhorn, "_LANE_WORK", 1)
 
 
 @pytest.mark.usefixtures("shared_pool")

@@ -66,10 +66,10 @@ def test_ctrl_c_ends_a_sinkhorn_of_any_length():
         mhc_np.sinkhorn(np.ones((9, 9)), backend="numba")
         for backend, function, tokens, n, iterations in [
             ("numpy", "normalise", 1, 4, 10**15),
-            ("numba", "work", 1, 4, 10**15),
-            ("numba", "work", 100, 4, 10**15),
-            ("numba", "work", 100, 9, 10**15),
-            ("numba", "work", 100_000, 9, 1000),
+            ("numba", "task", 1, 4, 10**15),
+            ("numba", "task", 100, 4, 10**15),
+            ("numba", "task", 100, 9, 10**15),
+            ("numba", "drain", 100_000, 9, 1000),
         ]:
             z = np.zeros((tokens, n, n))
             interrupt(lambda: mhc_np.sinkhorn(z, iterations, backend=backend), function, 0.02)
@@ -81,7 +81,7 @@ def test_ctrl_c_ends_a_long_backward_pass():
     run("""
         mhc_np.sinkhorn_backward(None, np.zeros((9, 9)), backend="numba")
         z = rng.standard_normal((1000, 1000))
-        interrupt(lambda: mhc_np.sinkhorn_backward(z, z, 30_000, backend="numba"), "work", 0.1)
+        interrupt(lambda: mhc_np.sinkhorn_backward(z, z, 30_000, backend="numba"), "task", 0.1)
     """)
 
 

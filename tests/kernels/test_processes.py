@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.runtime.threads import run_in_chunks, sum_in_chunks
 from support.compare import assert_same_bits
 from support.processes import python
 from support.table import Inputs, layer_backward
@@ -19,8 +19,8 @@ from support.table import Inputs, layer_backward
 AGGREGATE = """
 import numpy as np, mhc_np
 assert mhc_np.aggregate(np.ones((2, 3)), [1, 2], backend="numba").tolist() == [3, 3, 3]
-from mhc_np.kernels.cpu.mixing import _mix
-print("cached" if _mix._dispatcher.stats.cache_hits else "compiled")
+from mhc_np.kernels.cpu.mixing import _aggregate
+print("cached" if _aggregate._dispatcher.stats.cache_hits else "compiled")
 """
 
 
@@ -98,6 +98,16 @@ def test_an_exception_in_a_chunk_reaches_the_caller_and_stops_the_rest(in_caller
     with pytest.raises(KeyboardInterrupt):
         run_in_chunks(work, 1000, 1)
     assert len(done) < 900
+
+
+def test_chunks_are_summed_in_order_whichever_ends_first(restore_threads):
+    mhc_np.set_num_threads(4)
+
+    def work(start, stop):
+        time.sleep(0.01 * (start % 3 == 0))
+        return [start]
+
+    assert sum_in_chunks(work, list.extend, 21, 2) == list(range(0, 21, 2))
 
 
 def test_the_thread_count_follows_the_environment():

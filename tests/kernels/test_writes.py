@@ -1,11 +1,12 @@
 """Where the kernels write."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.cpu.residuals import sinkhorn
-from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from support.compare import assert_same_bits
 
 
@@ -15,14 +16,35 @@ def test_large_results_start_on_a_cache_line_or_a_huge_page(values, alignment):
     assert [array.ctypes.data % alignment for array in arrays] == [0] * 8
 
 
-def test_no_chunk_of_sinkhorn_writes_into_the_next(rng, monkeypatch):
+def test_memory_is_recycled_only_once_no_view_of_it_is_left():
+    def new():
+        return empty((2**16,), np.dtype(np.float32))
+
+    with recycling():
+        first = new()
+        address = first.ctypes.data
+        held = [first[5:].view(np.int32), memoryview(first), np.from_dlpack(first)]
+        del first
+        others = []
+        while held:
+            others.append(new())
+            assert others[-1].ctypes.data != address
+            held.pop()
+        again = new()
+        assert again.ctypes.data == address
+        memory = weakref.ref(again.base.base.obj)
+    del again
+    assert memory() is None
+
+
+def test_no_chunk_of_sinkhorn_writes_into_the_next(rng, monkeypatch, request):
     """Threads would show it only by chance. The last chunk first shows it every time."""
 
     def last_first(work, count, chunk):
         for start in reversed(range(0, count, chunk)):
             work(start, min(start + chunk, count))
 
-    # At this deviation the lanes leave many matrices wrong, for the general kernel to redo.
+    # At this deviation the lanes leave many matrices wrong, for the wide kernel to redo.
     z, grad = 60 * rng.standard_normal((2, 50, 4, 4), np.float32)
 
     def run():
@@ -30,6 +52,6 @@ def test_no_chunk_of_sinkhorn_writes_into_the_next(rng, monkeypatch):
         return mhc_np.sinkhorn(z, **options), mhc_np.sinkhorn_backward(grad, z, **options)
 
     in_one_chunk = run()
-    monkeypatch.setattr(sinkhorn, "_LANE_WORK", 1)
-    monkeypatch.setattr(sinkhorn, "run_in_chunks", last_first)
+    request.getfixturevalue("small_chunks")
+    monkeypatch.setattr("mhc_np.kernels.cpu.tokens.run_in_chunks", last_first)
     assert_same_bits(run(), in_one_chunk)

@@ -14,7 +14,9 @@ def check(op, inputs, **options):
 
 
 @pytest.mark.parametrize("name", CONVENTIONS)
-@pytest.mark.parametrize("op", LAYER_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in LAYER_OPS if "convention" in op.options], ids=lambda op: op.name
+)
 def test_in_every_convention(op, name, backend):
     check(op, Inputs(), convention=CONVENTIONS[name], backend=backend)
 

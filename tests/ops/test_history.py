@@ -62,6 +62,27 @@ def test_skip_mixes_the_newest_states_by_the_last_logits(
     assert not grad_z[:-k].any()
 
 
+@pytest.mark.parametrize("constraint", ["simplex", "identity"])
+@pytest.mark.parametrize(("states", "logits"), [(5, 3), (2, 4), (0, 2), (2, 0)])
+def test_skip_with_logits_for_each_sample_is_a_call_for_each(states, logits, constraint, rng):
+    (x, grad), history = rng.standard_normal((2, 3, 2, 6)), rng.standard_normal((states, 3, 2, 6))
+    z = rng.random((3, logits))
+
+    def run(grad, *args):
+        backward = mhc_np.history_skip_backward(grad, *args, constraint=constraint)
+        return mhc_np.history_skip(*args, constraint=constraint), *backward
+
+    out, grad_x, grad_history, grad_z = run(grad, x, history, z)
+    for b in range(3):
+        got = out[b], grad_x[b], grad_history[:, b], grad_z[b]
+        assert_close(got, run(grad[b], x[b], history[:, b], z[b]), 1e-14)
+
+
+def test_skip_refuses_logits_for_another_batch():
+    with pytest.raises(ValueError, match=r"logits: .* by sample, \(3, H\), got \(2, 4\)"):
+        mhc_np.history_skip(np.ones((3, 5)), [], np.ones((2, 4)))
+
+
 def test_an_empty_history_gives_x(backend, rng):
     x, grad = rng.standard_normal((2, 3, 4))
     assert_same_bits(mhc_np.history_skip(x, [], [1, 2], backend=backend), x)

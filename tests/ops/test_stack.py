@@ -1,4 +1,5 @@
 import gc
+import tracemalloc
 import weakref
 from dataclasses import replace
 
@@ -96,15 +97,73 @@ def test_recompute_keeps_the_streams_of_every_kth_layer(recompute, depth, kept, 
     streams, post = [], layer_pass.LayerPass.post
 
     def recording_post(self, y):
-        x_next = post(self, y)
-        streams.append(weakref.ref(x_next))
-        return x_next
+        streams.append(weakref.ref(self.x))
+        return post(self, y)
 
     monkeypatch.setattr(layer_pass.LayerPass, "post", recording_post)
     h, layers, _ = model(mhc_np.Convention(), depth)
-    _, _pullback = mhc_np.stack_vjp(h, layers, [tanh_vjp] * depth, recompute=recompute)
+    options = {"recompute": recompute, "backend": "numpy"}
+    _, _pullback = mhc_np.stack_vjp(h, layers, [tanh_vjp] * depth, **options)
     gc.collect()
     assert sum(reference() is not None for reference in streams) == kept
+
+
+@pytest.mark.parametrize("recompute", [None, 2, 9])
+@pytest.mark.parametrize("n", [4, 9])
+@pytest.mark.parametrize("name", ["plain", "deepseek_v4", "deepseek_v41"])
+def test_a_stack_changes_no_array_that_another_holds(name, n, recompute, backend):
+    rules, held = CONVENTIONS[name], []
+    h, layers, head = model(rules, 5, n=n, leading=(14,), width=1200)  # whose u is recycled
+
+    def hold(array):
+        held.append((array, array.copy()))
+        return array
+
+    def f_vjp(u):  # the identity, so that y is u and grad_u is grad_y
+        return hold(u), lambda grad_y: (hold(grad_y), None)
+
+    options = {"convention": rules, "backend": backend}
+    x, fs = hold(mhc_np.expand(hold(h), n)), [hold] * 5
+    map_tree(hold, (layers, mhc_np.stack(h, layers, fs, head=head, **options)))
+    map_tree(hold, mhc_np.stack_streams(x, layers, fs, **options))
+    options["recompute"] = recompute
+    for out, pullback in (
+        mhc_np.stack_vjp(h, layers, [f_vjp] * 5, head=head, **options),
+        mhc_np.stack_streams_vjp(x, layers, [f_vjp] * 5, **options),
+    ):
+        first = map_tree(hold, pullback(map_tree(hold, out))[:2])
+        assert_same_bits(pullback(out)[:2], first)
+    assert_same_bits(*map(list, zip(*held, strict=True)))
+
+
+def test_h_may_be_changed_once_a_stack_has_started(backend):
+    h, layers, _ = model(mhc_np.Convention(), 2)
+    out, pullback = mhc_np.stack_vjp(h, layers, [tanh_vjp] * 2, backend=backend)
+    want = out, pullback(out)[:2]
+
+    def spoiling_vjp(u):
+        h[:] = np.nan
+        return tanh_vjp(u)
+
+    out, pullback = mhc_np.stack_vjp(h, layers, [spoiling_vjp] * 2, backend=backend)
+    assert_same_bits((out, pullback(out)[:2]), want)
+
+
+def test_a_stack_on_the_kernels_holds_one_set_of_streams(restore_threads):
+    """And none at all for one layer, whose input is copies and whose output is collapsed."""
+    mhc_np.set_num_threads(1)
+    h, layers, _ = model(mhc_np.Convention(), 4, leading=(512,), width=1024, dtype=np.float32)
+
+    def peak(depth):
+        tracemalloc.start()
+        mhc_np.stack(h, layers[-depth:], [np.negative] * depth, backend="numba")
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size / h.nbytes
+
+    peak(4)  # which compiles
+    assert peak(1) < 4.5  # h's copy, u or the result, y, and some tokens' streams
+    assert peak(4) < 4 + 4.5
 
 
 def test_expand_makes_copies_that_collapse_adds_or_averages(backend, rng):

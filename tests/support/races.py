@@ -16,7 +16,8 @@ class RaceError(AssertionError):
 class Watched(np.ndarray):
     """Between two barriers, an entry that a thread writes is that thread's alone.
 
-    Global memory is held to more: in one launch an entry is written once, and then not read.
+    Global memory is held to more: in one launch an entry is written once, and is then read by no
+    other thread. Two arguments with one address are one array.
     """
 
     @staticmethod
@@ -39,7 +40,9 @@ class Watched(np.ndarray):
         interval = getattr(thread, "barriers", 0) if self.is_shared else None
         for entry in self.ids[index].ravel().tolist():
             key = entry, interval
-            if key in self.writers and not (self.is_shared and self.writers[key] is thread):
+            if key in self.writers and not (
+                self.writers[key] is thread and (self.is_shared or not writes)
+            ):
                 raise RaceError(f"entry {entry} was written by {self.writers[key]}")
             if not writes:
                 self.readers[key].add(thread)
@@ -60,7 +63,7 @@ def watch(monkeypatch):
     from mhc_np.kernels.cuda.runtime.simulator import Simulator
     from mhc_np.kernels.cuda.tile import memory as access
 
-    plain_argument = Simulator.argument
+    plain_argument, plain_launch, in_this_launch = Simulator.argument, Simulator.launch, {}
 
     class BlockMemory(dict):
         def setdefault(self, key, value):
@@ -72,7 +75,16 @@ def watch(monkeypatch):
 
     def argument(device, arg):
         value = plain_argument(device, arg)
-        return Watched.of(value, False) if isinstance(value, np.ndarray) else value
+        if not isinstance(value, np.ndarray):
+            return value
+        watched = Watched.of(value, False)
+        first = in_this_launch.setdefault(arg.address, watched)
+        watched.readers, watched.writers = first.readers, first.writers
+        return watched
+
+    def launch(device, *args):
+        in_this_launch.clear()
+        plain_launch(device, *args)
 
     def syncthreads(module):
         thread = threading.current_thread()
@@ -82,4 +94,5 @@ def watch(monkeypatch):
 
     monkeypatch.setattr(access, "block_memory", block_memory)
     monkeypatch.setattr(Simulator, "argument", argument)
+    monkeypatch.setattr(Simulator, "launch", launch)
     monkeypatch.setattr(FakeCUDAModule, "syncthreads", syncthreads)

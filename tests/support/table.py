@@ -284,6 +284,13 @@ HISTORY_OPS = [
         temperature=4,
     ),
     public(
+        "history_skip",
+        lambda i: (i.y(), *per_sample(i)),
+        "per_sample",
+        BACKEND,
+        temperature=4,
+    ),
+    public(
         "mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3)), options=()
     ),
 ]

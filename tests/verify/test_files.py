@@ -297,7 +297,7 @@ def test_an_option_given_as_a_flag_overrides_the_manifests(tmp_path, run):
     assert run("verify", folder, "--temperature", 1)[0] == 0
 
 
-@pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1", "vectors-v2"])
+@pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1", "vectors-v2", "dump-v2"])
 def test_files_of_every_version_still_open(sample, run):
     assert run("verify", ROOT / "tests" / "data" / sample)[0] == 0
 

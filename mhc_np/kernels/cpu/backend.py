@@ -9,7 +9,7 @@ from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term
 from mhc_np.conventions import Convention, built_in_residual, has_clamps
 from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
-from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from mhc_np.kernels.cpu.tokens import cut, over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
@@ -26,6 +26,7 @@ class CpuBackend(Backend):
     gates = staticmethod(gates.gates)
     aggregate = staticmethod(mixing.aggregate)
     layer_post = staticmethod(mixing.layer_post)
+    recycling = staticmethod(recycling)
     expand = staticmethod(mixing.expand)
     aggregate_backward = staticmethod(mixing_backward.aggregate_backward)
     layer_post_backward = staticmethod(mixing_backward.layer_post_backward)

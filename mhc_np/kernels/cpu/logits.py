@@ -10,7 +10,6 @@ from mhc_np import layout
 from mhc_np.arrays import Array, DType, compute_type
 from mhc_np.backend import Params
 from mhc_np.conventions import Convention, remembered
-from mhc_np.layout import Layout
 from mhc_np.kernels.cpu.gates import Gates, gates_of, write_gates
 from mhc_np.kernels.cpu.mixing import (
     Mixing,
@@ -26,9 +25,9 @@ from mhc_np.kernels.cpu.projection import (
     FEWEST_FOR_A_GROUP,
     FEWEST_TO_REORDER,
     Weight,
-    reorder,
     project,
     project_token,
+    reorder,
     room_for,
 )
 from mhc_np.kernels.cpu.runtime.buffers import empty
@@ -40,6 +39,7 @@ from mhc_np.kernels.cpu.tokens import chunk_of, even_chunk, over_tokens
 from mhc_np.kernels.thresholds import SMALLEST_DOT, SMALLEST_FLOAT64_NORM, SMALLEST_NORM, TINY
 from mhc_np.kernels.tile.arithmetic import absolute, maximum
 from mhc_np.kernels.tile.halves import bits
+from mhc_np.layout import Layout
 
 part_of = helper(layout.part_of)
 # What is saved of a token, in float64: weight @ v / r, and after it these.

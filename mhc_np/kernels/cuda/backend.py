@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from mhc_np.backend import Backend
-from mhc_np.conventions import Convention, built_in_residual, residual_name
+from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Upstream
+from mhc_np.conventions import Convention, built_in_residual, has_clamps, residual_name
 from mhc_np.kernels.cuda import gates, history, logits, logits_backward, mixing
-from mhc_np.kernels.cuda.limits import check_streams, refusal
+from mhc_np.kernels.cuda.limits import check_sinkhorn, check_streams, refusal
 from mhc_np.kernels.cuda.residuals import identity, permutations, sinkhorn, unconstrained
 from mhc_np.layout import Layout
 
@@ -20,8 +20,6 @@ _step: Any = staticmethod
 
 
 class CudaBackend(Backend):
-    """A tile of tokens does not fit on a GPU's chip, so no composite is fused."""
-
     compute_logits = _step(logits.compute_logits)
     compute_logits_backward = _step(logits_backward.compute_logits_backward)
     pre_gate = _step(gates.pre_gate)
@@ -56,6 +54,55 @@ class CudaBackend(Backend):
 
     def residual_backward(self, grad: Any, z: Any, layout: Layout, convention: Convention) -> Any:
         return _kernels_of(layout, convention).backward(grad, z, layout, convention)
+
+    # The fused passes. `aggregate` is in none: it needs sums over more than fits on the chip.
+
+    def post_pre(
+        self,
+        post: Post,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        previous_pre: Any,
+        out: Any,
+    ) -> Any:
+        _check_convention(layout, convention)  # before anything is written over
+        if not logits.can_mix(layout.n, layout.logits):
+            return super().post_pre(post, params, layout, convention, previous_pre, out)
+        old_x: Any = post.x
+        x = old_x.device.empty(old_x.shape, old_x.dtype) if out is None else out
+        z, saved = logits.compute_logits(x, params, convention, post)
+        mappings = self.constrain(z, layout, convention)
+        u = self.aggregate(x, mappings.pre if previous_pre is None else previous_pre)
+        return x, z, saved, mappings, u
+
+    def layer_backward(
+        self,
+        grads: Upstream,
+        layer: Layer,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        earlier_post: Any,
+        out: Any,
+    ) -> Downstream:
+        grad_z, terms, grad_previous = self.coefficients_backward(grads, layer, layout, convention)
+        x: Any = layer.post.x
+        grad_y = None if earlier_post is None else x.device.empty(layer.post.y.shape, x.dtype)
+        grad_x, grad_params = self.compute_logits_backward(
+            grad_z, x, params, convention, layer.saved, terms, out, (earlier_post, grad_y)
+        )
+        return Downstream(grad_x, grad_params, grad_previous, grad_y)
+
+
+def _check_convention(layout: Layout, convention: Convention) -> None:
+    if has_clamps(convention):
+        raise refusal("res_clamp or gate_clamp")
+    kernels = _kernels_of(layout, convention)
+    if kernels is sinkhorn:
+        check_sinkhorn(layout.n, convention)
+    elif kernels is permutations:
+        permutations.check_streams(layout.n)
 
 
 def _kernels_of(layout: Layout, convention: Convention) -> Any:

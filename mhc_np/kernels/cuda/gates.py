@@ -27,7 +27,7 @@ def pre_gate_backward(grad: DeviceArray, z: DeviceArray, convention: Convention)
 def gates(
     z: DeviceArray, h_res: DeviceArray, layout: Layout, convention: Convention
 ) -> tuple[DeviceArray, DeviceArray]:
-    pre, post = (z.device.empty((len(z), layout.n), z.dtype) for _ in range(2))
+    pre, post = z.device.empty_together(z.dtype, (len(z), layout.n), (len(z), layout.n))
     numbers = map(z.dtype.type, (convention.pre_eps, convention.post_scale, convention.post_eps))
     for_each_token(_gates, pre, post, h_res, z, layout.post.start, *numbers, Constant(layout.n))
     return pre, post

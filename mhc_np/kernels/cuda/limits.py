@@ -1,8 +1,8 @@
 """What the GPU kernels refuse, before anything is compiled for it."""
 
 from mhc_np.conventions import Convention
-from mhc_np.kernels.sinkhorn.wide import MOST_ITERATIONS
 from mhc_np.kernels.sinkhorn.rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
+from mhc_np.kernels.sinkhorn.wide import MOST_ITERATIONS
 
 
 def refusal(what: str) -> ValueError:

@@ -1,6 +1,6 @@
-"""`compute_logits`: the norm and the projection, in one pass over x.
+"""`compute_logits`: the norm and the projection, in one pass over x, which may also write x.
 
-A block takes a tile of tokens and a slice of their values, and holds each panel of the weight in
+A block takes a tile of tokens and a slice of their channels, and holds each panel of the weight in
 shared memory for all those tokens. A second kernel adds up the slices. How a token's sums are cut
 depends on its length alone, so its bits do not depend on the batch.
 """
@@ -12,8 +12,10 @@ import numpy as np
 from numba import cuda
 
 from mhc_np import layout
-from mhc_np.conventions import Convention
+from mhc_np.arrays import DType
+from mhc_np.conventions import Convention, remembered
 from mhc_np.kernels.cuda.limits import check_streams
+from mhc_np.kernels.cuda.mixing import mixed
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.tile.llvm import WIDEST
@@ -48,6 +50,7 @@ TEAMS, _WARPS = THREADS // TEAM, THREADS // WARP
 _STEP, _PANEL = TEAM * RUN, WARP * RUN
 SLICE = 16 * _PANEL
 _SLOW_RUN = 16
+_MOST_STREAMS_TO_MIX = 4
 _MOST_LOGITS_IN_A_TILE = 24  # those of n = 4; more would not fit in a thread's registers
 
 part_of = portable(layout.part_of)
@@ -61,26 +64,53 @@ class Projection(NamedTuple):
 
 
 def compute_logits(
-    x: DeviceArray, params: Any, rules: Convention
+    x: DeviceArray, params: Any, rules: Convention, post: Any = None
 ) -> tuple[DeviceArray, Projection]:
+    """With `post`, the arguments of `layer_post`, it first writes their result to x."""
     weight, bias, scale = params
-    tokens, n = len(x), check_streams(x.shape[1])
-    m, length = weight.shape
-    dtype, empty = weight.dtype, x.device.empty
-    v = x.reshape(tokens, length)
-    group, slices = logit_group(m), blocks(length, SLICE)
-    each = WIDEST // dtype.itemsize  # tokens in a tile
-    grid = blocks(tokens, TEAMS * each), slices, blocks(m, group)
-    sums = [empty((tokens, slices * columns), dtype) for columns in (grid[2] * group, 1, 1)]
-    constants = map(Constant, (each, group, group // _WARPS))
-    _sum_slice(grid, THREADS, *sums, v, weight, SLICE, *constants)
+    tokens, n, width = x.shape
+    dtype, m = weight.dtype, len(weight)
+    plan = _plan(rules, check_streams(n), width, m, dtype, SLICE)
+    shapes = [(tokens, columns) for columns in (*plan.sum_columns, m, m, 3)]
+    *sums, z, unit_mixes, norms = x.device.empty_together(dtype, *shapes)
 
-    z, saved = empty((tokens, m), dtype), Projection(*(empty((tokens, k), dtype) for k in (m, 3)))
-    eps = (math.sqrt(rules.norm_eps), 0) if rules.norm_eps_inside else (0, rules.norm_eps)
-    threads = threads_for(tokens * WARP)
-    args = z, *saved, *sums, v, weight, bias, scale, n, *map(dtype.type, eps), np.finfo(dtype).tiny
+    mixing = (*post, rules.transpose) if post else (None, None, None, None, False)
+    grid = blocks(tokens, TEAMS * plan.constants[1]), *plan.grid
+    args = *sums, x, weight.reshape(m * n, width), *mixing, plan.channels, *plan.constants
+    _sum_slice(grid, THREADS, *args)
+
+    threads, v = threads_for(tokens * WARP), x.reshape(tokens, n * width)
+    args = z, unit_mixes, norms, *sums, v, weight, bias, scale, n, *plan.numbers
     _logits((blocks(tokens * WARP, threads),), threads, *args)
-    return z, saved
+    return z, Projection(unit_mixes, norms)
+
+
+def can_mix(n: int, m: int) -> bool:
+    """Whether `compute_logits` takes a `post`: each value must be one block's, and fit beside its sums."""
+    return m <= _MOST_LOGITS_IN_A_TILE and n <= _MOST_STREAMS_TO_MIX
+
+
+class _Plan(NamedTuple):
+    channels: int  # of each stream, in a slice
+    grid: tuple[int, int]  # slices, and groups of logits
+    sum_columns: tuple[int, int, int]
+    constants: tuple[Constant, ...]  # streams; tokens, logits and a warp's logits in a tile
+    numbers: tuple[Any, ...]
+
+
+@remembered
+def _plan(rules: Convention, n: int, width: int, m: int, dtype: DType, values: int) -> _Plan:
+    channels, group = max(values // n // _PANEL, 1) * _PANEL, logit_group(m)
+    slices, groups = blocks(width, channels), blocks(m, group)
+    constants = n, WIDEST // dtype.itemsize, group, group // _WARPS
+    eps = (math.sqrt(rules.norm_eps), 0) if rules.norm_eps_inside else (0, rules.norm_eps)
+    return _Plan(
+        channels,
+        (slices, groups),
+        (slices * groups * group, slices, slices),
+        tuple(map(Constant, constants)),
+        (*map(dtype.type, eps), np.finfo(dtype).tiny),
+    )
 
 
 def logit_group(m: int) -> int:
@@ -93,28 +123,49 @@ def _sum_slice(
     all_dots: Matrix,
     all_squares: Matrix,
     all_sizes: Matrix,
-    v: Matrix,
+    x: Matrix,
     weight: Matrix,
-    slice_length: int,
+    old_x: Matrix,
+    y: Matrix,
+    h_post: Matrix,
+    h_res: Matrix,
+    transpose: bool,
+    channels: int,
+    n: int,
     tokens: int,
     group: int,
     rows_per_warp: int,
 ) -> None:
-    thread, first = cuda.threadIdx.x, cuda.blockIdx.y * slice_length
+    """x and the weight have a row for each stream. A thread reads only what it has itself mixed."""
+    thread, first = cuda.threadIdx.x, cuda.blockIdx.y * channels
     t, lane = (cuda.blockIdx.x * TEAMS + thread // TEAM) * tokens, thread % TEAM * RUN
     k, row, column = cuda.blockIdx.z * group, thread // WARP * rows_per_warp, thread % WARP * RUN
-    panel, dots = shared(v, group, _PANEL), zeros(v, group, tokens)
-    squares = sizes = zeros(v, tokens, 1)
+    panel, dots = shared(x, group, _PANEL), zeros(x, group, tokens)
+    squares = sizes = zeros(x, tokens, 1)
 
-    coming = load(v, (t, first + lane), tokens, RUN)  # each load is issued a step before its use
-    for c in range(first, min(first + slice_length, v.shape[1]), _PANEL):
-        store_whole(panel, (row, column), load(weight, (k + row, c + column), rows_per_warp, RUN))
-        cuda.syncthreads()  # the panel is complete
-        for step in range(0, min(_PANEL, v.shape[1] - c), _STEP):
-            values, coming = coming, load(v, (t, c + step + _STEP + lane), tokens, RUN)
-            squares, sizes = squares + row_sum(values * values), sizes + row_sum(absolute(values))
-            dots = add_product(load_whole(panel, (0, step + lane), group, RUN), values.T, dots)
-        cuda.syncthreads()  # all have read it, so the next may be written
+    for c in range(first, min(first + channels, x.shape[1]), _PANEL):
+        if old_x is not None:
+            for token in range(t, min(t + tokens, y.shape[0])):
+                post, res = load(h_post, (token, 0), 1, n), load(h_res, (token * n, 0), n, n)
+                for at in range(c + lane, min(c + _PANEL, x.shape[1]), _STEP):
+                    streams, output = (
+                        load(old_x, (token * n, at), n, RUN),
+                        load(y, (token, at), 1, RUN),
+                    )
+                    store(x, (token * n, at), mixed(streams, output, post, res, transpose))
+        for j in range(n):
+            coming = load(x, (t * n + j, c + lane), tokens, RUN, n)  # issued a step before its use
+            weights = load(weight, ((k + row) * n + j, c + column), rows_per_warp, RUN, n)
+            store_whole(panel, (row, column), weights)
+            cuda.syncthreads()  # the panel is complete
+            for step in range(0, min(_PANEL, x.shape[1] - c), _STEP):
+                values = coming
+                if step + _STEP < _PANEL:
+                    coming = load(x, (t * n + j, c + step + _STEP + lane), tokens, RUN, n)
+                squares = squares + row_sum(values * values)
+                sizes = sizes + row_sum(absolute(values))
+                dots = add_product(load_whole(panel, (0, step + lane), group, RUN), values.T, dots)
+            cuda.syncthreads()  # all have read it, so the next may be written
 
     dots, squares, sizes = sum_lanes(dots, TEAM), sum_lanes(squares, TEAM), sum_lanes(sizes, TEAM)
     if lane == 0:

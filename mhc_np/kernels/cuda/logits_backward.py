@@ -31,6 +31,10 @@ _TURNS = 8  # tiles of tokens for which a thread of the streams' gradient reuses
 _SMALLEST_ROOT = 1e-33  # SMALLEST_GRADIENT over its square is still finite
 
 
+# The h_post of the layer before, and the array that gets the gradient of its sublayer's output.
+Earlier = tuple[DeviceArray | None, DeviceArray | None]
+
+
 class Projected(NamedTuple):
     """(grad_mixes.T @ weight + factors[:, 0] · v) · factors[:, 1]: the path through the logits."""
 
@@ -47,6 +51,7 @@ def compute_logits_backward(
     saved: Projection | None,
     terms: Sequence[Any] = (),
     out: DeviceArray | None = None,
+    earlier: Earlier = (None, None),
 ) -> tuple[DeviceArray, tuple[DeviceArray, ...]]:
     if saved is None:
         _, saved = compute_logits(x, params, convention)
@@ -60,14 +65,19 @@ def compute_logits_backward(
     args = grad_mixes, factors, by_scale, grad, *saved, scale, x.shape[1], length
     _through_scale_and_norm((blocks(padded, threads),), threads, *args)
     projected = Projected(grad_mixes, weight.reshape(m, *x.shape[1:]), factors)
-    return add_terms(x, [*terms, projected], out), (
+    return add_terms(x, [*terms, projected], out, earlier), (
         _weight_gradient(grad_mixes, factors, x.reshape(tokens, length), m),
         sum_to_shape(grad, (m,)) if tokens != 1 else grad.reshape(m).copy(),
         sum_to_shape(by_scale, scale.shape),
     )
 
 
-def add_terms(x: DeviceArray, terms: Sequence[Any], out: DeviceArray | None = None) -> DeviceArray:
+def add_terms(
+    x: DeviceArray,
+    terms: Sequence[Any],
+    out: DeviceArray | None = None,
+    earlier: Earlier = (None, None),
+) -> DeviceArray:
     if isinstance(terms[0], DeviceArray):
         return terms[0]
     (tokens, n, width), by_kind = x.shape, {type(term): term for term in terms}
@@ -82,7 +92,7 @@ def add_terms(x: DeviceArray, terms: Sequence[Any], out: DeviceArray | None = No
     threads = threads_for(blocks(tokens, each) * TEAM)
     grid = blocks(tokens, threads // TEAM * each * _TURNS), blocks(width, TEAM * RUN)
     constants = map(Constant, (each, n, n * RUN))
-    _streams_gradient(grid, threads, out, x, *factors_of_terms, *constants)
+    _streams_gradient(grid, threads, out, x, *factors_of_terms, *earlier, *constants)
     return out
 
 
@@ -182,6 +192,8 @@ def _streams_gradient(
     transpose: bool,
     h_pre: Matrix,
     grad_u: Matrix,
+    earlier_post: Matrix,
+    grad_y: Matrix,
     tokens: int,
     n: int,
     entries: int,
@@ -210,3 +222,6 @@ def _streams_gradient(
             if h_pre is not None:
                 total = fma(load(h_pre, (t, 0), 1, n).T, load(grad_u, (t, c), 1, RUN), total)
             store(out, (t * n, c), total)
+            if grad_y is not None:  # from the values as they were rounded
+                written = load(out, (t * n, c), n, RUN)
+                store(grad_y, (t, c), load(earlier_post, (t, 0), 1, n) @ written)

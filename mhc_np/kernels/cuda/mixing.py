@@ -1,5 +1,6 @@
 """`aggregate` and `layer_post`. A block takes one token, and sweeps once along its width."""
 
+import functools
 from typing import Any
 
 from numba import cuda
@@ -12,7 +13,7 @@ from mhc_np.kernels.cuda.tile.llvm import WIDEST
 from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
 from mhc_np.kernels.terms import Aggregated, Mixed
-from mhc_np.kernels.tile.arithmetic import add_product
+from mhc_np.kernels.tile.arithmetic import Tile, add_product, portable
 from mhc_np.params import Mappings
 
 
@@ -51,7 +52,7 @@ def mixing_backward(
     grad: DeviceArray, grad_u: DeviceArray, post: Any, h_pre: Any, convention: Convention
 ) -> tuple[list[Any], Mappings]:
     x, y, h_post, h_res = post
-    grads = [x.device.empty(like.shape, like.dtype) for like in (h_pre, h_post, h_res)]
+    grads = x.device.empty_together(h_pre.dtype, h_pre.shape, h_post.shape, h_res.shape)
     _over_tokens(_all_dots, x, *grads, grad, grad_u, x, y, convention.transpose)
     return [Mixed(h_res, grad, convention.transpose), Aggregated(h_pre, grad_u)], Mappings(*grads)
 
@@ -59,8 +60,19 @@ def mixing_backward(
 def _over_tokens(kernel: Kernel, x: DeviceArray, *args: Any) -> None:
     """A thread takes `span` channels of every stream at a time: half as many if n is large."""
     tokens, n, width = x.shape
-    span = WIDEST // x.dtype.itemsize // (1 if check_streams(n) <= 4 else 2)
-    kernel((tokens,), threads_for(blocks(width, span)), *args, Constant(n), Constant(span))
+    threads, *constants = _plan(n, width, x.dtype.itemsize)
+    kernel((tokens,), threads, *args, *constants)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(n: int, width: int, itemsize: int) -> tuple[int, Constant, Constant]:
+    span = WIDEST // itemsize // (1 if check_streams(n) <= 4 else 2)
+    return threads_for(blocks(width, span)), Constant(n), Constant(span)
+
+
+@portable
+def mixed(streams: Tile, y: Tile, post: Tile, res: Tile, transpose: bool) -> Tile:
+    return add_product(res.T if transpose else res, streams, post.T * y)
 
 
 @Kernel
@@ -102,10 +114,9 @@ def _layer_post(
 ) -> None:
     t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
     post, res = load(h_post, (t, 0), 1, n), load(h_res, (t * n, 0), n, n)
-    applied = res.T if transpose else res
     while c < x.shape[1]:
         streams, output = load(x, (t * n, c), n, span), load(y, (t, c), 1, span)
-        store(out, (t * n, c), add_product(applied, streams, post.T * output))
+        store(out, (t * n, c), mixed(streams, output, post, res, transpose))
         c += cuda.blockDim.x * span
 
 

@@ -16,8 +16,8 @@ from mhc_np.kernels.cpu.runtime.halting import is_set
 from mhc_np.kernels.cpu.tile.memory import (
     lane_sum,
     lanes,
-    load_matrices,
     load,
+    load_matrices,
     store,
     store_matrices,
     zeros,

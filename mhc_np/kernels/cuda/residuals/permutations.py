@@ -33,9 +33,13 @@ def backward(
     return grad_z
 
 
-def _table(n: int, z: DeviceArray) -> DeviceArray:
+def check_streams(n: int) -> None:
     if n > _MOST_STREAMS:
         raise refusal(f"the residual 'permutations' with more than {_MOST_STREAMS} streams")
+
+
+def _table(n: int, z: DeviceArray) -> DeviceArray:
+    check_streams(n)
     return z.device.take("permutations", matrices(n).astype(z.dtype))
 
 

@@ -4,13 +4,6 @@ from numba import cuda
 
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.limits import check_sinkhorn
-from mhc_np.kernels.sinkhorn.wide import (
-    normalise,
-    start,
-    start_backward,
-    undo,
-    value,
-)
 from mhc_np.kernels.cuda.runtime.compiler import (
     TOKEN_THREADS,
     Constant,
@@ -32,6 +25,13 @@ from mhc_np.kernels.cuda.tile.memory import (
 )
 from mhc_np.kernels.sinkhorn.rules import Rules, rules_of
 from mhc_np.kernels.sinkhorn.steps import orient, total
+from mhc_np.kernels.sinkhorn.wide import (
+    normalise,
+    start,
+    start_backward,
+    undo,
+    value,
+)
 from mhc_np.kernels.tile.arithmetic import Tile, portable
 from mhc_np.layout import Layout
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import importlib.metadata
+import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -37,15 +38,19 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
+        self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__.lstrip('_')}"
 
     def __call__(self, grid: Grid, threads: int, *args: Any) -> None:
-        if any(blocks > most for blocks, most in zip(grid, _LARGEST_GRID, strict=False)):
+        if max(grid) > _LARGEST_GRID[1] and any(map(operator.gt, grid, _LARGEST_GRID)):
             raise ValueError(
                 f"backend: 'cuda' takes at most {_LARGEST_GRID} blocks of work at once, and "
                 f"arrays of this shape need {grid}"
             )
         if all(grid):
-            args[0].device.launch(self, grid, threads, args)
+            device = args[0].device
+            if device.recorded is not None:
+                device.recorded.append((self, grid, threads, args))
+            device.launch(self, grid, threads, args)
 
 
 class Cubin(NamedTuple):
@@ -62,16 +67,31 @@ def for_each_token(kernel: Kernel, *args: Any) -> None:
     kernel((blocks(len(args[0]), TOKEN_THREADS),), TOKEN_THREADS, *args)
 
 
-def form_of(arg: Any) -> Any:
-    """What a compiled kernel depends on: cheap to compute, and hashable."""
-    kind = type(arg)
-    if kind is DeviceArray:
-        return arg.dtype.type
-    if kind is Constant:
-        return int(arg)
-    if kind is list:
-        return list, form_of(arg[0])
-    return (kind, len(arg), type(arg[-1])) if isinstance(arg, tuple) else kind.__name__
+def unpack(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """What the compiled kernel depends on, and the values of its parameters.
+
+    A list of arrays stays whole among the values. This runs at each launch, so it calls nothing.
+    """
+    form: list[Any] = []
+    words: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is DeviceArray:
+            form.append(arg.dtype)
+            words += arg.address, arg.rows, arg.columns
+        elif kind is Constant:
+            form.append(arg)
+            words.append(arg)
+        elif kind is list:
+            form.append((list, arg[0].dtype))
+            words.append(arg)
+        elif isinstance(arg, tuple):
+            form.append((kind, len(arg), type(arg[-1])))
+            words += arg
+        else:
+            form.append((kind,))  # NumPy's float32 itself would equal an array's dtype
+            words.append(0 if arg is None else arg)
+    return tuple(form), words
 
 
 def type_of(arg: Any) -> Any:

@@ -1,21 +1,36 @@
 """The GPU as a `mhc_np.ops.places.Place`, for the length of one public call."""
 
 import abc
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array, ArrayLike, DType, Shape, as_float, is_float, is_on_device
-from mhc_np.kernels.cuda.runtime import elementwise
+from mhc_np.arrays import (
+    Array,
+    ArrayLike,
+    DType,
+    Shape,
+    as_float,
+    as_writable,
+    check_outside_autograd,
+    is_float,
+    is_on_device,
+)
+from mhc_np.kernels.cuda.runtime import elementwise, foreign
 from mhc_np.kernels.cuda.runtime.compiler import Grid, Kernel
-from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
+from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
+
+_ALIGNMENT = 256  # bytes, as CUDA gives them
 
 
 class Borrowed(NamedTuple):
-    """A user's device array. Its first entry lies `offset` bytes into `memory`."""
+    """A user's device array. `memory` is that of its first entry."""
 
-    memory: Any
-    offset: int
+    memory: Memory
     shape: Shape
     strides: Shape  # in bytes
     dtype: DType
@@ -24,21 +39,22 @@ class Borrowed(NamedTuple):
 class Device(abc.ABC):
     """Results come back in the place of `first`, the call's first array."""
 
+    recorded: list[tuple[Any, ...]] | None = None  # the launches, while `recording`
+
     def __init__(self, first: ArrayLike) -> None:
         self.gives_numpy = not is_on_device(first)
 
     @abc.abstractmethod
-    def allocate(self, size: int, dtype: DType) -> Any: ...
+    def allocate(self, nbytes: int) -> Memory: ...
 
     @abc.abstractmethod
-    def advance(self, memory: Any, entries: int, dtype: DType) -> Any:
-        """The same memory, from a later entry on."""
-
-    @abc.abstractmethod
-    def upload(self, array: Array) -> Any: ...
+    def upload(self, array: Array) -> Memory: ...
 
     @abc.abstractmethod
     def download(self, array: DeviceArray) -> Array: ...
+
+    @abc.abstractmethod
+    def copy_memory(self, target: DeviceArray, source: DeviceArray) -> None: ...
 
     @abc.abstractmethod
     def borrow(self, name: str, value: Any) -> Borrowed: ...
@@ -50,38 +66,82 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None: ...
 
+    @abc.abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abc.abstractmethod
+    def describe(self) -> str: ...
+
+    @staticmethod
+    @contextlib.contextmanager
+    def recording() -> Iterator[list[tuple[Any, ...]]]:
+        """Note the kernel, grid, threads and arguments of every launch, on any device."""
+        Device.recorded = []
+        try:
+            yield Device.recorded
+        finally:
+            Device.recorded = None
+
     def take(self, name: str, value: ArrayLike) -> DeviceArray:
-        if isinstance(value, DeviceArray):
+        if type(value) is DeviceArray:
             return value
         if not is_on_device(value):
             array = as_float(name, value)
             return DeviceArray(self, self.upload(array), array.shape, array.dtype)
 
-        memory, offset, shape, strides, dtype = self.borrow(name, value)
-        if not is_float(dtype) or not dtype.isnative:
-            raise TypeError(
-                f"{name}: expected a device array of float64, float32, float16 or bfloat16, "
-                f"got {type(value).__name__} of {dtype}"
-            )
-        if any(stride % dtype.itemsize for stride in strides):
-            raise ValueError(
-                f"{name}: expected strides that are multiples of {dtype.itemsize}, got {strides}"
-            )
-        steps = tuple(stride // dtype.itemsize for stride in strides)
-        if 0 in shape or elementwise.is_contiguous(shape, steps):
+        memory, shape, strides, dtype = self.borrow(name, value)
+        steps = _steps_unless_contiguous(name, type(value), shape, strides, dtype)
+        if steps is None:
             return DeviceArray(self, memory, shape, dtype)
-        first = offset // dtype.itemsize
-        last = first + sum(max(step, 0) * (n - 1) for n, step in zip(shape, steps, strict=True))
-        source = DeviceArray(self, memory, (last + 1,), dtype)
-        return elementwise.gather(source, shape, steps, first)
+        reaches = [step * (length - 1) for length, step in zip(shape, steps, strict=True)]
+        before, entries = -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + 1
+        lowest = memory[0] - before * dtype.itemsize, memory[1]
+        return elementwise.gather(
+            DeviceArray(self, lowest, (entries,), dtype), shape, steps, before
+        )
 
     def give(self, array: DeviceArray) -> Any:
         return self.download(array) if self.gives_numpy else self.lend(array)
 
+    def open_output(self, name: str, value: Any) -> tuple[Shape, DType, Any]:
+        if not is_on_device(value):
+            array = as_writable(name, value)
+            return array.shape, np.dtype(array.dtype.type), None
+        check_outside_autograd(name, value)
+        if foreign.is_read_only(value):
+            raise ValueError(f"{name}: expected a writable array, got a read-only one")
+        memory, shape, strides, dtype = self.borrow(name, value)
+        if _steps_unless_contiguous(name, type(value), shape, strides, dtype) is not None:
+            raise ValueError(f"{name}: expected a C-contiguous device array, got strides {strides}")
+        return shape, dtype, DeviceArray(self, memory, shape, dtype)
+
+    def copy_into(self, output: Any, array: DeviceArray) -> None:
+        if is_on_device(output):
+            self.copy_memory(self.take("out", output), array)
+        else:
+            target = as_writable("out", output)
+            target[...] = self.download(array).reshape(target.shape)
+
+    def overlap(self, first: DeviceArray, second: DeviceArray) -> bool:
+        return -second.nbytes < second.address - first.address < first.nbytes
+
+    def same_start(self, first: DeviceArray, second: DeviceArray) -> bool:
+        return first.address == second.address
+
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
-        array = DeviceArray(self, None, shape, dtype)
-        array.memory = self.allocate(array.size, dtype)
-        return array
+        return DeviceArray(self, self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def empty_together(self, dtype: DType, *shapes: Shape) -> list[DeviceArray]:
+        """Small arrays in one allocation, which is freed with the last of them."""
+        starts, end = [], 0
+        for shape in shapes:
+            starts.append(end)
+            end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        address, owner = self.allocate(end)
+        return [
+            DeviceArray(self, (address + start, owner), shape, dtype)
+            for start, shape in zip(starts, shapes, strict=True)
+        ]
 
     def full(self, shape: Shape, value: float, dtype: DType) -> DeviceArray:
         return elementwise.fill(self.empty(shape, dtype), value)
@@ -105,3 +165,21 @@ class Device(abc.ABC):
     def sum_streams(self, x: DeviceArray) -> DeviceArray:
         tokens, _, width = x.shape
         return elementwise.sum_to_shape(x, (tokens, 1, width)).reshape(tokens, width)
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps_unless_contiguous(
+    name: str, kind: type, shape: Shape, strides: Shape, dtype: DType
+) -> Shape | None:
+    """The strides in entries, of an argument that the kernels can read."""
+    if not is_float(dtype) or not dtype.isnative:
+        raise TypeError(
+            f"{name}: expected a device array of float64, float32, float16 or bfloat16, "
+            f"got {kind.__name__} of {dtype}"
+        )
+    if any(stride % dtype.itemsize for stride in strides):
+        raise ValueError(
+            f"{name}: expected strides that are multiples of {dtype.itemsize}, got {strides}"
+        )
+    steps = tuple(stride // dtype.itemsize for stride in strides)
+    return None if 0 in shape or elementwise.is_contiguous(shape, steps) else steps

@@ -6,38 +6,49 @@ from typing import Any
 
 from mhc_np.arrays import DType, Shape
 
+Memory = tuple[int, Any]  # an address, and what keeps it valid
+
 
 class DeviceArray:
-    """`device` is the `Device` of the call that it belongs to, and gives `memory` its meaning."""
+    """`device` is the `Device` of the call that it belongs to. `owner` keeps `address` valid."""
 
-    __slots__ = ("device", "dtype", "memory", "shape", "size")
+    __slots__ = ("address", "columns", "device", "dtype", "owner", "rows", "shape", "size")
 
-    def __init__(self, device: Any, memory: Any, shape: Shape, dtype: DType) -> None:
-        self.device, self.memory, self.shape, self.dtype = device, memory, shape, dtype
-        self.size = math.prod(shape)
+    def __init__(self, device: Any, memory: Memory, shape: Shape, dtype: DType) -> None:
+        self.device, self.shape, self.dtype = device, shape, dtype
+        self.address, self.owner = memory
+        # Kernels see it as a matrix.
+        self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
+        self.size = self.rows * self.columns
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: tuple[int, EllipsisType]) -> "DeviceArray":
-        memory = self.device.advance(self.memory, index[0] * math.prod(self.shape[1:]), self.dtype)
-        return DeviceArray(self.device, memory, self.shape[1:], self.dtype)
+        address = self.address + index[0] * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return DeviceArray(self.device, (address, self.owner), self.shape[1:], self.dtype)
+
+    @property
+    def memory(self) -> Memory:
+        return self.address, self.owner
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
 
     def reshape(self, *lengths: Any) -> "DeviceArray":
         shape = lengths[0] if isinstance(lengths[0], tuple) else lengths
         if -1 in shape:
             rest = self.size // -math.prod(shape)
             shape = tuple(rest if length == -1 else length for length in shape)
+        if shape == self.shape:
+            return self
         assert math.prod(shape) == self.size
-        return DeviceArray(self.device, self.memory, shape, self.dtype)
+        return DeviceArray(self.device, (self.address, self.owner), shape, self.dtype)
 
     def astype(self, dtype: DType) -> "DeviceArray":
         return self.device.convert(self, dtype)

@@ -33,14 +33,14 @@ class Foreign(NamedTuple):
 
 
 def describe(name: str, value: Any) -> Foreign:
-    if _is_instance(value, "torch", "Tensor"):
-        return _describe_tensor(name, value)
-    stream = library_stream(value)
     if hasattr(value, "__cuda_ndarray__"):
         # Numba's array interface calls a broadcast contiguous, and fails on managed views.
         pointer = value.ctypes.data if isinstance(value, np.ndarray) else _numba_pointer(value)
-        return Foreign(pointer, value.shape, value.strides, value.dtype, stream, value)
+        return Foreign(pointer, value.shape, value.strides, value.dtype, numba_stream(value), value)
+    if _is_instance(value, "torch", "Tensor"):
+        return _describe_tensor(name, value)
 
+    stream = library_stream(value)
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError(f"{name}: expected a plain array, got a masked one; mask logits with -inf")
@@ -65,6 +65,12 @@ def library_stream(value: Any) -> Stream | None:
         current = sys.modules["cupy"].cuda.get_current_stream()
         return _stream(current.ptr, current)
     return None
+
+
+def is_read_only(value: Any) -> bool:
+    if hasattr(value, "__cuda_ndarray__") or _is_instance(value, "torch", "Tensor"):
+        return False
+    return bool(value.__cuda_array_interface__["data"][1])
 
 
 def numba_stream(array: Any) -> Stream:

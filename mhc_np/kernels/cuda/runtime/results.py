@@ -1,15 +1,16 @@
 """Results as Numba device arrays that also speak DLPack, which alone can describe bfloat16."""
 
 import contextlib
-import ctypes
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from cuda import core
+from cuda.bindings import driver
 from cuda.core.utils import StridedMemoryView
 from numba import cuda
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, DType, Shape
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.runtime.elementwise import contiguous_steps
 from mhc_np.kernels.cuda.runtime.foreign import DEFAULT_STREAM, LEGACY_STREAM, Stream, numba_stream
@@ -27,6 +28,20 @@ class Result(cuda.devicearray.DeviceNDArray):
 
     def reshape(self, *shape: Any, **options: Any) -> "Result":
         return super().reshape(*shape, **options).bind(self.stream)
+
+    # Numba makes these views of its own class, which has no DLPack.
+
+    def squeeze(self, *args: Any, **options: Any) -> "Result":
+        return _as_result(super().squeeze(*args, **options))
+
+    def view(self, dtype: Any) -> "Result":
+        return _as_result(super().view(dtype))
+
+    def split(self, *args: Any, **options: Any) -> Iterator["Result"]:
+        return map(_as_result, super().split(*args, **options))
+
+    def transpose(self, axes: Any = None) -> "Result":
+        return _as_result(super().transpose(axes))
 
     def copy_to_host(self, ary: Array | None = None, stream: Any = 0) -> Array:
         host = super().copy_to_host(ary, stream)
@@ -65,12 +80,24 @@ class Result(cuda.devicearray.DeviceNDArray):
 
 
 def as_numba_array(array: DeviceArray, context: Any, stream: Stream) -> Result:
-    itemsize, address = array.dtype.itemsize, ctypes.c_void_p(array.memory.address)
-    data = None
-    if array.size:
-        data = cuda.MemoryPointer(context, address, array.size * itemsize, owner=array.memory.owner)
-    strides = tuple(itemsize * step for step in contiguous_steps(array.shape))
-    return Result(array.shape, strides, array.dtype, _as_numba_stream(stream, context), data)
+    result = Result.__new__(Result)
+    result.__dict__.update(_attributes(array.shape, array.dtype))
+    address = driver.CUdeviceptr(array.address)
+    result.gpu_data = cuda.MemoryPointer(context, address, array.nbytes, owner=array.owner)
+    result.stream = _as_numba_stream(stream, context)
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _attributes(shape: Shape, dtype: DType) -> dict[str, Any]:
+    """Those of any array of this shape and type. Numba takes longer over them than a launch takes."""
+    strides = tuple(dtype.itemsize * step for step in contiguous_steps(shape))
+    return vars(Result(shape, strides, dtype, gpu_data="set by the caller"))
+
+
+def _as_result(array: Any) -> Result:
+    array.__class__ = Result
+    return array
 
 
 def _as_numba_stream(stream: Stream, context: Any) -> Any:

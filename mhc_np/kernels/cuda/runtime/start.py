@@ -1,7 +1,11 @@
 """Finds out whether the CUDA kernels can run, before any of them is imported."""
 
 import importlib
+import importlib.metadata
+import re
 from typing import Any
+
+_OLDEST_CORE = 1, 3, 1  # the first that exports bfloat16
 
 
 def device_type() -> Any:
@@ -9,7 +13,12 @@ def device_type() -> Any:
     try:
         from numba import config, cuda
     except (ImportError, OSError) as error:
-        raise _missing(f"numba-cuda, which failed to import ({error})") from error
+        raise _missing(
+            f"numba-cuda, which failed to import ({error}). Installing a PyTorch before 2.11 "
+            "can cause that, by its older cuda-bindings: upgrade it, and install the extra again"
+        ) from error
+    if _version_of("cuda-core") < _OLDEST_CORE:  # numba-cuda alone accepts an older one
+        raise _missing("cuda-core 1.3.1 or later, which the extras cuda12 and cuda13 install")
     if config.ENABLE_CUDASIM:
         return importlib.import_module("mhc_np.kernels.cuda.runtime.simulator").Simulator
 
@@ -32,6 +41,10 @@ def device_type() -> Any:
     if not _has_nvvm(cuda.cudadrv.nvvm):
         raise _missing("the compiler NVVM, which the extras cuda12 and cuda13 install")
     return importlib.import_module("mhc_np.kernels.cuda.runtime.gpu").Gpu
+
+
+def _version_of(package: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(package))))
 
 
 def _has_nvvm(nvvm: Any) -> bool:

@@ -40,12 +40,16 @@ class _Window:
     branches have joined, so that nothing waits for one load before the next has been issued.
     """
 
-    def __init__(self, context: Any, builder: Any, kind: Any, args: Any, tile: TileType) -> None:
+    def __init__(
+        self, context: Any, builder: Any, kind: Any, args: Any, tile: TileType, step: Any = None
+    ) -> None:
         self.builder, self.tile, self.dtype = builder, tile, kind[0].dtype
         self.data, shape = internals.unpack_tuple(builder, args[0], 2)
         self.rows, self.columns = internals.unpack_tuple(builder, shape, 2)
         self.i, self.j = internals.unpack_tuple(builder, args[1], 2)
         self.first = builder.add(builder.mul(self.i, self.columns), self.j)
+        # How many rows of the matrix lie from one of the tile to the next.
+        self.step = _INT64(1) if step is None else step
         self.element, self.itemsize = context.get_data_type(self.dtype), self.dtype.bitwidth // 8
         self.run = entries_in_one_access(tile.shape[1], self.itemsize)
         self.paired = self.itemsize == 2 and self.run > 1
@@ -115,8 +119,11 @@ class _Window:
         return [builder.or_(low, builder.shl(high, _INT32(16))) for low, high in pairs]
 
     def _offset(self, row: int, column: int) -> Any:
-        start = self.builder.add(self.first, self.builder.mul(self.columns, _INT64(row)))
+        start = self.builder.add(self.first, self.builder.mul(self.columns, self._rows_down(row)))
         return self.builder.add(start, _INT64(column))
+
+    def _rows_down(self, row: int) -> Any:
+        return self.builder.mul(self.step, _INT64(row))
 
     def _run_address(self, row: int, column: int) -> Any:
         address = self.builder.gep(self.data, [self._offset(row, column)])
@@ -125,7 +132,7 @@ class _Window:
     def _is_inside(self, row: int, column: int) -> Any:
         builder = self.builder
         return builder.and_(
-            builder.icmp_signed(">", builder.sub(self.rows, self.i), _INT64(row)),
+            builder.icmp_signed(">", builder.sub(self.rows, self.i), self._rows_down(row)),
             builder.icmp_signed(">", builder.sub(self.columns, self.j), _INT64(column)),
         )
 
@@ -135,11 +142,11 @@ def zeros(like: Any, rows: Any, columns: Any) -> Any:
     return tile(like, rows, columns), lambda context, *_: context.get_constant_null(tile)
 
 
-def load(matrix: Any, index: Any, rows: Any, columns: Any) -> Any:
+def load(matrix: Any, index: Any, rows: Any, columns: Any, *step: Any) -> Any:
     tile = _tile_of(matrix, rows, columns)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        window, arrivals = _Window(context, builder, matrix, args, tile), []
+        window, arrivals = _Window(context, builder, matrix, args, tile, *args[4:]), []
         with builder.if_else(window.is_whole(), likely=True) as branches:
             for branch, read in zip(branches, (window.read_runs, window.read_entries), strict=True):
                 with branch:
@@ -150,7 +157,7 @@ def load(matrix: Any, index: Any, rows: Any, columns: Any) -> Any:
                 unit.add_incoming(value, block)
         return window.as_tile(units)
 
-    return tile(matrix, _INDEX, rows, columns), codegen
+    return tile(matrix, _INDEX, rows, columns, *[types.int64] * len(step)), codegen
 
 
 def load_whole(matrix: Any, index: Any, rows: Any, columns: Any) -> Any:

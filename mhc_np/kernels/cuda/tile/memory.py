@@ -27,10 +27,14 @@ def zeros(like: Matrix, rows: int, columns: int) -> Tile:
 
 
 @compiled_by(code.load)
-def load(matrix: Matrix, index: Index, rows: int, columns: int) -> Tile:
-    """Entries past the matrix's end are 0. Accesses are 128 bits wide where alignment allows."""
+def load(matrix: Matrix, index: Index, rows: int, columns: int, step: int = 1) -> Tile:
+    """Every `step`-th row. Entries past the matrix's end are 0.
+
+    Accesses are 128 bits wide where alignment allows.
+    """
     assert matrix.size, "the compiled code reads the first entry"
-    tile, part = zeros(matrix, rows, columns), matrix[_window(index, rows, columns)]
+    (i, j), tile = index, zeros(matrix, rows, columns)
+    part = matrix[i : i + rows * step : step, j : j + columns]
     tile[: part.shape[0], : part.shape[1]] = part
     return tile
 
