@@ -3,7 +3,7 @@
     python asv_benchmarks/side_by_side.py --plot docs/images/speed.png
 
 Each peer runs in processes of its own, with huge pages and without, in several formulations. All
-are checked against the float64 reference, and timed. Then the fastest of them and mhc_np take turns,
+are checked against the float64 reference, and timed. Then the fastest ones and mhc_np take turns,
 so that a change in the machine's load falls on both alike.
 """
 

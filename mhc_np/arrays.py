@@ -52,10 +52,12 @@ def is_on_device(value: ArrayLike) -> bool:
     """Whether `value` lies on an NVIDIA GPU."""
     if type(value) is np.ndarray:
         return False
+    if hasattr(value, "__cuda_ndarray__"):
+        return True
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return value.is_cuda
-    return hasattr(value, "__cuda_ndarray__") or hasattr(value, "__cuda_array_interface__")
+    return hasattr(value, "__cuda_array_interface__")
 
 
 def compute_type(dtype: DType) -> DType:
@@ -72,7 +74,7 @@ def cast(array: Array, dtype: DType) -> Array:
 
 
 def widen(array: Array) -> Array:
-    return cast(array, compute_type(array.dtype))
+    return cast(array, FLOAT32) if array.dtype.itemsize == 2 else array
 
 
 def as_float(name: str, value: ArrayLike) -> Array:

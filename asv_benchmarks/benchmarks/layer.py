@@ -26,7 +26,7 @@ class Sinkhorn(Passes):
 
 
 class WideLogits:
-    """Over the time at a deviation of 2. Matrices that leave float32's range take a second kernel."""
+    """Over the time at a deviation of 2. Matrices that leave float32's range run twice."""
 
     param_names = ("n", "deviation")
     params = ([4, 8], [15, 100])

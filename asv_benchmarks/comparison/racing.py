@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def race(work, rounds, forms):
-    """The `Outcome` of each pass. `forms` is a pattern for the libraries and ways that take part."""
+    """The `Outcome` of each pass. `forms` is a pattern for the peers' ways that take part."""
     exact, connections, ways = work.exact(), [], {pass_: [] for pass_ in work.passes}
     for library in [OURS, *peers.LIBRARIES]:
         small = work.tokens <= 32  # arrays that fill no huge page

@@ -78,7 +78,7 @@ def _layer(draw: Draw, backend: str, static: bool = False) -> Any:
 
 
 def _stack(draw: Draw, backend: str) -> Any:
-    layers, head = [draw.params(), draw.params()], mhc_np.HeadParams(*draw.params(_STREAMS, 1))
+    layers, head = [draw.params(), draw.params()], mhc_np.HeadParams._make(draw.params(_STREAMS, 1))
     out, pullback = mhc_np.stack_vjp(
         draw.y(), layers, [_identity_vjp] * 2, head=head, convention=_CONVENTION, backend=backend
     )

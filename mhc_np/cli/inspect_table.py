@@ -59,8 +59,8 @@ def _collapse(layers: list[dict[str, Any]]) -> str:
     for layer in layers:
         if layer["composite_second_singular_value"] < _COLLAPSED:
             return "\n" + _paragraph(
-                f"After layer {layer['name']}, less than {_COLLAPSED:.0%} of any difference between "
-                "the first streams is left: only the later sublayers' outputs tell them apart."
+                f"After layer {layer['name']}, less than {_COLLAPSED:.0%} of any difference "
+                "between the first streams is left: only later sublayers' outputs tell them apart."
             )
     return ""
 

@@ -47,8 +47,10 @@ def select_backend(name: str, first: Array, work: int | None) -> Backend:
 
 def loaded_kernels(name: str, first: Array) -> Backend | None:
     """What `select_backend` will choose for any work, if that is known without counting it."""
+    if type(first) is not np.ndarray:
+        return _load_gpu_kernels()
     wants_kernels = type(name) is str and name in ("auto", "numba")
-    return _kernels if wants_kernels and type(first) is np.ndarray else None
+    return _kernels if wants_kernels else None
 
 
 def sinkhorn_work(entries: int, convention: Convention) -> int:

@@ -65,7 +65,9 @@ class Streams:
         array = cast(self.place.take(name, value), self.compute_type)
         full = self.leading + trailing
         if array.shape == full:
-            return Coefficients(array.reshape(-1, *trailing), full)
+            return Coefficients(
+                array if len(self.leading) == 1 else array.reshape(-1, *trailing), full
+            )
         if array.shape[-len(trailing) :] != trailing or not _broadcasts(array.shape, full):
             raise ValueError(
                 f"{name}: expected shape {full}, or {trailing} after leading axes that "
@@ -94,7 +96,7 @@ class Streams:
         return Params(*(self._parameter("head", field, value, layout) for field, value in given))
 
     def _are_ready(self, params: LayerParams, layout: Layout) -> bool:
-        """Whether the checks would change nothing. For one token they would take much of the time."""
+        """Whether the checks would change nothing. For one token they would take too long."""
         for array, shape in zip(params, _shapes(layout, self.width), strict=True):
             if not (type(array) is np.ndarray and array.dtype is self.compute_type):
                 return False

@@ -84,7 +84,7 @@ def layer_pre_backward(
     previous = _check_previous(streams, previous_pre, rules)
     grad = as_tuple("grad", (None, None) if grad is None else grad, ("grad_u", "grad_mappings"))
     run = _start(streams, params, rules, backend, previous)
-    grad_x, others = _pre_backward(streams, run, streams.values, *grad, previous)
+    grad_x, others = _pre_backward(streams, run, streams.values, grad, previous)
     return streams.restore(grad_x), *others
 
 
@@ -159,7 +159,7 @@ def layer_post_pre_backward(
     run = _start(streams, params, rules, backend, previous)
 
     x_next = run.backend.layer_post(post, rules)
-    through_pre, others = _pre_backward(streams, run, x_next, *grad_pre, previous)
+    through_pre, others = _pre_backward(streams, run, x_next, grad_pre, previous)
     total = run.backend.add(widen(through_pre), widen(grad_x_next))
     grads = run.backend.layer_post_backward(total, post, rules)
     return *give_post_gradients(streams, grads, *given), *others
@@ -243,11 +243,11 @@ def _pre_backward(
     streams: Streams,
     run: LayerPass,
     x: Array,
-    grad_u: Any,
-    grad_mappings: Any,
+    grad: Any,
     previous: Coefficients | None,
 ) -> tuple[Array, list[Any]]:
-    """The gradient of x; and as the user gets them, those of the parameters and any previous_pre."""
+    """The gradient of x; and, ready for the user, those of the parameters and any previous_pre."""
+    grad_u, grad_mappings = grad
     grad_u = streams.gradient("grad_u", grad_u, streams.width)
     leading, dtype = _mappings_leading(streams, run), streams.compute_type
     grad_mappings = as_mappings_gradient(

@@ -65,8 +65,8 @@ def sinkhorn_backward(
 def iterate(z: Array, convention: Convention, backend: str) -> Array:
     """`sinkhorn` of checked logits, with the result left in their place."""
     chosen = _select(backend, z, convention)
-    clamped = chosen.clamp(_one_token_axis(z), convention.res_clamp)
-    return chosen.sinkhorn(clamped, convention).reshape(z.shape)
+    result = chosen.sinkhorn(chosen.clamp(_one_token_axis(z), convention.res_clamp), convention)
+    return result if z.ndim == 3 else result.reshape(z.shape)
 
 
 def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend: str) -> Array:
@@ -88,4 +88,4 @@ def _select(name: str, z: Array, convention: Convention) -> Backend:
 
 
 def _one_token_axis(matrices: Array) -> Array:
-    return matrices.reshape(-1, *matrices.shape[-2:])
+    return matrices if matrices.ndim == 3 else matrices.reshape(-1, *matrices.shape[-2:])

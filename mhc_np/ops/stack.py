@@ -69,9 +69,10 @@ def stack_vjp(
     f_vjps : sequence of callables
         One for each layer, as in `layer_vjp`.
     recompute : int or "auto", optional
-        Keep the streams only at every k-th layer. The pullback rebuilds the
-        others from the sublayers' outputs and the coefficients, to the same bits, without calling a sublayer again. ``"auto"`` takes
-        the k that needs least memory for L layers: sqrt(n·L / (n + 2)) (Eq. 20).
+        Keep the streams only at every k-th layer. The pullback rebuilds the others from the
+        sublayers' outputs and the coefficients, to the same bits, without calling a sublayer
+        again. ``"auto"`` takes the k that needs least memory for L layers: sqrt(n·L / (n + 2))
+        (Eq. 20).
 
     Returns
     -------

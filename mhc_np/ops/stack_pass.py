@@ -98,7 +98,7 @@ class Stack:
         return lambda index, _, u: streams.vector(f"fs[{index}](u)", fs[index](streams.restore(u)))
 
     def forward(self, sublayer: Sublayer, interval: int = 0) -> Ending:
-        """Each layer's streams overwrite the last, but for the first's and every `interval`-th's."""
+        """New streams overwrite the old, unless they are the first or an `interval`-th layer's."""
         with self.backend.recycling():
             return self._forward(sublayer, interval)
 

@@ -1,5 +1,7 @@
 """The GPU kernels in Numba's simulator, with every access watched for races."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -178,8 +180,11 @@ def test_what_the_kernels_cannot_do_is_refused():
 @pytest.mark.parametrize(("name", "width"), [("compute_logits", 40), ("mix_history-shared", 200)])
 def test_each_barrier_is_needed_and_its_absence_would_be_seen(barrier, name, width, monkeypatch):
     monkeypatch.setattr(races, "counts", lambda met: met % 2 != barrier)
-    with pytest.raises(races.RaceError):
+    monkeypatch.setattr(races, "RaceError", mock.Mock(side_effect=races.RaceError))
+    # The threads that are left may fail for want of the one that raised, and hide its error.
+    with pytest.raises((AssertionError, KeyError)):
         run(BY_NAME[name], *draw(BY_NAME[name], Inputs((1,), 4, width, np.float32)))
+    assert races.RaceError.called
 
 
 @pytest.mark.parametrize("name", ["hy4", "mhc_lite"])
@@ -223,7 +228,7 @@ def test_every_step_has_a_kernel():
     from mhc_np.backend import Backend
     from mhc_np.kernels.cuda.backend import CudaBackend
 
-    composites = {"constrain", "constrain_backward", "layer_pre", "head", "head_backward"}
+    composites = {"constrain", "constrain_backward", "head", "head_backward"}
     composites |= {"post_collapse", "coefficients_backward", "route_pre", "recycling"}
     inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
     # `clamp` refuses before its backward pass could run.
@@ -267,10 +272,13 @@ def test_a_start_at_exp_under_a_guard(name, offset):
     assert_close(got, want, 1e-12)
 
 
-def test_check_gpu_passes_and_times_every_kernel(capsys):
+def test_check_gpu_passes_and_times_every_kernel(capsys, monkeypatch):
     from mhc_np.cli import main
     from support.dry_device import all_kernels
 
-    assert main(["check-gpu", "--tokens", "34", "--width", "2", "--repeats", "1"]) == 0
+    # So that a few tokens need both stages of a sum, as the real number does.
+    monkeypatch.setattr("mhc_np.kernels.cuda.logits_backward.CHUNK", 4)
+    monkeypatch.setattr("mhc_np.kernels.cuda.runtime.elementwise._SHORT_SUM", 4)
+    assert main(["check-gpu", "--tokens", "6", "--width", "2", "--repeats", "1"]) == 0
     for part in capsys.readouterr().out.split("streams of width")[1:]:
         assert [kernel.name for kernel in all_kernels() if f" {kernel.name} " not in part] == []

@@ -21,7 +21,8 @@ stand_in = load_stand_in_driver()
 def exported(array):
     '''From the DLTensor in its capsule: the address, device, type code, bits and shape.'''
     capsule, open_capsule = array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
-    open_capsule.restype, open_capsule.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    open_capsule.restype = ctypes.c_void_p
+    open_capsule.argtypes = ctypes.py_object, ctypes.c_char_p
     raw = ctypes.string_at(open_capsule(capsule, b"dltensor"), 48)
     data, kind, _, ndim, code, bits, _, shape, _, offset = struct.unpack("QiiiBBHQQQ", raw)
     return data + offset, kind, code, bits, tuple((ctypes.c_int64 * ndim).from_address(shape))
@@ -71,10 +72,11 @@ def test_a_prepared_launch_passes_each_calls_own_arguments_and_stream():
     run("""
         from numba import cuda
         ctypes.c_int.in_dll(stand_in, "parameters_to_keep").value = 9
-        for tokens, width, handle in [(3, 8, 0), (70, 5000, 0x7700), (3, 8, 0)]:
+        for tokens, width, handle in [(3, 8, 0), (70, 5000, 0x7700), (3, 8, 0), (3, 8, 0x9900)]:
             x, h_pre = map(to_device, (np.zeros((tokens, 4, width)), np.zeros((tokens, 4))))
             u = mhc_np.aggregate(x.bind(cuda.external_stream(handle)) if handle else x, h_pre)
-            *grid, threads, rows, planes, stream = (ctypes.c_uint64 * 7).in_dll(stand_in, "last_launch")
+            launch = (ctypes.c_uint64 * 7).in_dll(stand_in, "last_launch")
+            *grid, threads, rows, planes, stream = launch
             assert (grid, rows, planes, stream) == ([tokens, 1, 1], 1, 1, handle or 1)
             assert threads == (32 if width == 8 else 128)
             assert list((ctypes.c_uint64 * 9).in_dll(stand_in, "last_parameters")) == [

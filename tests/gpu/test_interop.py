@@ -16,18 +16,11 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """The address of each array that a kernel gets."""
-    from mhc_np.kernels.cuda.runtime.gpu import Gpu
+def launches():
+    from mhc_np.kernels.cuda.runtime.device import Device
 
-    addresses, launch = [], Gpu.launch
-
-    def noting(self, kernel, grid, threads, args):
-        addresses.append([arg.address for arg in args if hasattr(arg, "memory")])
-        launch(self, kernel, grid, threads, args)
-
-    monkeypatch.setattr(Gpu, "launch", noting)
-    return addresses
+    with Device.recording() as launches:
+        yield launches
 
 
 @every_op
@@ -44,12 +37,13 @@ def test_device_arrays_give_device_arrays_and_stay_unchanged(op, dtype, leading,
 
 
 @every_dtype
-def test_arguments_and_results_pass_without_a_copy(dtype, library, launched):
+def test_arguments_and_results_pass_without_a_copy(dtype, library, launches):
     host = GPU_OPS["layer_post"].arguments(Inputs((5,), 4, 64, dtype))
     device = map_tree(library.upload, host)
     result = mhc_np.layer_post(*device)
     # The array interface has no name for bfloat16, and Numba reads nothing else.
     adopted = result if isinstance(result, type(device[0])) else library.adopt(result)
+    launched = [[a.address for a in args if hasattr(a, "address")] for *_, args in launches]
     assert launched == [[library.address(array) for array in (adopted, *device)]]
     assert_same_bits(library.download(adopted), mhc_np.layer_post(*host, backend="cuda"))
 

@@ -102,7 +102,7 @@ CASES = [
     (lambda: m.mix_history_matrix([Y], Z), ValueError, "weights", "(5, 5, 1)", "(3, 4, 4)"),
     (lambda: m.mix_history_matrix([Y[:, :0]], Z), ValueError, "history", "C >= 1", "(3, 0)"),
     (lambda: m.history_skip(Y, [H], [0]), ValueError, "history[0]", "that of x", "(3, 4)"),
-    (lambda: m.history_skip(Y, [Y], H), ValueError, "logits", "(H,)", "(3, 4)"),
+    (lambda: m.history_skip(Y, [Y], H.T), ValueError, "logits", "(H,)", "(4, 3)"),
     (lambda: m.history_skip(Y, [], [0], constraint="sum"), ValueError, "constraint", "'identity'", "'sum'"),
     (lambda: m.history_skip(Y, [], [0], temperature=0), ValueError, "temperature", "above 0", "0"),
     (lambda: m.expand(Y, 0), ValueError, "n", "at least 1", "0"),

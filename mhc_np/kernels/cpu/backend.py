@@ -1,4 +1,4 @@
-"""The steps that have CPU kernels, and the passes that fuse them. Other steps run their reference."""
+"""The steps with CPU kernels, and the passes that fuse them. Others run their reference."""
 
 from collections.abc import Callable, Sequence
 
@@ -142,10 +142,11 @@ class CpuBackend(Backend):
         grad_previous = np.empty_like(layer.h_pre) if convention.pre_lag else None
 
         def upstream(start: int, stop: int) -> tuple[Array, Sequence[Term]]:
-            block = (
-                (grads, layer) if stop - start == len(layer.z) else cut((grads, layer), start, stop)
+            whole = grads, layer
+            its_grads, block = whole if stop - start == len(layer.z) else cut(whole, start, stop)
+            grad_z, terms, previous = self.coefficients_backward(
+                its_grads, block, layout, convention
             )
-            grad_z, terms, previous = self.coefficients_backward(*block, layout, convention)
             if grad_previous is not None:
                 grad_previous[start:stop] = previous
             return grad_z, terms

@@ -62,7 +62,7 @@ class _Norm(NamedTuple):
 
 
 class ForwardPass:
-    """Holds all that does not depend on the tokens, since for one token that takes the most time."""
+    """Holds all that does not depend on the tokens, which for one token takes much time."""
 
     def __init__(self, convention: Convention, n: int, width: int, m: int, dtype: DType) -> None:
         eps, self.dtype = convention.norm_eps, compute_type(dtype)

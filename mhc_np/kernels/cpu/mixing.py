@@ -1,6 +1,6 @@
 """`aggregate` and `layer_post`: short weighted sums of long rows.
 
-Streams may be n copies of one row, as `np.broadcast_to` gives them. Kernels then get that row alone.
+Streams may be n copies of one row, as `np.broadcast_to` gives them. Kernels get that row alone.
 """
 
 import functools

@@ -35,7 +35,7 @@ class Weight(NamedTuple):
 
 
 def reorder(weight: Array, n: int) -> Array:
-    """The weight's rows lie a power of two apart, and in that layout the caches hold few of them."""
+    """The weight's rows lie a power of two apart, and so the caches hold few of them."""
     (m, length), step = weight.shape, VECTOR_BYTES // weight.itemsize
     vectors = -(-m // SHORT) * n * -(-length // n // step)
     ordered = aligned((SHORT, (vectors + PANEL) * step), weight.dtype)

@@ -7,6 +7,7 @@ from mhc_np.conventions import Convention, built_in_residual, has_clamps, residu
 from mhc_np.kernels.cuda import gates, history, logits, logits_backward, mixing
 from mhc_np.kernels.cuda.limits import check_sinkhorn, check_streams, refusal
 from mhc_np.kernels.cuda.residuals import identity, permutations, sinkhorn, unconstrained
+from mhc_np.kernels.cuda.runtime.prepared import prepared
 from mhc_np.layout import Layout
 
 _RESIDUALS = {
@@ -19,6 +20,10 @@ _RESIDUALS = {
 _step: Any = staticmethod
 
 
+def _prepared_step(function: Any) -> Any:
+    return prepared(lambda _, *args: function(*args))
+
+
 class CudaBackend(Backend):
     compute_logits = _step(logits.compute_logits)
     compute_logits_backward = _step(logits_backward.compute_logits_backward)
@@ -26,14 +31,14 @@ class CudaBackend(Backend):
     pre_gate_backward = _step(gates.pre_gate_backward)
     gates_backward = _step(gates.gates_backward)
     gates = _step(gates.gates)
-    aggregate = _step(mixing.aggregate)
+    aggregate = _prepared_step(mixing.aggregate)
     aggregate_backward = _step(mixing.aggregate_backward)
-    layer_post = _step(mixing.layer_post)
+    layer_post = _prepared_step(mixing.layer_post)
     layer_post_backward = _step(mixing.layer_post_backward)
     mixing_backward = _step(mixing.mixing_backward)
     add_terms = _step(logits_backward.add_terms)
     sinkhorn_backward = _step(sinkhorn.sinkhorn_backward)
-    sinkhorn = _step(sinkhorn.sinkhorn)
+    sinkhorn = _prepared_step(sinkhorn.sinkhorn)
     mix_history = _step(history.mix_history)
     mix_history_backward = _step(history.mix_history_backward)
 
@@ -57,6 +62,9 @@ class CudaBackend(Backend):
 
     # The fused passes. `aggregate` is in none: it needs sums over more than fits on the chip.
 
+    layer_pre = prepared(Backend.layer_pre)
+
+    @prepared
     def post_pre(
         self,
         post: Post,
@@ -71,7 +79,7 @@ class CudaBackend(Backend):
             return super().post_pre(post, params, layout, convention, previous_pre, out)
         old_x: Any = post.x
         x = old_x.device.empty(old_x.shape, old_x.dtype) if out is None else out
-        z, saved = logits.compute_logits(x, params, convention, post)
+        z, saved = self.compute_logits(x, params, convention, post)
         mappings = self.constrain(z, layout, convention)
         u = self.aggregate(x, mappings.pre if previous_pre is None else previous_pre)
         return x, z, saved, mappings, u

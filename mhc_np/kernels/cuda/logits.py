@@ -86,7 +86,7 @@ def compute_logits(
 
 
 def can_mix(n: int, m: int) -> bool:
-    """Whether `compute_logits` takes a `post`: each value must be one block's, and fit beside its sums."""
+    """Whether `compute_logits` takes a `post`: one block must do all of a value's products."""
     return m <= _MOST_LOGITS_IN_A_TILE and n <= _MOST_STREAMS_TO_MIX
 
 

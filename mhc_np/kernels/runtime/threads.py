@@ -88,7 +88,7 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
 def sum_in_chunks(
     work: Callable[[int, int], R], add: Callable[[R, R], None], count: int, chunk: int
 ) -> R:
-    """`run_in_chunks`. Each result is added to the first in the chunks' order, as soon as can be."""
+    """`run_in_chunks`. Each result is added to the first in the chunks' order, without delay."""
     if count <= chunk:
         return work(0, count)
     finished: dict[int, R] = {}

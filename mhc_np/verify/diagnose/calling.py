@@ -50,10 +50,14 @@ def run_test(experiments: Experiments, baseline: Observation) -> Findings:
 
 
 def find_variation(experiments: Experiments, first: Observation) -> Fault | None:
-    """Whether the same call gives another result, and whether other calls are the reason."""
+    """Whether the same call gives another result, and whether other calls are the reason.
+
+    The last bits may change once, as they do when a port warms up or loads faster kernels.
+    """
     exactly = "atomics" not in experiments.port.variant.precision.rounding
-    for _ in range(_REPEATS):
-        again = experiments.rerun(first)
+    settled, repeats_left = first, _REPEATS
+    while repeats_left:
+        again, repeats_left = experiments.rerun(first), repeats_left - 1
         if experiments.differs(first, again):
             if _follows_the_previous_call(experiments, first):
                 message = "a call's result depends on the inputs of the call before it"
@@ -61,7 +65,10 @@ def find_variation(experiments: Experiments, first: Observation) -> Fault | None
             return Fault(
                 "nondeterministic", f'the same call gives different results, in "{first.case}"'
             )
-        if exactly and not have_the_same_values(first, again):
+        if exactly and not have_the_same_values(settled, again):
+            if settled is first:
+                settled, repeats_left = again, _REPEATS
+                continue
             return Fault(
                 "nondeterministic",
                 f'the same call gives different results, in "{first.case}"; only by rounding, so '

@@ -1,9 +1,9 @@
 """Between arrays and tiles.
 
 A tile's rows follow the second-last axis of the array, from `index` on. Rows past the end load
-as the last one and are not stored, so a kernel needs no other code for its last few rows. Only `count`
-entries of the last axis are touched, and lanes beyond them load as 0. `rows` and `columns` must be
-constants. 16-bit arrays are widened on load and rounded on store.
+as the last one and are not stored, so a kernel needs no other code for its last few rows. Only
+`count` entries of the last axis are touched, and lanes beyond them load as 0. `rows` and `columns`
+must be constants. 16-bit arrays are widened on load and rounded on store.
 """
 
 from typing import Any

@@ -70,7 +70,7 @@ def for_each_token(kernel: Kernel, *args: Any) -> None:
 def unpack(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
     """What the compiled kernel depends on, and the values of its parameters.
 
-    A list of arrays stays whole among the values. This runs at each launch, so it calls nothing.
+    A list of arrays stays whole among the values.
     """
     form: list[Any] = []
     words: list[Any] = []

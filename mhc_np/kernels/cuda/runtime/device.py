@@ -1,10 +1,9 @@
 """The GPU as a `mhc_np.ops.places.Place`, for the length of one public call."""
 
-import abc
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,41 +35,59 @@ class Borrowed(NamedTuple):
     dtype: DType
 
 
-class Device(abc.ABC):
+class Device:
     """Results come back in the place of `first`, the call's first array."""
 
     recorded: list[tuple[Any, ...]] | None = None  # the launches, while `recording`
+    ordinal = 0
 
     def __init__(self, first: ArrayLike) -> None:
         self.gives_numpy = not is_on_device(first)
 
-    @abc.abstractmethod
-    def allocate(self, nbytes: int) -> Memory: ...
+    def allocate(self, nbytes: int) -> Memory:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def upload(self, array: Array) -> Memory: ...
+    def upload(self, array: Array) -> Memory:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def download(self, array: DeviceArray) -> Array: ...
+    def download(self, array: DeviceArray) -> Array:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def copy_memory(self, target: DeviceArray, source: DeviceArray) -> None: ...
+    def copy_memory(self, target: DeviceArray, source: DeviceArray) -> None:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def borrow(self, name: str, value: Any) -> Borrowed: ...
+    def borrow(self, name: str, value: Any) -> Borrowed:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def lend(self, array: DeviceArray) -> Any:
         """A Numba device array on the same memory."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None: ...
+    def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def prepare(
+        self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]
+    ) -> Callable[[Any, list[int]], None]:
+        """That launch, as a function of a device like this and of new addresses for its arrays."""
+
+        def launch(device: Device, addresses: list[int]) -> None:
+            left = iter(addresses)
+            moved = [
+                DeviceArray(device, (next(left), None), arg.shape, arg.dtype)
+                if type(arg) is DeviceArray
+                else arg
+                for arg in args
+            ]
+            device.launch(kernel, grid, threads, tuple(moved))
+
+        return launch
 
     @staticmethod
     @contextlib.contextmanager
@@ -90,7 +107,7 @@ class Device(abc.ABC):
             return DeviceArray(self, self.upload(array), array.shape, array.dtype)
 
         memory, shape, strides, dtype = self.borrow(name, value)
-        steps = _steps_unless_contiguous(name, type(value), shape, strides, dtype)
+        steps = _steps_unless_contiguous(name, type(value).__name__, shape, strides, dtype)
         if steps is None:
             return DeviceArray(self, memory, shape, dtype)
         reaches = [step * (length - 1) for length, step in zip(shape, steps, strict=True)]
@@ -111,7 +128,7 @@ class Device(abc.ABC):
         if foreign.is_read_only(value):
             raise ValueError(f"{name}: expected a writable array, got a read-only one")
         memory, shape, strides, dtype = self.borrow(name, value)
-        if _steps_unless_contiguous(name, type(value), shape, strides, dtype) is not None:
+        if _steps_unless_contiguous(name, type(value).__name__, shape, strides, dtype) is not None:
             raise ValueError(f"{name}: expected a C-contiguous device array, got strides {strides}")
         return shape, dtype, DeviceArray(self, memory, shape, dtype)
 
@@ -169,13 +186,13 @@ class Device(abc.ABC):
 
 @functools.lru_cache(maxsize=1024)
 def _steps_unless_contiguous(
-    name: str, kind: type, shape: Shape, strides: Shape, dtype: DType
+    name: str, kind: str, shape: Shape, strides: Shape, dtype: DType
 ) -> Shape | None:
     """The strides in entries, of an argument that the kernels can read."""
     if not is_float(dtype) or not dtype.isnative:
         raise TypeError(
             f"{name}: expected a device array of float64, float32, float16 or bfloat16, "
-            f"got {kind.__name__} of {dtype}"
+            f"got {kind} of {dtype}"
         )
     if any(stride % dtype.itemsize for stride in strides):
         raise ValueError(

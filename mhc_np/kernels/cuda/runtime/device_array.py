@@ -12,10 +12,10 @@ Memory = tuple[int, Any]  # an address, and what keeps it valid
 class DeviceArray:
     """`device` is the `Device` of the call that it belongs to. `owner` keeps `address` valid."""
 
-    __slots__ = ("address", "columns", "device", "dtype", "owner", "rows", "shape", "size")
+    __slots__ = ("address", "columns", "device", "dtype", "ndim", "owner", "rows", "shape", "size")
 
     def __init__(self, device: Any, memory: Memory, shape: Shape, dtype: DType) -> None:
-        self.device, self.shape, self.dtype = device, shape, dtype
+        self.device, self.shape, self.dtype, self.ndim = device, shape, dtype, len(shape)
         self.address, self.owner = memory
         # Kernels see it as a matrix.
         self.rows, self.columns = math.prod(shape[:-1]), shape[-1] if shape else 1
@@ -35,10 +35,6 @@ class DeviceArray:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     def reshape(self, *lengths: Any) -> "DeviceArray":
         shape = lengths[0] if isinstance(lengths[0], tuple) else lengths

@@ -1,7 +1,9 @@
 """The `Device` of a real GPU: memory, streams and launches."""
 
 import functools
+import threading
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from cuda import core
@@ -13,12 +15,15 @@ from mhc_np.kernels.cuda.runtime import foreign
 from mhc_np.kernels.cuda.runtime.compiler import Grid, Kernel, compile_cubin, unpack
 from mhc_np.kernels.cuda.runtime.device import Borrowed, Device
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
-from mhc_np.kernels.cuda.runtime.launching import Launcher, check
-from mhc_np.kernels.cuda.runtime.results import as_numba_array
+from mhc_np.kernels.cuda.runtime.launching import Launch, check
+from mhc_np.kernels.cuda.runtime.results import Result, as_numba_array, as_numba_stream
 from mhc_np.kernels.runtime.threads import run_unbroken
 
 _HOW_TO_SELECT = "see torch.cuda.set_device or numba.cuda.select_device"
-_launchers: dict[tuple[Any, ...], Launcher] = {}
+_loaded: dict[tuple[Any, ...], Any] = {}
+# The GPU and the address of each Numba array that kernels have read in place. Neither changes.
+_checked: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
+_NUMBAS_ARRAYS = cuda.devicearray.DeviceNDArray, Result
 _ORDINAL = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 
@@ -31,18 +36,20 @@ class Gpu(Device):
     def __init__(self, first: ArrayLike) -> None:
         super().__init__(first)
         self.context_handle = _current_handle() or int(cuda.current_context().handle)
-        self.context, self.gpu, self.ordinal, default = _current_gpu(self.context_handle)
+        self.context, self.gpu, self.ordinal, self.pool, default = _current_gpu(self.context_handle)
         theirs = None if self.gives_numpy else foreign.library_stream(first)
         self.callers_stream = theirs or foreign.DEFAULT_STREAM
         self.handle = self.callers_stream.handle
         is_default = self.handle == foreign.LEGACY_STREAM
         self.stream = default if is_default else self.gpu.create_stream(self.callers_stream)
-        self.drivers_stream, self.pool = self.stream.handle, self.gpu.memory_resource
+        self.numbas_stream = 0 if is_default else as_numba_stream(self.callers_stream, self.context)
+        self.drivers_stream = self.stream.handle
         self.other_streams: dict[int, Any] = {}
-        self.host_waits = False
+        self.host_waits, self.entered_on = False, threading.get_ident()
 
     def allocate(self, nbytes: int) -> Memory:
-        self._enter()
+        if threading.get_ident() != self.entered_on:
+            self._enter()
         if nbytes == 0:
             return 0, None
         buffer = self.pool.allocate(nbytes, stream=self.stream)
@@ -61,16 +68,32 @@ class Gpu(Device):
         if out.size:
             check(driver.cuMemcpyDtoHAsync(out.ctypes.data, array.address, out.nbytes, self.handle))
         self.stream.sync()
+        self.entered_on = 0
         return out
 
     def copy_memory(self, target: DeviceArray, source: DeviceArray) -> None:
         if source.size:
+            self._enter()
             args = target.address, source.address, source.nbytes, self.handle
             check(driver.cuMemcpyDtoDAsync(*args))
-            self._let_others_wait()
+            self.let_others_wait()
+
+    def take(self, name: str, value: ArrayLike) -> DeviceArray:
+        if type(value) not in _NUMBAS_ARRAYS or value.stream is not self.numbas_stream:
+            return super().take(name, value)
+        if threading.get_ident() != self.entered_on:
+            self._enter()
+        checked = getattr(value, "checked", None) or _checked.get(value)
+        if checked and checked[0] == self.ordinal:
+            return DeviceArray(self, (checked[1], value), value.shape, value.dtype)
+        array = super().take(name, value)
+        if array.owner is value:
+            _checked[value] = self.ordinal, array.address
+        return array
 
     def borrow(self, name: str, value: Any) -> Borrowed:
-        self._enter()
+        if threading.get_ident() != self.entered_on:
+            self._enter()
         address, shape, strides, dtype, stream, owner = foreign.describe(name, value)
         if 0 not in shape:
             self._check_address(name, address, dtype)
@@ -82,23 +105,25 @@ class Gpu(Device):
         return Borrowed((address, owner), shape, strides, dtype)
 
     def lend(self, array: DeviceArray) -> Any:
-        return as_numba_array(array, self.context, self.callers_stream)
+        self.entered_on = 0  # the user's code runs next, and may select another GPU
+        result = as_numba_array(array, self.context, self.numbas_stream)
+        result.checked = self.ordinal, array.address
+        return result
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None:
-        form, words = unpack(args)
-        tables = []  # freed after the launch, in the stream's order
-        if list in map(type, args):
-            for index, word in enumerate(words):
-                if type(word) is list:
-                    tables.append(self.upload(np.array(unpack(word)[1], np.uint64)))
-                    words[index] = tables[-1][0]
-        launcher = _launchers.get((kernel, self.ordinal, form))
-        if launcher is None:
-            launcher = Launcher(run_unbroken(lambda: self._load(kernel, args)), words)
-            _launchers[kernel, self.ordinal, form] = launcher
-        launcher(grid, threads, self.drivers_stream, words)
-        if self.other_streams or self.host_waits:
-            self._let_others_wait()
+        memories = [  # a table of arrays is freed after the launch, in the stream's order
+            self.upload(np.array(unpack(arg)[1], np.uint64)) if type(arg) is list else arg.memory
+            for arg in args
+            if type(arg) in (DeviceArray, list)
+        ]
+        self.prepare(kernel, grid, threads, args)(self, [address for address, _ in memories])
+
+    def prepare(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> Launch:
+        key = kernel, self.ordinal, unpack(args)[0]
+        if key not in _loaded:
+            _loaded[key] = run_unbroken(lambda: self._load(kernel, args))
+        # CUDA takes a kernel's handle wherever it asks for a function's.
+        return Launch(driver.CUfunction(int(_loaded[key].handle)), grid, threads, args)
 
     def synchronize(self) -> None:
         self.stream.sync()
@@ -109,7 +134,7 @@ class Gpu(Device):
             self.gpu.name, *self.gpu.compute_capability, version // 1000, version % 1000 // 10
         )
 
-    def _let_others_wait(self) -> None:
+    def let_others_wait(self) -> None:
         """After each piece of work, not at the end of the call: an argument may be freed sooner."""
         for other in self.other_streams.values():
             other.wait(self.stream)
@@ -126,6 +151,7 @@ class Gpu(Device):
                 f"backend: expected GPU {self.gpu.device_id}, on which this pass began, to be "
                 f"current, got another; {_HOW_TO_SELECT}"
             )
+        self.entered_on = threading.get_ident()
 
     def _load(self, kernel: Kernel, args: tuple[Any, ...]) -> Any:
         self._enter()  # Numba compiles the functions that a kernel calls for the current GPU
@@ -160,15 +186,16 @@ def _current_handle() -> int:
 
 
 @functools.cache
-def _current_gpu(context_handle: int) -> tuple[Any, Any, int, Any]:
-    """Numba's context, and cuda.core's device, its number and its default stream.
+def _current_gpu(context_handle: int) -> tuple[Any, Any, int, Any, Any]:
+    """Numba's context, and cuda.core's device, its number, its pool and its default stream.
 
     Asking them takes longer than a small kernel runs.
     """
     context = cuda.current_context()
     gpu = core.Device(context.device.id)
     gpu.set_current()
-    return context, gpu, gpu.device_id, gpu.create_stream(foreign.DEFAULT_STREAM)
+    default = gpu.create_stream(foreign.DEFAULT_STREAM)
+    return context, gpu, gpu.device_id, gpu.memory_resource, default
 
 
 def _is_pinned(array: Array) -> bool:

@@ -21,6 +21,8 @@ _DLPACK_CUDA, _NO_WAITING = 2, -1
 class Result(cuda.devicearray.DeviceNDArray):
     """Its values may still be on their way, so every way to reach them keeps to its stream."""
 
+    checked: tuple[int, int] | None = None  # its GPU and address, unless it is a view
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # For the default stream Numba writes None, which tells others that they need not wait.
@@ -79,20 +81,20 @@ class Result(cuda.devicearray.DeviceNDArray):
             context.pop()
 
 
-def as_numba_array(array: DeviceArray, context: Any, stream: Stream) -> Result:
+def as_numba_array(array: DeviceArray, context: Any, stream: Any) -> Result:
     result = Result.__new__(Result)
     result.__dict__.update(_attributes(array.shape, array.dtype))
     address = driver.CUdeviceptr(array.address)
     result.gpu_data = cuda.MemoryPointer(context, address, array.nbytes, owner=array.owner)
-    result.stream = _as_numba_stream(stream, context)
+    result.stream = stream
     return result
 
 
 @functools.lru_cache(maxsize=256)
 def _attributes(shape: Shape, dtype: DType) -> dict[str, Any]:
-    """Those of any array of this shape and type. Numba takes longer over them than a launch takes."""
+    """Those of any array of this shape and type. Numba takes long to work them out."""
     strides = tuple(dtype.itemsize * step for step in contiguous_steps(shape))
-    return vars(Result(shape, strides, dtype, gpu_data="set by the caller"))
+    return dict(vars(Result(shape, strides, dtype, gpu_data="set by the caller")))
 
 
 def _as_result(array: Any) -> Result:
@@ -100,10 +102,8 @@ def _as_result(array: Any) -> Result:
     return array
 
 
-def _as_numba_stream(stream: Stream, context: Any) -> Any:
+def as_numba_stream(stream: Stream, context: Any) -> Any:
     """It keeps the handle valid, because results of results are freed on it too."""
-    if stream.handle == LEGACY_STREAM:
-        return 0
     if isinstance(stream.owner, cuda.cudadrv.driver.Stream):
         return stream.owner
     external = context.create_external_stream(stream.handle)
