@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Backend
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.checks import check_integer
+from mhc_np.conventions import Convention, ConventionLike, as_convention, remembered
 from mhc_np.ops.backends import select_backend, sinkhorn_work
 from mhc_np.ops.inputs import as_gradient, as_square
 from mhc_np.ops.places import open_place, place_of
@@ -79,7 +80,15 @@ def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend:
 
 def _rules(iterations: int | None, convention: ConventionLike) -> Convention:
     rules = as_convention(convention)
-    return rules if iterations is None else replace(rules, iterations=iterations)
+    if iterations is None:
+        return rules
+    return _with_iterations(rules, check_integer("iterations", iterations, minimum=1))
+
+
+@remembered
+def _with_iterations(convention: Convention, iterations: int) -> Convention:
+    """The same object each time, since the backends remember their plans by it."""
+    return replace(convention, iterations=iterations)
 
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:

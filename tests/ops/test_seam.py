@@ -153,3 +153,14 @@ def test_out_may_be_a_tensor_outside_autograd(backend):
     assert_same_bits(tensor.float().numpy(), want.astype(np.float32))
     with pytest.raises(ValueError, match="out: expected a tensor outside autograd"):
         mhc_np.layer_post(x, *others, out=tensor.requires_grad_())
+
+
+def test_a_gradient_that_does_not_depend_on_x_ignores_its_nan(backend):
+    inputs = Inputs()
+    grad, (x, *others) = inputs.x(), post_arguments(inputs)
+    for function, args in [
+        (mhc_np.layer_post_backward, lambda x: (grad, x, *others)),
+        (mhc_np.aggregate_backward, lambda x: (others[0], x, others[1])),
+    ]:
+        got, want = (function(*args(x), backend=backend)[0] for x in (x * np.nan, x))
+        assert_same_bits(got, want)

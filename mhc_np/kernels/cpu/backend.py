@@ -1,6 +1,7 @@
 """The steps with CPU kernels, and the passes that fuse them. Others run their reference."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -49,10 +50,9 @@ class CpuBackend(Backend):
     ) -> tuple[Array, Params]:
         if saved is None:
             _, saved = self.compute_logits(x, params, convention)
-        known = grad, tuple(terms)
-        return logits_backward.gradients(lambda *block: cut(known, *block), x, params, saved, out)[
-            :2
-        ]
+        upstream = partial(cut, (grad, tuple(terms)))
+        grad_x, grad_params, _ = logits_backward.gradients(upstream, x, params, saved, out)
+        return grad_x, grad_params
 
     def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
         if kernels := _RESIDUALS.get(built_in_residual(convention)):

@@ -62,7 +62,7 @@ class _Norm(NamedTuple):
 
 
 class ForwardPass:
-    """Holds all that does not depend on the tokens, which for one token takes much time."""
+    """Holds what does not depend on the tokens, so that small calls need not work it out."""
 
     def __init__(self, convention: Convention, n: int, width: int, m: int, dtype: DType) -> None:
         eps, self.dtype = convention.norm_eps, compute_type(dtype)
@@ -107,12 +107,12 @@ class ForwardPass:
         return _forward(Front(*front), applied, x, mixing, params, ordered, *options)
 
 
-forward_pass = remembered(ForwardPass)
+_remembered_pass = remembered(ForwardPass)
 
 
 def pass_for(x: Array, params: Params, convention: Convention) -> ForwardPass:
     _, n, width = x.shape
-    return forward_pass(convention, n, width, len(params.bias), x.dtype)
+    return _remembered_pass(convention, n, width, len(params.bias), x.dtype)
 
 
 def compute_logits(x: Array, params: Params, convention: Convention) -> tuple[Array, Array]:

@@ -49,17 +49,17 @@ def add_terms(x: Array, terms: Sequence[Any]) -> Array:
 
 
 def as_mixing(x: Array, terms: Sequence[Any]) -> Mixing:
-    """For `stored` streams x. A term that is not there is 0 times the other, or times x."""
+    """A term that is not there is 0 times the other. With neither, both are 0 times `stored` x."""
     by_kind, dtype = {type(term): term for term in terms}, compute_type(x.dtype)
-    gate, vector = by_kind.get(Aggregated) or (np.empty((0, 0), dtype), _flat(x))
-    if Mixed not in by_kind:
-        return Mixing(np.empty((0, 0, 0), dtype), bits(vector)[:, None], gate, bits(vector), False)
-    h_res, grad, transpose = by_kind[Mixed]
-    return Mixing(h_res, stored(grad), gate, bits(vector), not transpose)
-
-
-def _flat(x: Array) -> Array:
-    return x.reshape(len(x), x.shape[1] * x.shape[2])
+    matrix, streams, transposed = np.empty((0, 0, 0), dtype), x, False
+    if mixed := by_kind.get(Mixed):
+        matrix, streams, transposed = mixed.h_res, stored(mixed.grad_x_next), not mixed.transpose
+    tokens, rows, width = streams.shape
+    gate, vector = np.empty((0, 0), dtype), streams.reshape(tokens, rows * width)
+    if aggregated := by_kind.get(Aggregated):
+        gate, vector = aggregated.h_pre, bits(aggregated.grad_u)
+        streams = streams if mixed else vector[:, None]
+    return Mixing(matrix, streams, gate, vector, transposed)
 
 
 def _all_dots(grad: Array, grad_u: Array, x: Array, y: Array, transpose: bool) -> Mappings:

@@ -34,10 +34,10 @@ class CudaBackend(Backend):
     aggregate = _prepared_step(mixing.aggregate)
     aggregate_backward = _step(mixing.aggregate_backward)
     layer_post = _prepared_step(mixing.layer_post)
-    layer_post_backward = _step(mixing.layer_post_backward)
+    layer_post_backward = _prepared_step(mixing.layer_post_backward)
     mixing_backward = _step(mixing.mixing_backward)
     add_terms = _step(logits_backward.add_terms)
-    sinkhorn_backward = _step(sinkhorn.sinkhorn_backward)
+    sinkhorn_backward = _prepared_step(sinkhorn.sinkhorn_backward)
     sinkhorn = _prepared_step(sinkhorn.sinkhorn)
     mix_history = _step(history.mix_history)
     mix_history_backward = _step(history.mix_history_backward)
@@ -84,6 +84,7 @@ class CudaBackend(Backend):
         u = self.aggregate(x, mappings.pre if previous_pre is None else previous_pre)
         return x, z, saved, mappings, u
 
+    @prepared
     def layer_backward(
         self,
         grads: Upstream,

@@ -17,20 +17,14 @@ _MOST_REPLAYS = 256  # of one step
 
 
 def prepared(step: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method of the backend. Arrays may lie in named tuples, but no deeper."""
+    """For a method of the backend. Arguments and results may be nested tuples."""
     replays: dict[tuple[Any, ...], _Replay | None] = {}
 
     @functools.wraps(step)
     def run(backend: Any, *args: Any) -> Any:
         arrays: list[DeviceArray] = []
         key: list[Any] = []
-        for arg in args:
-            for leaf in arg if isinstance(arg, tuple) else (arg,):
-                if type(leaf) is DeviceArray:
-                    arrays.append(leaf)
-                    key += leaf.shape, leaf.dtype
-                else:
-                    key.append(id(leaf))  # None, a layout or a convention, which the replay keeps
+        _describe(args, arrays, key)
         device = arrays[0].device
         if type(device) is _Recorder or device.recorded is not None:
             return step(backend, *args)
@@ -43,6 +37,17 @@ def prepared(step: Callable[..., Any]) -> Callable[..., Any]:
         return step(backend, *args) if replay is None else replay.run(device, arrays)
 
     return run
+
+
+def _describe(tree: tuple[Any, ...], arrays: list[DeviceArray], key: list[Any]) -> None:
+    for branch in tree:
+        if type(branch) is DeviceArray:
+            arrays.append(branch)
+            key += branch.shape, branch.dtype
+        elif isinstance(branch, tuple):
+            _describe(branch, arrays, key)
+        else:
+            key.append(id(branch))  # None, a layout or a convention, which the replay keeps alive
 
 
 class _Result(NamedTuple):
@@ -74,6 +79,8 @@ def _rebuild(tree: Any, device: Device, arrays: list[DeviceArray], blocks: list[
         return DeviceArray(device, (address + tree.offset, owner), tree.shape, tree.dtype)
     if type(tree) is int:
         return arrays[tree]
+    if tree is None:
+        return None
     return tuple.__new__(type(tree), [_rebuild(branch, device, arrays, blocks) for branch in tree])
 
 
