@@ -13,11 +13,11 @@ replaces. A backend is free to return another array.
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mhc_np.arrays import Array, cast, quiet, widen
+from mhc_np.arrays import Array, DType, Shape, cast, quiet, widen
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
@@ -78,6 +78,15 @@ class Downstream(NamedTuple):
     params: Any
     previous_pre: Array | None
     earlier_y: Array | None  # of the sublayer's output in the layer before
+
+
+class SmallLayer(Protocol):
+    """A layer for streams of one shape and type. y must have that type too."""
+
+    def pre(self, x: Array, params: Params) -> tuple[Array, Array, Array] | None:
+        """u, h_post and h_res, or None if some token needs more care."""
+
+    def post(self, x: Array, y: Array, h_post: Array, h_res: Array) -> Array: ...
 
 
 class Backend:
@@ -183,6 +192,12 @@ class Backend:
     def recycling(self) -> contextlib.AbstractContextManager[None]:
         """Around many layers: meanwhile, the backend may keep dead arrays' memory for new ones."""
         return contextlib.nullcontext()
+
+    def small_layer(
+        self, convention: Convention, layout: Layout, shape: Shape, dtype: DType
+    ) -> SmallLayer | None:
+        """A quicker way through a layer on such streams, if the backend has one."""
+        return None
 
     def expand(self, h: Array, n: int) -> Array:
         """n copies of h as streams, for this backend alone to read."""

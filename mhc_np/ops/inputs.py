@@ -81,7 +81,8 @@ class Streams:
         return self.place.give(self.place.sum_to_shape(grad, coefficients.given_shape))
 
     def params(self, params: Any, layout: Layout, name: str = "params") -> LayerParams:
-        if type(params) is LayerParams and self._are_ready(params, layout):
+        shapes = shapes_of(layout, self.width)
+        if self.place is HOST and are_ready(params, shapes, self.compute_type):
             return params
         weight, bias, scale = as_tuple(name, params, LayerParams._fields)
         bias = self._parameter(name, "bias", bias, layout)
@@ -95,23 +96,27 @@ class Streams:
         layout = Layout.of_head(self.n)
         return Params(*(self._parameter("head", field, value, layout) for field, value in given))
 
-    def _are_ready(self, params: LayerParams, layout: Layout) -> bool:
-        """Whether the checks would change nothing. For one token they would take too long."""
-        for array, shape in zip(params, _shapes(layout, self.width), strict=True):
-            if not (type(array) is np.ndarray and array.dtype is self.compute_type):
-                return False
-            if array.shape != shape or not (array.flags.c_contiguous and array.flags.aligned):
-                return False
-        return self.place is HOST
-
     def _parameter(self, owner: str, field: str, value: ArrayLike, layout: Layout) -> Array:
         shape, meaning = _expected(field, layout, self.width)
         dtype = self.compute_type
         return as_shaped(f"{owner}.{field}", value, shape, dtype, meaning, self.place.take)
 
 
+def are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
+    """Whether the checks would change nothing. For one token they would take too long."""
+    if type(params) is not LayerParams:
+        return False
+    for array, shape in zip(params, shapes):  # noqa: B905, since `strict` is slow
+        if not (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
+            return False
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned):
+            return False
+    return True
+
+
 @functools.lru_cache(maxsize=256)
-def _shapes(layout: Layout, width: int) -> list[Shape]:
+def shapes_of(layout: Layout, width: int) -> list[Shape]:
     return [TENSORS[name].shape(layout, width) for name in LayerParams._fields]
 
 

@@ -25,6 +25,7 @@ from mhc_np.ops.layer_pass import (
 )
 from mhc_np.ops.mixing import check_post, give_post_gradients
 from mhc_np.ops.places import give_all
+from mhc_np.ops.small_layer import try_small_layer
 from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of
 
@@ -189,9 +190,12 @@ def layer(
     -------
     x_next : (..., n, C) array
     """
-    streams = open_streams(x, backend)
     check_callable("f", f)
-    run = _start(streams, params, _without_lag(convention), backend)
+    rules = _without_lag(convention)
+    if (x_next := try_small_layer(x, params, f, rules, backend)) is not None:
+        return x_next
+    streams = open_streams(x, backend)
+    run = _start(streams, params, rules, backend)
     y = streams.vector("f(u)", f(streams.restore(run.pre(streams.values))))
     return streams.restore(run.backend.layer_post(run.post(y), run.convention))
 

@@ -9,6 +9,7 @@ from mhc_np.arrays import Array
 from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
 from mhc_np.conventions import Convention, built_in_residual, has_clamps
 from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
+from mhc_np.kernels.cpu.few_tokens import small_layer
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
 from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from mhc_np.kernels.cpu.tokens import cut, over_tokens
@@ -28,6 +29,7 @@ class CpuBackend(Backend):
     aggregate = staticmethod(mixing.aggregate)
     layer_post = staticmethod(mixing.layer_post)
     recycling = staticmethod(recycling)
+    small_layer = staticmethod(small_layer)
     expand = staticmethod(mixing.expand)
     aggregate_backward = staticmethod(mixing_backward.aggregate_backward)
     layer_post_backward = staticmethod(mixing_backward.layer_post_backward)

@@ -104,7 +104,7 @@ class ForwardPass:
         if mixing is not self.no_mixing:
             mixing = safe_in_place(mixing, x)
         options = self.norm, self.gates, workspace(self.room)
-        return _forward(Front(*front), applied, x, mixing, params, ordered, *options)
+        return forward_kernel(Front(*front), applied, x, mixing, params, ordered, *options)
 
 
 _remembered_pass = remembered(ForwardPass)
@@ -121,7 +121,7 @@ def compute_logits(x: Array, params: Params, convention: Convention) -> tuple[Ar
 
 
 @Kernel
-def _forward(
+def forward_kernel(
     front: Front,
     applied_pre: Array,
     x: Array,

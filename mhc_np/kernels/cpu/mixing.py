@@ -74,14 +74,14 @@ def layer_post(post: Post, convention: Convention, out: Array | None = None) -> 
 
 
 def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
-    work = _mix if out is None else _mix_safely
+    work = mix_kernel if out is None else _mix_safely
     out = empty(like.shape, like.dtype) if out is None else out
     over_tokens(work, chunk_of(out), bits(out), mixing)
     return out
 
 
 def _mix_safely(out: Array, mixing: Mixing) -> None:
-    _mix(out, safe_in_place(mixing, out))
+    mix_kernel(out, safe_in_place(mixing, out))
 
 
 @Kernel
@@ -91,7 +91,7 @@ def _aggregate(u: Array, weights: Array, x: Array) -> None:
 
 
 @Kernel
-def _mix(out: Array, mixing: Mixing) -> None:
+def mix_kernel(out: Array, mixing: Mixing) -> None:
     for t in range(len(out)):
         mix_token(out, mixing, t, 0, out.shape[2])
 

@@ -36,13 +36,13 @@ class _Plan(NamedTuple):
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
     tokens, n, _ = logits.shape
-    return _of_rows(logits.reshape(tokens, n * n), _plan(convention, n, 0))[0]
+    return _of_rows(logits.reshape(tokens, n * n), plan_for(convention, n, 0))[0]
 
 
 def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
     tokens, n, _ = logits.shape
     rows = logits.reshape(tokens, n * n)
-    return _of_rows_backward(grad, rows, _plan(convention, n, 0)).reshape(logits.shape)
+    return _of_rows_backward(grad, rows, plan_for(convention, n, 0)).reshape(logits.shape)
 
 
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
@@ -51,15 +51,15 @@ def forward(z: Array, layout: Layout, convention: Convention) -> Array:
 
 def forward_and_effort(z: Array, layout: Layout, convention: Convention) -> tuple[Array, bool]:
     """Also whether some matrix needed a slower kernel, as every one that comes out NaN does."""
-    return _of_rows(z, _plan(convention, layout.n, layout.res.start))
+    return _of_rows(z, plan_for(convention, layout.n, layout.res.start))
 
 
 def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> Array:
-    return _of_rows_backward(grad, z, _plan(convention, layout.n, layout.res.start))
+    return _of_rows_backward(grad, z, plan_for(convention, layout.n, layout.res.start))
 
 
 @remembered
-def _plan(convention: Convention, n: int, offset: int) -> _Plan:
+def plan_for(convention: Convention, n: int, offset: int) -> _Plan:
     if convention.iterations > _MOST_ITERATIONS:
         raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
     in_lanes = fits_in_registers(n, convention)
