@@ -37,10 +37,13 @@ DOCSTRINGS = "".join(
 
 
 def home_page():
-    """The README, with a sidebar of the pages in its table."""
+    """The README, with a sidebar of the pages in each of its manual's tables."""
     text = README.read_text("utf-8").replace("](docs/", "](").replace("](mhc_np/", "](../mhc_np/")
-    pages = dict.fromkeys(re.findall(r"\]\(([\w-]+)\.md\)", text.partition("\n## Manual\n")[2]))
-    return "\n".join([text, "```{toctree}", ":hidden:", *pages, "```"])
+    lines = [text]
+    for group in text.partition("\n## Manual\n")[2].split("\n### ")[1:]:
+        pages = re.findall(r"\]\(([\w-]+)\.md\)", group)
+        lines += ["```{toctree}", ":hidden:", f":caption: {group.splitlines()[0]}", *pages, "```"]
+    return "\n".join(lines)
 
 
 def complete_page(app, name, source):

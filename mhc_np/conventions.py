@@ -32,8 +32,8 @@ class Convention:
     first : {"row", "column"}
         ``"row"`` begins by dividing each row by its sum.
     start : {"shift", "softmax", "matrix_shift", "exp"}
-        ``"shift"`` begins at exp(z − max along the first axis), ``"matrix_shift"`` at
-        exp(z − max of the whole matrix), and ``"exp"`` at exp(z). With ``"softmax"`` the first
+        ``"shift"`` begins at exp(z − max along the axis that `first` names), ``"matrix_shift"``
+        at exp(z − max of the whole matrix), and ``"exp"`` at exp(z). With ``"softmax"`` the first
         normalisation is an exact softmax, after which `eps` is added to every entry.
     guard : {"none", "add", "max"}
         The divisor of every normalisation but that softmax: sum, sum + eps or max(sum, eps).
@@ -61,7 +61,7 @@ class Convention:
     res_clamp, gate_clamp : float or None
         The res logits, or the pre and post logits, are first clamped to ± this.
     head_eps_inside : bool
-        What `norm_eps_inside` is for a layer, for the head.
+        Like `norm_eps_inside`, but for the head.
     """
 
     iterations: int = 20

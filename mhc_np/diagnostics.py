@@ -83,7 +83,7 @@ def iterations_needed(
     limit: int = 1000,
     convention: ConventionLike = "plain",
 ) -> Array:
-    """For each (n, n) matrix, the fewest Sinkhorn iterations that bring both errors to `tolerance`.
+    """For each (n, n) matrix, the fewest iterations that bring all sums within `tolerance` of 1.
 
     The counts are floats: inf where `limit` iterations are not enough, and NaN where the matrix
     is undefined. The guard ``"add"`` keeps the sums about eps below 1 for ever.
@@ -108,8 +108,9 @@ def iterations_needed(
 def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Gains:
     """How much the mixing can amplify a signal (the paper's "Amax gain"), averaged over tokens.
 
-    Forward, the largest absolute row sum of the matrix that is applied; backward, the largest
-    absolute column sum. The convention says whether that matrix is h_res or its transpose.
+    Forward, the largest row sum of the matrix that is applied, in absolute value; backward, the
+    largest column sum. The convention says whether that matrix is h_res or its transpose. A matrix
+    with negative entries can amplify more than this.
 
     Parameters
     ----------

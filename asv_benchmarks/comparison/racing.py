@@ -103,4 +103,5 @@ def _serve(connection, library, work, exact, forms):
     connection.send(offered)
     while request := connection.recv():
         name, pass_ = request
+        ways[name][pass_]()  # untimed: a virtual machine takes back memory that has lain idle
         connection.send(common.seconds_of(ways[name][pass_]))

@@ -55,8 +55,8 @@ def collapse(
 ) -> Array:
     """One stream from n, by the convention's `exit`: their sum, their mean, or a learned head.
 
-    The head is a layer's h_pre and u on parameters of its own, with `head_eps_inside` in
-    the place of `norm_eps_inside`.
+    The head computes a weighted sum as a layer computes u, with parameters of its own, and with
+    `head_eps_inside` in the place of `norm_eps_inside`.
 
     Parameters
     ----------

@@ -24,9 +24,9 @@ def init_params(
 ) -> LayerParams:
     """Parameters that start close to a plain residual connection, with no gate saturated.
 
-    h_pre sums to about 1 and gives half of that to stream ``layer_index % n``, h_post is about 1,
-    and h_res is about 0.9·I + 0.1/n. The favoured stream and the random weight tell apart streams
-    that begin as copies. The scale is the paper's 0.01.
+    h_pre sums to about 1: half is spread evenly, and half goes to stream ``layer_index % n``.
+    h_post is about 1, and h_res about 0.9·I + 0.1/n. The favoured stream and the random weight
+    tell apart streams that begin as copies. The scale is the paper's 0.01.
 
     Parameters
     ----------

@@ -227,7 +227,7 @@ def layer_vjp(
     pullback : callable
         ``pullback(grad_x_next)`` returns ``grad_x, grad_params, anything``, and may be called
         more than once. It refers to x, y and the parameters without copying them, so leave them
-        unchanged until then.
+        unchanged until its last call.
     """
     streams = open_streams(x, backend)
     check_callable("f_vjp", f_vjp)

@@ -1,4 +1,4 @@
-"""Projections of logits onto mixing weights. Throughout, s = logits / temperature."""
+"""Projections of logits onto mixing weights."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -22,7 +22,9 @@ _BLOCK_VALUES = 2**15  # temporaries of this size stay in the cache
 def project_simplex(
     logits: ArrayLike, temperature: float = 1.0, *, method: str = "euclidean"
 ) -> Array:
-    """The point nearest to s whose entries are at least 0 and sum to 1 (sparsemax).
+    """The point nearest to logits / temperature whose entries are at least 0 and sum to 1.
+
+    This is also called sparsemax.
 
     Parameters
     ----------
@@ -75,6 +77,7 @@ def project_identity_preserving(
     epsilon : float in [0, 1]
     temperature : float
     method : {"clamp", "euclidean", "softmax"}
+        With s = logits / temperature,
         ``"clamp"`` clamps the last entry of s to [epsilon, 1], and projects the others on the
         simplex whose sum is what remains. ``"euclidean"`` is the nearest point to s that meets
         the constraints. ``"softmax"`` is (1 − epsilon)·softmax(s), plus epsilon on the last entry.
@@ -95,7 +98,9 @@ def project_identity_preserving_backward(
     *,
     method: str = "clamp",
 ) -> Array:
-    """The backward pass of `project_identity_preserving`. At either end, the clamp holds.
+    """The backward pass of `project_identity_preserving`.
+
+    Under ``"clamp"``, a last weight of exactly `epsilon` or 1 gets no gradient.
 
     Returns
     -------
@@ -111,7 +116,7 @@ def project_identity_preserving_backward(
 def project_doubly_stochastic(
     logits: ArrayLike, iterations: int = 10, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
-    """`sinkhorn` of s in the convention ``"plain"``, at any size.
+    """`sinkhorn` of logits / temperature in the convention ``"plain"``, at any size.
 
     Parameters
     ----------
@@ -164,7 +169,8 @@ def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
     Returns
     -------
     weights : (..., n, n) array
-        A matrix is NaN if its masks admit no solution. It may be if s spans more than 1,000.
+        A matrix is NaN if its masks admit no solution. It may also be NaN if
+        logits / temperature spans more than 1,000.
     """
     z, temperature = as_square("logits", logits), _check_temperature(temperature)
     return cast(birkhoff(_matrices(z) / temperature), z.dtype).reshape(z.shape)
@@ -192,13 +198,13 @@ def project_matrix_mixing(
 ) -> Array:
     """Weights for `mix_history_matrix`.
 
-    From exp(s), each iteration makes every output channel's weights sum to 1 over (input, age),
-    and then every input channel's over (output, age).
+    From exp(logits / temperature), each iteration makes every output channel's weights sum to 1
+    over (input, state), and then every input channel's over (output, state).
 
     Parameters
     ----------
     logits : (C, C, H) array
-        Indexed by output channel, input channel and age.
+        Indexed by output channel, input channel and state, the oldest first.
     iterations : int
     temperature : float
 

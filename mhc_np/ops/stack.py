@@ -80,7 +80,7 @@ def stack_vjp(
     pullback : callable
         ``pullback(grad)`` returns ``grad_h, [grad_params], [anything], grad_head or None``, with
         the lists in the order of the layers. It refers to the parameters and the sublayers'
-        outputs without copying them, so leave them unchanged until then.
+        outputs without copying them, so leave them unchanged until its last call.
     """
     model = Stack.from_hidden(h, layers, "f_vjps", f_vjps, convention, backend)
     streams, exit_ = model.streams, model.exit(head)

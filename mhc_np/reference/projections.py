@@ -76,18 +76,18 @@ def identity_preserving_backward(
 
 
 def matrix_mixing(logits: Array, iterations: int, temperature: float) -> Array:
-    """Neither normalisation changes how a pair of channels splits its weight over the ages.
+    """Neither normalisation changes how a pair of channels splits its weight over the states.
 
     So W is that split, a softmax, times the Sinkhorn of each pair's total.
     """
-    log_total, split = _split_over_ages(logits / temperature)
+    log_total, split = _split_over_states(logits / temperature)
     return sinkhorn(log_total, Convention(iterations=iterations))[..., None] * split
 
 
 def matrix_mixing_backward(
     grad: Array, logits: Array, iterations: int, temperature: float
 ) -> Array:
-    log_total, split = _split_over_ages(logits / temperature)
+    log_total, split = _split_over_states(logits / temperature)
     rules = Convention(iterations=iterations)
     grad_pair = (grad * split).sum(-1)
     through_total = sinkhorn_backward(grad_pair, log_total, rules)[..., None]
@@ -116,8 +116,8 @@ def _spoil_undefined(values: Array, logits: Array) -> Array:
     return np.where((logits < np.inf).all(-1, keepdims=True), values, np.nan)
 
 
-def _split_over_ages(s: Array) -> tuple[Array, Array]:
-    """log Σ_h exp(s), and each age's fraction of that sum."""
+def _split_over_states(s: Array) -> tuple[Array, Array]:
+    """log Σ_h exp(s), and each state's fraction of that sum."""
     top = s.max(-1, keepdims=True)
     e = np.exp(s - np.where(top == -np.inf, 0, top))
     total = e.sum(-1, keepdims=True)

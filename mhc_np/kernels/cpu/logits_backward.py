@@ -30,9 +30,9 @@ from mhc_np.kernels.runtime.threads import sum_in_chunks
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
 from mhc_np.kernels.tile.halves import bits
 
-TOKENS = 64  # whose products with one panel are summed in registers
+TOKENS = 48  # whose products with one panel are summed in registers
 BLOCK_VALUES = 2**20  # of the streams, in a block
-BLOCKS_IN_A_CHUNK = 2
+BLOCKS_IN_A_CHUNK = 3
 
 # From a block's first token and its end, the gradient of its logits and the other terms of x's.
 Upstream = Callable[[int, int], tuple[Array, Sequence[Any]]]

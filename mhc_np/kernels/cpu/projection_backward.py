@@ -78,6 +78,9 @@ def project_backward(
         _pack_weights(weights, weight, n, start, end)
         for group in range(first, stop, LONG):
             coming = (group + LONG, start) if group + LONG < stop else (first, end)
+            for t in range(coming[0], coming[0] + LONG):
+                prefetch(mixing.vector, (t, coming[1]), _PANEL)
+                prefetch(targets.grad_y, (t, coming[1]), _PANEL)
             by_token = factors.by_token[group - first : stop - first]
             _multiply(by_row, by_token, weights, end - start, x, mixing, coming)
             for t in range(group, min(group + LONG, stop)):
