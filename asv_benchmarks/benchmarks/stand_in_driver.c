@@ -14,6 +14,7 @@ static int succeed(void) { return 0; }
 static int give_handle(void **handle) { *handle = HANDLE; return 0; }
 static int give_handle_second(void *of, void **handle) { *handle = HANDLE; return 0; }
 static int give_zero(int *value) { *value = 0; return 0; }
+static int give_zero_second(void *of, int *value) { *value = 0; return 0; }
 static int give_one(int *value) { *value = 1; return 0; }
 static int give_name(char *name, int length) { strncpy(name, "stand-in", length); return 0; }
 static int give_uuid(char *uuid) { memset(uuid, 1, 16); return 0; }
@@ -61,6 +62,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
         {"cuCtxGetCurrent", give_handle}, {"cuDevicePrimaryCtxRetain", give_handle},
         {"cuCtxPopCurrent", give_handle}, {"cuStreamGetCtx", give_handle_second},
         {"cuStreamCreate", give_handle}, {"cuStreamCreateWithPriority", give_handle},
+        {"cuStreamIsCapturing", give_zero_second}, {"cuStreamGetCaptureInfo", give_zero_second},
         {"cuEventCreate", give_handle}, {"cuDeviceGetMemPool", give_handle},
         {"cuLibraryLoadData", give_handle}, {"cuLibraryGetKernel", give_handle},
         {"cuMemAlloc", allocate}, {"cuMemAllocAsync", allocate},

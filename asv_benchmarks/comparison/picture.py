@@ -3,7 +3,7 @@
 from comparison.peers import LIBRARIES
 from comparison.racing import OURS
 
-PASSES = {"forward": "forward", "both": "forward and backward"}
+PASSES = {"forward": "forward", "both": "with backward"}
 
 
 def draw(results, path):
