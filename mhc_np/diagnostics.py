@@ -135,7 +135,8 @@ def second_singular_values(h_res: Sequence[ArrayLike], *, convention: Convention
     A doubly stochastic matrix keeps the streams' mean, so its gain is 1 however much it averages
     them. Its second singular value is the most that it keeps of any difference between them: 1 for
     a permutation, and 0 once all streams are the same. This is that value for the product from the
-    first layer up to each, averaged over tokens. It is NaN for one stream.
+    first layer up to each, averaged over tokens. It is NaN for one stream. Values near 1e-16 are
+    rounding, and stand for anything smaller.
 
     Parameters
     ----------

@@ -38,6 +38,9 @@ def _draw_depth(figure: Any, layers: Layers) -> None:
         axes.ticklabel_format(axis="y", useOffset=False)
         if peak > 10:
             axes.set_yscale("log")
+        else:  # a tighter axis would make rounding look like trouble
+            low, high = axes.get_ylim()
+            axes.set_ylim(min(low, 0.98), max(high, 1.02))
         axes.set_title(title, pad=24)
         axes.legend(
             loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, borderpad=0
@@ -45,7 +48,7 @@ def _draw_depth(figure: Any, layers: Layers) -> None:
 
     values = [layer["composite_second_singular_value"] for layer in layers]
     second.plot(values, "C2", marker=".")
-    second.set_title("What survives of a difference between streams\n(second singular value)")
+    second.set_title("What is left of the streams' differences\n(second singular value)")
     if any(0 < value < math.inf for value in values):
         second.set_yscale("log")
     for axes in (each, product, second):
