@@ -78,6 +78,8 @@ def test_float32_is_right_or_not_finite(op, draws, backend):
     rng = np.random.default_rng([zlib.crc32(op.name.encode()), draws])
     for _ in range(draws):
         streams, weights, gradients = rng.uniform(-30, 30, 3)
+        if op.name == "layer_post_pre":  # its second half reads new streams, of about h_res times x
+            weights = max(weights, -30 - streams)
         # The logits stay moderate: the rounding of large ones would decide the result.
         scales = rng.uniform(-30, 30 if op is LOGITS else -weights)
         if op.layers or op.name == "collapse-head":  # they hold gradients of coefficients inside

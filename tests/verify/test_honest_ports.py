@@ -77,6 +77,34 @@ def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype, le
     verify.check(op, fn, convention=convention, dtype=dtype, level=level).raise_if_failed()
 
 
+def head_backward_in_sequence(lost_token=None):
+    """Adds one token's gradients after another in float32, as atomics or a small BLAS kernel do."""
+    own = own_port("head_backward", "deepseek_v4", "numpy")
+
+    def fn(grad, x, *head):
+        _, firsts, order = np.unique(x[:, 0, 0], return_index=True, return_inverse=True)
+        each = zip(*(own(grad[t : t + 1], x[t : t + 1], *head) for t in firsts), strict=True)
+        grad_x, *grads = (np.array(terms)[order] for terms in each)
+        if lost_token is not None:
+            grads[0][lost_token] = 0
+        return grad_x[:, 0], *(terms.cumsum(0)[-1] for terms in grads)
+
+    return fn
+
+
+@pytest.mark.parametrize(("tokens", "n"), [(4608, 4), *slow((259, 4), (4096, 2), (16385, 4))])
+def test_repeated_tokens_may_be_added_in_sequence_but_none_may_be_lost(tokens, n):
+    sizes = {"tokens": [tokens], "streams": [n], "cases": [f"tokens_{tokens}"]}
+    honest = verify.check(
+        "head_backward", head_backward_in_sequence(), convention="deepseek_v4", **sizes
+    )
+    honest.raise_if_failed()
+    lossy = verify.check(
+        "head_backward", head_backward_in_sequence(-1), convention="deepseek_v4", **sizes
+    )
+    assert not lossy.passed
+
+
 @pytest.mark.parametrize("op", ["layer_pre", "layer_backward"])
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.slow

@@ -102,10 +102,10 @@ class Arithmetic:
         if not self.with_bounds:
             return Bounded(value)
         sizes, length = total(np.abs(a.value)), a.value.size // max(value.size, 1)
-        on_terms, on_sum = self._error_of_adding(
-            length * (repeats if a.value.ndim > len(shape) else 1)
-        )
+        repeats = repeats if a.value.ndim > len(shape) else 1
+        on_terms, on_sum = self._error_of_adding(length * repeats)
         error = on_terms * sizes + on_sum * (np.abs(value) + np.sqrt(total(a.value**2)))
+        error += self._error_of_repeating(value, length, repeats)
         if a.error is not None:
             error += independent(total(a.error), total(a.error**2), value, sizes)
         return Bounded(value, error)
@@ -121,7 +121,7 @@ class Arithmetic:
         on_terms, on_sum = self._error_of_adding(length * repeats)
         left, right = np.abs(a.value), np.abs(b.value)
         sizes = left @ right
-        error = on_terms * sizes
+        error = on_terms * sizes + self._error_of_repeating(value, length, repeats)
         if on_sum or operands.unit:
             typical = np.sqrt(left**2 @ right**2)
             error += (on_sum + operands.unit) * np.abs(value) + on_sum * typical
@@ -145,6 +145,12 @@ class Arithmetic:
         unit = FORMATS[sums].unit if sums else self.precision.unit
         on_sum = 1.5 * math.sqrt(length) * unit if length > _SHORT_SUM else 0.0
         return (min(length, _SHORT_SUM) + 1) * unit, on_sum
+
+    def _error_of_repeating(self, value: Array, distinct: int, repeats: float) -> Any:
+        """Each copy of a term rounds a running sum the same way, so their errors do not cancel."""
+        if repeats <= 1:
+            return 0.0
+        return (repeats - 1) * math.sqrt(distinct) * self.precision.unit * np.abs(value)
 
 
 def independent(worst: Any, squares: Any, value: Array, sizes: Array) -> Array:
