@@ -21,7 +21,7 @@ every_op = pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 
 # Around the edges of a tile (4 or 6 tokens), a block (12, 64), a reordered weight (48) and the
 # lanes (4 to 16); and for the widths, of a vector, a step of 3 or 4 vectors, a panel (96 to 256)
-# and a piece of a sum (4096).
+# and a piece of a sum (512 to 4096).
 TOKENS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 15, 16, 17, 48, 63, 64, 65, 129]
 WIDTHS = [1, 3, 15, 16, 17, 47, 49, 63, 65, 127, 129, 257, 513, 4097]
 

@@ -17,7 +17,7 @@ from mhc_np.kernels.tile.arithmetic import fma
 from mhc_np.kernels.tile.halves import bits
 from mhc_np.params import Mappings
 
-_SUM_LENGTH = 4096  # longer sums are cut into pieces, to keep them accurate
+_SUM_LENGTH = 256  # vectors. Longer sums are cut into pieces, to keep them accurate.
 
 
 def mixing_backward(
@@ -73,14 +73,14 @@ def _all_dots(grad: Array, grad_u: Array, x: Array, y: Array, transpose: bool) -
 
 @Kernel
 def _dots(grad: Array, grad_u: Array, x: Array, y: Array, out: Mappings, transpose: bool) -> None:
-    (tokens, n), width = out.pre.shape, x.shape[2]
+    (tokens, n), width, piece = out.pre.shape, x.shape[2], _SUM_LENGTH * lanes(x)
     for t in range(tokens):
-        for start in range(0, width, _SUM_LENGTH):
+        for start in range(0, width, piece):
             for i in range(0, n, STREAMS):
                 for j in range(0, n, STREAMS):
                     pre = post = zeros(x, STREAMS, 1)
                     res = zeros(x, STREAMS, STREAMS)
-                    for c in range(start, min(start + _SUM_LENGTH, width), lanes(x)):
+                    for c in range(start, min(start + piece, width), lanes(x)):
                         grads = load(grad, (t, stream(grad, i), c), width - c, STREAMS, 1)
                         streams = load(x, (t, stream(x, j), c), width - c, STREAMS, 1)
                         pre = fma(streams, load(grad_u, (t, c), width - c, 1, 1), pre)
