@@ -229,10 +229,12 @@ def test_every_step_has_a_kernel():
     from mhc_np.kernels.cuda.backend import CudaBackend
 
     composites = {"constrain", "constrain_backward", "head", "head_backward"}
-    composites |= {"post_collapse", "coefficients_backward", "route_pre", "recycling"}
+    composites |= {"post_collapse", "coefficients_backward", "route_pre"}
+    optional = {"recycling", "small_layer"}
     inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
     # `clamp` refuses before its backward pass could run.
-    assert {name for name in inherited if name[0] != "_"} == composites | {"clamp_backward"}
+    public = {name for name in inherited if name[0] != "_"}
+    assert public == composites | optional | {"clamp_backward"}
 
 
 @pytest.mark.usefixtures("small_blocks")
