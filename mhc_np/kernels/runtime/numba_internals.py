@@ -61,12 +61,13 @@ def replace_cache(dispatcher: Any, entry_of: Callable[..., Any]) -> None:
 
 
 class _KernelLibrary(JITCodeLibrary):
-    def _optimize_final_module(self) -> None:
+    def add_ir_module(self, module: Any) -> None:
         # Tiles fill the registers already. Unrolled, their loops spill, and compile for longer.
-        for function in self._final_module.functions:
+        # This cannot wait for the parsed module: there, Numba 0.61 misplaces the attribute.
+        for function in module.functions:
             if not function.is_declaration:
-                function.add_function_attribute("optsize")
-        super()._optimize_final_module()
+                function.attributes.add("optsize")
+        super().add_ir_module(module)
 
 
 class _HelperLibrary(JITCodeLibrary):
