@@ -105,6 +105,19 @@ def test_repeated_tokens_may_be_added_in_sequence_but_none_may_be_lost(tokens, n
     assert not lossy.passed
 
 
+@pytest.mark.slow
+def test_the_allowance_for_repeated_tokens_does_not_hide_an_error_of_3e_4():
+    honest = head_backward_in_sequence()
+
+    def slightly_large(*inputs):
+        grad_x, *sums = honest(*inputs)
+        return grad_x, *(total * np.float32(1.0003) for total in sums)
+
+    sizes = {"tokens": [16385], "cases": ["tokens_16385"]}
+    report = verify.check("head_backward", slightly_large, convention="deepseek_v4", **sizes)
+    assert not report.passed
+
+
 @pytest.mark.parametrize("op", ["layer_pre", "layer_backward"])
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.slow

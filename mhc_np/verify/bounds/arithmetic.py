@@ -140,7 +140,7 @@ class Arithmetic:
         return Bounded(value, error)
 
     def _error_of_adding(self, length: float) -> tuple[float, float]:
-        """The error of a sum in any order, as factors on Σ|t| and on |Σ t| + sqrt(Σ t²)."""
+        """The error of a sum in any usual order, as factors on Σ|t| and on |Σ t| + sqrt(Σ t²)."""
         sums = self.precision.sums
         unit = FORMATS[sums].unit if sums else self.precision.unit
         on_sum = 1.5 * math.sqrt(length) * unit if length > _SHORT_SUM else 0.0
