@@ -14,7 +14,7 @@ from mhc_np.verify.check_files import find_manifest, verify_files
 from mhc_np.verify.files.manifest import Settings
 from mhc_np.verify.files.vectors import FILE_FORMATS, write_vectors
 from mhc_np.verify.model.check import check_model
-from mhc_np.verify.report import REPORT_VERSION
+from mhc_np.verify.report import REPORT_VERSION, promote_warnings
 from mhc_np.verify.spec.cases import LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS
 
@@ -84,6 +84,7 @@ def add_parser(commands: Any) -> None:
     vectors.add_argument(
         "--level", choices=LEVELS, help="default: the cases of standard that make small files"
     )
+    vectors.add_argument("--seed", type=int, default=0, help="draws other values and sizes")
     vectors.add_argument(
         "--overwrite", action="store_true", help="replace vectors, and outputs for them"
     )
@@ -164,7 +165,7 @@ def _run_verify_model(args: argparse.Namespace) -> int:
         rounding=settings.rounding or (),
     )
     if settings.strict:
-        report.faults, report.warnings = report.faults + report.warnings, []
+        promote_warnings(report)
     print(report.to_json() if args.json else report)
     if args.plot:
         verify_plot.draw(report, args.plot)
@@ -180,7 +181,7 @@ def run_vectors(args: argparse.Namespace) -> int:
         dict.fromkeys(ops + [f"{OPERATIONS[op].base}_backward" for op in ops if args.backward])
     )
     level = args.level or "standard"
-    selection = Selection(args.cases, args.streams, args.widths, args.tokens, level)
+    selection = Selection(args.cases, args.streams, args.widths, args.tokens, level, args.seed)
     small_only = not (args.level or args.cases)
     manifest = write_vectors(
         args.folder, args.format, ops, settings, selection, small_only, args.overwrite

@@ -1,7 +1,7 @@
 """`audit`: which faults a user's own test would let through."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,13 +9,29 @@ from mhc_np.arrays import Array, ArrayLike, as_float, quiet
 from mhc_np.checks import check_number
 from mhc_np.conventions import ConventionLike
 from mhc_np.files.tensors import in_memory
-from mhc_np.verify.diagnose.catalogue import SYMPTOMS, mistakes_of
-from mhc_np.verify.diagnose.records import OwnTest
+from mhc_np.verify.diagnose.mistakes import mistakes_of
+from mhc_np.verify.diagnose.overflow import hazardous
+from mhc_np.verify.diagnose.solvers import after_each_iteration, with_limit_gradient
 from mhc_np.verify.files import names
 from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.spec.evaluation import values
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant, intended
+
+_SMALLEST_USUAL_TILE = 8
+_USUAL_STOP = 1e-3  # the error of Sinkhorn's sums at which ports stop early
+
+
+class OwnTest(NamedTuple):
+    """A user's test."""
+
+    variant: Variant
+    chunks: Sequence[Observation]
+    expected: Mapping[str, Array]
+    results_of: Callable[[Variant], Mapping[str, Array]]  # on its inputs
+    accepts: Callable[[Mapping[str, Any]], bool]  # these outputs
+    has_views: bool
 
 
 def audit(
@@ -47,10 +63,14 @@ def audit(
     slipping = [
         mistake.name
         for mistake in mistakes_of(test.variant)
-        if test.variant.op.is_backward or not mistake.gradient_only
-        if any(test.accepts(test.results_of(form)) for form in mistake.usual_forms(test.variant))
+        if mistake.name != "unknown"
+        if any(
+            test.accepts(test.results_of(test.variant.edited(form)))
+            for form in mistake.usual_forms(test.variant)
+            if test.variant.op.is_backward or form[-1].of == "tensor"
+        )
     ]
-    slipping += [s.name for s in SYMPTOMS if s.slips_through and s.slips_through(test)]
+    slipping += [name for name, slips_through in _SYMPTOMS.items() if slips_through(test)]
     return list(dict.fromkeys(slipping))
 
 
@@ -88,3 +108,71 @@ def _is_contiguous(array: Any) -> bool:
     if hasattr(array, "is_contiguous"):
         return array.is_contiguous()
     return np.asarray(array).flags.c_contiguous
+
+
+def _has_no_hazard(test: OwnTest) -> bool:
+    has_logits = not {"bias", "logits"}.isdisjoint(test.variant.op.forward_inputs)
+    return has_logits and not any(hazardous(test.variant, chunk).any() for chunk in test.chunks)
+
+
+def _has_no_tail(test: OwnTest) -> bool:
+    tokens, _, width = test.chunks[0].sizes
+    sizes = [tokens, width] if test.variant.op.has_width else [tokens]
+    return any(size % _SMALLEST_USUAL_TILE == 0 for size in sizes)
+
+
+@quiet
+def _accepts_early_stop(test: OwnTest) -> bool:
+    names = [name for name in test.expected if has_tokens(name)]
+    if not test.variant.runs_sinkhorn:
+        return False
+    stopped, start = {name: array.copy() for name, array in test.expected.items()}, 0
+    for chunk in test.chunks:
+        running = np.ones(chunk.rows, bool)
+        for _, results, sum_errors in after_each_iteration(test.variant, chunk, names):
+            stopping = np.flatnonzero(running & (sum_errors < _USUAL_STOP))
+            running[stopping] = False
+            for name in names:
+                stopped[name][start + stopping] = results[name][stopping]
+        start += chunk.rows
+    return test.accepts(stopped)
+
+
+def _has_alike_tokens(test: OwnTest) -> bool:
+    expected = test.expected
+    return test.accepts({n: np.roll(a, 1, 0) if has_tokens(n) else a for n, a in expected.items()})
+
+
+def _has_one_support(test: OwnTest) -> bool:
+    """A threshold is tested only by rows that drop some entries and keep several."""
+    variant = test.variant
+    if not variant.op.is_simplex or variant.method == "softmax":
+        return False
+    weights = np.concatenate(
+        [values(variant, c.inputs, ["weights"])["weights"] for c in test.chunks]
+    )
+    kept = np.count_nonzero(weights, axis=1)
+    return not ((kept > 1) & (kept < weights.shape[1])).any()
+
+
+def _accepts_limit_gradient(test: OwnTest) -> bool:
+    is_possible = test.variant.runs_sinkhorn and test.variant.op.is_backward
+    return is_possible and test.accepts(test.results_of(with_limit_gradient(test.variant)))
+
+
+def _accepts_zeros(test: OwnTest) -> bool:
+    """The usual result of an upstream gradient of ones."""
+    return test.variant.op.is_backward and test.accepts(dict.fromkeys(test.expected, 0.0))
+
+
+# The faults that no edit makes, each with a test of whether it would slip through.
+_SYMPTOMS: dict[str, Callable[[OwnTest], bool]] = {
+    "overflow": _has_no_hazard,
+    "tail": _has_no_tail,
+    "early_stop": _accepts_early_stop,
+    "batch_dependent": _has_alike_tokens,
+    "threshold": _has_one_support,
+    "implicit_gradient": _accepts_limit_gradient,
+    "zero_gradient": _accepts_zeros,
+    "strides": lambda test: not test.has_views,
+}

@@ -14,7 +14,7 @@ from mhc_np.verify.files.manifest import MANIFEST_NAME, Manifest, Settings
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.report import Fault, Report, in_words, list_cases
+from mhc_np.verify.report import Fault, Report, in_words, list_cases, promote_warnings
 from mhc_np.verify.spec.variant import Variant
 
 
@@ -32,7 +32,7 @@ def verify_files(
         keys = in_words([repr(key) for key in unknown[:6]])
         reports[0].warnings.append(Fault("unknown_key", f"{manifest.path}: ignored {keys}"))
     for report in reports if flags.strict else ():
-        report.faults, report.warnings = report.faults + report.warnings, []
+        promote_warnings(report)
     return reports
 
 
@@ -129,14 +129,9 @@ def _verify_op(
         )
     if observations:
         variant = conclusion.best_reading(variant, observations)
-        conclusion.judge_cases(report, variant, observations, strict)
         conclusion.explain(report, variant, observations, strict)
-        listed = [
-            name for name in entries[0]["outputs"] if strict and name in variant.op.all_outputs
-        ]
-        given = [(o.case, o.outputs) for o in observations if o.rows]
-        conclusion.note_missing_outputs(report, variant, given, required + listed)
-        conclusion.refuse_an_empty_pass(report, variant, observations)
+        listed = [name for name in entries[0]["outputs"] if strict and name in variant.op.outputs]
+        conclusion.finish(report, variant, observations, strict, required + listed)
     return report
 
 

@@ -9,7 +9,7 @@ from mhc_np.verify.diagnose.trial import Trial
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Report
-from mhc_np.verify.spec.cases import Case, Selection, is_size_case, select_cases
+from mhc_np.verify.spec.cases import Case, Selection, kind_of, select_cases
 from mhc_np.verify.spec.steps import SINKHORN
 from mhc_np.verify.spec.variant import intended
 
@@ -33,6 +33,7 @@ def check(
     level: str = "standard",
     parameter_dtype: Any = None,
     require: Iterable[str] | str = (),
+    seed: int = 0,
 ) -> Report:
     """Run a port on the test cases, and say what is wrong with it.
 
@@ -61,8 +62,8 @@ def check(
     cases : sequence of str
         The names of the cases to run.
     streams, widths, tokens : sequences of int
-        The values of n and C, and the token counts, that `fn` supports. For the simplex
-        projections, `widths` are the lengths of the last axis.
+        The values of n and C, and the token counts, that `fn` supports. Each is run, or the report
+        does not pass. For the simplex projections, `widths` are the lengths of the last axis.
     strict : bool
         Count warnings as faults.
     level : {"quick", "standard", "thorough"}
@@ -72,6 +73,8 @@ def check(
         The type in which `fn` gets weight, bias and scale, if not float32.
     require : sequence of str, or "all"
         The outputs that must be checked in every case.
+    seed : int
+        Another seed draws other values, and other sizes for the combinations.
 
     Returns
     -------
@@ -80,8 +83,9 @@ def check(
     variant = intended(op, convention, dtype, options, rounding, parameter_dtype)
     port = Port(fn, variant, framework, device, backward)
     required = required_outputs(variant, require, backward)
-    selection = Selection(cases, streams, widths, tokens, level)
-    return Trial(port, strict, required).run(select_cases(variant, selection, port.has_gradients))
+    selection = Selection(cases, streams, widths, tokens, level, seed)
+    selected = select_cases(variant, selection, port.abilities)
+    return Trial(port, strict, required, int(seed)).run(selected)
 
 
 def identify(
@@ -102,13 +106,14 @@ def identify(
     level: str = "standard",
     parameter_dtype: Any = None,
     require: Iterable[str] | str = (),
+    seed: int = 0,
 ) -> list[str]:
     """The names of the conventions whose values `fn` matches. The arguments are those of `check`.
 
     Several may match, since an op sees only some of a convention's fields. A match is no pass:
     `check` also tries large sizes and other ways of calling.
     """
-    selection = Selection(_listed(cases), _listed(streams), _listed(widths), _listed(tokens), level)
+    selection = Selection(*map(_listed, (cases, streams, widths, tokens, level, seed)))
     rounding, require = _listed(rounding), _listed(require)
     matches: list[str] = []
     seen: dict[object, Observation | PortError] = {}
@@ -140,7 +145,7 @@ def identify(
         port = Port(fn, variant, framework, device, backward)
         required = required_outputs(variant, require, backward)
         try:
-            selected = select_cases(variant, selection, port.has_gradients)
+            selected = select_cases(variant, selection, port.abilities)
         except ValueError:
             if rules.residual == "sinkhorn":
                 raise
@@ -158,9 +163,9 @@ def identify(
 
 
 def _identifies(case: Case, selection: Selection, strict: bool) -> bool:
-    if case.skip or not case.tokens or (case.stress and not strict):
+    if case.skip or not case.tokens or (case.values.stress and not strict):
         return False
-    return selection.cases is not None or not (is_size_case(case.name) or case.needs_function)
+    return selection.cases is not None or case.values.name == kind_of(case.name)
 
 
 def _listed(values: Any) -> Any:

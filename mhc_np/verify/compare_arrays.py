@@ -10,7 +10,7 @@ from mhc_np.conventions import ConventionLike
 from mhc_np.files.tensors import StoredTensor, in_memory
 from mhc_np.progress import Progress
 from mhc_np.verify.diagnose import conclusion
-from mhc_np.verify.diagnose.unknown import describe_unknown
+from mhc_np.verify.diagnose.unknown import describe_errors
 from mhc_np.verify.files import names
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.scan import Scan
@@ -84,7 +84,6 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     variant, observations = scan.variant, scan.observations()
     wrong_sums = scan.sums.failures(variant)
 
-    conclusion.judge_cases(report, variant, observations, strict=True)
     conclusion.explain(report, variant, observations, strict=True)
     examined = sum(o.rows for o in observations)
     if report.faults and examined < scan.rows:
@@ -94,9 +93,7 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     if wrong_sums and not report.faults:
         failure, judged = wrong_sums[0]
         conclusion.mark(report, _CASE, "failed")
-        report.faults.append(
-            describe_unknown([failure], was_searched=False, want=judged.expected.value)
-        )
+        report.faults.append(describe_errors([failure], want=judged.expected.value))
         report.worst = worst_entry(_CASE, failure.output, judged, failure.observation.positions)
 
     if scan.rows < tokens:
@@ -106,8 +103,6 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     if tokens and not scan.rows:
         report.faults.append(Fault("undefined", "the inputs of every token hold NaN or infinity"))
     checked = [name for name in recording.outputs if name not in scan.spoilt]
+    conclusion.finish(report, variant, observations, True, required, judged_apart=checked if scan.rows else [])
     report.coverage = Coverage.of(variant, [recording.sizes], scan.too_loose(checked))
-    conclusion.note_missing_outputs(report, variant, [(_CASE, checked)], required)
-    if not (scan.sums.totals and scan.rows):
-        conclusion.refuse_an_empty_pass(report, variant, observations)
     return report

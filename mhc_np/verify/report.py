@@ -20,10 +20,15 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True)
 class Fault:
-    """One thing that is wrong. docs/faults.md lists the names."""
+    """One thing that is wrong. docs/faults.md lists the names.
+
+    `steps` are those that the evidence has not cleared, so the faulty step is among them. An empty
+    tuple makes no claim.
+    """
 
     name: str
     message: str
+    steps: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class Outcome:
     FORMAT: ClassVar[str]
     convention: Convention
     faults: list[Fault]
+    warnings: list[Fault]
 
     @property
     def passed(self) -> bool:
@@ -136,6 +142,8 @@ class Report(Outcome):
     coverage : object or None
         What was reached: the lists `tokens`, `widths` and `streams`, the `largest` call, and in
         `too_loose` the outputs whose tolerance is as large as their value.
+    seed : int or None
+        From which `check` drew the cases.
     """
 
     FORMAT = "mhc-np report"
@@ -152,6 +160,7 @@ class Report(Outcome):
     notes: list[str] = field(default_factory=list)
     worst: Worst | None = None
     coverage: Coverage | None = None
+    seed: int | None = None
 
     def __repr__(self) -> str:
         statuses = list(self.cases.values())
@@ -172,7 +181,14 @@ class Report(Outcome):
                     f"hardly checked, with a tolerance as large as the value: {', '.join(loose)}"
                 )
         lines += [f"note: {note}" for note in self.notes]
-        return as_text(f"{title}: {outcome} {statuses.count(count)} of {ran} cases", lines)
+        seed = "" if self.seed is None else f" (seed {self.seed})"
+        return as_text(f"{title}: {outcome} {statuses.count(count)} of {ran} cases{seed}", lines)
+
+
+def promote_warnings(report: Outcome) -> None:
+    """Make the warnings faults, as `strict` asks. An optional output stays optional."""
+    report.faults += [warning for warning in report.warnings if warning.name != "missing_output"]
+    report.warnings = [warning for warning in report.warnings if warning.name == "missing_output"]
 
 
 def as_text(title: str, lines: list[str]) -> str:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mhc_np.arrays import Array, Shape
-from mhc_np.verify.bounds.precision import FORMATS, Precision
+from mhc_np.verify.bounds.precision import Precision
 
 # Independent errors add up like a random walk. Their sum is allowed this many of its deviations,
 # which is less than the worst case once there are more than DEVIATIONS² of them.
 DEVIATIONS = 5
 _SHORT_SUM = 5  # terms, for which the worst case of adding them is allowed
+_TENSOR_CORE_BLOCK = 16  # terms, after each of which a tensor core truncates its running sum
 
 
 class Bounded(NamedTuple):
@@ -37,9 +38,25 @@ class Operands(NamedTuple):
 
     unit: float = 0.0
     underflow: float = 0.0
+    truncates_sums: bool = False  # as tensor cores do
 
 
 EXACT_OPERANDS = Operands()
+
+
+class Copies(NamedTuple):
+    """How many terms of a sum each token stands for: the `count`, and the `net` of their signs."""
+
+    count: Any = 1
+    net: Any = 1
+
+    @property
+    def for_squares(self) -> Any:
+        """The factor on a squared error, which the copies may share or each make anew."""
+        return np.maximum(self.count, self.net**2)
+
+    def along_first_axis(self, ndim: int) -> "Copies":
+        return Copies(*(np.reshape(factors, (-1,) + (1,) * (ndim - 1)) for factors in self))
 
 
 class Arithmetic:
@@ -88,43 +105,60 @@ class Arithmetic:
         moved = spread(function, Bounded(a.value, a.bound + unit * magnitude(a.value)), value)
         return Bounded(value, moved + 4 * unit * np.abs(value) + self.precision.underflow)
 
-    def sum_to(self, a: Bounded, shape: Shape, repeats: float) -> Bounded:
-        """Undo a broadcast. Each token stands for `repeats` terms, if the tokens are summed."""
+    def sum_to(self, a: Bounded, shape: Shape, copies: Copies | None) -> Bounded:
+        """Undo a broadcast. `copies` applies if that sums over the tokens."""
         if a.value.shape == shape:
             return a
         padded = (1,) * (a.value.ndim - len(shape)) + shape
         axes = tuple(axis for axis, length in enumerate(padded) if length == 1)
+        over_tokens = copies is not None and a.value.ndim > len(shape)
+        copies = copies.along_first_axis(a.value.ndim) if copies and over_tokens else Copies()
 
-        def total(array: Array) -> Array:
-            return array.sum(axes).reshape(shape)
+        def total(array: Array, factors: Any = copies.count) -> Array:
+            return (array * factors).sum(axes).reshape(shape)
 
-        value = total(a.value)
+        value = total(a.value, copies.net)
         if not self.with_bounds:
             return Bounded(value)
         sizes, length = total(np.abs(a.value)), a.value.size // max(value.size, 1)
-        repeats = repeats if a.value.ndim > len(shape) else 1
-        on_terms, on_sum = self._error_of_adding(length * repeats)
+        on_terms, on_sum = self._error_of_adding(length * np.mean(copies.count))
         error = on_terms * sizes + on_sum * (np.abs(value) + np.sqrt(total(a.value**2)))
-        error += self._error_of_repeating(value, length, repeats)
+        error += self._error_of_identical_copies(value, length, copies)
         if a.error is not None:
-            error += independent(total(a.error), total(a.error**2), value, sizes)
+            squares = total(a.error**2, copies.for_squares)
+            error += independent(total(a.error), squares, value, sizes)
         return Bounded(value, error)
 
     def matmul(
-        self, a: Bounded, b: Bounded, operands: Operands = EXACT_OPERANDS, repeats: float = 1
+        self,
+        a: Bounded,
+        b: Bounded,
+        operands: Operands = EXACT_OPERANDS,
+        copies: Copies | None = None,
     ) -> Bounded:
-        """Each term of the sums stands for `repeats` of them."""
-        value = a.value @ b.value
+        """With `copies`, the sums run over the tokens."""
+        copies = copies.along_first_axis(2) if copies else None
+
+        def product(left: Array, right: Array, factors: str = "count") -> Array:
+            return left @ (right if copies is None else right * getattr(copies, factors))
+
+        value = product(a.value, b.value, "net")
         if not self.with_bounds:
             return Bounded(value)
-        length = a.value.shape[-1]
-        on_terms, on_sum = self._error_of_adding(length * repeats)
+        distinct = a.value.shape[-1]
+        length = distinct if copies is None else copies.count.sum()
+        on_terms, on_sum = self._error_of_adding(length)
         left, right = np.abs(a.value), np.abs(b.value)
-        sizes = left @ right
-        error = on_terms * sizes + self._error_of_repeating(value, length, repeats)
+        sizes = product(left, right)
+        error = on_terms * sizes
+        if copies:
+            error += self._error_of_identical_copies(value, distinct, copies)
         if on_sum or operands.unit:
-            typical = np.sqrt(left**2 @ right**2)
-            error += (on_sum + operands.unit) * np.abs(value) + on_sum * typical
+            typical, size = np.sqrt(product(left**2, right**2)), np.abs(value)
+            # Each truncation loses half a spacing of the running sum, on average. That sum
+            # averages half the result, and strays from this by about the terms' typical sum.
+            drift = operands.truncates_sums * self.precision.unit * length / _TENSOR_CORE_BLOCK
+            error += (max(on_sum, drift / 2) + operands.unit) * size + max(on_sum, drift) * typical
             if operands.unit:  # independent errors, which in a long sum mostly cancel
                 error += operands.unit * np.minimum(2 * sizes, 4 * typical)
                 error += operands.underflow * min(2 * length, 4 * math.sqrt(length))
@@ -132,25 +166,28 @@ class Arithmetic:
         pairs = [(a.error, right)] if a.error is not None else []
         pairs += [(left + a.bound, b.error)] if b.error is not None else []
         if pairs:
-            worst = sum(first @ second for first, second in pairs)
+            worst = sum(product(first, second) for first, second in pairs)
             if length > DEVIATIONS**2:
-                squares = sum(first**2 @ second**2 for first, second in pairs)
+                squares = sum(product(one**2, other**2, "for_squares") for one, other in pairs)
                 worst = independent(worst, squares, value, sizes)
             error += worst
         return Bounded(value, error)
 
     def _error_of_adding(self, length: float) -> tuple[float, float]:
         """The error of a sum in any usual order, as factors on Σ|t| and on |Σ t| + sqrt(Σ t²)."""
-        sums = self.precision.sums
-        unit = FORMATS[sums].unit if sums else self.precision.unit
+        unit = self.precision.unit
         on_sum = 1.5 * math.sqrt(length) * unit if length > _SHORT_SUM else 0.0
         return (min(length, _SHORT_SUM) + 1) * unit, on_sum
 
-    def _error_of_repeating(self, value: Array, distinct: int, repeats: float) -> Any:
-        """Each copy of a term rounds a running sum the same way, so their errors do not cancel."""
-        if repeats <= 1:
+    def _error_of_identical_copies(self, value: Array, distinct: int, copies: Copies) -> Any:
+        """What copies of one sign add: each rounds a running sum the same way.
+
+        The cases give their copies random signs, and get none of this. Stored vectors may not.
+        """
+        if np.any(copies.net != copies.count):
             return 0.0
-        return (repeats - 1) * math.sqrt(distinct) * self.precision.unit * np.abs(value)
+        others = np.mean(copies.count) - 1
+        return others * math.sqrt(distinct) * self.precision.unit * np.abs(value)
 
 
 def independent(worst: Any, squares: Any, value: Array, sizes: Array) -> Array:

@@ -52,6 +52,8 @@ class Format(NamedTuple):
         return in_range * (2 * self.unit)
 
     def round(self, values: Array) -> Array:
+        if native := _NATIVE.get(self):  # which is several times as fast
+            return np.asarray(values, native).astype(np.float64)
         spacing = self.spacing(values)
         rounded = np.rint(values / spacing) * spacing
         return np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, values), rounded)
@@ -67,17 +69,17 @@ FORMATS = {
     "float16": Format(11, -14, 15),
     "bfloat16": Format(8, -126, 127),
 }
+_NATIVE = {FORMATS[name]: name for name in ("float64", "float32")}
 TF32 = Format(11, -126, 127)
 
 
 @dataclass(frozen=True)
 class Precision:
-    """`sums` and `arithmetic` name a 16-bit format that a faulty port might use for those."""
+    """A port's types and roundings. `arithmetic` is a 16-bit type that it might compute in."""
 
     dtype: str
     rounding: frozenset[str] = frozenset()
     parameter_dtype: str | None = None
-    sums: str | None = None
     arithmetic: str | None = None
 
     @property

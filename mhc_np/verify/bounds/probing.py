@@ -3,15 +3,12 @@
 Their bounds come from probing: move each input by its own bound, and add up what each move does.
 """
 
-import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from mhc_np.arrays import Array, Shape
+from mhc_np.arrays import Array
 from mhc_np.conventions import Convention, shift_of
 from mhc_np.reference import projections
 from mhc_np.reference.residuals import RESIDUAL
@@ -20,8 +17,6 @@ from mhc_np.reference.residuals.sinkhorn import (
     first_axis_as_rows,
     later_axes,
     normalise,
-    sinkhorn,
-    sinkhorn_backward,
     start,
 )
 from mhc_np.verify.bounds.arithmetic import Bounded, magnitude
@@ -29,8 +24,6 @@ from mhc_np.verify.bounds.tape import Node, Tape
 
 _PROBES = 64  # with more inputs than this, each probe moves several, with random signs
 _PROBED_VALUES = 2**16  # at a time, which stay in the cache
-_REMEMBERED_VALUES = 2**12
-_SINKHORN_FIELDS = "iterations", "first", "start", "guard", "eps"
 # A port's entry that underflowed may, in exact arithmetic, grow back by this over the iterations.
 _REGROWTH = 1e8
 _SOLVER_ROUNDINGS = 16  # of the largest entry, times n, for a constraint of unknown algorithm
@@ -39,11 +32,17 @@ _UNSHIFTED_LOGITS = 256  # temperatures; a simplex port need not subtract a smal
 Backward = Callable[[Array, Array], Array]  # from the gradient and the logits
 
 
-def sinkhorn_node(tape: Tape, logits: Node, rules: Convention, backward: Backward | None) -> Node:
-    """`backward` replaces the true backward pass."""
+def sinkhorn_node(
+    tape: Tape,
+    logits: Node,
+    rules: Convention,
+    forward: Callable[[Array], Array],
+    backward: Backward,
+) -> Node:
+    """Sinkhorn, with these passes and the bounds of the convention's."""
     z, unit = logits.value, tape.precision.function_unit
     steps, floor = 2 * rules.iterations, _REGROWTH * tape.precision.underflow
-    p = _remembered_sinkhorn(z, rules)
+    p = forward(z)
     result = Bounded(p)
     if tape.with_bounds:
         # Each step's rounding acts like an error in the logits, and near convergence it repeats
@@ -51,20 +50,15 @@ def sinkhorn_node(tape: Tape, logits: Node, rules: Convention, backward: Backwar
         top, log_p = z.max(MATRIX, keepdims=True), magnitude(np.log(p))
         once = 2 * (magnitude(z) + magnitude(top - z))
         moves = logits.bounded.bound + unit * (once + steps * (0.5 + log_p))
-        moved = _probe(lambda z: sinkhorn(_tokens_innermost(z), rules), z, moves, p)
+        moved = _probe(forward, z, moves, p)
         moved = moved * _compounding(moves, p)
         last_step = unit * (4 + z.shape[-1] + magnitude(z) + magnitude(top)) * p
         # An entry that is mostly eps does not move with its logit, but the sums still round it.
         drift = unit * steps * (4 + log_p / 2) * p * np.abs(1 - p)
         result = Bounded(p, moved + drift + last_step + floor)
 
-    def true_backward(g: Array, z: Array) -> Array:
-        g, z = np.broadcast_arrays(g, z)
-        return sinkhorn_backward(_tokens_innermost(g), _tokens_innermost(z), rules)
-
     def pull(grad: Bounded) -> Bounded:
-        function = backward or true_backward
-        value = function(grad.value, z)
+        value = backward(grad.value, z)
         if not tape.with_bounds:
             return Bounded(value)
         # Every term of an entry's gradient has that entry, at some step, as a factor.
@@ -72,7 +66,7 @@ def sinkhorn_node(tape: Tape, logits: Node, rules: Convention, backward: Backwar
         cancelling = unit * (16 + 6 * steps + magnitude(top)) * _highest(z, rules)
         if shift_of(rules) == "matrix":  # the largest logit takes the error of all the others
             cancelling = cancelling + (z == top) * cancelling.sum(MATRIX, keepdims=True)
-        error = _probe_backward(function, grad, z, moves, value)
+        error = _probe_backward(backward, grad, z, moves, value)
         return Bounded(value, error + (cancelling + floor) * largest)
 
     return tape.record(result, (logits, pull))
@@ -151,17 +145,6 @@ def simplex_node(tape: Tape, logits: Node, epsilon: float, temperature: float, m
     return tape.record(Bounded(weights, error), (logits, pull))
 
 
-def with_iterations(rules: Convention, count: int) -> Backward:
-    """The backward pass of another number of iterations."""
-
-    def backward(g: Array, z: Array) -> Array:
-        g, z = np.broadcast_arrays(g, z)
-        other = replace(rules, iterations=count)
-        return sinkhorn_backward(_tokens_innermost(g), _tokens_innermost(z), other)
-
-    return backward
-
-
 def _probe(function: Callable[[Array], Array], at: Array, moves: Array, value: Array) -> Array:
     """Σ_k |function(at + moves[k]) − value|, over each token's entries k."""
     shape = at.shape[1:]
@@ -191,29 +174,15 @@ def _compounding(moves: Array, like: Array) -> Array:
     return np.exp(2 * np.minimum(largest, 2)).reshape(-1, *[1] * (like.ndim - 1))
 
 
-def _tokens_innermost(matrices: Array) -> Array:
+def tokens_innermost(matrices: Array) -> Array:
     """The same array, stored so that NumPy's loops run over the many tokens and not over n."""
     return np.asfortranarray(matrices)
 
 
 def _highest(z: Array, rules: Convention) -> Array:
     """The largest value that each entry takes in the course of the iterations."""
-    highest = log_p = start(first_axis_as_rows(_tokens_innermost(z), rules), rules)
+    highest = log_p = start(first_axis_as_rows(tokens_innermost(z), rules), rules)
     for axis in later_axes(rules):
         log_p, _ = normalise(log_p, axis, rules)
         highest = np.maximum(highest, log_p)
     return first_axis_as_rows(np.exp(highest), rules)
-
-
-def _remembered_sinkhorn(z: Array, rules: Convention) -> Array:
-    """A diagnosis tries hundreds of variants, most of which leave Sinkhorn alone."""
-    if z.size > _REMEMBERED_VALUES:
-        return sinkhorn(_tokens_innermost(z), rules)
-    fields = tuple((name, getattr(rules, name)) for name in _SINKHORN_FIELDS)
-    return _sinkhorn_of_bytes(z.tobytes(), z.shape, fields)
-
-
-@functools.lru_cache(maxsize=256)
-def _sinkhorn_of_bytes(data: bytes, shape: Shape, fields: tuple[tuple[str, Any], ...]) -> Array:
-    z = np.frombuffer(data).reshape(shape)
-    return sinkhorn(_tokens_innermost(z), Convention(**dict(fields)))

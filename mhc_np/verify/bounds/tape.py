@@ -14,6 +14,7 @@ from mhc_np.verify.bounds.arithmetic import (
     EXACT_OPERANDS,
     Arithmetic,
     Bounded,
+    Copies,
     Operands,
     spread,
 )
@@ -30,13 +31,19 @@ class Node:
         self.gradient_terms: list[Bounded] = []
         self.is_constant = False
         self.is_stored = False  # in the streams' type, in which autograd then adds up its gradient
+        self.recall: Callable[[], Bounded] | None = None  # set if backward reads something else
+
+    @property
+    def saved(self) -> Bounded:
+        """The value that the backward pass reads."""
+        return self.recall() if self.recall else self.bounded
 
 
 class Tape:
-    """`repeats` says how many tokens of the port's call each token here stands for."""
+    """`copies` says how many tokens of the port's call each token here stands for."""
 
-    def __init__(self, precision: Precision, with_bounds: bool, repeats: float = 1) -> None:
-        self.precision, self.with_bounds, self.repeats = precision, with_bounds, repeats
+    def __init__(self, precision: Precision, with_bounds: bool, copies: Copies | None) -> None:
+        self.precision, self.with_bounds, self.copies = precision, with_bounds, copies
         self.math = Arithmetic(precision, with_bounds)
         self.nodes: list[Node] = []
 
@@ -66,11 +73,10 @@ class Tape:
     # Rearranging.
 
     def reshape(self, a: Node, *shape: int) -> Node:
-        result = a.bounded.map(lambda array: array.reshape(shape))
-        return self.record(result, (a, lambda g: g.map(lambda array: array.reshape(a.shape))))
+        return self._rearranged(a, lambda b: b.reshape(shape), lambda g: g.reshape(a.shape))
 
     def transpose(self, a: Node) -> Node:
-        return self.record(a.bounded.map(_transposed), (a, lambda g: g.map(_transposed)))
+        return self._rearranged(a, _transposed, _transposed)
 
     def take(self, a: Node, indices: slice) -> Node:
         """Along the last axis."""
@@ -80,8 +86,7 @@ class Tape:
             result[..., indices] = grad
             return result
 
-        taken = a.bounded.map(lambda array: array[..., indices])
-        return self.record(taken, (a, lambda g: g.map(scatter)))
+        return self._rearranged(a, lambda array: array[..., indices], scatter)
 
     def concatenate(self, parts: list[Node]) -> Node:
         """Along the last axis."""
@@ -97,6 +102,14 @@ class Tape:
             error = np.concatenate([np.broadcast_to(p.bounded.bound, p.shape) for p in parts], -1)
         return self.record(Bounded(value, error), *pulls)
 
+    def with_other_backward(
+        self, a: Node, pull: Pull | None = None, recall: Callable[[], Bounded] | None = None
+    ) -> Node:
+        """The same value, with a change to its gradient or to what the backward pass reads."""
+        node = self.record(a.bounded, (a, pull or _same))
+        node.recall = recall
+        return node
+
     # Arithmetic.
 
     def add(self, a: Node, b: Node) -> Node:
@@ -110,8 +123,8 @@ class Tape:
         product = self.math.product
         return self.record(
             product(a.bounded, b.bounded),
-            (a, lambda g: self._sum_to(product(g, b.bounded), a.shape)),
-            (b, lambda g: self._sum_to(product(g, a.bounded), b.shape)),
+            (a, lambda g: self._sum_to(product(g, b.saved), a.shape)),
+            (b, lambda g: self._sum_to(product(g, a.saved), b.shape)),
         )
 
     def scale(self, a: Node, factor: Any) -> Node:
@@ -119,11 +132,11 @@ class Tape:
 
     def matmul(self, a: Node, b: Node, operands: Operands = EXACT_OPERANDS) -> Node:
         matmul = self.math.matmul
-        repeats = self.repeats if len(b.shape) == 2 else 1  # such a b is shared by the tokens
+        copies = self.copies if len(b.shape) == 2 else None  # such a b is shared by the tokens
         return self.record(
             matmul(a.bounded, b.bounded, operands),
-            (a, lambda g: matmul(g, b.bounded.map(_transposed), operands)),
-            (b, lambda g: matmul(a.bounded.map(_transposed), g, operands, repeats)),
+            (a, lambda g: matmul(g, b.saved.map(_transposed), operands)),
+            (b, lambda g: matmul(a.saved.map(_transposed), g, operands, copies)),
         )
 
     def sum_of_squares(self, v: Node, operands: Operands = EXACT_OPERANDS) -> Node:
@@ -138,7 +151,7 @@ class Tape:
 
         def pull(g: Bounded) -> Bounded:
             """Autograd may keep the two factors of v·v apart, so each is a term."""
-            product = self.math.product(g, v.bounded)
+            product = self.math.product(g, v.saved)
             return self.math.rounded(product, 5 * operands.unit + self.precision.unit)
 
         return self.record(total, (v, pull), (v, pull))
@@ -213,8 +226,14 @@ class Tape:
         node.is_stored = True
         return node
 
+    def _rearranged(self, a: Node, forward: Elementwise, backward: Elementwise) -> Node:
+        node = self.record(a.bounded.map(forward), (a, lambda g: g.map(backward)))
+        if a.recall:
+            node.recall = lambda: a.saved.map(forward)
+        return node
+
     def _sum_to(self, a: Bounded, shape: Shape) -> Bounded:
-        return self.math.sum_to(a, shape, self.repeats)
+        return self.math.sum_to(a, shape, self.copies)
 
     def _spread(self, function: Elementwise, a: Node, value: Array) -> Array | None:
         return None if a.bounded.error is None else spread(function, a.bounded, value)

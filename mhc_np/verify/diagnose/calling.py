@@ -1,79 +1,108 @@
-"""The cases that vary how a port is called, and the faults that they isolate.
+"""A case's layout in memory and its way of calling, and the faults that they isolate.
 
-Each starts from a plain call, its `baseline`, and then gets the same result in another way.
+Each test gets the result of a plain call, its `baseline`, and then the same result in another way.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mhc_np.arrays import quiet
+from mhc_np.arrays import Array, quiet
 from mhc_np.verify.diagnose.experiments import Experiments, have_the_same_values
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.ports.arrangements import ARRANGEMENTS
-from mhc_np.verify.ports.port import Call, Port, PortError
+from mhc_np.verify.ports.arrangements import ARRANGEMENTS, Arrangement
+from mhc_np.verify.ports.port import Call, PortError, Tensors
 from mhc_np.verify.report import Fault, in_words
-from mhc_np.verify.spec.cases import Case
 from mhc_np.verify.spec.inputs import make_inputs, token_order
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
-# What a test finds: a fault, or an exception that a port may fairly raise when it is called so.
 Findings = Iterator[Fault | PortError]
 _REPEATS = 3
 _MOST_EARLIER_CALLS = 12
+_FOLLOWS = "a call's result depends on the inputs of the call before it"
 
 
-def obstacle(case: Case, port: Port) -> str:
-    """Why the framework cannot run this case, if it cannot."""
-    framework = port.framework
-    if case.kind in ARRANGEMENTS and not framework.has_views:
-        return "the framework has no views"
-    if case.kind == "reused_tensors" and not framework.has_views:
-        return "the framework's tensors cannot be changed"
-    return ""
+class LastBits(Fault):
+    """Results that vary from call to call, but only by rounding."""
 
 
-def applies(case: Case, port: Port) -> bool:
-    if case.kind == "autograd_modes":
-        return bool(port.framework.modes)
-    return case.kind != "interleaved" or port.backward
+class Caller:
+    """Calls the port on one case, in the case's layout for as long as the port takes that well."""
+
+    def __init__(self, experiments: Experiments, baseline: Observation) -> None:
+        self.experiments, self.port, case = experiments, experiments.port, experiments.cases[baseline]
+        self.case = case.with_rows(min(case.rows, case.tokens), case.tokens)  # one call
+        self.baseline = baseline if self.case == case else self.port.run(self.case)
+        self.arrangement: Arrangement | None = None
+
+    def findings(self) -> Findings:
+        """The faults, and the exceptions that the port raises."""
+        yield from self._other_strides() if self.case.layout else ()
+        try:
+            yield from _WAYS[self.case.way](self) if self.case.way else ()
+        except PortError as error:
+            error.is_about_nan = self.case.way == "nan_token"
+            yield error
+
+    def inputs(self, draw: str = "") -> Mapping[str, Array]:
+        return make_inputs(self.case, self.port.variant, draw)
+
+    def tensors(self, inputs: Mapping[str, Array], only: str = "") -> Tensors:
+        tensors = self.port.tensors(inputs, token_order(self.case))
+        with self.port.framework.context():
+            for name in ([only] if only else tensors) if self.arrangement else ():
+                arranged = self.arrangement and self.arrangement(self.port.framework, tensors[name])
+                tensors[name] = tensors[name] if arranged is None else arranged
+        return tensors
+
+    def start(self, inputs: Mapping[str, Array], tensors: Tensors | None = None, mode: str = "") -> Call:
+        return self.port.start(self.case, inputs, tensors or self.tensors(inputs), mode)
+
+    def changes(self, call: Call) -> bool:
+        """Whether the call, once finished, gives another result than the baseline."""
+        result = self.port.observe(call)
+        shared = self.baseline.outputs.keys() & result.outputs.keys()
+        baseline = self.baseline if len(shared) == len(self.baseline.outputs) else self.baseline.part(shared)
+        return self.experiments.differs(baseline, result)
+
+    def _other_strides(self) -> Findings:
+        """All inputs at once. In a small case each goes alone too, since mistakes may cancel."""
+        inputs, is_harmless = self.inputs(), True
+        for words, self.arrangement in ARRANGEMENTS[self.case.layout].items():
+            wrong, names = [], [""]
+            for name in names:
+                try:
+                    wrong += [name] * self.changes(self.start(inputs, self.tensors(inputs, name)))
+                except PortError as error:
+                    error.is_fair, is_harmless = True, False
+                    yield error
+                if not name and (wrong or self.case.name.startswith(self.case.layout)):
+                    names += self.port.argument_names()
+            if wrong:
+                is_harmless, which = False, " or ".join(filter(None, wrong)) or "every input"
+                yield Fault("strides", f"the result is different when {which} is {words}")
+        self.arrangement = self.arrangement if is_harmless else None
 
 
-def run_test(experiments: Experiments, baseline: Observation) -> Findings:
-    case = experiments.cases[baseline]
-    test = _other_strides if case.kind in ARRANGEMENTS else _TESTS[case.kind]
-    try:
-        yield from test(experiments, case, baseline)
-    except PortError as error:
-        yield error
-
-
-def find_variation(experiments: Experiments, first: Observation) -> Fault | None:
+def find_variation(experiments: Experiments, first: Observation, repeats: int = _REPEATS) -> Fault | None:
     """Whether the same call gives another result, and whether other calls are the reason.
 
     The last bits may change once, as they do when a port warms up or loads faster kernels.
     """
     exactly = "atomics" not in experiments.port.variant.precision.rounding
-    settled, repeats_left = first, _REPEATS
+    settled, repeats_left, message = first, repeats, "the same call gives different results"
     while repeats_left:
         again, repeats_left = experiments.rerun(first), repeats_left - 1
         if experiments.differs(first, again):
             if _follows_the_previous_call(experiments, first):
-                message = "a call's result depends on the inputs of the call before it"
-                return Fault("state", f'{message}, in "{first.case}"')
-            return Fault(
-                "nondeterministic", f'the same call gives different results, in "{first.case}"'
-            )
+                return Fault("state", _FOLLOWS)
+            return Fault("nondeterministic", message)
         if exactly and not have_the_same_values(settled, again):
-            if settled is first:
-                settled, repeats_left = again, _REPEATS
-                continue
-            return Fault(
-                "nondeterministic",
-                f'the same call gives different results, in "{first.case}"; only by rounding, so '
-                'if that is meant, declare "atomics"',
-            )
+            if settled is not first:
+                advice = 'but only by rounding; if that is meant, declare "atomics"'
+                return LastBits("nondeterministic", f"{message}, {advice}")
+            settled, repeats_left = again, _REPEATS
     return None
 
 
@@ -93,140 +122,97 @@ def find_stale_input(
                 if name in wrong.inputs and other.inputs[name].shape == wrong.inputs[name].shape
             }
             if stale and replace(wrong, inputs={**wrong.inputs, **stale}).passes(variant):
-                return Fault(
-                    "state",
-                    f'the result in "{wrong.case}" is the right one for the {in_words([*stale])} '
-                    "of an earlier call: the port has kept that",
-                )
+                kept = f"the port has kept the {in_words([*stale])} of an earlier call"
+                return Fault("state", f"{kept}, and gives the right result for that")
     return None
 
 
-def _other_strides(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
-    """All inputs at once, and then each alone: mistakes may cancel, and exceptions hide them."""
-    port, order = experiments.port, token_order(case)
-    inputs = make_inputs(case, port.variant)
-    for words, arrange in ARRANGEMENTS[case.kind].items():
-
-        def arranged(name: str, arrange: Callable[..., object] = arrange) -> object:
-            array = inputs[name] if order is None or not has_tokens(name) else inputs[name][order]
-            with port.framework.context():
-                return arrange(port.framework, array, port.variant.type_of(name))
-
-        names = [name for name in port.argument_names() if arranged(name) is not None]
-        wrong = []
-        for group in [names] + [[name] for name in names if len(names) > 1]:
-            tensors = port.tensors(inputs, order) | {name: arranged(name) for name in group}
-            try:
-                if experiments.differs(baseline, port.observe(port.start(case, inputs, tensors))):
-                    wrong.append(group)
-            except PortError as error:
-                yield error
-        if wrong:
-            alone = [group[0] for group in wrong if len(group) == 1]
-            which = " or ".join(alone) or "every input"
-            yield Fault("strides", f"the result is different when {which} is {words}")
-
-
-def _repeat(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
-    if fault := find_variation(experiments, baseline):
+def _repeat(caller: Caller) -> Findings:
+    experiments, baseline = caller.experiments, caller.baseline
+    probe = Experiments(caller.port)
+    probe.cases[baseline] = caller.case
+    if caller.arrangement and caller.changes(caller.start(caller.inputs())):
+        yield Fault("nondeterministic", "the same call gives different results")
+    elif fault := find_variation(probe, baseline, 1 if baseline.is_large else _REPEATS):
         yield fault
-    elif _follows_the_previous_call(experiments, baseline):
-        yield Fault("state", "a call's result depends on the inputs of the call before it")
+    elif caller.case.name.startswith("repeat") and _follows_the_previous_call(experiments, baseline):
+        yield Fault("state", _FOLLOWS)
 
 
-def _held_results(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
-    port = experiments.port
-    held = _start(port, case)
+def _held_results(caller: Caller) -> Findings:
+    port, held = caller.port, caller.start(caller.inputs())
     before = port.observe(held)
-    port.finish(_start(port, case, "another"))
+    port.finish(caller.start(caller.inputs("another")))
     after = port.observe(held)
-    changed = [
-        name
-        for name, array in before.outputs.items()
-        if not np.array_equal(array, after.outputs[name], equal_nan=True)
-    ]
-    if changed:
-        yield Fault(
-            "state",
-            f"a later call overwrites the {in_words(changed)} that an earlier one returned: "
-            "the port reuses a buffer",
-        )
+    if changed := [n for n in before.outputs if not have_the_same_values(before.part([n]), after)]:
+        overwrites = f"a later call overwrites the {in_words(changed)} that an earlier one returned"
+        yield Fault("state", f"{overwrites}: the port reuses a buffer")
 
 
-def _interleaved(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
+def _interleaved(caller: Caller) -> Findings:
     """As in any network: two forward passes, and then their backward passes, the later first."""
-    port = experiments.port
-    first, second = _start(port, case), _start(port, case, "another")
-    port.finish(second)
-    result = port.observe(first)
+    first, second = caller.start(caller.inputs()), caller.start(caller.inputs("another"))
+    caller.port.finish(second)
+    result = caller.port.observe(first)
     gradients = [name for name in result.outputs if is_gradient(name)]
-    if experiments.differs(baseline.part(gradients), result.part(gradients)):
-        yield Fault(
-            "state",
-            "the gradients are different when another forward pass runs before the backward pass: "
-            "the two share a workspace",
-        )
+    if caller.experiments.differs(caller.baseline.part(gradients), result.part(gradients)):
+        when = "when another forward pass runs before the backward pass"
+        yield Fault("state", f"the gradients are different {when}: the two share a workspace")
 
 
-def _reused_tensors(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
-    """The same parameters again, as in inference; then changed in place, as in training."""
-    port, order = experiments.port, token_order(case)
-    first, other = make_inputs(case, port.variant), make_inputs(case, port.variant, "another")
-    tensors = port.tensors(first, order)
-    port.finish(port.start(case, first, tensors))
-
-    new_tokens = {name: (other if has_tokens(name) else first)[name] for name in first}
-    fresh = port.tensors(new_tokens, order)
-    reused = {name: (fresh if has_tokens(name) else tensors)[name] for name in tensors}
-    again = port.observe(port.start(case, new_tokens, reused))
-    if experiments.differs(port.run(case, new_tokens), again):
-        yield Fault("state", "the result is different when the same parameter tensors come again")
-        return
-
-    for name, values in port.tensors(other, order).items():
-        port.framework.overwrite(reused[name], values)
-    changed = port.observe(port.start(case, other, reused))
-    if experiments.differs(port.run(case, other), changed):
-        yield Fault(
-            "state",
-            "the result is different when the same tensors come again with new values in them, "
-            "as after an optimiser's step: the port has kept something of the old ones",
-        )
+def _reused_tensors(caller: Caller) -> Findings:
+    """The same tensors with new values, as in training. Then the same parameters, as in serving."""
+    port, inputs, other = caller.port, caller.inputs(), caller.inputs("another")
+    tensors = caller.tensors(other)
+    port.finish(caller.start(other, tensors))
+    for name, values in caller.tensors(inputs).items():
+        if caller.case.layout == "broadcast" and has_tokens(name):
+            tensors[name] = values  # such a view cannot be written to
+        else:
+            port.framework.overwrite(tensors[name], values)
+    if caller.changes(caller.start(inputs, tensors)):
+        when = "when the same tensors come again with new values in them, as after an optimiser's step"
+        yield Fault("state", f"the result is different {when}: the port has kept something of the old ones")
+    else:
+        yield from _same_parameters(caller, mode="")
 
 
-def _autograd_modes(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
-    port = experiments.port
-    forward = baseline.part([name for name in baseline.outputs if not is_gradient(name)])
-    for mode in port.framework.modes:
-        try:
-            result = port.observe(_start(port, case, mode=mode))
-        except PortError as error:
-            if mode == "no_grad":  # a port for inference may refuse inputs that require a gradient
-                yield error
-            continue
-        if experiments.differs(forward if forward.outputs else baseline, result):
-            when = "under no_grad" if mode == "no_grad" else "when its inputs require gradients"
-            yield Fault("state", f"the result is different {when}")
+def _same_parameters(caller: Caller, mode: str) -> Findings:
+    inputs, other = caller.inputs(), caller.inputs("another")
+    earlier = {name: (other if has_tokens(name) else inputs)[name] for name in inputs}
+    tensors = caller.tensors(earlier)
+    caller.port.finish(caller.start(earlier, tensors, mode))
+    tensors |= {name: new for name, new in caller.tensors(inputs).items() if has_tokens(name)}
+    if caller.changes(caller.start(inputs, tensors, mode)):
+        under = f" under {mode}" if mode else ""
+        yield Fault("state", f"the result is different when the same parameter tensors come again{under}")
+
+
+def _autograd_modes(caller: Caller) -> Findings:
+    if caller.changes(caller.start(caller.inputs(), mode="no_grad")):
+        yield Fault("state", "the result is different under no_grad")
+    else:
+        yield from _same_parameters(caller, mode="no_grad")
+    try:
+        if caller.changes(caller.start(caller.inputs(), mode="requires_grad")):
+            yield Fault("state", "the result is different when its inputs require gradients")
+    except PortError:
+        pass  # a port for inference may refuse inputs that require a gradient
 
 
 @quiet
-def _nan_token(experiments: Experiments, case: Case, baseline: Observation) -> Findings:
+def _nan_token(caller: Caller) -> Findings:
     """What the NaN token itself gives is up to the port."""
+    baseline = caller.baseline
     is_good = np.arange(baseline.rows) != baseline.rows // 3
     inputs = {
         name: np.where(is_good, array.T, np.nan).T if has_tokens(name) else array
-        for name, array in baseline.inputs.items()
+        for name, array in caller.inputs().items()
     }
-    result = experiments.rerun(baseline, inputs)
-    if experiments.differs(
-        baseline.part(baseline.outputs, is_good), result.part(result.outputs, is_good)
-    ):
+    result = caller.port.observe(caller.start(inputs))
+    parts = (o.part(o.outputs, is_good) for o in (baseline, result))
+    if is_good.any() and caller.experiments.differs(*parts):
         yield Fault("batch_dependent", "one token of NaN changes the results of other tokens")
-
-
-def _start(port: Port, case: Case, draw: str = "", mode: str = "") -> Call:
-    inputs = make_inputs(case, port.variant, draw)
-    return port.start(case, inputs, port.tensors(inputs, token_order(case)), mode)
 
 
 def _follows_the_previous_call(experiments: Experiments, first: Observation) -> bool:
@@ -241,7 +227,7 @@ def _follows_the_previous_call(experiments: Experiments, first: Observation) -> 
     return experiments.differs(once, other) and not experiments.differs(once, twice)
 
 
-_TESTS: dict[str, Callable[[Experiments, Case, Observation], Findings]] = {
+_WAYS: dict[str, Callable[[Caller], Findings]] = {
     "repeat": _repeat,
     "held_results": _held_results,
     "interleaved": _interleaved,

@@ -1,17 +1,17 @@
 """From observations to a finished report: the part that every way of verifying shares."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mhc_np.checks import check_choice
+from mhc_np.verify.diagnose.causes import Diagnosis, diagnose
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.fitting import Misfit
-from mhc_np.verify.diagnose.overflow import split_off_overflow
-from mhc_np.verify.diagnose.records import Scene
-from mhc_np.verify.diagnose.search import Diagnosis, diagnose
-from mhc_np.verify.diagnose.unknown import describe_unknown
+from mhc_np.verify.diagnose.overflow import find_overflow
+from mhc_np.verify.diagnose.scene import Scene
+from mhc_np.verify.diagnose.unknown import describe_errors, describe_unknown
 from mhc_np.verify.judge.observation import Observation, failures_of, of_first_output
-from mhc_np.verify.report import Coverage, Fault, Report, list_cases, worst_entry
+from mhc_np.verify.report import Coverage, Fault, Report, list_cases, promote_warnings, worst_entry
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.variant import Variant, as_list, readings
 
@@ -19,6 +19,7 @@ from mhc_np.verify.spec.variant import Variant, as_list, readings
 _OPEN_ENDED = {"unknown", "undefined", "low_precision", "implicit_gradient", "early_stop"}
 _OPEN_ENDED |= {"tail", "size", "batch_dependent", "threshold", "state", "nondeterministic"}
 _CASES_FOR_A_READING = 3
+_BETTER_READING = 0.7  # of the present one's misfit: a smaller gain may be chance
 
 
 def new_report(intended: Variant) -> Report:
@@ -48,8 +49,8 @@ def best_reading(variant: Variant, observations: Sequence[Observation]) -> Varia
     if not failing:
         return variant
     misfit = Misfit(variant, sorted(failing, key=lambda o: o.is_large)[:_CASES_FOR_A_READING])
-    best = min(others, key=misfit)
-    return variant.changed(best) if misfit(best) < 0.7 * misfit({}) else variant
+    best = min(map(variant.changed, others), key=misfit)
+    return best if misfit(best) < _BETTER_READING * misfit(variant) else variant
 
 
 def diagnose_in_any_reading(
@@ -60,7 +61,7 @@ def diagnose_in_any_reading(
     if not first.is_open or len(readings(intended)) == 1:
         return first
     better = best_reading(first.variant, observations)
-    reading = {name: better.get(name) for name in readings(intended)[0]}
+    reading = {"reading": better.reading}
     other = intended.changed(readings(intended)[-1] if better == first.variant else reading)
     if other == intended:
         return first
@@ -68,7 +69,7 @@ def diagnose_in_any_reading(
     return first if second.is_open or not second.faults else second
 
 
-def judge_cases(
+def _judge_cases(
     report: Report, intended: Variant, observations: Sequence[Observation], strict: bool
 ) -> None:
     """Give each case its status, and the report its worst entry and its coverage."""
@@ -110,25 +111,45 @@ def explain(
     stressed = failures_of(found, [o for o in observations if o.stress])
     known = {fault.name for fault in report.faults}
     if stressed and not known & _OPEN_ENDED:
-        scene = Scene(found, observations, stressed, None)
-        overflow, rest = split_off_overflow(scene, finite_too=True)
-        extra = [Fault("overflow", overflow)] if overflow else []
-        extra += [describe_unknown(rest)] if rest else []
+        scene = Scene(found, observations, stressed)
+        overflow = find_overflow(scene, finite_too=True)
+        extra, scene = (overflow.faults, overflow.rest) if overflow else ([], scene)
+        extra += [describe_unknown(scene)] if scene.failures else []
         (report.faults if strict else report.warnings).extend(
             f for f in extra if f.name not in known
         )
 
 
-def refuse_an_empty_pass(
-    report: Report, intended: Variant, observations: Sequence[Observation]
+def describe_only(report: Report, intended: Variant, observations: Sequence[Observation]) -> None:
+    """Add the observations' errors as a fault, with no search for their cause."""
+    if failures := failures_of(intended, observations):
+        report.faults.append(describe_errors(failures))
+
+
+def finish(
+    report: Report,
+    intended: Variant,
+    observations: Sequence[Observation],
+    strict: bool,
+    required: Sequence[str],
+    judged_apart: Sequence[str] = (),
 ) -> None:
-    """No report passes while a case fails, or before something has been found right."""
-    if report.faults:
-        return
-    failing = [o for o in observations if report.cases[o.case] == "failed"]
-    if failures := failures_of(intended, failing):
-        report.faults.append(describe_unknown(failures))
-    elif not any(o.outputs and o.rows and o.passes(intended) for o in observations):
+    """Complete a report whose faults have been looked for. Every way of verifying ends here.
+
+    `judged_apart` are outputs that were checked, though the observations may lack them.
+    """
+    _judge_cases(report, intended, observations, strict)
+    # Several calls that make up one case may lack their sums over tokens.
+    whole = [o for o in observations if 0 < o.rows <= o.sizes.tokens]
+    given = {o.case: {*o.outputs, *judged_apart} for o in whole}
+    _note_missing_outputs(report, intended, given, required)
+    if strict:
+        promote_warnings(report)
+    # No report passes while a case fails, or before something has been found right.
+    if report.passed:
+        describe_only(report, intended, [o for o in observations if report.cases[o.case] == "failed"])
+    is_any_right = any(o.outputs and o.rows and o.passes(intended) for o in observations)
+    if report.passed and not (is_any_right or judged_apart):
         report.faults.append(Fault("nothing_checked", "no output was compared and found right"))
 
 
@@ -150,14 +171,13 @@ def expected_outputs(variant: Variant) -> list[str]:
     return [name for name in (*op.outputs, *own_pre) if not (is_unused and name == "grad_h_res")]
 
 
-def note_missing_outputs(
+def _note_missing_outputs(
     report: Report,
     variant: Variant,
-    given: Iterable[tuple[str, Collection[str]]],
+    by_case: Mapping[str, Collection[str]],
     required: Sequence[str],
 ) -> None:
-    """`given` has each case with the names of its outputs."""
-    by_case, op = dict(given), variant.op
+    op = variant.op
     if not by_case:
         return
     seen = dict.fromkeys(name for names in by_case.values() for name in names)

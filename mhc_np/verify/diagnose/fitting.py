@@ -1,4 +1,4 @@
-"""The search for the form of one mistake that best reproduces a port's outputs."""
+"""Finding the form of one mistake, and its number, that best reproduce a port's outputs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,22 +6,26 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
-from mhc_np.verify.diagnose.records import Mistake
+from mhc_np.verify.diagnose.mistakes import COUNTS, LIMITS, Form, Mistake, tuned
 from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.spec import edits
 from mhc_np.verify.spec.evaluation import output_rounding, values
 from mhc_np.verify.spec.operations import is_gradient
-from mhc_np.verify.spec.variant import Changes, Variant
+from mhc_np.verify.spec.variant import Variant
 
 Score = Callable[[float], float]
 
 _HOPELESS = 1e9  # the most that one entry can count, in tolerances
 _MOST_ITERATIONS = 3200
-_GOLDEN = (3 - math.sqrt(5)) / 2
-_GOLDEN_STEPS, _STEPS_TO_SHOW_PROGRESS = 40, 6
+_FORMS_SWEPT = 2  # of a setting: sweeping the grid for every form would be slow
+_WORTH_REFINING = 0.9  # of the misfit without the mistake
+_SECANT_STEPS, _NARROWING_STEPS = 4, 24
+_QUANTILES = 0.03, 0.25, 0.5, 0.75, 0.97
+_LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24
 
 
 class Misfit:
-    """How far a change of `current` leaves it from the evidence: 0 if it is within tolerance.
+    """How far a variant is from the evidence: 0 if it is within tolerance.
 
     Errors count by their logarithm, so that mending one fault shows while another remains.
     Tolerances are those of `current`, because deriving each candidate's own would be slow.
@@ -29,7 +33,7 @@ class Misfit:
 
     @quiet
     def __init__(self, current: Variant, evidence: Sequence[Observation]) -> None:
-        self.current, self.evidence = current, evidence
+        self.evidence = evidence
         self._scores: dict[Variant, float] = {}
         self._limits = [
             {
@@ -42,20 +46,22 @@ class Misfit:
             for observation in evidence
         ]
 
-    def __call__(self, changes: Changes) -> float:
-        return self.of(self.current.changed(changes))
-
-    def of(self, variant: Variant) -> float:
+    @quiet
+    def __call__(self, variant: Variant) -> float:
         if variant not in self._scores:
-            self._scores[variant] = round(self._score(variant), 9)
+            total = 0.0
+            for got, want, (error, rounding) in self._outputs(variant):
+                excess = (np.abs(got - want) - rounding) / error
+                excess[~(np.isfinite(got) | np.isfinite(want))] = 0
+                total += np.log(np.maximum(np.fmin(excess, _HOPELESS), 1)).mean()
+            self._scores[variant] = round(total, 9)
         return self._scores[variant]
 
     @quiet
-    def secant(self, changes: Changes, field: str) -> float:
-        """The field's value at which the outputs would be the port's, were they linear in it."""
-        value = changes[field]
-        step = value / 100
-        here, there = (self._residuals({**changes, field: v}) for v in (value, value + step))
+    def secant(self, variant_at: Callable[[float], Variant], value: float) -> float:
+        """The number at which the outputs would be the port's, were they linear in it."""
+        step = value / 100 or 1e-9
+        here, there = (self._residuals(variant_at(v)) for v in (value, value + step))
         slopes = (here - there) / step
         telling = np.isfinite(slopes * here) & (slopes != 0)
         if not telling.any():
@@ -66,111 +72,105 @@ class Misfit:
         middle = np.searchsorted(np.cumsum(weights[order]), weights.sum() / 2)
         return value + float(moves[order[middle]])
 
-    def _residuals(self, changes: Changes) -> Array:
+    def _residuals(self, variant: Variant) -> Array:
         """How far each entry of the port's is from this variant's, in tolerances."""
-        variant = self.current.changed(changes)
-        return np.concatenate(
-            [
-                np.ravel((observation.outputs[name] - want) / sum(limits[name]))
-                for observation, limits in zip(self.evidence, self._limits, strict=True)
-                for name, want in values(variant, observation.inputs, limits).items()
-            ]
-        )
+        parts = [(got - want) / sum(limits) for got, want, limits in self._outputs(variant)]
+        return np.concatenate(parts, axis=None)
 
-    @quiet
-    def _score(self, variant: Variant) -> float:
-        total = 0.0
-        for observation, limits in zip(self.evidence, self._limits, strict=True):
-            for name, want in values(variant, observation.inputs, limits).items():
-                error, rounding = limits[name]
-                excess = (np.abs(observation.outputs[name] - want) - rounding) / error
-                total += np.log(np.maximum(np.fmin(excess, _HOPELESS), 1)).mean()
-        return total
+    def _outputs(self, variant: Variant) -> list[tuple[Array, Array, tuple[Array, Array]]]:
+        return [
+            (observation.outputs[name], want, limits[name])
+            for observation, limits in zip(self.evidence, self._limits, strict=True)
+            for name, want in values(variant, observation.inputs, limits).items()
+        ]
 
 
-def fit(mistake: Mistake, misfit: Misfit, intended: Variant) -> Changes:
-    """Among equal fits, the one that changes least."""
-    current, choices, tuned = misfit.current, mistake.choices_for(intended), mistake.tuned
+def fit(mistake: Mistake, forms: Sequence[Form], base: Variant, misfit: Misfit) -> Form:
+    """The best of these forms, when it is added to `base`. Of equals, the one that changes least."""
 
-    def rank(changes: Changes) -> tuple[float, int]:
-        return misfit(changes), sum(current.get(k) != v for k, v in changes.items())
+    def rank(form: Form) -> tuple[float, int]:
+        changes = sum(base.edited([edit]) != base for edit in form)
+        return misfit(base.edited(form)), changes
 
-    if not tuned:
-        return min(choices, key=rank)
-
-    # Sweeping the grid for every choice would be slow: keep to the present one and the best two.
-    present = current.get(tuned) or mistake.grid[len(mistake.grid) // 2 + 1]
-    ranked = sorted(choices, key=lambda choice: rank({**choice, tuned: present}))
-    unchanged = [c for c in ranked[2:] if all(current.get(k) == v for k, v in c.items())]
-    best: Changes = min(
-        ({**choice, tuned: value} for choice in ranked[:2] + unchanged for value in mistake.grid),
-        key=rank,
-    )
-    if misfit(best) == 0:
+    if not mistake.grid:
+        return min(forms, key=rank)
+    swept, last = forms, forms[0][-1]
+    if last.action is edits.setting and len(forms) > _FORMS_SWEPT:
+        present = base.get(last.sites[0]) or mistake.grid[len(mistake.grid) // 2]
+        ranked = sorted((tuned(form, present) for form in forms), key=rank)
+        swept = ranked[:_FORMS_SWEPT] + [form for form in ranked if base.edited(form) == base]
+    best = min((_tune(mistake, form, base, misfit) for form in swept), key=rank)
+    if last.action is not edits.setting:
         return best
+    # With the number found, another form may be the right one after all.
+    return min([best, *(tuned(form, best[-1].value) for form in forms)], key=rank)
 
-    # From gradients alone, ever higher counts would chase an implicit gradient, slowly and in vain.
-    grid, goes_higher = list(mistake.grid), not any(map(is_gradient, misfit.evidence[0].outputs))
-    while tuned == "iterations" and goes_higher and best[tuned] == grid[-1] < _MOST_ITERATIONS:
-        if misfit(best) > misfit({}) / 2:
-            break
-        grid.append(2 * grid[-1])
-        best = min(best, {**best, tuned: grid[-1]}, key=rank)
-    at = grid.index(best[tuned])
-    low, high = grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)]
+
+def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
+    def variant_at(value: float) -> Variant:
+        return base.edited(tuned(form, value))
 
     def score(value: float) -> float:
-        return misfit({**best, tuned: value})
+        try:
+            return misfit(variant_at(value))
+        except ValueError:  # no convention has that number
+            return math.inf
 
-    if tuned.endswith("iterations"):
-        value = _search_counts(score, low, best[tuned], high)
-    elif best[tuned] and (guess := misfit.secant(best, tuned)) > 0 and score(guess) == 0:
-        value = _shortest(score, guess)
-    else:
-        value = search_numbers(score, low, best[tuned], high)
-    # With the value found, another choice may be the right one after all.
-    return min([best, *({**choice, tuned: value} for choice in choices)], key=rank)
+    grid = _limits(form, base, misfit.evidence) if mistake.grid is LIMITS else [*mistake.grid]
+    best = min(grid, key=score)
+    if mistake.grid is COUNTS:
+        # From gradients alone, ever higher counts would chase the limit's gradient, in vain.
+        goes_higher = not any(map(is_gradient, misfit.evidence[0].outputs))
+        while goes_higher and best == grid[-1] < _MOST_ITERATIONS and 0 < score(best) < misfit(base) / 2:
+            grid.append(2 * grid[-1])
+            best = min(grid, key=score)
+        return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))
 
-
-def search_numbers(score: Score, low: float, best: float, high: float) -> float:
-    """Golden section on the logarithm."""
-    if best == 0:
-        return best
-
-    def score_of_log(point: float) -> float:
-        return score(math.exp(point))
-
-    start = score(best)
-    if start == 0:
-        return best
-    left, middle, right = math.log(low or best / 1e4), math.log(best), math.log(high)
-    for step in range(_GOLDEN_STEPS):
-        if score_of_log(middle) == 0:
+    if mistake.grid is LIMITS and score(best) > _WORTH_REFINING * misfit(base):
+        return tuned(form, best)
+    start = best
+    for _ in range(_SECANT_STEPS):
+        guess = misfit.secant(variant_at, best) if 0 < score(best) < math.inf else best
+        if (guess <= 0 and min(grid) >= 0 and min(grid) != 0) or score(guess) >= score(best):
             break
-        if step == _STEPS_TO_SHOW_PROGRESS and score_of_log(middle) > 0.999 * start:
-            return best
-        far = left if middle - left > right - middle else right
-        trial = middle + _GOLDEN * (far - middle)
-        left, middle, right = _narrow(score_of_log, left, middle, right, trial)
-    return _shortest(score, min(math.exp(middle), high))
+        best = guess
+    if start > 0 and 0 < score(best) < _WORTH_REFINING * misfit(base):
+        best = min(best, _narrow(score, grid, start, lambda a, b: math.sqrt(a * b)), key=score)
+    shorter = [float(f"{best:.{digits}g}") for digits in range(1, 9)]
+    if mistake.grid is LIMITS:  # many may fit alike, and then the roundest is the likeliest
+        decade = 10.0 ** round(math.log10(best))
+        shorter = [*(v for v in _LIMITS_OF_TYPES if 0.5 < v / best < 2), decade, *shorter]
+    return tuned(form, next((v for v in shorter if score(v) <= 1.0001 * score(best)), best))
 
 
-def _shortest(score: Score, found: float) -> float:
-    """The value of fewest digits that does as well."""
-    shorter = (float(f"{found:.{digits}g}") for digits in range(1, 9))
-    return next((value for value in shorter if score(value) <= 1.0001 * score(found)), found)
+def _narrow(score: Score, grid: list[float], best: float, between: Callable[[float, float], float]) -> float:
+    """Halve the intervals on both sides of the grid's best point, by turns."""
+    at = grid.index(best)
+    ends = [max(grid[max(at - 1, 0)], best / 1e4), grid[min(at + 1, len(grid) - 1)]]
+    for step in range(_NARROWING_STEPS if score(best) else 0):
+        side = step % 2
+        trial = between(best, ends[side]) if ends[side] >= 1 or best < 1 else between(best, ends[side]) or best
+        if score(trial) < score(best):
+            ends[1 - side], best = best, trial
+        else:
+            ends[side] = trial
+    return best
 
 
-def _search_counts(score: Score, low: float, best: float, high: float) -> float:
-    while high - low > 2:
-        trial = (low + best) // 2 if best - low > high - best else (best + high + 1) // 2
-        low, best, high = _narrow(score, low, best, high, trial)
-    return min((low, best, high, low + 1 if high > low else low), key=score)
+@quiet
+def _limits(form: Form, base: Variant, evidence: Sequence[Observation]) -> list[float]:
+    """Limits that would touch some of the edited tensors' values, and leave others."""
+    seen: list[Array] = []
 
+    def watch(e: object, node: edits.Node, value: None) -> edits.Node:
+        seen.append(np.abs(node.value).ravel())
+        return node
 
-def _narrow(
-    score: Score, low: float, best: float, high: float, trial: float
-) -> tuple[float, float, float]:
-    if score(trial) < score(best):
-        return (low, trial, best) if trial < best else (best, trial, high)
-    return (trial, best, high) if trial < best else (low, best, trial)
+    watching = base.edited([form[-1]._replace(action=watch)])
+    for observation in evidence:
+        values(watching, observation.inputs, observation.outputs)
+    sizes = np.concatenate([[], *seen])
+    sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
+    if not len(sizes):
+        return [1.0]
+    return sorted({sizes.min() / 10, *np.quantile(sizes, _QUANTILES).tolist(), sizes.max() * 10})

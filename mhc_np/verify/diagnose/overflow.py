@@ -8,10 +8,10 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import magnitude
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.diagnose.places import find_tail
-from mhc_np.verify.diagnose.records import OwnTest, Scene, Symptom
+from mhc_np.verify.diagnose.scene import Finding, Scene
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
-from mhc_np.verify.report import in_words, list_cases
+from mhc_np.verify.report import Fault, in_words, list_cases
 from mhc_np.verify.spec import steps
 from mhc_np.verify.spec.evaluation import values
 from mhc_np.verify.spec.variant import Variant
@@ -49,13 +49,14 @@ def hazardous(variant: Variant, observation: Observation) -> Array:
     return np.any([nothing, *hazards(variant, observation).values()], axis=0)
 
 
-def split_off_overflow(scene: Scene, finite_too: bool) -> tuple[str | None, list[Failure]]:
-    """A message for the errors on hazardous tokens, if some are not finite; and the rest."""
+def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
+    """Account for the errors on hazardous tokens, if some are not finite and no others are."""
     if not finite_too and not _not_finite(scene.failures):
-        return None, list(scene.failures)
+        return None
     variant, inside, outside = scene.variant, [], []
+    explained = {o: hazardous(variant, o) for o in {f.observation for f in scene.failures}}
     for failure in scene.failures:
-        region = failure.entries_of(hazardous(variant, failure.observation))
+        region = failure.entries_of(explained[failure.observation])
         inside.append(failure.outside(~region))
         outside.append(failure.outside(region))
     inside, outside = remaining(inside), remaining(outside)
@@ -63,7 +64,7 @@ def split_off_overflow(scene: Scene, finite_too: bool) -> tuple[str | None, list
     shown = _not_finite(inside) or (inside if finite_too else [])
     elsewhere = _not_finite(outside)
     if not shown or (elsewhere and not find_tail(scene._replace(failures=elsewhere))):
-        return None, list(scene.failures)
+        return None
     causes = [
         cause
         for failure in shown
@@ -72,21 +73,9 @@ def split_off_overflow(scene: Scene, finite_too: bool) -> tuple[str | None, list
     ]
     symptom = "is NaN or infinite" if _not_finite(inside) else "loses its accuracy"
     cases = list_cases([failure.observation.case for failure in shown])
-    return (
-        f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}",
-        outside,
-    )
+    message = f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}"
+    return Finding([Fault("overflow", message)], scene._replace(failures=outside, explained=explained))
 
 
 def _not_finite(failures: Sequence[Failure]) -> list[Failure]:
     return remaining([failure.outside(np.isfinite(failure.got)) for failure in failures])
-
-
-def _has_no_hazard(test: OwnTest) -> bool:
-    op = test.variant.op
-    can_overflow = op.has(steps.LOGITS) or "logits" in op.forward_inputs
-    return can_overflow and not any(hazardous(test.variant, chunk).any() for chunk in test.chunks)
-
-
-# It accounts for only a part of the errors, so the search calls `split_off_overflow` itself.
-OVERFLOW = Symptom("overflow", slips_through=_has_no_hazard)

@@ -1,24 +1,25 @@
 """The faults that show in where the errors lie: `tail`, `size` and `batch_dependent`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
-from mhc_np.verify.diagnose.records import OwnTest, Scene, Symptom
+from mhc_np.arrays import Array, quiet
+from mhc_np.verify.diagnose.locate import locate
+from mhc_np.verify.diagnose.noise import could_be_rounding, is_noise
+from mhc_np.verify.diagnose.scene import GROSS, Finding, Scene, explaining_all
+from mhc_np.verify.diagnose.words import size_rule
 from mhc_np.verify.judge.observation import Failure, Observation, of_first_output
 from mhc_np.verify.judge.verdict import by_row
-from mhc_np.verify.report import in_words, list_cases
-from mhc_np.verify.spec.cases import is_size_case
+from mhc_np.verify.report import Fault, in_words, list_cases
+from mhc_np.verify.spec.cases import is_ordinary, values_name
 from mhc_np.verify.spec.operations import has_channels, has_tokens
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 _TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
-_SMALLEST_USUAL_TILE = 8
-# An error this many times its bound, beside a size with none, is a step and not a slow drift.
-_CLIFF = 30
-_AXES = {"tokens": "token counts", "width": "widths", "n": "stream counts"}
+_CASES_TRIED = 3
+_LEAST_WRONG_ROWS = 0.25  # for a size to be blamed with no experiment: fewer may be rare values
 
 
 class Tail(NamedTuple):
@@ -44,7 +45,7 @@ class Tail(NamedTuple):
         return sizes.tokens if self.axis == "tokens" else sizes.width
 
 
-def find_tail(scene: Scene) -> str | None:
+def find_tail(scene: Scene) -> Finding | None:
     axes = ["tokens", "channels"] if scene.variant.op.has_width else ["tokens"]
     output = scene.failures[0].output
     for tail in (Tail(axis, tile) for axis in axes for tile in (None, *_TILES)):
@@ -55,7 +56,8 @@ def find_tail(scene: Scene) -> str | None:
             elif not tail.shows_in(output, scene.variant):
                 where = f"a count of {tail.axis} that is no multiple of {tail.tile}"
             cases, start = _cases_of(scene.failures), _where_it_starts(scene.failures)
-            return f"{output} is wrong only for {where}, in {cases}{start}"
+            message = f"{output} is wrong only for {where}, in {cases}{start}"
+            return explaining_all(scene, Fault("tail", message))
     return None
 
 
@@ -92,7 +94,7 @@ def _is_no_coincidence(tail: Tail, scene: Scene) -> bool:
         has_room = any((judged(o) < tail.start(o.sizes)).any() for o in observed)
     else:
         has_room = len(exposed) < len(observed)
-    if not has_room or not failing.issuperset(o for o in exposed if is_size_case(o.case)):
+    if not has_room or not failing.issuperset(o for o in exposed if is_ordinary(o.case)):
         return False
     covered = [
         len(_wrong_along(tail.axis, f)) / tail.length(f.observation.sizes) if shows else 1
@@ -101,87 +103,59 @@ def _is_no_coincidence(tail: Tail, scene: Scene) -> bool:
     return bool(np.mean([o in failing for o in exposed]) >= 0.7 and np.mean(covered) >= 0.5)
 
 
-def _has_no_tail(test: OwnTest) -> bool:
-    tokens, _, width = test.chunks[0].sizes
-    sizes = [tokens, width] if test.variant.op.has_width else [tokens]
-    return any(size % _SMALLEST_USUAL_TILE == 0 for size in sizes)
+def find_size(scene: Scene) -> Finding | None:
+    """A condition on sizes must part the wrong cases from the right ones with such values.
 
-
-def _find_size_by_batches(scene: Scene) -> str | None:
-    """The surest sign: the same tokens come out right in calls of another size."""
-    right = _right_sizes(scene)
-    return _describe_sizes(scene, right) if _are_right_in_batches(scene, right, least=2) else None
-
-
-def _find_size(scene: Scene) -> str | None:
-    """Widths cannot be tried on the same values, so the errors must stand out from chance."""
-    right = _right_sizes(scene)
-    if (in_batches := _are_right_in_batches(scene, right, least=1)) is not None:
-        return _describe_sizes(scene, right) if in_batches else None
-    # With one channel, stream or token, many a wrong formula is right.
-    op = scene.variant.op
-    telling = [
-        o
-        for o in right
-        if o.sizes.tokens > 1
-        and (o.sizes.n > 1 or op.is_simplex)
-        and (o.sizes.width > 1 or not op.has_width)
-    ]
-    by_case: dict[Observation, Failure] = {}
-    for failure in sorted(scene.failures, key=lambda failure: failure.excess.max()):
-        by_case[failure.observation] = failure
-    ordinary = [failure for o, failure in by_case.items() if is_size_case(o.case)]
-    if not (telling and ordinary) or min(failure.excess.max() for failure in ordinary) < _CLIFF:
-        return None
-    wrong_rows = np.concatenate([by_row(failure.wrong) for failure in ordinary])
-    are_outnumbered = sum(o.rows for o in telling) > 2 * sum(f.observation.rows for f in ordinary)
-    is_no_chance = wrong_rows.mean() >= (0.25 if are_outnumbered else 0.95)
-    return _describe_sizes(scene, right) if is_no_chance else None
-
-
-def _right_sizes(scene: Scene) -> list[Observation]:
-    """The cases of sizes that pass, or none if some case fails at one of those sizes."""
+    And the errors must be a step, not a slow drift or a rounding that grows with the size.
+    """
     failing = {failure.observation for failure in scene.failures}
-    right = [o for o in scene.observations if is_size_case(o.case) and o not in failing]
-    return [] if {o.sizes for o in right} & {o.sizes for o in failing} else right
+    kinds = {values_name(o.case) for o in failing}
+    right = [o for o in scene.observations if values_name(o.case) in kinds and o not in failing]
+    right = [o for o in right if o.passes(scene.variant)]
+    rule = size_rule({o.sizes for o in failing}, {o.sizes for o in right})
+    gross = [failure for failure in scene.failures if failure.excess.max() > GROSS]
+    if not (right and rule and gross):
+        return None
+    samples = sorted(gross, key=lambda failure: failure.observation.sizes[::-1])[:_CASES_TRIED]
+    if all(map(could_be_rounding, samples)) and is_noise(scene, samples) is not False:
+        return None
+    in_batches = _is_right_in_batches(scene, samples, right)
+    if not (_stands_out(scene, gross, right) if in_batches is None else in_batches):
+        return None
+    first = scene.failures[0].output
+    message = f"{first} is wrong where {rule}, and right at the other sizes that were tried"
+    return explaining_all(scene, Fault("size", message + _where_it_starts(scene.failures), locate(scene)))
 
 
-def _are_right_in_batches(scene: Scene, right: list[Observation], least: int) -> bool | None:
-    """In calls of at least `least` tokens. None if that cannot be tried."""
-    outcomes: list[bool] = []
-    wrong = sorted({f.observation for f in scene.failures}, key=lambda o: (o.sizes[::-1], o.case))
-    for observation in wrong if scene.experiments else ():
+def _is_right_in_batches(scene: Scene, samples: list[Failure], right: list[Observation]) -> bool | None:
+    """Whether the same tokens come out right in calls of another size. None if that is not known."""
+    outcomes = []
+    for observation in dict.fromkeys(failure.observation for failure in samples):
         counts = [o.sizes.tokens for o in right if o.sizes[1:] == observation.sizes[1:]]
-        counts = [count for count in counts if count >= least]
-        if counts and scene.experiments and len(outcomes) < 3 and all(outcomes):
-            count = min(counts, key=lambda count: abs(count - observation.rows))
-            outcomes.append(
-                scene.experiments.is_right_in_batches(observation, count, scene.variant)
-            )
+        if counts and scene.experiments:
+            count = min(counts, key=lambda count: (count == 1, abs(count - observation.rows)))
+            again = scene.experiments.in_batches(observation, count)
+            outcomes.append(bool(again and again.passes(scene.variant)))
     return all(outcomes) if outcomes else None
 
 
-def _describe_sizes(scene: Scene, right: list[Observation]) -> str:
-    wrong_sizes = {failure.observation.sizes for failure in scene.failures}
-    for axis, words in _AXES.items():
-        wrong, others = (
-            {getattr(s, axis) for s in group} for group in (wrong_sizes, [o.sizes for o in right])
-        )
-        if wrong.isdisjoint(others):
-            where = f"at the {words} {_some(wrong)}, and right at {_some(others)}"
-            break
-    else:
-        shapes = [" × ".join(map(str, sizes)) for sizes in sorted(wrong_sizes)]
-        shown = ", ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "")
-        where = f"where tokens × n × C is {shown}, and right at the other sizes"
-    return f"{scene.failures[0].output} is wrong {where}{_where_it_starts(scene.failures)}"
+def _stands_out(scene: Scene, gross: list[Failure], right: list[Observation]) -> bool:
+    """Whether so much is wrong at those sizes, and right at others, that chance is ruled out."""
+    op = scene.variant.op
+    telling = [  # with one token, stream or channel, many a wrong formula is right
+        o
+        for o in right
+        if o.sizes.tokens > 1 and (o.sizes.n > 1 or op.is_simplex) and (o.sizes.width > 2 or not op.has_width)
+    ]
+    wrong_rows = np.concatenate([by_row(failure.wrong) for failure in of_first_output(gross)])
+    return len(telling) > 1 and wrong_rows.mean() >= _LEAST_WRONG_ROWS
 
 
 def _where_it_starts(failures: Sequence[Failure]) -> str:
     """A sentence to append, about the smallest of the cases."""
     first = min(
         of_first_output(failures),
-        key=lambda f: (f.observation.sizes[::-1], not is_size_case(f.observation.case)),
+        key=lambda f: (f.observation.sizes[::-1], not is_ordinary(f.observation.case)),
     )
     starts = []
     if has_tokens(first.output):
@@ -191,29 +165,25 @@ def _where_it_starts(failures: Sequence[Failure]) -> str:
     return f'. In "{first.observation.case}" it starts at {in_words(starts)}' if starts else ""
 
 
-def _some(sizes: Collection[int]) -> str:
-    ordered = [str(size) for size in sorted(sizes)]
-    return ", ".join(ordered if len(ordered) <= 9 else [*ordered[:4], "...", *ordered[-4:]])
-
-
-def _find_leak(scene: Scene) -> str | None:
+@quiet
+def find_leak(scene: Scene) -> Finding | None:
+    """Keep every other token, and negate and halve the rest. The kept ones must not change."""
+    experiments = scene.experiments
     failing = dict.fromkeys(f.observation for f in scene.failures if f.observation.rows > 1)
-    for observation in [o for o in failing if o.copies is None][:3] if scene.experiments else ():
-        if scene.experiments and scene.experiments.leaks(observation):
-            return f'a token\'s result changes when only other tokens do, in "{observation.case}"'
+    for first in [o for o in failing if o.copies is None][:_CASES_TRIED] if experiments else ():
+        for parity in (0, 1):
+            kept = np.arange(first.rows) % 2 == parity
+            inputs = {
+                name: np.where(kept, array.T, -0.5 * array.T[..., ::-1]).T
+                for name, array in first.inputs.items()
+                if has_tokens(name) and name != "squares"
+            }
+            again = experiments and experiments.attempt(first, inputs)
+            if experiments and again and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again))):
+                message = f'a token\'s result changes when only other tokens do, in "{first.case}"'
+                return explaining_all(scene, Fault("batch_dependent", message))
     return None
-
-
-def _has_alike_tokens(test: OwnTest) -> bool:
-    expected = test.expected
-    return test.accepts({n: np.roll(a, 1, 0) if has_tokens(n) else a for n, a in expected.items()})
 
 
 def _cases_of(failures: Sequence[Failure]) -> str:
     return list_cases([failure.observation.case for failure in failures])
-
-
-TAIL = Symptom("tail", find_tail, _has_no_tail, is_certain=True)
-SIZE_BY_BATCHES = Symptom("size", _find_size_by_batches, is_certain=True)
-SIZE = Symptom("size", _find_size)
-LEAK = Symptom("batch_dependent", _find_leak, _has_alike_tokens)

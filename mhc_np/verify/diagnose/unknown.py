@@ -1,22 +1,40 @@
-"""Describing errors that no known fault accounts for: where they lie, and how large they are."""
+"""Describing errors that have no name: where they lie, how large they are, and what is right."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
+from mhc_np.verify.diagnose.locate import locate
+from mhc_np.verify.diagnose.scene import Scene
+from mhc_np.verify.diagnose.words import size_rule
 from mhc_np.verify.judge.observation import Failure, of_first_output
+from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
-from mhc_np.verify.spec.operations import has_channels, has_tokens
+from mhc_np.verify.spec.cases import kind_of
+from mhc_np.verify.spec.operations import has_channels, has_tokens, is_gradient
 
 _LARGE_ONES_SAMPLED = 3
+# What it says of a fault that such a case passes.
+_TELLING = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
+_OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"
+_LEAST_SPAN = 100  # of the magnitudes, for a dependence on them to show
+
+
+def describe_unknown(scene: Scene, replay: str = "") -> Fault:
+    """The fault `unknown`, with the steps in which it may lie. `replay` is what matches it."""
+    fault = describe_errors(scene.failures)
+    if fault.name != "unknown":
+        return fault
+    steps = locate(scene)
+    where = f"It lies in the step {' or '.join(steps)}." if len(scene.variant.op.steps) > 1 else ""
+    sentences = fault.message, replay or "No known fault reproduces that.", _what_is_right(scene), where
+    return Fault("unknown", " ".join(filter(None, sentences)), steps)
 
 
 @quiet
-def describe_unknown(
-    failures: Sequence[Failure], was_searched: bool = True, want: Array | None = None
-) -> Fault:
-    """Of the output that is computed first, since the errors of later ones may follow from it.
+def describe_errors(failures: Sequence[Failure], want: Array | None = None) -> Fault:
+    """The errors of the output that is computed first, since later ones may follow from them.
 
     `want` is the expected value of a lone failure whose observation cannot give it.
     """
@@ -24,6 +42,7 @@ def describe_unknown(
     output, cases = first[0].output, list_cases([f.observation.case for f in first])
     sampled = [f for f in first if not f.observation.is_large] or first[:_LARGE_ONES_SAMPLED]
     got = np.concatenate([f.got[f.wrong] for f in sampled])
+    scale = _dependence_on_scale(sampled) if want is None else ""
     want = np.concatenate(
         [(f.verdict.expected.value if want is None else want)[f.wrong] for f in sampled]
     )
@@ -36,12 +55,41 @@ def describe_unknown(
     where = f", only at {in_words(places)}" if places else ""
     later = [name for name in dict.fromkeys(f.output for f in failures) if name != output]
     also = f" Also wrong: {', '.join(later)}." if later else ""
-    search = "No known fault reproduces that." if was_searched else "No cause was looked for."
     return Fault(
         "unknown",
         f"{output} is wrong in {wrong} of {total} entries{where}, in {cases}. "
-        f"They are {_size_of_errors(got, want)}. {search}{also}",
+        f"They are {_size_of_errors(got, want)}{scale}.{also}",
     )
+
+
+def _what_is_right(scene: Scene) -> str:
+    """The outputs that are right in every case, and the telling cases that pass."""
+    variant, failures = scene.variant, scene.failures
+    wrong = {f.output for o in scene.observations for f in o.summary(variant).failures}
+    right = [name for name in failures[0].observation.outputs if name not in wrong]
+    passing = [o for o in scene.observations if o.passes(variant)]
+    telling = [o.case for o in passing if kind_of(o.case) in _TELLING or o.case.startswith("only_")]
+    rule = size_rule({f.observation.sizes for f in failures}, {o.sizes for o in passing})
+    parts = [f"{in_words(right)} in every case"] if right else []
+    parts += [f"the sizes other than {rule}"] if passing and rule else []
+    parts += [f"the cases {list_cases(telling)}"] if telling and not rule else []
+    return f"Right: {'; '.join(parts)}." if parts else ""
+
+
+def _dependence_on_scale(failures: Sequence[Failure]) -> str:
+    """Whether only the tokens with large values are wrong, or only those with small ones."""
+    output, inputs = failures[0].output, failures[0].observation.inputs
+    for name in inputs if has_tokens(output) else ():
+        if not (has_channels(name) or is_gradient(name)):
+            continue
+        sizes = np.concatenate([by_row(np.abs(f.observation.inputs[name])) for f in failures])
+        is_wrong = np.concatenate([by_row(f.wrong) for f in failures])[sizes > 0]
+        wrong, right = sizes[sizes > 0][is_wrong], sizes[sizes > 0][~is_wrong]
+        if len(wrong) and len(right) and right.max() > _LEAST_SPAN * wrong.max():
+            return f", and only in tokens whose {name} stays below {wrong.max():.0e}"
+        if len(wrong) and len(right) and wrong.min() > _LEAST_SPAN * right.min():
+            return f", and only in tokens whose {name} reaches {wrong.min():.0e}"
+    return ""
 
 
 def _size_of_errors(got: Array, want: Array) -> str:
@@ -58,10 +106,7 @@ def _size_of_errors(got: Array, want: Array) -> str:
             sizes.append(f"about {middle:.6g} times the right values")
         else:
             sizes.append(f"off by a median {np.median(np.abs(factors - 1)):.1e} of their size")
-    sizes.append(
-        f"an absolute error of up to {np.nanmax(np.abs(got - want)[finite], initial=0):.1e}"
-    )
-    return ", ".join(sizes)
+    return ", ".join(sizes or ["not 0, as they should be"])
 
 
 def _place_along(axis: int, failures: list[Failure]) -> str:
@@ -76,9 +121,23 @@ def _place_along(axis: int, failures: list[Failure]) -> str:
         what = " (the channels)" if axis == last_axis and has_channels(output) else ""
         hits = [np.flatnonzero(failure.wrong.any(others)) for failure in failures]
         length = max(failure.wrong.shape[axis] for failure in failures)
+        runs_over_logits = output.removeprefix("grad_") in _OF_LOGITS and axis == has_tokens(output)
+        if runs_over_logits and "bias" in failures[0].observation.inputs:
+            return _parts_hit(failures, hits)
     hit = np.unique(np.concatenate(hits))
     if len(hit) <= 3 and len(hit) < length:
         return f"index {', '.join(map(str, hit))} of axis {axis}{what}"
     if hit[-1] - hit[0] < 0.9 * length - 1 or hit[0] >= 8:
         return f"indices {hit[0]} to {hit[-1]} of axis {axis}{what}"
     return ""
+
+
+def _parts_hit(failures: list[Failure], hits: list[Array]) -> str:
+    """As in "the res rows", unless all of pre, post and res are hit."""
+    output, parts = failures[0].output, {}
+    for failure, hit in zip(failures, hits, strict=True):
+        layout = failure.variant.layout(failure.observation.sizes.n)
+        of_index = layout.parts if output == "grad_scale" else np.repeat(layout.parts, layout.sizes)
+        parts |= dict.fromkeys(str(of_index[index]) for index in hit)
+    what = "rows" if output == "grad_weight" else "entries"
+    return f"the {in_words([*parts])} {what}" if len(parts) < len(layout.parts) else ""

@@ -12,8 +12,9 @@ from mhc_np.files.tensors import StoredTensor, widen_bfloat16
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files import shapes
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.judge.repeated_tokens import observe_repeated
+from mhc_np.verify.judge.repeated_tokens import observe_repeated, unsigned
 from mhc_np.verify.judge.verdict import by_row
+from mhc_np.verify.spec.inputs import Order
 from mhc_np.verify.spec.operations import SPLIT_K, has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant, readings, type_name
 
@@ -80,7 +81,7 @@ class Recording:
         firsts, order = _distinct_tokens(inputs)
         if 2 * len(firsts) > tokens or not tokens:
             return Observation(case, inputs, outputs, self.sizes, np.arange(tokens), stress)
-        inputs = {name: a[firsts] if has_tokens(name) else a for name, a in inputs.items()}
+        inputs = {n: unsigned(n, a, order, firsts) if has_tokens(n) else a for n, a in inputs.items()}
         observation = observe_repeated(self.variant, case, inputs, outputs, self.sizes, order)
         observation.stress = stress
         return observation
@@ -116,13 +117,24 @@ def _is_padding(inputs: Mapping[str, Array], rows: int) -> Array:
     return padding
 
 
-def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Array]:
-    """Where each first comes, and for every token which of them it is."""
-    per_token = [array for name, array in inputs.items() if has_tokens(name)]
-    rows: dict[bytes, int] = {}
-    tokens = (b"".join(array[t].tobytes() for array in per_token) for t in range(len(per_token[0])))
-    order = np.array([rows.setdefault(token, len(rows)) for token in tokens], int)
-    return np.unique(order, return_index=True)[1], order
+def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Order]:
+    """Where each first comes, and for every token which of them it is, with which sign."""
+    per_token = {name: array for name, array in inputs.items() if has_tokens(name)}
+    known: dict[bytes, tuple[int, int]] = {}
+    firsts: list[int] = []
+
+    def key(token: int, sign: int) -> bytes:
+        parts = (a[token] * (sign if is_gradient(name) else 1) for name, a in per_token.items())
+        return b"".join((part + 0.0).tobytes() for part in parts)  # which turns −0 into 0
+
+    found = []
+    for token in range(len(next(iter(per_token.values())))):
+        if (own := key(token, 1)) not in known:
+            known |= {key(token, -1): (len(firsts), -1)} | {own: (len(firsts), 1)}
+            firsts.append(token)
+        found.append(known[own])
+    rows, signs = np.array(found, int).reshape(-1, 2).T
+    return np.array(firsts, int), Order(rows, 1.0 * signs)
 
 
 def as_floats(tensor: StoredTensor, dtype: str | None) -> StoredTensor:

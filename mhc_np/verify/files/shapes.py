@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from mhc_np.arrays import Shape
 from mhc_np.reference.residuals import layouts_with
-from mhc_np.verify.spec.operations import SPLIT_K, has_tokens
-from mhc_np.verify.spec.steps import POST_GATE
+from mhc_np.verify.spec.operations import SPLIT_K, essential, has_tokens
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 _USUAL_STREAMS = 4
@@ -65,7 +64,7 @@ def _readings(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
 
 
 def _streams_for(logits: int, variant: Variant) -> list[int]:
-    if "bias" in variant.op.inputs and not variant.op.has(POST_GATE):
+    if variant.op.is_head:
         return [logits]
     return [layout.n for layout in layouts_with(logits, variant.convention)]
 
@@ -111,7 +110,3 @@ def _leading(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
         if leading + form == shape and math.prod(leading) == tokens:
             return leading
     return None
-
-
-def essential(shape: Shape) -> Shape:
-    return tuple(length for length in shape if length != 1)

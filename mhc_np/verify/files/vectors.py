@@ -24,9 +24,9 @@ from mhc_np.verify.files.manifest import (
     Settings,
     settings_document,
 )
-from mhc_np.verify.spec.cases import CASES_VERSION, Case, Selection, select_cases
+from mhc_np.verify.spec.cases import CASES_VERSION, Abilities, Case, Selection, kind_of, select_cases
 from mhc_np.verify.spec.evaluation import Expected, expect
-from mhc_np.verify.spec.inputs import make_inputs, token_order
+from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import OPERATIONS, has_tokens
 from mhc_np.verify.spec.steps import RESIDUAL
 from mhc_np.verify.spec.variant import PROJECTION_ITERATIONS, Variant, intended, readings
@@ -105,10 +105,13 @@ def _plan(
     unknown = set(selection.cases or ())
     for op in ops:
         variant = variant_of(op, settings)
-        for case in select_cases(variant, selection._replace(cases=None), variant.op.is_backward):
-            names = {case.name, case.kind}
-            if case.needs_function or (selection.cases and names.isdisjoint(selection.cases)):
+        abilities = Abilities(gradients=variant.op.is_backward)
+        for case in select_cases(variant, selection._replace(cases=None), abilities):
+            names = {case.name, kind_of(case.name)}
+            if selection.cases and names.isdisjoint(selection.cases):
                 continue
+            if case.is_named and case.skip:
+                raise ValueError(f"the case {case.name} is {case.skip}")
             unknown -= names
             if not case.skip and not (small_only and _is_large(case, selection)):
                 yield variant, case
@@ -121,7 +124,7 @@ def _plan(
 def _is_large(case: Case, selection: Selection) -> bool:
     if selection.tokens or (selection.widths and case.tokens <= _MOST_TOKENS_AT_A_NAMED_WIDTH):
         return False
-    return case.tokens * case.n * case.width > _MOST_VALUES
+    return max(case.tokens, case.rows) * case.n * case.width > _MOST_VALUES
 
 
 def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> dict[str, Expected]:
@@ -141,21 +144,20 @@ def _arrays_of(variant: Variant, case: Case, settings: Settings) -> dict[str, di
     drawn = make_inputs(case, variant)
     inputs = {name: drawn[name] for name in op.inputs}
     if order is not None:
-        order = order[: case.tokens]
+        order = Order(*(part[: case.tokens] for part in order))
         inputs = {
-            name: a[: order.max() + 1] if has_tokens(name) else a for name, a in inputs.items()
+            name: a[: order.rows.max() + 1] if has_tokens(name) else a for name, a in inputs.items()
         }
-    repeats = {} if order is None else {"repeats": np.bincount(order).astype(np.float64)}
+    repeats = {} if order is None else order.counts()
     names = list(dict.fromkeys(expected_outputs(variant) + required_of(variant, settings)))
     expected = _expected(variant, inputs | repeats, names)
     values = {name: result.value for name, result in expected.items()}
     tolerances = {name: result.allowed for name, result in expected.items()}
-    return {
-        group: {
-            n: a[order] if order is not None and has_tokens(n) else a for n, a in arrays.items()
-        }
-        for group, arrays in zip(_GROUPS, (inputs, values, tolerances, values), strict=True)
-    }
+    groups = dict(zip(_GROUPS, (inputs, values, tolerances, values), strict=True))
+    if order is not None:
+        groups = {g: {n: order.expand(n, a) for n, a in groups[g].items()} for g in groups}
+        groups["tolerances"] = {name: np.abs(a) for name, a in groups["tolerances"].items()}
+    return groups
 
 
 def _write_case(
@@ -163,7 +165,7 @@ def _write_case(
 ) -> dict[str, Any]:
     where = f"{variant.op.name}/{case.name}"
     (root / where).mkdir(parents=True)
-    entry: dict[str, Any] = {"op": variant.op.name, "name": case.name, "stress": case.stress}
+    entry: dict[str, Any] = {"op": variant.op.name, "name": case.name, "stress": case.values.stress}
     for group, arrays in _arrays_of(variant, case, settings).items():
         types = {
             name: "float64" if group in ("expected", "tolerances") else variant.type_of(name)

@@ -43,7 +43,7 @@ class Observation:
     """One case, or some tokens of a dump. Inputs are float64.
 
     Each row stands for the token at its entry of `positions`, in a call of `sizes`. If that call
-    repeated its tokens, the input "repeats" says how often.
+    repeated its tokens, the inputs "copies" and "net_copies" say how often.
     """
 
     case: str

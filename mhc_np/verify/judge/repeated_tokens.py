@@ -8,9 +8,10 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.files.tensors import widen_bfloat16
 from mhc_np.verify.judge.observation import Copies, Observation
-from mhc_np.verify.judge.verdict import by_row, verdict
+from mhc_np.verify.judge.verdict import are_equal, by_row, verdict
 from mhc_np.verify.spec.evaluation import Expected
-from mhc_np.verify.spec.operations import has_tokens
+from mhc_np.verify.spec.inputs import Order
+from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 _CHUNK_VALUES = 2**17
@@ -23,64 +24,80 @@ def as_floats(array: Array) -> Array:
     return array.astype(np.float64 if array.itemsize == 8 else np.float32)
 
 
+def unsigned(name: str, array: Array, order: Order, tokens: Array) -> Array:
+    """Some tokens of a tensor as floats, with their copies' signs taken out of a gradient."""
+    floats = as_floats(array[tokens])
+    return (floats.T * order.signs[tokens].astype(floats.dtype)).T if is_gradient(name) else floats
+
+
+@quiet
 def observe_repeated(
     variant: Variant,
     case: str,
     inputs: Mapping[str, Array],
     outputs: Mapping[str, Array],
     sizes: Sizes,
-    order: Array,
+    order: Order,
 ) -> Observation:
-    """`inputs` has the distinct tokens, and `outputs` all of them, in `order`.
+    """Judge every copy, and keep the first of each token, or the worst if any is wrong.
 
-    Every copy is judged. The observation keeps the first of each token, or the worst if any is
-    wrong.
+    `inputs` has the distinct tokens, and `outputs` all of them, in `order`.
     """
-    _, firsts, repeats = np.unique(order, return_index=True, return_counts=True)
-    inputs = {**inputs, "repeats": repeats.astype(np.float64)}
+    inputs, rows = {**inputs, **order.counts()}, order.rows
+    firsts = np.unique(rows, return_index=True)[1]
 
     def keeping(tokens: Array) -> Observation:
-        kept = {n: as_floats(a[tokens] if has_tokens(n) else a) for n, a in outputs.items()}
+        kept = {
+            name: unsigned(name, array, order, tokens) if has_tokens(name) else as_floats(array)
+            for name, array in outputs.items()
+        }
         return Observation(case, inputs, kept, sizes, tokens % sizes.tokens)
 
     observation = keeping(firsts)
-    verdicts = {name: v for name, v in observation.judge(variant).items() if has_tokens(name)}
-    ratios = {name: by_row(found.ratio)[order] for name, found in verdicts.items()}
-    for name, found in verdicts.items():
-        for row, tokens in unlike_copies(outputs[name], order, firsts):
-            expected = Expected(*(array[row] for array in found.expected))
-            got = as_floats(outputs[name][tokens])
-            ratios[name][tokens] = by_row(verdict(variant, name, got, expected).ratio)
+    unlike = {
+        name: list(unlike_copies(name, array, order, firsts))
+        for name, array in outputs.items()
+        if has_tokens(name)
+    }
+    if not any(unlike.values()):
+        return observation
 
-    worst = np.max([np.zeros(len(order)), *ratios.values()], axis=0)
+    verdicts = observation.judge(variant)
+    ratios = {name: by_row(verdicts[name].ratio)[rows] for name in unlike}
+    for name, groups in unlike.items():
+        for row, tokens in groups:
+            expected = Expected(*(array[row] for array in verdicts[name].expected))
+            got = unsigned(name, outputs[name], order, tokens)
+            ratios[name][tokens] = by_row(verdict(variant, name, got, expected).ratio)
+    worst = np.max([*ratios.values()], axis=0)
     if worst.max() <= 1:
         return observation
-    kept = np.array([np.where(order == row, worst, -1).argmax() for row in range(len(firsts))])
-    alike = {
-        name: _near_their_row(outputs[name], order, kept, found.expected.allowed)
-        for name, found in verdicts.items()
-    }
+
+    kept = np.array([np.where(rows == row, worst, -1).argmax() for row in range(len(firsts))])
+    alike = {name: np.ones(len(rows), bool) for name in unlike}
+    for name, near in alike.items():
+        for row, tokens in unlike_copies(name, outputs[name], order, kept):
+            got, model = (unsigned(name, outputs[name], order, t) for t in (tokens, kept[[row]]))
+            room = 2 * verdicts[name].expected.allowed[row]
+            near[tokens] = ~by_row(~np.isclose(got, model, 0, room, equal_nan=True))
     wrong = {name: ratio > 1 for name, ratio in ratios.items()}
-    return replace(keeping(kept), copies=Copies(order, variant, wrong, alike))
+    return replace(keeping(kept), copies=Copies(rows, variant, wrong, alike))
 
 
-def unlike_copies(array: Array, order: Array, models: Array) -> Iterator[tuple[int, Array]]:
-    """For each row, a few at a time, the tokens whose bits differ from those of its model."""
+def unlike_copies(
+    name: str, array: Array, order: Order, models: Array
+) -> Iterator[tuple[int, Array]]:
+    """For each row, a few at a time, the tokens whose values differ from those of its model."""
     bits = array.view(f"u{array.itemsize}")
     step = _CHUNK_VALUES // max(array[0].size, 1) + 1
-    for row, model in enumerate(models):
-        copies = np.flatnonzero(order == row)
+    groups = order.signed_rows if is_gradient(name) else 2 * order.rows
+    for group in np.unique(groups):
+        row, copies = group // 2, np.flatnonzero(groups == group)
+        # Within a group the bits can be compared, which is several times as fast.
+        ends = unsigned(name, array, order, np.array([copies[0], models[row]]))
+        is_like_model = are_equal(*ends)
         for start in range(0, len(copies), step):
             tokens = copies[start : start + step]
-            differ = (bits[tokens] != bits[model]).reshape(len(tokens), -1).any(1)
-            if differ.any():
-                yield row, tokens[differ]
-
-
-@quiet
-def _near_their_row(array: Array, order: Array, models: Array, allowed: Array) -> Array:
-    near = np.ones(len(order), bool)
-    for row, tokens in unlike_copies(array, order, models):
-        got, model = as_floats(array[tokens]), as_floats(array[models[row] : models[row] + 1])
-        near[tokens] = ~by_row(~np.isclose(got, model, 0, 2 * allowed[row], equal_nan=True))
-    return near
+            differ = (bits[tokens] != bits[copies[0]]).reshape(len(tokens), -1).any(1)
+            if differ.any() or not is_like_model:
+                yield row, tokens[differ] if is_like_model else tokens

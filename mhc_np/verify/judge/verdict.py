@@ -47,6 +47,11 @@ def verdict(variant: Variant, name: str, got: Array, expected: Expected) -> Verd
     return Verdict(got, expected, ratio)
 
 
+def are_equal(first: Array, second: Array) -> bool:
+    """With NaN equal to NaN, which NumPy is slow to allow, and so is asked only if need be."""
+    return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)
+
+
 def by_row(values: Array) -> Array:
     """The largest value of each token, or of each row of a parameter."""
     return values.max(tuple(range(1, values.ndim)))

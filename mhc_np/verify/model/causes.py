@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mhc_np.verify.diagnose.catalogue import mistakes_of
+from mhc_np.verify.diagnose.causes import Diagnosis
 from mhc_np.verify.diagnose.conclusion import diagnose_in_any_reading
-from mhc_np.verify.diagnose.search import Diagnosis
+from mhc_np.verify.diagnose.mistakes import mistakes_of
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import Observation, failures_of

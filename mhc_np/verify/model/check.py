@@ -138,7 +138,7 @@ class _Inspection:
                 stage.faults += self.detective.explain(stage.layer, recording, scan)
                 continue
             if "weight" in recording.variant.op.inputs:
-                self.detective.reading = {"declared_rounded": scan.variant.declared_rounded}
+                self.detective.reading = {"reading": scan.variant.reading}
             if stage.status != "failed":
                 stage.status = "passed"
 

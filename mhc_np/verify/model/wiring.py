@@ -1,21 +1,19 @@
-"""The mistakes that only a whole model can make. Each is replayed before it is named."""
+"""The likely mistakes in a model's wiring, with the inputs that other layers lend to replay them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
-
-import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.ops.initial import init_params
+from mhc_np.verify.diagnose.mistakes import mistakes_of
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.model.stages import Model, Place
 from mhc_np.verify.report import Fault, in_words
-from mhc_np.verify.spec.evaluation import Evaluation
-from mhc_np.verify.spec.steps import AGGREGATE, MIX, Step, step
+from mhc_np.verify.spec.steps import AGGREGATE, MIX
 from mhc_np.verify.spec.variant import Variant
 
 Inputs = Callable[[Array], Mapping[str, Array]]  # for the tokens at some positions
@@ -53,125 +51,63 @@ def hypotheses(model: Model, place: Place, variant: Variant) -> Iterator[Hypothe
         yield from _other_parameters(model, place, variant) if "weight" in op.inputs else ()
 
 
-# The post step.
-
-
-@step()
-def _NO_POST_STEP(e: Evaluation) -> None:
-    e["x_next"] = e["x"]
-
-
-@step()
-def _WITHOUT_Y(e: Evaluation) -> None:
-    e["x_next"] = e["mixed"]
-
-
-@step()
-def _WITHOUT_STREAMS(e: Evaluation) -> None:
-    e["x_next"] = e["written"]
-
-
-@step()
-def _PLAIN_RESIDUAL(e: Evaluation) -> None:
-    e["x_next"] = e.tape.add(e["x"], e.tape.reshape(e["y"], e.tokens, 1, e.width))
-
-
-@step()
-def _POST_STEP_AGAIN(e: Evaluation) -> None:
-    e["x"] = e.tape.may_round(e["x_next"])
-    MIX.run(e)
-
-
-def _copies_of(weights: Callable[[int], Array]) -> Step:
-    """Every stream becomes this mixture of them all."""
-
-    def run(e: Evaluation) -> None:
-        n, tape = e.layout.n, e.tape
-        mixture = tape.constant(np.broadcast_to(weights(n), (e.tokens, n, n)))
-        e["x_next"] = tape.matmul(mixture, tape.may_round(e["x_next"]))
-
-    return Step((), run)
-
-
-_AFTER_THE_MIXING = {
-    "the post step is skipped: the streams leave as they entered": _NO_POST_STEP,
-    "the sublayer's output y is not added to the streams": _WITHOUT_Y,
-    "the old streams are dropped: only h_post · y is left": _WITHOUT_STREAMS,
-    "y is added to every stream as in a plain residual, with no h_post or h_res": _PLAIN_RESIDUAL,
-    "the post step is applied twice": _POST_STEP_AGAIN,
-    "the streams are replaced by copies of their mean": _copies_of(lambda n: np.ones(n) / n),
-    "the streams are replaced by copies of their sum": _copies_of(np.ones),
-    "the streams are replaced by copies of the first": _copies_of(lambda n: np.eye(n)[0]),
-}
+def _shared(variant: Variant, *names: str) -> Iterator[tuple[Fault, Variant]]:
+    """The mistakes of these names that any port can make, and that have no number to fit."""
+    for mistake in mistakes_of(variant):
+        if mistake.name in names and not mistake.grid and "projection" not in mistake.steps[:10]:
+            for form in mistake.usual_forms(variant):
+                found, steps = variant.edited(form), mistake.steps.split()
+                own = tuple(step for step in variant.op.step_names if step in steps)
+                if form[-1].of == "tensor":
+                    yield Fault(mistake.name, mistake.describe(form, found, variant), own), found
 
 
 def _other_mixing(model: Model, k: int, variant: Variant) -> Iterator[Hypothesis]:
-    for message, last in _AFTER_THE_MIXING.items():
-        op = replace(variant.op, steps=(*variant.op.steps, last))
-        yield Hypothesis(Fault("wiring", message), replace(variant, op=op))
-    for name, key, message in (
-        ("y", f"layers.{k - 1}.y", "the output y of the sublayer before is added, and not its own"),
-        ("y", f"layers.{k}.u", "the sublayer is skipped: its input u is added in place of y"),
+    yield from itertools.starmap(Hypothesis, _shared(variant, "wiring"))
+    for key, message in (
+        (f"layers.{k - 1}.y", "the output y of the sublayer before is added, and not its own"),
+        (f"layers.{k}.u", "the sublayer is skipped: its input u is added in place of y"),
     ):
         if key in model.trace:
-            yield Hypothesis(Fault("wiring", message), variant, _from_trace(model, name, key))
-
-
-# Steps in the wrong order.
-
-
-def _reading_previous_x(*readers: str) -> Step:
-    def run(e: Evaluation) -> None:
-        e.read_by |= dict.fromkeys(readers, e["previous_x"])
-
-    return Step((), run)
-
-
-_BEFORE_THE_PROJECTION = {
-    "its coefficients come": _reading_previous_x("squares", "dots"),
-    "its coefficients and u come": _reading_previous_x("squares", "dots", "u"),
-    "u comes": _reading_previous_x("u"),
-}
+            yield Hypothesis(Fault("wiring", message), variant, _from_trace(model, "y", key))
 
 
 def _other_timing(model: Model, k: int, variant: Variant) -> Iterator[Hypothesis]:
     op = variant.op
-    for what, first in _BEFORE_THE_PROJECTION.items() if k - 1 in model.trace.layers else ():
-        early = replace(op, steps=(first, *op.steps), forward_inputs=(*op.inputs, "previous_x"))
-        message = f"{what} from the streams as they were before the last layer's post step"
+    if k - 1 in model.trace.layers:
+        early = replace(variant, op=replace(op, forward_inputs=(*op.inputs, "previous_x")))
         inputs = _from_trace(model, "previous_x", f"layers.{k - 1}.x")
-        yield Hypothesis(Fault("wiring", message), replace(variant, op=early), inputs)
+        for fault, found in _shared(early, "wiring"):
+            if found.edits[-1].value == "previous_x":
+                yield Hypothesis(fault, found, inputs)
 
     has_u = f"layers.{k}.u" in model.trace
     if has_u and not model.convention.pre_lag and (pre := model.pre_of(k - 1)):
-        lagged = replace(op, forward_inputs=(*op.inputs, "previous_pre", "pre_error"))
         message = "u is aggregated with the h_pre of the layer before; the convention has no lag"
-        yield Hypothesis(
-            Fault("pre_lag", message),
-            replace(variant, op=lagged).changed({"pre_lag": True}),
-            _with_lag(pre),
-        )
+        yield _with_lag(Fault("pre_lag", message), variant, pre)
 
 
 def _other_exits(model: Model, variant: Variant) -> Iterator[Hypothesis]:
-    right = f"the convention's exit is {model.convention.exit!r}"
-    for kind in ("mean", "sum", "first", "last"):
-        what = "of the streams" if kind in ("mean", "sum") else "stream"
-        fault = Fault("head", f"the result is the {kind} {what}; {right}")
-        yield Hypothesis(fault, variant.changed({"fixed_exit": kind}))
+    yield from itertools.starmap(Hypothesis, _shared(variant, "head"))
     if model.convention.exit != "last_pre" and (pre := model.pre_of(model.depth - 1)):
-        inputs = dict.fromkeys([*variant.op.inputs, "previous_pre", "pre_error"])
-        lagged = replace(variant, op=replace(variant.op, forward_inputs=tuple(inputs)))
+        right = f"the convention's exit is {model.convention.exit!r}"
         fault = Fault("head", f"the streams are summed with the last layer's h_pre; {right}")
-        yield Hypothesis(fault, lagged.changed({"pre_lag": True}), _with_lag(pre))
+        yield _with_lag(fault, variant, pre)
 
 
 def _from_trace(model: Model, name: str, key: str) -> Inputs:
     return lambda positions: {name: model.rows(key, positions)}
 
 
-def _with_lag(pre: Mapping[str, Array]) -> Inputs:
-    return lambda at: {"previous_pre": pre["h_pre"][at], "pre_error": pre["pre_error"][at]}
+def _with_lag(fault: Fault, variant: Variant, pre: Mapping[str, Array]) -> Hypothesis:
+    """That the port aggregates with this h_pre of an earlier layer."""
+    inputs = tuple(dict.fromkeys([*variant.op.inputs, "previous_pre", "pre_error"]))
+    lagged = replace(variant, op=replace(variant.op, forward_inputs=inputs))
+    return Hypothesis(
+        fault,
+        lagged.changed({"pre_lag": True}),
+        lambda at: {"previous_pre": pre["h_pre"][at], "pre_error": pre["pre_error"][at]},
+    )
 
 
 # Parameters.
@@ -211,7 +147,7 @@ def _unloaded_parameters(model: Model, place: Place, variant: Variant) -> Iterat
     def filled(labels: dict[str, str], positions: Array) -> dict[str, Array]:
         return {name: 0 * true[name] + values[name][label] for name, label in labels.items()}
 
-    choices = product(*([None, *labels] for labels in values.values()))
+    choices = itertools.product(*([None, *labels] for labels in values.values()))
     for choice in sorted(choices, key=lambda choice: -choice.count(None))[1:]:
         labels = {name: label for name, label in zip(values, choice, strict=True) if label}
         if "weight" not in labels or "scale" not in labels:  # no weight, nothing to scale

@@ -1,70 +1,63 @@
 """Ways to lay the same values out in memory, other than contiguously.
 
-Each lies in a buffer at least as large as the contiguous tensor, so a port that ignores the strides
-reads wrong values, and not past the end.
+Each is a view of a buffer at least as large as the contiguous tensor, so a port that ignores the
+strides reads wrong values, and not past the end.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Shape
 from mhc_np.verify.ports.frameworks import NumPyFramework, Tensor
 
-# Returns None for a tensor that it does not apply to.
-Arrangement = Callable[[NumPyFramework, Array, str], Tensor]
+# From a contiguous tensor to an equal one, or to None if it does not apply.
+Arrangement = Callable[[NumPyFramework, Tensor], Tensor]
 _FILLER = 0.75
 
 
-def _sliced(framework: NumPyFramework, array: Array, dtype: str) -> Tensor:
-    margins = [(0, 0)] * (array.ndim - 1) + [(1, 2)]
-    packed = framework.tensor(np.pad(array, margins, constant_values=_FILLER), dtype)
-    return packed[..., 1 : 1 + array.shape[-1]]
+def _within(buffer_shape: Callable[[Shape], Shape], view: Callable[[Tensor], Tensor], axes: int = 1) -> Arrangement:
+    """The `view` of a buffer of that shape, for tensors with at least that many axes."""
+
+    def arrange(framework: NumPyFramework, tensor: Tensor) -> Tensor:
+        if tensor.ndim < axes:
+            return None
+        arranged = view(framework.full(buffer_shape(tuple(tensor.shape)), _FILLER, like=tensor))
+        framework.overwrite(arranged, tensor)
+        return arranged
+
+    return arrange
 
 
-def _last_two_swapped(framework: NumPyFramework, array: Array, dtype: str) -> Tensor:
-    if array.ndim < 2:
-        return None
-    return framework.tensor(array.swapaxes(-1, -2), dtype).swapaxes(-1, -2)
-
-
-def _first_two_swapped(framework: NumPyFramework, array: Array, dtype: str) -> Tensor:
-    if array.ndim < 3:
-        return None
-    return framework.tensor(array.swapaxes(0, 1), dtype).swapaxes(0, 1)
-
-
-def _every_other_entry(framework: NumPyFramework, array: Array, dtype: str) -> Tensor:
-    spaced = np.full((*array.shape[:-1], 2 * array.shape[-1]), _FILLER)
-    spaced[..., ::2] = array
-    return framework.tensor(spaced, dtype)[..., ::2]
-
-
-def _every_other_row(framework: NumPyFramework, array: Array, dtype: str) -> Tensor:
-    spaced = np.full((2 * len(array), *array.shape[1:]), _FILLER)
-    spaced[::2] = array
-    return framework.tensor(spaced, dtype)[::2]
-
-
-def _broadcast(framework: NumPyFramework, array: Array, dtype: str) -> Tensor:
-    for first in (np.s_[:1], np.s_[:, :1])[: array.ndim - 1]:
-        if array[first].size < array.size and (array == array[first]).all():
-            buffer = np.full(array.shape, _FILLER)
-            buffer[first] = array[first]
-            return framework.broadcast(framework.tensor(buffer, dtype)[first], array.shape)
+def _broadcast(framework: NumPyFramework, tensor: Tensor) -> Tensor:
+    for first in (np.s_[:1], np.s_[:, :1])[: tensor.ndim - 1]:
+        if tensor[first].shape != tensor.shape and (tensor == tensor[first]).all():
+            buffer = framework.full(tuple(tensor.shape), _FILLER, like=tensor)
+            framework.overwrite(buffer[first], tensor[first])
+            return framework.broadcast(buffer[first], tensor.shape)
     return None
 
 
-# For each case, what it tries, under the words that a report uses.
+# The arrangements of each layout, under the words that a report uses.
 ARRANGEMENTS: dict[str, dict[str, Arrangement]] = {
-    "views": {"a slice of a wider array": _sliced},
+    "views": {
+        "a slice of a wider array": _within(lambda s: (*s[:-1], s[-1] + 3), lambda a: a[..., 1:-2])
+    },
     "permuted": {
-        "stored with its last two axes swapped": _last_two_swapped,
-        "stored with its first two axes swapped": _first_two_swapped,
+        "stored with its last two axes swapped": _within(
+            lambda s: (*s[:-2], s[-1], s[-2]), lambda a: a.swapaxes(-1, -2), axes=2
+        ),
+        "stored with its first two axes swapped": _within(
+            lambda s: (s[1], s[0], *s[2:]), lambda a: a.swapaxes(0, 1), axes=3
+        ),
     },
     "strided": {
-        "every other entry of a wider array": _every_other_entry,
-        "every other row of a longer array": _every_other_row,
+        "every other entry of a wider array": _within(
+            lambda s: (*s[:-1], 2 * s[-1]), lambda a: a[..., ::2]
+        ),
+        "every other row of a longer array": _within(
+            lambda s: (2 * s[0], *s[1:]), lambda a: a[::2]
+        ),
     },
     "broadcast": {"broadcast, with a stride of 0": _broadcast},
 }

@@ -37,6 +37,9 @@ class NumPyFramework:
         converted = array.astype(dtype, order="C")
         return converted if order is None else converted[order]
 
+    def full(self, shape: tuple[int, ...], value: float, like: Tensor) -> Tensor:
+        return np.full(shape, value, like.dtype)
+
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         return np.broadcast_to(tensor, shape)
 
@@ -81,6 +84,9 @@ class TorchFramework(NumPyFramework):
         torch = self.torch
         tensor = torch.tensor(np.ascontiguousarray(array)).to(getattr(torch, dtype)).to(self.device)
         return tensor if order is None else tensor[torch.tensor(order, device=self.device)]
+
+    def full(self, shape: tuple[int, ...], value: float, like: Tensor) -> Tensor:
+        return like.new_full(shape, value)
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         return tensor.expand(shape)

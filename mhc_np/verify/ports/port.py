@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import Array, Shape
-from mhc_np.verify.files.shapes import essential
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.judge.repeated_tokens import as_floats, observe_repeated, unlike_copies
+from mhc_np.verify.judge.repeated_tokens import (
+    as_floats,
+    observe_repeated,
+    unlike_copies,
+    unsigned,
+)
+from mhc_np.verify.judge.verdict import are_equal
 from mhc_np.verify.ports.frameworks import Pullback, Tensor, open_framework
-from mhc_np.verify.spec.cases import Case
-from mhc_np.verify.spec.inputs import make_inputs, token_order
-from mhc_np.verify.spec.operations import SPLIT_K, gradients_of, has_channels, has_tokens
+from mhc_np.verify.spec.cases import LAYOUTS, WAYS, Abilities, Case
+from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
+from mhc_np.verify.spec.operations import SPLIT_K, essential, gradients_of, has_channels, has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant
 
 Tensors = dict[str, Tensor]
@@ -33,6 +38,8 @@ class PortError(Exception):
     def __init__(self, fault: str, message: str, kind: str) -> None:
         super().__init__(message)
         self.fault, self.kind = fault, kind
+        self.is_fair = False  # a port may refuse such inputs
+        self.is_about_nan = False  # the inputs held NaN
 
 
 @dataclass
@@ -41,7 +48,7 @@ class Call:
 
     case: Case
     inputs: Mapping[str, Array]
-    order: Array | None
+    order: Order | None
     tensors: Tensors
     outputs: Tensors
     pullback: Pullback | None
@@ -70,17 +77,26 @@ class Port:
         self._parameters: list[Tensor] = []
 
     @property
-    def has_gradients(self) -> bool:
-        return self.backward or self.variant.op.is_backward
+    def abilities(self) -> Abilities:
+        lacking = {"interleaved": not self.backward, "autograd_modes": not self.framework.modes}
+        ways = tuple(way for way in WAYS if not lacking.get(way))
+        return Abilities(self.backward or self.variant.op.is_backward, LAYOUTS, ways, self.framework.has_views)
+
+    def obstacle(self, case: Case) -> str:
+        """Why the framework cannot run this case, if it cannot."""
+        if self.framework.has_views or not (case.layout or case.way == "reused_tensors"):
+            return ""
+        return "the framework has no views" if case.layout else "the framework's tensors cannot be changed"
 
     def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
+        """The case's values in plain calls, on contiguous tensors."""
         inputs = make_inputs(case, self.variant) if inputs is None else inputs
         order = token_order(case)
-        if order is None or len(order) == case.tokens:
+        if order is None or len(order.rows) == case.tokens:
             return self.observe(self.start(case, inputs, self.tensors(inputs, order)))
 
         calls, results = [], []
-        for batch in order.reshape(-1, case.tokens):
+        for batch in map(Order, *(part.reshape(-1, case.tokens) for part in order)):
             calls.append(self.start(case, inputs, self.tensors(inputs, batch), order=batch))
             results.append({name: as_floats(a) for name, a in self.finish(calls[-1]).items()})
         names = [name for name in results[0] if all(name in result for result in results)]
@@ -94,14 +110,16 @@ class Port:
         }
         return self._observation(calls[0], outputs, order)
 
-    def tensors(self, inputs: Mapping[str, Array], order: Array | None) -> Tensors:
+    def tensors(self, inputs: Mapping[str, Array], order: Order | None) -> Tensors:
         """The arguments, and for autograd the upstream gradients."""
         tensors = {}
         with self.framework.context():
             for name in self.argument_names():
-                own_order = order if has_tokens(name) else None
-                type_name = self.variant.type_of(name)
-                tensors[name] = self.framework.tensor(inputs[name], type_name, own_order)
+                array, rows = inputs[name], order.rows if order and has_tokens(name) else None
+                if order and is_gradient(name):
+                    array = np.stack([array, -array], 1).reshape(-1, *array.shape[1:])
+                    rows = order.signed_rows
+                tensors[name] = self.framework.tensor(array, self.variant.type_of(name), rows)
                 if not has_tokens(name) and inputs[name].size <= _KEPT_PARAMETER:
                     self._parameters.append(tensors[name])
         return tensors
@@ -117,7 +135,7 @@ class Port:
         inputs: Mapping[str, Array],
         tensors: Tensors,
         mode: str = "",
-        order: Array | None = None,
+        order: Order | None = None,
     ) -> Call:
         """`mode` is one of the framework's, and leaves out the backward pass."""
         arguments, pullback = [tensors[name] for name in self.variant.op.inputs], None
@@ -146,7 +164,7 @@ class Port:
         return self._observation(call, self.finish(call), call.order)
 
     def _observation(
-        self, call: Call, outputs: Mapping[str, Array], order: Array | None
+        self, call: Call, outputs: Mapping[str, Array], order: Order | None
     ) -> Observation:
         case, op = call.case, self.variant.op
         used = set(self.argument_names()) - set(call.unused_gradients)
@@ -160,7 +178,7 @@ class Port:
             observation = observe_repeated(
                 self.variant, case.name, inputs, outputs, case.sizes, order
             )
-        observation.stress = case.stress
+        observation.stress = case.values.stress
         return observation
 
     def _differentiated(self) -> tuple[str, ...]:
@@ -203,11 +221,11 @@ class Port:
             if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
                 continue
             array, changed = self.framework.on_host(name, tensor), False
-            if has_tokens(name) and call.order is not None and len(array) == len(call.order):
-                rows, firsts, order = np.unique(call.order, return_index=True, return_inverse=True)
-                changed = any(True for _ in unlike_copies(array, order, firsts))
-                array, given = array[firsts], given[rows]
-            if changed or not np.array_equal(as_floats(array), given, equal_nan=True):
+            if has_tokens(name) and call.order and len(array) == len(call.order.rows):
+                rows, firsts, at = np.unique(call.order.rows, return_index=True, return_inverse=True)
+                changed = any(unlike_copies(name, array, call.order._replace(rows=at), firsts))
+                array, given = unsigned(name, array, call.order, firsts), given[rows]
+            if changed or not are_equal(as_floats(array), given):
                 self.mutated.setdefault(name, []).append(call.case.name)
 
     def _named(self, *tensors: Tensor) -> Tensors:

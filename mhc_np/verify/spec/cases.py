@@ -1,98 +1,77 @@
-"""The named test cases. Changing what any of them generates needs a new `CASES_VERSION`."""
+"""The test cases. Changing what any of them generates needs a new `CASES_VERSION`.
+
+A case takes one class of each of six factors: the token count, the width, the values, the layout
+in memory, the way of calling, and which upstream gradients are nonzero. The first cases vary one
+factor at a time. The combinations after them cover every pair of classes.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+import re
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.spec.steps import LOGITS, NORM, PROJECTION
+from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, only
+from mhc_np.verify.spec.operations import gradients_of
+from mhc_np.verify.spec.steps import PROJECTION
+from mhc_np.verify.spec.values import BLENDS, GRADIENTS, ORDINARY, SINGLE, STRESS, Values
 from mhc_np.verify.spec.variant import Sizes, Variant, as_list
 
-CASES_VERSION = 2
+CASES_VERSION = 3
 LEVELS = "quick", "standard", "thorough"
+LAYOUTS = "views", "permuted", "strided", "broadcast"
+WAYS = "repeat", "held_results", "interleaved", "reused_tensors", "autograd_modes", "nan_token"
 
 MOST_STREAMS = 32
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
-_MOST_VALUES = {"quick": 2**27, "standard": 2**27, "thorough": 2**29}  # of the streams, in one call
-_MOST_BYTES = 1.2e9  # of a call's arguments and results, below the level "thorough"
+MOST_VALUES = 2**29  # of the streams, in one call
+# Below the level "thorough", a size that the user did not name is kept within these.
+_USUAL_VALUES, _USUAL_BYTES = 2**27, 1.2e9
+
+# Each range between two counts at which kernels switch paths has a whole number of tiles, and a
+# ragged one.
+_COUNTS = 0, 1, 2, 3, 4, 8, 16, 31, 32, 33, 63, 64, 65, 128, 129, 256, 259, 512, 1024, 1031, 2048
+_COUNTS += 2055, 4096, 4101, 4608  # type: ignore[assignment]
+_COUNTS_AT_NARROW_WIDTHS_ONLY = 31, 63, 512, 4096, 4608
+_WIDTHS = 1, 2, 7, 8, 16, 64, 65, 128, 256, 257, 512, 1024, 2048, 4096, 4103, 5120, 7168
+_REAL_SIZES = (259, 4096), (64, 7168)
+_THOROUGH_SIZES = (
+    *((tokens, 32) for tokens in (8192, 8199, 16384, 16385)),
+    *((33, width) for width in (2048, 2560, 8192, 16384, 16385)),
+    *((tokens, 4096) for tokens in (1, 2, 8, 256, 1024, 2048, 4097)),
+    *((2049, 5120), (1, 7168), (4096, 7168), (1031, 16385), (16385, 1024)),
+)
 _QUICK_SHAPES = 5
+_QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates negative_scales
+    offset_up small_coefficients tiny_tokens small_gradients tokens_1 tokens_16 tokens_33 width_65
+    width_256 permuted held_results""".split()  # noqa: SIM905
+
 # A larger case repeats a pool of distinct tokens, so that its reference stays cheap.
-_POOL, _WIDE_POOL = 17, 8
+_POOL, _SMALL_POOL = 17, 8
 _ALL_DISTINCT = 129  # the one large count that has no pool, so that rare values come up
 _WIDE_TOKEN = 2**12  # values
-
-
-def _always(variant: Variant) -> bool:
-    return True
-
-
-def _has_res_logits(variant: Variant) -> bool:
-    return variant.has_res_logits
-
-
-def _has_logits(variant: Variant) -> bool:
-    return variant.has_res_logits or variant.op.is_simplex
-
-
-def _has_gates(variant: Variant) -> bool:
-    return variant.op.has(LOGITS)
-
-
-def _has_gates_or_res_logits(variant: Variant) -> bool:
-    return _has_gates(variant) or variant.has_res_logits
-
-
-def _has_streams(variant: Variant) -> bool:
-    return variant.op.has_streams
-
-
-def _has_norm(variant: Variant) -> bool:
-    return variant.op.has(NORM, PROJECTION) or variant.output_norm_eps is not None
-
-
-def _has_width(variant: Variant) -> bool:
-    return variant.op.has_width
-
-
-def _is_simplex(variant: Variant) -> bool:
-    return variant.op.is_simplex
-
-
-def _takes_coefficients(variant: Variant) -> bool:
-    return not {"h_pre", "h_post", "previous_pre"}.isdisjoint(variant.op.forward_inputs)
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    applies: Callable[[Variant], bool] = _always
+    values: Values = ORDINARY
     tokens: int = 16  # in one call
-    n: int = 4
     width: int = 32
+    layout: str = ""  # one of LAYOUTS, or contiguous
+    way: str = ""  # one of WAYS, or a single plain call
+    upstream: str = ""  # the only upstream gradient that is not 0, or all are
+    n: int = 4
+    seed: int = 0
     distinct: int = 0  # tokens, if that is another number than `tokens`
-
-    magnitudes: tuple[float, float] = (1, 1)  # of the first token and the last
-    y_magnitude: float = 1
-    gradients: tuple[float, float] = (1, 1)  # the same for the upstream gradients
-    projection: float = 1  # the deviation of weight @ v / r
-    deviation: float = 4  # of the res logits
-    offset: float = 0  # of the res logits
-    gates: tuple[float, float] = (-2, 2)  # the range of the gates' biases
-    scale_signs: tuple[int, int, int] = (1, 1, 1)
-    pattern: str = ""
-    apart: bool = False  # each channel is 0 in all but one of the streams and y
-
-    needs_gradients: bool = False
-    needs_function: bool = False  # it tests a way of calling, which files cannot show
-    stress: bool = False
+    is_named: bool = False  # the user asked for this size, so the report cannot pass without it
     skip: str = ""  # why it cannot run
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.name)
 
     @property
     def sizes(self) -> Sizes:
@@ -103,110 +82,9 @@ class Case:
         """How many distinct tokens it has."""
         return self.distinct or self.tokens
 
-
-_VALUES = [
-    Case("mild", deviation=0.5),
-    Case("wide_logits", _has_logits, deviation=6, apart=True),
-    Case("very_wide_logits", _has_logits, deviation=12),
-    Case("trained_like", _has_gates_or_res_logits, pattern="trained", magnitudes=(0.1, 1e3)),
-    Case("near_identity", _has_res_logits, pattern="identity", deviation=0.5),
-    Case("bias_only", _has_gates, projection=1e-4, deviation=1),
-    Case("low_column", _has_res_logits, pattern="low_column", apart=True),
-    Case("low_row", _has_res_logits, pattern="low_row", apart=True),
-    Case("small_gates", _has_gates, gates=(-19, -11), y_magnitude=1e3, apart=True),
-    Case(
-        "low_gates", _has_gates, gates=(-30, -21), pattern="even_gates", y_magnitude=1e3, apart=True
-    ),
-    Case("high_gates", _has_gates, gates=(5, 30), pattern="even_gates", apart=True),
-    Case("large_projection", _has_gates, projection=15, deviation=0.5, apart=True),
-    Case("negative_scales", _has_gates, scale_signs=(-1, -1, -1)),
-    Case("zero_scales", _has_gates, scale_signs=(0, 0, 0), pattern="exact_bias", apart=True),
-    Case("offset_up", _has_logits, offset=100, deviation=2),
-    Case("offset_down", _has_logits, offset=-100, deviation=2),
-    Case("ties", _is_simplex, pattern="ties", deviation=1),
-    Case("small_coefficients", _takes_coefficients, pattern="small_coefficients", apart=True),
-    Case("signed_coefficients", _takes_coefficients, pattern="signed_coefficients"),
-    Case("zero_token", _has_streams, pattern="zero"),
-    Case("tiny_tokens", _has_streams, magnitudes=(1e-12, 1e-1), y_magnitude=0),
-    Case("huge_tokens", _has_streams, magnitudes=(1e2, 2e4), y_magnitude=1e3),
-    Case("beyond_float16", _has_streams, magnitudes=(3e4, 3e6), y_magnitude=1e5),
-    Case("mixed_norms", _has_streams, magnitudes=(1e-3, 1e3), y_magnitude=1e-3),
-    Case("small_gradients", gradients=(1e-9, 1e-5), needs_gradients=True),
-    Case("large_gradients", gradients=(1e2, 1e6), needs_gradients=True),
-]
-# Each range between two counts at which kernels switch paths has a whole number of tiles, and a
-# ragged one.
-_COUNTS = 0, 1, 2, 3, 8, 16, 31, 33, 63, 65, 128, 129, 256, 259, 512, 1024, 1031, 2048, 2055
-_LARGE_COUNTS = 4096, 4101, 4608
-_COUNTS_AT_A_REAL_WIDTH = (
-    0,
-    1,
-    2,
-    3,
-    8,
-    16,
-    33,
-    65,
-    128,
-    129,
-    256,
-    259,
-    1024,
-    1031,
-    2048,
-    2055,
-    4101,
-)
-_WIDTHS = 1, 7, 65, 128, 256, 257, 1024, 4096, 4103, 5120, 7168
-_REAL_SIZES = (259, 4096), (64, 7168)
-_THOROUGH_SIZES = (
-    *((tokens, 32) for tokens in (8192, 8199, 16384, 16385)),
-    *((33, width) for width in (2048, 2560, 8192, 16384, 16385)),
-    *((tokens, 4096) for tokens in (1, 2, 8, 256, 1024, 2048, 4097)),
-    (2049, 5120),
-    (1, 7168),
-    (4096, 7168),
-    (1031, 16385),
-    (16385, 1024),
-)
-_CALLING = [
-    Case("views", needs_function=True),
-    Case("permuted", needs_function=True),
-    Case("strided", needs_function=True),
-    Case("broadcast", _has_streams, pattern="copies", needs_function=True),
-    Case("repeat", tokens=64, needs_function=True),
-    Case("held_results", needs_function=True),
-    Case("interleaved", needs_function=True, needs_gradients=True),
-    Case("reused_tensors", needs_function=True),
-    Case("autograd_modes", needs_function=True),
-    Case("nan_token", needs_function=True),
-]
-_STRESS = [
-    Case("extreme_logits", _has_logits, deviation=100, stress=True),
-    Case("masks", _has_logits, pattern="masks", stress=True),
-    Case("saturated_gates", _has_gates, gates=(-100, 100), stress=True),
-    Case("extreme_tokens", _has_norm, magnitudes=(1e8, 1e12), stress=True),
-    Case("offset_1e8", _is_simplex, offset=1e8, deviation=100, stress=True),
-]
-_QUICK = [
-    "mild",
-    "wide_logits",
-    "very_wide_logits",
-    "low_column",
-    "small_gates",
-    "high_gates",
-    "negative_scales",
-    "offset_up",
-    "small_coefficients",
-    "tiny_tokens",
-    "tokens_1",
-    "tokens_16",
-    "tokens_33",
-    "width_65",
-    "width_256",
-    "permuted",
-    "held_results",
-]
+    def with_rows(self, rows: int, tokens: int) -> "Case":
+        """The case with that many distinct tokens, and that many in each call."""
+        return replace(self, tokens=tokens, distinct=0 if rows == tokens else rows)
 
 
 class Selection(NamedTuple):
@@ -217,117 +95,197 @@ class Selection(NamedTuple):
     widths: Iterable[int] | None = None
     tokens: Iterable[int] | None = None
     level: str = "standard"
+    seed: int = 0
 
 
-def select_cases(variant: Variant, selection: Selection, with_gradients: bool) -> list[Case]:
+class Abilities(NamedTuple):
+    """What can be done with a port. The defaults are for files."""
+
+    gradients: bool = False
+    layouts: tuple[str, ...] = ()
+    ways: tuple[str, ...] = ()
+    has_views: bool = False  # without them the single cases are skipped, and no pairs are made
+
+
+def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -> list[Case]:
     """The op's cases, for each n. Those of an n other than 4 have names like mild-n8."""
-    op, level = variant.op, check_choice("level", selection.level, LEVELS)
+    level = check_choice("level", selection.level, LEVELS)
+    seed = check_integer("seed", selection.seed, minimum=0)
     streams = _sizes("streams", selection.streams, 1, MOST_STREAMS) or []
     widths = _sizes("widths", selection.widths, 1, MOST_VALUES_IN_A_TOKEN // max(streams))
     counts = _sizes("tokens", selection.tokens, 0, MOST_TOKENS)
+    if level == "quick" and selection.cases is not None:
+        level = "standard"  # naming a case is enough to run it
     cases = []
-    for n in [4] if op.is_simplex else streams:
+    for n in [4] if variant.op.is_simplex else streams:
         variant.layout(n)  # which refuses an n that the residual cannot take
-        # Naming a case is enough to run it, at any level up to "standard".
-        own_level = "standard" if level == "quick" and selection.cases is not None else level
-        for case in _all_cases(variant, n, widths if op.has_width else None, counts, own_level):
-            if case.applies(variant) and (with_gradients or not case.needs_gradients):
-                case = replace(case, name=case.name if n == 4 else f"{case.name}-n{n}")
-                skip = case.skip or _obstacle(case, variant, level, with_gradients)
-                cases.append(replace(case, skip=skip))
+        own_widths = widths if variant.op.has_width else None
+        cases += _Plan(variant, abilities, n, own_widths, counts, level, seed).cases()
     if selection.cases is None:
         return _with_few_shapes(cases) if level == "quick" else cases
-    known = dict.fromkeys(name for case in cases for name in (case.kind, case.name))
+    known = dict.fromkeys(name for case in cases for name in (kind_of(case.name), case.name))
     wanted = {check_choice("cases", name, known) for name in as_list("cases", selection.cases)}
-    return [case for case in cases if {case.name, case.kind} & wanted]
+    return [case for case in cases if {case.name, kind_of(case.name)} & wanted]
 
 
 def kind_of(name: str) -> str:
     return name.partition("-")[0]
 
 
-def is_size_case(name: str) -> bool:
-    """These all have values of one ordinary kind, so that only their sizes tell them apart."""
-    return name.startswith(("tokens_", "width_", "size_"))
+def values_name(case: str) -> str:
+    """The name of a case's values, from the case's own name, which is all that a file has."""
+    if case.startswith(("tokens_", "width_", "size_")):
+        return ORDINARY.name
+    combination = re.match(r"\d+x\d+_([a-z]+)", case)
+    return combination[1] if combination else kind_of(case)
 
 
-def _all_cases(
-    variant: Variant, n: int, widths: list[int] | None, counts: list[int] | None, level: str
-) -> list[Case]:
-    usual_width = _nearest(widths, Case.width)
-    usual_counts: tuple[int, ...] = _COUNTS + _LARGE_COUNTS
-    if n * usual_width >= _WIDE_TOKEN and level != "thorough":
-        usual_counts = _COUNTS_AT_A_REAL_WIDTH
-    by_count = [Case(f"tokens_{t}", tokens=t) for t in sorted({*usual_counts, *(counts or ())})]
-    by_width = [
-        Case(f"width_{c}", _has_width, 4, width=c) for c in sorted({*_WIDTHS, *(widths or ())})
-    ]
-    sizes = (
-        [(t, c) for c in widths for t in (67, 1024) if c != usual_width]
-        if widths
-        else [*_REAL_SIZES]
-    )
-    if level == "thorough":
-        sizes += _THOROUGH_SIZES if not widths else [(t, c) for c in widths for t in (4097, 16385)]
-    if not variant.op.has_streams:
-        sizes = [(t, c) for t, c in sizes if c == Case.width]
-    nearest = dict.fromkeys((_nearest(counts, t), c) for t, c in sizes)
-    by_size = [Case(f"size_{t}x{c}", tokens=t, width=c) for t, c in nearest]
-
-    cases = [*_VALUES, *by_count, *by_width, *by_size, *_CALLING, *_STRESS]
-    if level == "quick":
-        named = [f"width_{c}" for c in widths or ()] + [f"tokens_{t}" for t in counts or ()]
-        cases = [case for case in cases if case.name in _QUICK + named]
-    return [_fitted(replace(case, n=n), widths, counts) for case in cases]
+def is_ordinary(case: str) -> bool:
+    """Whether the case has ordinary values, so that only its size tells it from the others."""
+    return values_name(case) == ORDINARY.name
 
 
-def _fitted(case: Case, widths: list[int] | None, counts: list[int] | None) -> Case:
-    """At the nearest sizes that the port supports, and with a pool of tokens if it is large."""
-    if case.name.startswith("width_") and widths and case.width not in widths:
-        return replace(case, skip="not among the widths")
-    if case.name.startswith("tokens_") and counts and case.tokens not in counts:
-        return replace(case, skip="not among the token counts")
-    width = _nearest(widths, case.width)
-    tokens = case.tokens if case.name.startswith("tokens_") else _nearest(counts, case.tokens)
-    distinct = case.tokens if case.tokens == _ALL_DISTINCT else min(case.tokens, _POOL)
-    if case.n * width >= _WIDE_TOKEN:
-        distinct = min(distinct, _WIDE_POOL)
-    if is_size_case(case.name) or case.needs_function:
-        distinct = min(distinct, tokens)
-    return replace(case, tokens=tokens, width=width, distinct=0 if distinct == tokens else distinct)
+class _Plan(NamedTuple):
+    """The cases for one n. `widths` and `counts` are the sizes that the user named, if any."""
+
+    variant: Variant
+    abilities: Abilities
+    n: int
+    widths: list[int] | None
+    counts: list[int] | None
+    level: str
+    seed: int
+
+    def cases(self) -> list[Case]:
+        cases = [*self._of_values(), *self._of_sizes(), *self._of_calling()]
+        if self.level == "quick":
+            cases = [case for case in cases if case.name in _QUICK or case.is_named]
+        else:
+            cases += [Case(v.name, v) for v in STRESS if v.applies(self.variant)]
+            cases += self._combinations()
+        return list({case.name: case for case in map(self._finished, cases)}.values())
+
+    def _of_values(self) -> list[Case]:
+        kinds = SINGLE + (GRADIENTS if self.abilities.gradients else [])
+        cases = [Case(values.name, values) for values in kinds if values.applies(self.variant)]
+        return cases + [Case(f"only_{name}", upstream=name) for name in self._upstream()]
+
+    def _of_sizes(self) -> Iterator[Case]:
+        op, widths, counts = self.variant.op, self.widths or [], self.counts or []
+        usual_width, usual_counts = _nearest(widths, Case.width), set(_COUNTS)
+        if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
+            usual_counts -= set(_COUNTS_AT_NARROW_WIDTHS_ONLY)
+        for t in sorted({*usual_counts, *counts}):
+            skip = "not among the token counts" if counts and t not in counts else ""
+            yield Case(f"tokens_{t}", tokens=t, is_named=t in counts, skip=skip)
+        for c in sorted({*_WIDTHS, *widths}) if op.has_width else ():
+            skip = "not among the widths" if widths and c not in widths else ""
+            yield Case(f"width_{c}", tokens=4, width=c, is_named=c in widths, skip=skip)
+
+        sizes = [(t, c) for c in widths for t in (67, 1024) if c != usual_width]
+        sizes += [] if widths else _REAL_SIZES
+        if self.level == "thorough":
+            sizes += [(t, c) for c in widths for t in (4097, 16385)] or _THOROUGH_SIZES
+        for t, c in sizes:
+            if op.has_streams or c == Case.width:
+                yield Case(f"size_{_nearest(counts, t)}x{c}", tokens=t, width=c)
+
+    def _of_calling(self) -> Iterator[Case]:
+        for layout in self.abilities.layouts:
+            if layout != "broadcast" or self.variant.op.has_streams:
+                yield Case(layout, layout=layout)
+        for way in self.abilities.ways:
+            yield Case(way, tokens=64 if way == "repeat" else Case.tokens, way=way)
+
+    def _upstream(self) -> tuple[str, ...]:
+        """The upstream gradients that can be given alone."""
+        op = self.variant.op
+        names = gradients_of(op.forward_outputs) + op.late_gradients
+        return names if self.abilities.gradients and len(names) > 1 else ()
+
+    def _combinations(self) -> list[Case]:
+        op = self.variant.op
+        tokens = _as_classes(self.counts) or TOKEN_CLASSES
+        # The rows of a simplex are never as long as a model is wide.
+        usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
+        widths = _as_classes(self.widths) or usual_widths
+        layouts = [name for name in self.abilities.layouts if op.has_streams or name != "broadcast"]
+        ways = [way for way in self.abilities.ways if self.abilities.has_views or way != "reused_tensors"]
+        blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]
+        factors = (
+            tokens,
+            widths,
+            (*blends, ORDINARY),
+            ("", *layouts * self.abilities.has_views),
+            ("", *ways),
+            ("", *self._upstream()),
+        )
+        cases = []
+        for k, row in enumerate(combine(factors, self.n, BUDGETS[self.level])):
+            token_class, width_class, values, layout, way, upstream = row
+            rng = np.random.RandomState(zlib.crc32(f"{self.seed}/{self.n}/{k}".encode()))
+            t, c = (sizes[rng.randint(len(sizes))] for sizes in (token_class, width_class))
+            words = [f"{t}x{c if op.has_width else self.n}", values.name, layout, way]
+            name = "_".join(filter(None, [*words, upstream and f"only_{upstream}"]))
+            is_named = bool(self.counts)
+            cases.append(Case(name, values, t, c, layout, way, upstream, is_named=is_named))
+        return sorted(cases, key=lambda case: case.tokens * case.width)
+
+    def _finished(self, case: Case) -> Case:
+        """The case at the nearest sizes that the port supports, with a pool if it is large."""
+        n = self.n
+        case = replace(case, name=case.name if n == 4 else f"{case.name}-n{n}", n=n, seed=self.seed)
+        if case.skip:
+            return case
+        width = _nearest(self.widths, case.width)
+        tokens = case.tokens and _nearest(self.counts, case.tokens)
+        pool = _ALL_DISTINCT if case.tokens == _ALL_DISTINCT else _POOL
+        if n * width >= _WIDE_TOKEN or case.values.every_magnitude:
+            pool = _SMALL_POOL
+        # Unusual values differ from token to token, so a port for few tokens gets several calls.
+        rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
+        case = replace(case, width=width).with_rows(rows, tokens)
+        return replace(case, skip=self._obstacle(case))
+
+    def _obstacle(self, case: Case) -> str:
+        variant, op = self.variant, self.variant.op
+        if _is_beyond_its_type(case.values, variant):
+            return f"beyond the range of {variant.precision.dtype}"
+        if "masks" in case.values.patterns and not (variant.runs_sinkhorn or op.is_simplex):
+            return "only Sinkhorn and the simplex are checked with masks"
+        logits = variant.layout(case.n).logits
+        in_a_token = max(case.n * case.width if op.has_streams else case.width, logits)
+        in_the_weight = logits * case.n * case.width if op.has(PROJECTION) else 0
+        values = max(case.tokens * in_a_token, 16 * in_the_weight)
+        if values > MOST_VALUES:
+            return f"too large for the verifier, whose limit is {MOST_VALUES:,} values in a call"
+        in_a_call = sum(math.prod(variant.shape_of(t, case.sizes)) for t in op.inputs + op.outputs)
+        by_autograd = self.abilities.gradients and not op.is_backward
+        size = in_a_call * int(variant.precision.dtype[-2:]) // 8 * (1 + by_autograd)
+        is_large = values > _USUAL_VALUES or size > _USUAL_BYTES
+        if is_large and self.level != "thorough" and not case.is_named:
+            return f'too large for the memory of the level "{self.level}"'
+        return ""
+
+
+def _as_classes(sizes: list[int] | None) -> tuple[range, ...]:
+    return tuple(only(size) for size in sizes or () if size)
+
+
+def _is_beyond_its_type(values: Values, variant: Variant) -> bool:
+    dtype = variant.precision.dtype
+    reach = (abs(values.offset) + 6 * values.deviation) * variant.temperature
+    return reach > FORMATS[dtype].largest or (values.name, dtype) == ("beyond_float16", "float16")
 
 
 def _with_few_shapes(cases: list[Case]) -> list[Case]:
-    """The usual shape of each n comes first, since most cases have it."""
-    runnable = sorted((c for c in cases if not c.skip), key=lambda case: is_size_case(case.name))
-    shapes = list(dict.fromkeys(case.sizes for case in runnable))[:_QUICK_SHAPES]
+    """Keep the usual shape of each n and every named size, and others while there is room."""
+    runnable = [case for case in cases if not case.skip]
+    needed = {c.sizes for c in runnable if c.is_named or not is_ordinary(c.name)}
+    others = dict.fromkeys(case.sizes for case in runnable if case.sizes not in needed)
+    shapes = needed | set(list(others)[: max(_QUICK_SHAPES - len(needed), 0)])
     reason = f'the level "quick" has at most {_QUICK_SHAPES} shapes'
     return [c if c.skip or c.sizes in shapes else replace(c, skip=reason) for c in cases]
-
-
-def _obstacle(case: Case, variant: Variant, level: str, with_gradients: bool) -> str:
-    dtype = variant.precision.dtype
-    reach = (abs(case.offset) + 6 * case.deviation) * variant.temperature
-    if reach > FORMATS[dtype].largest or (case.kind == "beyond_float16" and dtype == "float16"):
-        return f"beyond the range of {dtype}"
-    if case.pattern == "masks" and not (variant.runs_sinkhorn or variant.op.is_simplex):
-        return "only Sinkhorn and the simplex are checked with masks"
-    layout = variant.layout(case.n)
-    in_a_token = max(case.n * case.width if variant.op.has_streams else case.width, layout.logits)
-    in_the_weight = layout.logits * case.n * case.width if variant.op.has(PROJECTION) else 0
-    if max(case.tokens * in_a_token, 16 * in_the_weight) > _MOST_VALUES[level] or (
-        level != "thorough" and _bytes_of_a_call(case, variant, with_gradients) > _MOST_BYTES
-    ):
-        return f'too large for the memory of the level "{level}"'
-    return ""
-
-
-def _bytes_of_a_call(case: Case, variant: Variant, with_gradients: bool) -> int:
-    op = variant.op
-    values = sum(math.prod(variant.shape_of(name, case.sizes)) for name in op.inputs + op.outputs)
-    by_autograd = with_gradients and not op.is_backward
-    bits = int(variant.precision.dtype[-2:])
-    return values * bits // 8 * (2 if by_autograd else 1)
 
 
 def _nearest(supported: list[int] | None, size: int) -> int:

@@ -1,8 +1,10 @@
-"""The values of a case's inputs. They depend on its name and its sizes, and on nothing else."""
+"""The values of a case's inputs. They depend on its name, its sizes and its seed alone."""
 
 import functools
+import math
 import zlib
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,34 +18,67 @@ from mhc_np.verify.spec.variant import Variant
 
 Random = np.random.RandomState  # the one generator whose numbers NumPy promises never to change
 
-_SHARED_WEIGHT = 2**16  # entries; a larger weight is drawn once for all cases
+_SHARED_WEIGHT = 2**13  # entries; a larger weight is drawn once for all cases
+_FEWEST_NORMALS = 2**20  # that are drawn for such weights, so that all usual widths share them
 # Within these, a float16 port's streams and gradients neither overflow nor vanish.
 _FLOAT16_STREAMS, _FLOAT16_GRADIENTS = (1e-4, 2e3), (1e-3, 8.0)
 # The same for a port that holds sums over the channels in float16 too.
 _ALL_FLOAT16_STREAMS = 1e-2, 16.0
+# With `every_magnitude`, the tokens take these in turn: of the streams, and of the gradients.
+_STREAM_MAGNITUDES = 1, 2e-3, 300, 0, 1e-6, 2e4, 1e-11, 1e6
+_GRADIENT_MAGNITUDES = 1, 1e4, 1e-3, 1, 1e2, 1e-8, 1e-5, 1e-6
 
 
+class Order(NamedTuple):
+    """For each token that the port gets: which distinct token it copies, and with which sign.
+
+    The sign is on its upstream gradients. It makes the copies' terms in a sum over tokens differ,
+    so that their roundings are as independent as those of real tokens.
+    """
+
+    rows: Array
+    signs: Array
+
+    @property
+    def signed_rows(self) -> Array:
+        """A number for each row with each sign."""
+        return 2 * self.rows + (self.signs < 0)
+
+    def expand(self, name: str, array: Array) -> Array:
+        """From the distinct tokens of a tensor to all of them."""
+        if not has_tokens(name):
+            return array
+        return (array[self.rows].T * self.signs).T if is_gradient(name) else array[self.rows]
+
+    def counts(self) -> dict[str, Array]:
+        """The inputs that tell an `Evaluation` how often each distinct token comes."""
+        return {"copies": 1.0 * np.bincount(self.rows), "net_copies": np.bincount(*self)}
+
+
+@functools.lru_cache(maxsize=4)
 @quiet
-def make_inputs(case: Case, variant: Variant, draw: str = "") -> dict[str, Array]:
+def make_inputs(case: Case, variant: Variant, draw: str = "") -> Mapping[str, Array]:
     """The forward's inputs and an upstream gradient for each output: rounded, and in float64.
 
     They have the case's distinct tokens. Each `draw` gives other values of the same kind.
     """
-    op, inputs = variant.op, {}
+    op, rng, inputs = variant.op, _generator(""), {}
+    draw += f"#{case.seed}" if case.seed else ""
     sizes = case.sizes._replace(tokens=case.rows)
     for name in op.forward_inputs + gradients_of(op.forward_outputs + op.optional_outputs):
         shape, type_name = variant.shape_of(name, sizes), _type_to_round_to(name, variant)
         if name == "weight" and np.prod(shape) > _SHARED_WEIGHT:
-            inputs[name] = _shared_weight(shape, case.projection, type_name, draw)
+            inputs[name] = _shared_weight(shape, case.values.projection, type_name, draw)
             continue
-        rng = _generator(f"{case.name}/{name}{draw}")
+        rng.seed(zlib.crc32(f"{case.name}/{name}{draw}".encode()))
         values = _shaped(name, rng.standard_normal(shape), case, variant, rng, inputs)
-        inputs[name] = FORMATS[type_name].round(values)
+        is_zero = is_gradient(name) and case.upstream not in ("", name)
+        inputs[name] = np.zeros(shape) if is_zero else FORMATS[type_name].round(values)
     return inputs
 
 
-def token_order(case: Case) -> Array | None:
-    """For each token that the port gets, which of the distinct ones it is.
+def token_order(case: Case) -> Order | None:
+    """How the case's distinct tokens fill its calls. None if each comes once, in one call.
 
     No two neighbours are the same. With more distinct tokens than a call takes, the order runs on
     through several calls.
@@ -51,15 +86,15 @@ def token_order(case: Case) -> Array | None:
     if not case.distinct:
         return None
     if case.distinct > case.tokens:
-        return np.arange(-(-case.distinct // case.tokens) * case.tokens) % case.distinct
-    steps = _generator(case.name).randint(1, max(case.distinct, 2), case.tokens)
-    steps[: case.distinct] = 1
-    return (steps.cumsum() - 1) % case.distinct
-
-
-def in_batches(case: Case, rows: int, tokens: int) -> Case:
-    """The case for `rows` distinct tokens, `tokens` in each call."""
-    return replace(case, tokens=tokens, distinct=0 if rows == tokens else rows)
+        rows = np.arange(-(-case.distinct // case.tokens) * case.tokens) % case.distinct
+        return Order(rows, np.ones(len(rows)))
+    rng = _generator(f"{case.name}#{case.seed}")
+    steps = rng.randint(1, max(case.distinct, 2), case.tokens)
+    signs = rng.choice([-1.0, 1.0], case.tokens)
+    steps[: case.distinct] = signs[: case.distinct] = 1
+    if case.distinct == 1 or case.layout == "broadcast":  # the copies are meant to be the same
+        signs[:] = 1
+    return Order((steps.cumsum() - 1) % case.distinct, signs)
 
 
 def _generator(seed: str) -> Random:
@@ -77,12 +112,18 @@ def _type_to_round_to(name: str, variant: Variant) -> str:
     return min(types, key=lambda type_name: FORMATS[type_name].digits)
 
 
-@functools.lru_cache(maxsize=6)
+@functools.lru_cache(maxsize=12)
 def _shared_weight(shape: Shape, deviation: float, type_name: str, draw: str) -> Array:
-    normal = _generator(f"weight{draw}").standard_normal(shape)
+    size = math.prod(shape)
+    normal = _normal(max(2 ** size.bit_length(), _FEWEST_NORMALS), draw)[:size].reshape(shape)
     weight = FORMATS[type_name].round(normal * deviation / np.sqrt(shape[1]))
     weight.flags.writeable = False
     return weight
+
+
+@functools.lru_cache(maxsize=3)
+def _normal(count: int, draw: str) -> Array:
+    return _generator(f"weight{draw}").standard_normal(count)
 
 
 def _shaped(
@@ -94,16 +135,16 @@ def _shaped(
     if name in ("x", "y"):
         return _streams(name, normal, case, variant)
     if name == "weight":
-        return normal * case.projection / np.sqrt(normal.shape[1])
+        return normal * case.values.projection / np.sqrt(normal.shape[1])
     if name == "mixes":
-        return normal * case.projection
+        return normal * case.values.projection
     if name == "dots":
-        return normal * case.projection * np.sqrt((earlier["x"] ** 2).mean((1, 2)))[:, None]
+        return normal * case.values.projection * np.sqrt((earlier["x"] ** 2).mean((1, 2)))[:, None]
     if name == "squares":
         return (earlier["x"] ** 2).sum((1, 2))
     if name == "scale":
-        sizes = [2.1, 0.02, 0.25] if case.pattern == "trained" else [0.7, 0.4, 0.6 * case.deviation]
-        return np.multiply(sizes, case.scale_signs)[: len(normal)] * (1 + 0.01 * normal)
+        sizes = [2.1, 0.02, 0.25] if "trained" in case.values.patterns else [0.7, 0.4, 0.6 * case.values.deviation]
+        return np.multiply(sizes, case.values.scale_signs)[: len(normal)] * (1 + 0.01 * normal)
     if name == "bias":
         return _bias(case, layout, rng)
     if name == "logits":
@@ -113,16 +154,23 @@ def _shaped(
     if name in ("norm_weight", "output_norm_weight"):
         return 1 + 0.3 * normal
     if name == "y_bias":
-        return 0.5 * normal * _sizes(case.y_magnitude, case.y_magnitude, 1, _stream_range(variant))
+        return 0.5 * normal * _within(case.values.y_magnitude, _stream_range(variant))
     if name == "h_res" and variant.convention.residual == "identity":
         return np.eye(case.n) + 0 * normal
     return _coefficients(name, normal, case)
 
 
-def _sizes(first: float, last: float, count: int, limits: tuple[float, float]) -> Array:
-    if first == 0:
-        return np.zeros(count)
-    return np.clip(np.geomspace(first, last, count), *limits)
+def _by_token(
+    case: Case, ends: tuple[float, float], every: tuple[float, ...], limits: tuple[float, float]
+) -> Array:
+    """Each token's magnitude: from one of the `ends` to the other, or `every` one in turn."""
+    if case.values.every_magnitude:
+        return _within(np.resize(every, case.rows), limits)
+    return _within(np.geomspace(*ends, case.rows) if ends[0] else np.zeros(case.rows), limits)
+
+
+def _within(magnitudes: Array | float, limits: tuple[float, float]) -> Array:
+    return np.where(magnitudes == 0, 0, np.clip(magnitudes, *limits))
 
 
 def _stream_range(variant: Variant) -> tuple[float, float]:
@@ -137,64 +185,65 @@ def _stream_range(variant: Variant) -> tuple[float, float]:
 def _streams(name: str, normal: Array, case: Case, variant: Variant) -> Array:
     # With `apart`, each coefficient shows alone in some channel, however small it is.
     owner = np.arange(case.width) % (case.n + 1)
-    apart = case.apart and case.width > case.n
+    apart = case.values.apart and case.width > case.n and case.layout != "broadcast"
     if name == "y":
-        size = _sizes(case.y_magnitude, case.y_magnitude, 1, _stream_range(variant))
-        return normal * size * (owner == case.n if apart else 1)
-    sizes = _sizes(*case.magnitudes, case.rows, _stream_range(variant))
-    if case.pattern == "zero":
+        magnitudes = case.values.y_magnitude, case.values.y_magnitude
+        sizes = _by_token(case, magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
+        return normal * sizes[:, None] * (owner == case.n if apart else 1)
+    sizes = _by_token(case, case.values.magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
+    if "zero" in case.values.patterns:
         sizes[::4] = 0
-    if case.pattern == "copies":
+    if case.layout == "broadcast":
         normal = normal[:, :1].repeat(case.n, 1)
     return normal * sizes[:, None, None] * (owner == np.arange(case.n)[:, None] if apart else 1)
 
 
 def _upstream(normal: Array, case: Case, variant: Variant) -> Array:
     limits = _FLOAT16_GRADIENTS if variant.precision.dtype == "float16" else (0, np.inf)
-    if case.pattern == "copies":
-        normal = normal[:1].repeat(case.rows, 0)
-    return (normal.T * _sizes(*case.gradients, case.rows, limits)).T
+    if case.layout == "broadcast":
+        return normal[:1].repeat(case.rows, 0)
+    return (normal.T * _by_token(case, case.values.gradients, _GRADIENT_MAGNITUDES, limits)).T
 
 
 def _coefficients(name: str, normal: Array, case: Case) -> Array:
-    if case.pattern == "signed_coefficients":
+    if "signed_coefficients" in case.values.patterns:
         return 3 * normal
     gates = 1 / (1 + np.exp(-2 * normal))
-    if case.pattern == "small_coefficients":
+    if "small_coefficients" in case.values.patterns:
         return ((0.5 + gates).T * np.geomspace(1e-8, 1e-2, case.rows)).T
     return 2 * gates if name == "h_post" else gates
 
 
 def _bias(case: Case, layout: Layout, rng: Random) -> Array:
     n = case.n
-    pre, post = rng.uniform(*case.gates, (2, n))
-    if case.pattern == "trained":
+    pre, post = rng.uniform(*case.values.gates, (2, n))
+    if "trained" in case.values.patterns:
         post = rng.uniform(-10, -2, n)
-    elif case.pattern == "even_gates":
-        spaced = np.geomspace(*case.gates, n)
+    elif "even_gates" in case.values.patterns:
+        spaced = np.geomspace(*case.values.gates, n)
         pre, post = spaced, spaced[::-1]
     count = max(layout.logits - 2 * n, 0)
     shape = (n, n) if count == n * n else (1, count)
     res = _logits(0.8 * rng.standard_normal(shape), case, rng) if count else np.zeros(0)
     bias = join(pre, post, res.ravel())[: layout.logits]
-    if case.pattern == "exact_bias":  # so that a port which rounds its logits is judged sharply
+    if "exact_bias" in case.values.patterns:  # so that a port which rounds its logits is judged sharply
         return np.round(16 * bias) / 16
     return bias
 
 
 def _logits(normal: Array, case: Case, rng: Random) -> Array:
-    z = case.deviation * normal + case.offset
-    if case.pattern == "trained":
+    z = case.values.deviation * normal + case.values.offset
+    if "trained" in case.values.patterns:
         z = rng.uniform(-30, 10, z.shape)
-    elif case.pattern == "identity":
+    elif "identity" in case.values.patterns:
         z -= 8 * (1 - np.eye(*z.shape[-2:]))
-    elif case.pattern == "low_column":
+    elif "low_column" in case.values.patterns:
         z[..., :, -1] -= 22
-    elif case.pattern == "low_row":
+    elif "low_row" in case.values.patterns:
         z[..., -1, :] -= 22
-    elif case.pattern == "ties":
+    elif "ties" in case.values.patterns:
         z = np.round(4 * z) / 4
-    elif case.pattern == "masks":
+    elif "masks" in case.values.patterns:
         kept = (np.eye(*z.shape[-2:]) == 1) | (np.arange(z.shape[-1]) == 0)
         z[(rng.uniform(size=z.shape) < 0.3) & ~kept] = -np.inf
     return z

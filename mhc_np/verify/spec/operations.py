@@ -37,7 +37,8 @@ _TENSORS = TENSORS | {
     "y_bias": Tensor(Kind.PARAMETER, ("C",)),
     "output_norm_weight": Tensor(Kind.PARAMETER, ("C",)),
     # Those that the verifier adds to a port's inputs. See `Observation` and `model.stages`.
-    "repeats": Tensor(Kind.COEFFICIENT, ()),
+    "copies": Tensor(Kind.COEFFICIENT, ()),
+    "net_copies": Tensor(Kind.COEFFICIENT, ()),
     "stored_x_next": TENSORS["x_next"],
     "pre_error": TENSORS["h_pre"],
     "previous_x": TENSORS["x"],
@@ -63,6 +64,9 @@ class Operation:
     forward_outputs: tuple[str, ...]
     optional_outputs: tuple[str, ...] = ()  # which a port may add in a dict
     own_options: tuple[str, ...] = ()
+    is_head: bool = False  # its logits are those of h_pre alone
+    is_simplex: bool = False  # its logits are rows of any length, and it has no streams
+    needs_convention: bool = True
     is_backward: bool = False
     late_gradients: tuple[str, ...] = ()  # upstream ones that come after all other inputs
 
@@ -95,13 +99,13 @@ class Operation:
         return next((name for name in self.optional_outputs if self.made_as(name) == "h_pre"), None)
 
     @property
-    def is_projection(self) -> bool:
-        """Whether it is one of the `project_*` ops, which need no convention."""
-        return self.base.startswith("project_")
+    def eps_placement(self) -> str:
+        """The field of a convention that says where this op's norm has its eps."""
+        return "head_eps_inside" if self.is_head else "norm_eps_inside"
 
     @property
-    def is_simplex(self) -> bool:
-        return self.has(SIMPLEX, FLOORED_SIMPLEX)
+    def step_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.name for step in self.steps))
 
     @property
     def has_streams(self) -> bool:
@@ -150,6 +154,11 @@ def is_gradient(tensor: str) -> bool:
     return tensor.startswith("grad_")
 
 
+def essential(shape: Shape) -> Shape:
+    """The shape without its axes of length 1, which ports add and drop freely."""
+    return tuple(length for length in shape if length != 1)
+
+
 def gradients_of(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"grad_{name}" for name in names)
 
@@ -183,6 +192,7 @@ _FORWARD = [
         (PROJECTION, NORM, LOGITS, PRE_GATE, AGGREGATE, OUTPUT_NORM),
         ("x", *_PARAMETERS),
         ("out",),
+        is_head=True,
     ),
     Operation(
         "post_pre",
@@ -205,6 +215,8 @@ _FORWARD = [
         ("logits",),
         ("weights",),
         own_options=("temperature", "method"),
+        is_simplex=True,
+        needs_convention=False,
     ),
     Operation(
         "project_identity_preserving",
@@ -212,6 +224,8 @@ _FORWARD = [
         ("logits",),
         ("weights",),
         own_options=("epsilon", "temperature", "method"),
+        is_simplex=True,
+        needs_convention=False,
     ),
     Operation(
         "project_doubly_stochastic",
@@ -219,9 +233,10 @@ _FORWARD = [
         ("logits",),
         ("weights",),
         own_options=("iterations", "temperature"),
+        needs_convention=False,
     ),
     Operation(
-        "project_birkhoff", (BIRKHOFF,), ("logits",), ("weights",), own_options=("temperature",)
+        "project_birkhoff", (BIRKHOFF,), ("logits",), ("weights",), own_options=("temperature",), needs_convention=False
     ),
 ]
 OPERATIONS = {op.name: op for f in _FORWARD for op in (f, replace(f, is_backward=True))}

@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.checks import check_choice, check_number
 from mhc_np.conventions import Convention, ConventionLike, as_convention
-from mhc_np.layout import PARTS, Layout
+from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.projections import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
 from mhc_np.verify.bounds.precision import FORMATS, ROUNDINGS, Precision
+from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
 from mhc_np.verify.spec.steps import (
     AGGREGATE,
@@ -34,9 +36,11 @@ _PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
 # Which parts of a fused kernel may read x_next before it is rounded. vLLM's come first.
 SEAM_READERS = [
     projection + aggregation
-    for projection in (("dots", "squares"), (), ("dots",), ("squares",))
-    for aggregation in ((), ("u",))
+    for projection in (("x_for_dots", "x_for_squares"), (), ("x_for_dots",), ("x_for_squares",))
+    for aggregation in ((), ("aggregate.x",))
 ]
+
+_DIVIDES_FIRST = "v / r is formed, and not rounded"
 
 Changes = Mapping[str, Any]
 
@@ -59,42 +63,8 @@ class Variant:
     method: str = "euclidean"
     output_norm_eps: float | None = None
 
-    # Where the port does the rounding that it has declared. See `readings`.
-    declared_rounded: frozenset[str] = frozenset()  # tensors, to the streams' type
-    reads_unrounded: tuple[str, ...] = ()  # the readers of x_next that see it before the seam
-
-    # Mistakes, which `diagnose.mistakes` describes. The defaults are no mistake.
-    result_transposed: bool = False
-    logits_transposed: bool = False
-    pre_scale: float = 1.0
-    square_factor: float = 1.0  # on the mean square
-    divisor_deficit: int = 0  # the squares are divided by n·C less this
-    incomplete_sums: tuple[str, ...] = ()  # of "dots" and "squares"
-    lost_fraction: tuple[float, float] = (0.0, 0.0)  # from where to where along a token
-    mixes_order: tuple[str, ...] = PARTS
-    bias_order: tuple[str, ...] = PARTS
-    scale_order: tuple[str, ...] = PARTS
-    weight_layout: str = ""
-    without_bias: tuple[str, ...] = ()  # parts of the logits
-    without_scale: tuple[str, ...] = ()
-    replaced: tuple[tuple[str, float], ...] = ()  # inputs, each by a constant
-    one_plus: tuple[str, ...] = ()  # norm weights that are applied as 1 + weight
-    fixed_exit: str = ""
-    skips_mixing: bool = False
-    reads_old_streams: tuple[str, ...] = ()
-    output_norm_count: str = "C"
-    output_factor: float = 1.0
-    limited: tuple[str, ...] = ()  # tensors
-    limit_kind: str = "clamp"
-    limit: float = 1.0
-    rounded: tuple[str, ...] = ()  # tensors
-    rounded_to: str = "bfloat16"
-    tf32: str = ""
-    sigmoid_by_tanh: bool = False
-    backward_iterations: int | None = None
-    limit_gradient: str = ""
-    norm_is_constant: bool = False  # in the backward pass
-    residual_is_constant: bool = False
+    reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
+    edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -102,6 +72,19 @@ class Variant:
 
     def __hash__(self) -> int:
         return self._hash
+
+    @functools.cached_property
+    def edits_by_site(self) -> dict[str, list[Edit]]:
+        by_site: dict[str, list[Edit]] = {}
+        for edit in self.edits + self.reading:
+            for site in edit.sites:
+                by_site.setdefault(site, []).append(edit)
+        return by_site
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The settings that are no field of a variant: those of `other_sinkhorns`."""
+        return {edit.sites[0]: edit.value for edit in self.edits if edit.action is setting}
 
     @property
     def runs_sinkhorn(self) -> bool:
@@ -131,6 +114,17 @@ class Variant:
                 own[part] = replace(getattr(self, part), **inner)
         return replace(self, **own) if own else self
 
+    def edited(self, edits: Iterable[Edit]) -> "Variant":
+        """The variant with these edits too. A setting that names a field changes that field."""
+        changes, others = {}, []
+        for edit in edits:
+            name = edit.sites[0] if edit.action is setting else ""
+            if name in _CONVENTION_FIELDS or hasattr(self, name):
+                changes[name] = edit.value
+            else:
+                others.append(edit)
+        return self.changed(changes | {"edits": (*self.edits, *others)})
+
     def type_of(self, tensor: str) -> str:
         precision = self.precision
         if self.op.has_stream_type(tensor):
@@ -138,7 +132,7 @@ class Variant:
         return (not has_tokens(tensor) and precision.parameter_dtype) or precision.compute_type
 
     def layout(self, n: int) -> Layout:
-        if self.op.has(LOGITS) and not self.op.has(POST_GATE):
+        if self.op.is_head:
             return Layout.of_head(n)
         if self.op.has(LOGITS, PROJECTION):
             return layout_of(n, self.convention)
@@ -169,7 +163,7 @@ def intended(
 ) -> Variant:
     """What the user says the port computes, from arguments not yet checked."""
     operation = OPERATIONS[check_choice("op", op, OPERATIONS)]
-    if convention is None and not operation.is_projection:
+    if convention is None and operation.needs_convention:
         raise TypeError(f"convention: expected a name or a Convention for {op}, got None")
     if not isinstance(options, Mapping | None):
         raise TypeError(f"options: expected a dict, got {type(options).__name__}")
@@ -207,7 +201,7 @@ def readings(variant: Variant) -> list[Changes]:
     weights: list[set[str]] = [set()]
     if precision.holds_in_16_bits("weight", "parameters"):
         weights = [{"weight"}, set()]
-        weights += [{"folded weight"}] if "norm_weight" in op.forward_inputs else []
+        weights += [{"folded_weight"}] if "norm_weight" in op.forward_inputs else []
     others: list[set[str]] = [set()]
     if precision.holds_in_16_bits("parameters"):
         others = [{"bias", "scale", "norm_weight"}, set()]
@@ -216,14 +210,20 @@ def readings(variant: Variant) -> list[Changes]:
         norms = [{"normalised"}, {"normalised", "1/r"}, {"1/r"}, set()]
         if "norm_weight" in op.forward_inputs:
             norms += [{"weighted", "normalised"}, {"weighted", "normalised", "1/r"}]
-            norms += [{"weighted", "divides first"}]
+            norms += [{"weighted", _DIVIDES_FIRST}]
     seams = SEAM_READERS if precision.holds_in_16_bits("seam") and op.has(SEAM) else [()]
+
+    def edits(rounded: set[str], unrounded_readers: tuple[str, ...]) -> tuple[Edit, ...]:
+        all_edits = (
+            Edit(round_to, tuple(sorted(rounded - {_DIVIDES_FIRST})), precision.dtype),
+            Edit(setting, ("normalised",) * (_DIVIDES_FIRST in rounded)),
+            Edit(swap, unrounded_readers, "x_next"),
+        )
+        return tuple(edit for edit in all_edits if edit.sites)
+
     return [
-        {"declared_rounded": frozenset(weight | other | norm), "reads_unrounded": seam}
-        for weight in weights
-        for other in others
-        for norm in norms
-        for seam in seams
+        {"reading": edits(weight | other | norm, seam)}
+        for weight, other, norm, seam in product(weights, others, norms, seams)
     ]
 
 
@@ -244,7 +244,7 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 def _rules(op: Operation, convention: ConventionLike | None, options: Changes) -> Convention:
     rules = as_convention("plain" if convention is None else convention)
-    if op.is_projection and not isinstance(convention, Convention):
+    if not op.needs_convention and not isinstance(convention, Convention):
         rules = replace(rules, iterations=PROJECTION_ITERATIONS)
     if options.get("iterations") is not None:
         rules = replace(rules, iterations=options["iterations"])

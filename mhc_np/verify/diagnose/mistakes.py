@@ -1,0 +1,422 @@
+"""The mistakes that the verifier can replay. Each is one row: a name, and the edits that make it.
+
+The rows drive the diagnosis of functions, files and models, `audit`, and a test that plants each.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import permutations, product
+from typing import Any
+
+import numpy as np
+
+from mhc_np.conventions import Convention, active_guard, entry_eps, shift_of
+from mhc_np.layout import PARTS
+from mhc_np.ops.projections import IDENTITY_METHODS
+from mhc_np.verify.bounds.tape import Node
+from mhc_np.verify.diagnose.words import site_words
+from mhc_np.verify.report import in_words
+from mhc_np.verify.spec import edits as do
+from mhc_np.verify.spec.edits import Action, Edit
+from mhc_np.verify.spec.evaluation import COEFFICIENTS, Evaluation, sites_of
+from mhc_np.verify.spec.steps import FLOORED_SIMPLEX, MIX, RESIDUAL, SINKHORN
+from mhc_np.verify.spec.variant import SEAM_READERS, Variant
+
+Form = tuple[Edit, ...]
+Words = Callable[[Form, Variant, Variant], str]  # from the form, the variant found and the intended
+
+EPS = 0, 1e-20, 1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1
+FACTORS = -1, 0.25, 0.5, 1, 2, 4
+COUNTS = 1, 2, 3, 5, 8, 10, 15, 19, 20, 21, 30, 50, 100, 200
+LIMITS = (np.nan,)  # stands for a grid that comes from the tensor's own values
+
+
+@dataclass(frozen=True, eq=False)
+class Mistake:
+    """A fault that is any one of `forms`. With a `grid`, a form's last value is fitted.
+
+    `steps` are those in which a port could make it, and the op must have the first. `words` is a
+    format string with `value`, `sites`, and the variants `found` and `right`. The `usual` forms, or
+    values, are those that `audit` tries: by default all the forms.
+    """
+
+    name: str
+    steps: str
+    words: str | Words
+    forms: Sequence[Form] | Callable[[Variant], Sequence[Form]]
+    grid: Sequence[float] = ()
+    usual: Sequence[float] | Callable[[Variant], Sequence[float]] = ()
+    applies: Callable[[Variant], bool] = lambda variant: True
+    declaration: str = ""  # the rounding that makes it honest
+
+    def describe(self, form: Form, found: Variant, right: Variant) -> str:
+        if callable(self.words):
+            return self.words(form, found, right)
+        sites = site_words(form[-1].sites, form[-1].of)
+        return self.words.format(value=form[-1].value, sites=sites, found=found, right=right)
+
+    def usual_forms(self, intended: Variant) -> list[Form]:
+        forms = forms_of(self, intended)
+        values = self.usual(intended) if callable(self.usual) else self.usual
+        forms = [tuned(forms[0], value) for value in values] if self.grid else forms
+        return [form for form in forms if intended.edited(form) != intended]
+
+
+def tuned(form: Form, value: float) -> Form:
+    return (*form[:-1], form[-1]._replace(value=value))
+
+
+def mistakes_of(variant: Variant) -> list[Mistake]:
+    """Those that a port of this variant could make."""
+    return [mistake for mistake in MISTAKES if forms_of(mistake, variant)]
+
+
+@functools.lru_cache(maxsize=1024)
+def forms_of(mistake: Mistake, variant: Variant) -> list[Form]:
+    """The mistake's forms, each cut down to the sites that this variant has."""
+    steps, sites = mistake.steps.split(), sites_of(variant)
+    if (steps and steps[0] not in variant.op.step_names) or not mistake.applies(variant):
+        return []
+
+    def within(edit: Edit) -> Edit:
+        if edit.action is do.setting:
+            return edit
+        is_possible = edit.action is not do.swap or edit.value in sites
+        return edit._replace(sites=tuple(s for s in edit.sites if s in sites and is_possible))
+
+    forms = mistake.forms(variant) if callable(mistake.forms) else mistake.forms
+    cut = (tuple(map(within, form)) for form in forms)
+    return list(dict.fromkeys(form for form in cut if all(edit.sites for edit in form)))
+
+
+# Ways to write forms.
+
+
+def edit(action: Action, sites: str, *values: Any, of: Any = "tensor") -> list[Form]:
+    """A form for each value, at each group of sites. Commas part the groups."""
+    groups = [tuple(group.split()) for group in sites.split(",")]
+    return [(Edit(action, group, v, of),) for group in groups for v in values or [None]]
+
+
+def settings(**choices: Iterable[Any]) -> list[Form]:
+    """A form for each combination of the fields' values."""
+    edits = ([Edit(do.setting, (name,), v) for v in values] for name, values in choices.items())
+    return list(product(*edits))
+
+
+def both(first: Sequence[Form], second: Sequence[Form]) -> list[Form]:
+    return [one + other for one, other in product(first, second)]
+
+
+FITTED = (1,)  # the values of a setting whose number is still to be fitted
+
+
+# Conditions.
+
+
+def _runs_sinkhorn(variant: Variant) -> bool:
+    return variant.runs_sinkhorn
+
+
+def _has_res_logits(variant: Variant) -> bool:
+    return variant.has_res_logits
+
+
+def _has_square_logits(variant: Variant) -> bool:
+    is_square = variant.convention.residual in ("sinkhorn", "unconstrained", "birkhoff")
+    return variant.has_res_logits and (is_square or variant.op.has(SINKHORN))
+
+
+def _returns_h_res(variant: Variant) -> bool:
+    op = variant.op
+    return variant.has_res_logits and "h_res" in map(op.made_as, op.forward_outputs)
+
+
+def _mixes_streams(variant: Variant) -> bool:
+    return variant.op.has(MIX) and variant.convention.residual != "identity"
+
+
+def _has_output_norm(variant: Variant) -> bool:
+    return variant.output_norm_eps is not None
+
+
+def _ends_the_model(variant: Variant) -> bool:
+    return variant.op.forward_outputs == ("out",)
+
+
+def _has_16_bits(variant: Variant) -> bool:
+    return variant.precision.has_16_bits
+
+
+# Words that need more than a format string.
+
+
+def _norm_words(form: Form, found: Variant, right: Variant) -> str:
+    def words(variant: Variant) -> str:
+        eps, is_inside = variant.convention.norm_eps, variant.get(variant.op.eps_placement)
+        return f"eps {eps:g} {'inside' if is_inside else 'outside'} the root" if eps else "no eps"
+
+    return f"the norm has {words(found)}; the convention has {words(right)}"
+
+
+def _sinkhorn_eps_words(form: Form, found: Variant, right: Variant) -> str:
+    def words(rules: Convention) -> str:
+        guards = {"none": [], "add": ["added to the sums"], "max": ["a floor on the sums"]}
+        shifts = {"row": "", "matrix": " of exp(z − the matrix's maximum)", "none": " of exp(z)"}
+        uses = ["added after the first softmax"] * bool(entry_eps(rules))
+        uses += guards[active_guard(rules)]
+        places = " and ".join(uses) + shifts[shift_of(rules)]
+        return f"eps {rules.eps:g}, {places}" if uses else "no eps"
+
+    return f"Sinkhorn has {words(found.convention)}; the convention has {words(right.convention)}"
+
+
+def _order_words(form: Form, found: Variant, right: Variant) -> str:
+    parts = right.layout(1).parts
+    order = ", ".join(part for part in form[0].value if part in parts)
+    read = "; ".join(f"{site_words([site])} is read as {order}" for site in form[0].sites)
+    return f"{read}. The order is {', '.join(parts)}"
+
+
+def _about(by_value: dict[Any, str]) -> Words:
+    return lambda form, found, right: by_value[form[-1].value]
+
+
+def _about_parts(words: str) -> Words:
+    return lambda form, found, right: words.format(in_words([*form[-1].value[0]]))
+
+
+def _clamp_words(logits: str, field: str) -> Words:
+    def words(form: Form, found: Variant, right: Variant) -> str:
+        done = f"are clamped to ±{found.get(field):g}" if found.get(field) else "are not clamped"
+        return f"the {logits} logits {done}; the convention clamps them to ±{right.get(field):g}"
+
+    return words
+
+
+# Actions that only one mistake needs.
+
+
+def _mix_again(e: Evaluation, x_next: Node, _: None) -> Node:
+    mixed = e.tape.matmul(e["applied"], e.tape.may_round(x_next))
+    return e.tape.add(e.tape.may_round(mixed), e["written"])
+
+
+def _mix_in_place(e: Evaluation, x_next: Node, _: None) -> Node:
+    """Stream i reads the new streams before it: x' − x = (I − L)⁻¹ (x_next − x)."""
+    tape, lower = e.tape, np.tril(e["applied"].value, -1)
+    change = tape.add(x_next, tape.scale(e["x"], -1))
+    inverse = np.linalg.inv(np.eye(e.layout.n) - np.nan_to_num(lower))
+    return tape.add(tape.matmul(tape.constant(inverse), change), e["x"])
+
+
+def _fixed_weights(kind: str, n: int) -> Any:
+    return {"sum": np.ones(n), "mean": np.ones(n) / n, "first": np.eye(n)[0], "last": np.eye(n)[-1]}[kind]
+
+
+def _fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
+    return do.fill(e, weights, _fixed_weights(kind, e.layout.n))
+
+
+def _collapse(e: Evaluation, x_next: Node, kind: str) -> Node:
+    mixture = do.fill(e, e["applied"], _fixed_weights(kind, e.layout.n))
+    return e.tape.matmul(mixture, e.tape.may_round(x_next))
+
+
+def _divide_by(e: Evaluation, mean_square: Node, count: str) -> Node:
+    n, width = e.layout.n, e.width
+    right = width if "u_mean_square" in e.sites or "output_norm.u_mean_square" in e.sites else n * width
+    counts = {"1": 1, "C": width, "n·C": n * width, "n·C − 1": max(n * width - 1, 1), "n·C + 1": n * width + 1}
+    counts |= {f"n·C rounded up to {b}": -(-n * width // b) * b for b in _BLOCKS}
+    return e.tape.scale(mean_square, right / counts[count])
+
+
+def _times_norm_weight(e: Evaluation, streams: Node, _: None) -> Node:
+    return e.tape.scale(streams, e.nodes["norm_weight"].value.reshape(e.layout.n, e.width))
+
+
+_BLOCKS = 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
+_LOST = [(which, parts) for parts in (2, 3, 4, 8, 16) for which in ("the last part", "the first part", "all but the first part")]
+_LOST_BLOCKS = [(which, size) for size in _BLOCKS for which in ("the last block", "all but the first block")]
+_LOST_PART = "{value[0]} of {value[1]} of a token's values is lost from {sites}, as in a faulty split-K sum"
+_LOST_BLOCK = "{value[0]} of {value[1]} of a token's values is lost from {sites}"
+_EXITS = {"mean": "the mean of the streams", "sum": "the sum of the streams", "first": "the first stream", "last": "the last stream"}
+_WEIGHT_LAYOUTS = {
+    ("n·C", "m"): "as if it were stored (n·C, m)",
+    ("m", "C", "n"): "as if its columns ran channel by channel, with the streams last",
+    ("m", "n", "C"): "against a token that is flattened with its streams last",
+}
+_SOME_PARTS = PARTS, *((part,) for part in PARTS), PARTS[:2]
+_CLAMPS = None, 3, 5, 8, 10, 12, 15, 16, 20, 25, 30, 40, 50, 60, 80, 100
+_READERS = "x_for_dots x_for_squares aggregate.x, x_for_dots x_for_squares, aggregate.x, x_for_dots, x_for_squares"
+_BEFORE_GATES = "projection norm logits"
+_SINKHORN_EPS = settings(start=("softmax", "shift"), guard=("add", "max", "none"), eps=FITTED)
+_SINKHORN_EPS += settings(start=("matrix_shift", "exp"), guard=("add", "max"), eps=FITTED)
+
+# fmt: off
+# ruff: noqa: E501  (the table reads best with a row's name and words on one line)
+_FORMULAS = [
+    # The projection and the norm.
+    Mistake("norm_eps", "norm", _norm_words,
+            lambda v: settings(**{v.op.eps_placement: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
+    Mistake("norm_divisor", "norm projection", "the squares are divided by {value}, and not by n·C",
+            edit(_divide_by, "mean_square", "1", "n·C − 1", "n·C + 1", *(f"n·C rounded up to {b}" for b in _BLOCKS[2:8]))),
+    Mistake("norm_divisor", "norm projection logits", "the mean square is {value:g} times what it should be: the squares of all n streams are to be divided by n·C",
+            edit(do.scale, "mean_square"), (0.125, 0.25, 0.5, 1, 2, 4, 8), [4]),
+    Mistake("norm_divisor", "projection norm", _LOST_PART, edit(do.drop, "x_for_squares", *_LOST)),
+    Mistake("norm_divisor", "projection norm", _LOST_BLOCK, edit(do.drop, "x_for_squares", *_LOST_BLOCKS)),
+    Mistake("wiring", "projection norm", _LOST_PART, edit(do.drop, "x_for_dots x_for_squares, x_for_dots", *_LOST)),
+    Mistake("wiring", "projection norm", _LOST_BLOCK, edit(do.drop, "x_for_dots x_for_squares, x_for_dots", *_LOST_BLOCKS)),
+    Mistake("weight_layout", "projection", _about({k: f"the weight is read {words}; it is (m, n·C), stream after stream" for k, words in _WEIGHT_LAYOUTS.items()}),
+            edit(do.relayout, "weight", *_WEIGHT_LAYOUTS)),
+    Mistake("norm_weight", "projection norm", "norm_weight is ignored", edit(do.fill, "norm_weight", 1.0)),
+    Mistake("norm_weight", "projection norm", "norm_weight is applied as 1 + norm_weight", edit(do.shift, "norm_weight", 1.0)),
+    Mistake("norm_weight", "projection norm", "norm_weight is applied before the squares are summed", edit(_times_norm_weight, "x_for_squares"),
+            applies=lambda v: "norm_weight" in v.op.inputs),
+    Mistake("norm_gradient", "norm projection", "the backward pass treats the norm r as a constant", edit(do.scale, "1/r", 0, of="gradient")),
+    Mistake("norm_gradient", "norm projection", "the norm's term of the gradient is {value:g} times what it should be", edit(do.scale, "1/r", of="gradient"), FACTORS),
+
+    # The logits and the gates.
+    Mistake("missing_parameter", _BEFORE_GATES, "the port behaves as if {sites} were {value:g} throughout: absent, or never loaded",
+            edit(do.fill, "weight, weight bias", 0.0)),
+    Mistake("missing_parameter", "logits projection norm", "the port behaves as if {sites} were {value:g} throughout: absent, or never loaded",
+            edit(do.fill, "scale", 0.0, 0.01)),
+    Mistake("missing_parameter", "logits", _about_parts("no bias is added to the {} logits"),
+            lambda v: edit(do.fill_parts, "bias", *((parts, 0.0) for parts in _parts_of(v)))),
+    Mistake("missing_parameter", "logits", _about_parts("the {} logits are not scaled, as if their scale were 1"),
+            lambda v: edit(do.fill_parts, "scale", *((parts, 1.0) for parts in _parts_of(v)))),
+    Mistake("split_order", "logits projection pre_gate post_gate residual", _order_words,
+            edit(do.reorder, "logits.mixes bias scale, logits.mixes bias, logits.mixes, bias, scale", *list(permutations(PARTS))[1:]),
+            applies=lambda v: len(v.layout(1).parts) > 1),
+    Mistake("pre_eps", "pre_gate aggregate", "h_pre has {value:g} added; the convention adds {right.convention.pre_eps:g}", settings(pre_eps=FITTED), EPS, [0, 1e-6]),
+    Mistake("pre_eps", "post_gate mix", "h_post has {value:g} added; the convention adds {right.convention.post_eps:g}", settings(post_eps=FITTED), EPS, [0, 1e-6]),
+    Mistake("pre_scale", "pre_gate aggregate", "h_pre is {value:.8g}·sigmoid; it should have no factor", edit(do.scale, "pre_gate.sigmoid"), FACTORS, [2]),
+    Mistake("post_scale", "post_gate mix", "h_post is {value:.8g}·sigmoid; the convention's factor is {right.convention.post_scale:g}", settings(post_scale=FITTED), FACTORS[1:], [1, 2]),
+    Mistake("clamp", "pre_gate post_gate logits", _clamp_words("gates'", "gate_clamp"), settings(gate_clamp=_CLAMPS), applies=lambda v: bool(v.get("gate_clamp"))),
+    Mistake("clamp", "residual logits", _clamp_words("res", "res_clamp"), settings(res_clamp=_CLAMPS), applies=lambda v: bool(v.get("res_clamp"))),
+
+    # The residual constraint.
+    Mistake("transposed", "residual", "the matrix is returned transposed; it should be as the constraint left it", edit(do.transpose, "residual.h_res"), applies=_returns_h_res),
+    Mistake("transposed", "residual logits", "the res logits are read column by column; they are stored row by row", edit(do.transpose, "z_res"), applies=_has_square_logits),
+    Mistake("order", "residual", "Sinkhorn normalises {value}s first; the convention starts with {right.convention.first}s", settings(first=("row", "column")), applies=_runs_sinkhorn),
+    Mistake("iterations", "residual", "the port matches {value} Sinkhorn iterations; the convention has {right.convention.iterations}",
+            settings(iterations=FITTED), COUNTS, lambda v: [v.get("iterations") - 1 or 2], _runs_sinkhorn),
+    Mistake("iterations", "residual", "Sinkhorn ends after {value} normalisations, in the middle of an iteration; the convention has {right.convention.iterations} whole ones",
+            lambda v: settings(half_steps=[2 * v.get("iterations") + k for k in (-1, 1)]), applies=_runs_sinkhorn),
+    Mistake("iterations", "residual", "the port matches {value} Sinkhorn iterations, and not their limit", settings(residual=["sinkhorn"], iterations=FITTED), COUNTS,
+            applies=lambda v: v.has_res_logits and not v.runs_sinkhorn and v.get("residual") == "birkhoff"),
+    Mistake("iterations", "residual", "the backward pass matches {value} Sinkhorn iterations; the convention has {right.convention.iterations}",
+            [(Edit(do.setting, ("backward_iterations",), 1, "gradient"),)], COUNTS, [1], _runs_sinkhorn),
+    Mistake("sinkhorn_eps", "residual", _sinkhorn_eps_words, _SINKHORN_EPS, EPS, lambda v: [0 if v.get("eps") else 1e-6], _runs_sinkhorn),
+    Mistake("sinkhorn_eps", "residual", "the backward pass of the first softmax uses p + eps for p",
+            [(Edit(do.setting, ("softmax_with_eps",), True, "gradient"),)], applies=lambda v: v.runs_sinkhorn and bool(entry_eps(v.convention))),
+    Mistake("softmax", "residual", "Sinkhorn starts from a sigmoid of each logit, and not from a softmax", settings(sigmoid_start=[True]), applies=_runs_sinkhorn),
+    Mistake("unconstrained", "residual", "h_res is computed as {value!r}; it should be {right.convention.residual!r}",
+            lambda v: settings(residual=["sinkhorn" if v.get("residual") == "unconstrained" else "unconstrained"]), applies=lambda v: v.op.has(RESIDUAL) and _has_square_logits(v)),
+    Mistake("temperature", "residual logits", "the res logits are divided by a temperature {value:g}; it should be temperature {right.temperature:g}",
+            settings(temperature=FITTED), (0.05, 0.1, 0.5, 1, 2, 10), lambda v: [v.temperature / 2], lambda v: v.has_res_logits and v.get("residual") != "unconstrained"),
+    Mistake("zero_gradient", "residual mix", "no gradient passes through the residual constraint", edit(do.scale, "residual.h_res", 0, of="gradient"), applies=_has_res_logits),
+    Mistake("transposed", "residual mix", "{sites} is transposed", edit(do.transpose, "residual.h_res, z_res", of="gradient"), applies=_has_square_logits),
+
+    # The aggregation and the output norm.
+    Mistake("pre_lag", "aggregate", "u is aggregated with the layer's own h_pre; the convention uses previous_pre", settings(pre_lag=[False]), applies=lambda v: v.has_lag),
+    Mistake("head", "aggregate pre_gate", _about({k: f"the result is {words}, which is not the convention's exit" for k, words in _EXITS.items()}),
+            edit(_fix_weights, "read_weights", *_EXITS), applies=_ends_the_model),
+    Mistake("output_norm", "output_norm", "output_norm_weight is ignored", edit(do.fill, "output_norm_weight", 1.0)),
+    Mistake("output_norm", "output_norm", "output_norm_weight is applied as 1 + output_norm_weight", edit(do.shift, "output_norm_weight", 1.0)),
+    Mistake("output_norm", "output_norm", "the output norm is skipped", settings(output_norm_eps=[None]), applies=_has_output_norm),
+    Mistake("output_norm", "output_norm", "the output norm divides its squares by {value}, and not by C", edit(_divide_by, "u_mean_square", "1", "n·C")),
+    Mistake("output_norm", "output_norm", "the output norm has eps {value:g}, and not {right.output_norm_eps:g}", settings(output_norm_eps=FITTED), EPS, applies=_has_output_norm),
+    Mistake("output_norm", "output_norm", "the output norm's result is {value:g} times what it should be", edit(do.scale, "output_norm.u"), FACTORS, [2]),
+    Mistake("output_norm", "output_norm", "the output norm's own term of the gradient is {value:g} times what it should be", edit(do.scale, "u_mean_square", of="gradient"), (0, *FACTORS), [0]),
+    Mistake("output_norm", "output_norm aggregate", "the result has been through an RMS norm with eps {value:g}; if that is meant, give the option output_norm_eps",
+            settings(output_norm_eps=(1e-6, 1e-5, 1e-20)), applies=lambda v: not _has_output_norm(v)),
+
+    # The mixing.
+    Mistake("transposed", "mix residual", _about({True: "the streams are mixed by the transpose of h_res; the convention uses h_res itself", False: "the streams are mixed by h_res itself; the convention uses the transpose of h_res"}),
+            settings(transpose=(False, True)), applies=_mixes_streams),
+    Mistake("transposed", "mix residual", "the gradient of h_res is transposed", edit(do.transpose, "applied", of="gradient"), applies=_mixes_streams),
+    Mistake("transposed", "mix", "the gradient of x is mixed by the transpose of the right matrix", edit(do.transpose, "applied", of="saved"), applies=_mixes_streams),
+    Mistake("wiring", "mix post_gate residual", "the post step is skipped: the streams leave as they entered", edit(do.swap, "mix.x_next", "x")),
+    Mistake("wiring", "mix post_gate", "the sublayer's output y is not added to the streams", edit(do.swap, "mix.x_next", "mixed")),
+    Mistake("wiring", "mix residual", "the old streams are dropped: only h_post · y is left", edit(do.swap, "mix.x_next", "written")),
+    Mistake("wiring", "mix residual", "the streams are passed on as they are, and h_res is not applied", edit(do.swap, "mixed", "x"), applies=_mixes_streams),
+    Mistake("wiring", "mix post_gate", "y is added to every stream, and h_post is not applied", edit(do.fill, "mix.h_post", 1.0)),
+    Mistake("wiring", "mix post_gate residual", "y is added to every stream as in a plain residual, with no h_post or h_res", both(edit(do.fill, "mix.h_post", 1.0), edit(do.swap, "mixed", "x"))),
+    Mistake("wiring", "mix", "the post step is applied twice", edit(_mix_again, "mix.x_next")),
+    Mistake("wiring", "mix", "the streams are mixed in place, so each reads the new values of those before it", edit(_mix_in_place, "mix.x_next"), applies=_mixes_streams),
+    Mistake("wiring", "mix", _about({k: f"the streams are replaced by copies of {words}" for k, words in _EXITS.items()}), edit(_collapse, "mix.x_next", *_EXITS)),
+    Mistake("missing_parameter", "mix", "the port behaves as if y_bias were 0 throughout: absent, or never loaded", edit(do.fill, "y_bias", 0.0)),
+    Mistake("wiring", "mix", "the gradient of h_res is taken with x_next, and not with x", edit(do.swap, "mix.x", "x_next", of="saved"), applies=_mixes_streams),
+    Mistake("wiring", "aggregate projection norm mix", "the port reads the old streams, from before the last post step, for {sites}", edit(do.swap, _READERS, "previous_x")),
+    Mistake("wiring", "aggregate projection norm mix", "the port reads the streams before y is added, for {sites}", edit(do.swap, _READERS, "mixed"), applies=lambda v: "previous_x" in sites_of(v)),
+
+    # The simplex.
+    Mistake("softmax", "simplex", "the port computes the method {value!r}, not {right.method!r}", settings(method=["softmax"])),
+    Mistake("method", "simplex", "the port computes the method {value!r}, not {right.method!r}",
+            lambda v: settings(method=[m for m in IDENTITY_METHODS if m != "softmax"] if v.op.has(FLOORED_SIMPLEX) else ["euclidean"])),
+    Mistake("epsilon", "simplex", "epsilon {value:g}; it should be epsilon {right.epsilon:g}", settings(epsilon=FITTED), (0, 1e-3, 0.05, 0.1, 0.2, 0.5, 1), [0, 0.1], lambda v: v.op.has(FLOORED_SIMPLEX)),
+    Mistake("temperature", "simplex", "the logits are divided by a temperature {value:g}; it should be temperature {right.temperature:g}",
+            settings(temperature=FITTED), (1e-3, 0.05, 0.1, 0.5, 1, 2, 10, 1e3), lambda v: [v.temperature / 2]),
+]
+
+# Rows without steps can lie anywhere, and their steps are found by experiment.
+_HALVES = "bfloat16", "float16"
+_ALL_COEFFICIENTS = " ".join(COEFFICIENTS)
+_ROUNDED_TOGETHER = {
+    "weight": "weight",
+    "parameters": "weight bias scale, bias scale, bias, scale",
+    "normalised": "normalised, normalised 1/r, 1/r",
+    "normalised weight": "normalised weight",
+    "normalised weight logits": "normalised weight mixes",
+    "weight logits": "weight dots",
+    "logits": "dots, mixes, logits, mixes logits, mixes scaled logits",
+    "normalised parameters logits": "normalised weight bias scale mixes scaled logits",
+    "coefficients": f"{_ALL_COEFFICIENTS}, h_post h_res, h_res, h_post, h_pre previous_pre, mixed written, h_post h_res mixed written, {_ALL_COEFFICIENTS} mixed written",
+    "": "output.u output.out output.x_next, x y, squared, squares, dots squares",
+}
+_OUTPUTS = "output.u output.out output.x_next output.h_res output.weights"
+_ROUNDINGS = [
+    Mistake("low_precision", "aggregate projection norm mix", "the port reads x_next before it is rounded to {right.precision.dtype}, for {sites}",
+            [(Edit(do.swap, readers, "x_next"),) for readers in SEAM_READERS if readers],
+            applies=lambda v: "previous_x" in sites_of(v) and _has_16_bits(v) and "seam" not in v.precision.rounding, declaration="seam"),
+    *(Mistake("low_precision", "", "the port rounds {sites} to {value}", edit(do.round_to, sites, *_HALVES), declaration=declaration)
+      for declaration, sites in _ROUNDED_TOGETHER.items()),
+    Mistake("low_precision", "", "the port rounds {sites} to {value}",
+            edit(do.round_to, "dots, mixes, logits, weight bias scale, weight, h_pre h_post h_res, mix.x_next, mix.x aggregate.x projection.x", *_HALVES, of="gradient")),
+    *(Mistake("low_precision", "projection norm", f"the projection's operands are {how} to TF32", edit(action, "x_for_dots weight, x_for_dots x_for_squares weight", "TF32"), declaration="tf32")
+      for how, action in (("truncated", do.truncate_to), ("rounded", do.round_to))),
+    Mistake("low_precision", "pre_gate post_gate", "small gates have lost their digits, as ½·tanh(z/2) + ½ makes them", edit(do.quantise, "sigmoid", 2.0**-25),
+            applies=lambda v: v.precision.compute_type == "float32", declaration="tanh_sigmoid"),
+]
+
+_LOGITS = "z_res, z_pre z_post, z_pre z_post z_res, z_pre, z_post, mixes, simplex.logits"
+_WEIGHTS = f"{_ALL_COEFFICIENTS}, {', '.join(COEFFICIENTS)}"
+_STREAMS = "input.x input.y, output.u output.out output.x_next, input.x, input.y, output.u, output.x_next"
+_GRADIENTS = "output.u output.out output.x_next output.h_pre output.h_post output.h_res output.weights, output.u output.out output.x_next, input.x input.y input.logits"
+_LIMITS = [
+    Mistake("clamp", "", "the port clamps {sites} to ±{value:g}", edit(do.clamp, _LOGITS), LIMITS, [30]),
+    Mistake("clamp", "", "the port clamps {sites} to ±{value:g}", edit(do.clamp, _STREAMS) + edit(do.clamp, _GRADIENTS, of="gradient"), LIMITS, [65504]),
+    Mistake("clamp", "", "the port limits {sites} to at most {value:g}", edit(do.cap, f"{_LOGITS}, {_WEIGHTS}"), LIMITS),
+    Mistake("clamp", "", "the port raises {sites} to at least −{value:g}", edit(do.floor_below_zero, _LOGITS), LIMITS),
+    Mistake("clamp", "", "the port raises {sites} to at least {value:g}", edit(do.floor, _WEIGHTS), LIMITS),
+    Mistake("clamp", "", "the port flushes {sites} to 0 below {value:g}", edit(do.flush, f"{_WEIGHTS}, {_STREAMS}") + edit(do.flush, _GRADIENTS, of="gradient"), LIMITS),
+    Mistake("clamp", "", "the port takes {sites} for 0 below {value:g}, and where negative", edit(do.cut_off, _WEIGHTS), LIMITS),
+]
+
+# These have no name, but they say more than "wrong": which term is off, and by how much.
+_TERMS = "dots, mixes, z_pre, z_post, z_res, read_weights, mix.h_post, applied, aggregate.x, projection.x, mix.x, mix.y, weight, bias, scale"
+_FACTORS = [
+    Mistake("unknown", "", "{sites} is {value:g} times what it should be", edit(do.scale, "mixes, z_pre, z_post, residual.h_res, aggregate.u, mixed, written, mix.x_next"), FACTORS),
+    Mistake("unknown", "", "{sites} is {value:g} times what it should be", edit(do.scale, _TERMS, of="gradient"), (0, *FACTORS)),
+    Mistake("unknown", "", "the backward pass reads {value} in place of {sites}", edit(do.swap, "logits.mixes", "dots", "logits", of="saved")),
+]
+# fmt: on
+
+MISTAKES = [*_FORMULAS, *_ROUNDINGS, *_LIMITS, *_FACTORS]
+
+
+def _parts_of(variant: Variant) -> list[tuple[str, ...]]:
+    present = variant.layout(1).parts
+    return [group for group in dict.fromkeys((present, *_SOME_PARTS)) if set(group) <= set(present)]

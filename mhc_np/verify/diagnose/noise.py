@@ -1,0 +1,109 @@
+"""The fault `low_precision`, where the rounding cannot be replayed.
+
+Rounding in an unknown order is named only if the errors are small, have no bias, and turn out to
+be noise when the port runs again on nudged inputs.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mhc_np.arrays import Array, quiet
+from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.diagnose.locate import locate
+from mhc_np.verify.diagnose.scene import Finding, Scene, explaining_all
+from mhc_np.verify.judge.observation import Failure, of_first_output
+from mhc_np.verify.judge.verdict import Verdict, by_row
+from mhc_np.verify.report import Fault, list_cases
+from mhc_np.verify.spec.cases import is_ordinary
+
+_NUDGE = 0.03  # of each input: far more than a rounding, and too little to change a formula's error
+_MOST_SAME_SIGNS = 0.7  # among the errors before and after the nudge; noise has a half
+_FEWEST_ERRORS = 20  # that can tell noise from a pattern
+_LARGEST_NOISE = 12 * FORMATS["bfloat16"].unit  # of an output's size
+_MOST_BIAS = 0.3  # the mean sign of the errors, or their correlation with the values
+_LEAST_SPREAD = 1.5  # between the quartiles of the relative errors; roundings differ in size
+_LEAST_WRONG_ROWS = 0.3  # rounding spares no token
+_SAMPLES = 3
+
+
+@quiet
+def find_truncation(scene: Scene) -> Finding | None:
+    """Every wrong output must be exactly what cutting off its last bits gives."""
+    for failure in scene.failures:
+        format_ = FORMATS[scene.variant.type_of(failure.output)]
+        if format_.digits >= FORMATS["float32"].digits:
+            return None
+        got, (value, error, _), _ = failure.verdict
+        if not ((format_.truncate(value - error) <= got) & (got <= format_.truncate(value + error))).all():
+            return None
+    if sum(failure.wrong.sum() for failure in scene.failures) < _FEWEST_ERRORS:
+        return None
+    message = f"{scene.failures[0].output} is truncated to 16 bits in place of being rounded"
+    advice = '; if that is meant, declare the rounding "truncate"'
+    return explaining_all(scene, Fault("low_precision", message + advice))
+
+
+@quiet
+def find_noise(scene: Scene) -> Finding | None:
+    first = of_first_output(scene.failures)
+    telling = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
+    telling = [f for f in telling if is_ordinary(f.observation.case)] or telling
+    samples = sorted(telling, key=lambda f: (f.observation.is_large, -f.wrong.sum()))[:_SAMPLES]
+    if not (samples and all(map(_looks_like_rounding, samples)) and is_noise(scene, samples)):
+        return None
+    rest = [failure for failure in scene.failures if not could_be_rounding(failure)]
+    bits = -np.log2(_relative_error(samples[0].verdict))
+    cases = list_cases([failure.observation.case for failure in first])
+    message = (
+        f"the errors of {first[0].output} are rounding noise that leaves about {bits:.0f} good "
+        f"bits, in {cases}: some sum or step is held in too narrow a type"
+    )
+    own = scene._replace(failures=[f for f in scene.failures if not any(f is r for r in rest)])
+    return Finding([Fault("low_precision", message, locate(own))], scene._replace(failures=rest))
+
+
+def could_be_rounding(failure: Failure) -> bool:
+    """Whether a port that does all its arithmetic in bfloat16 could be this far off."""
+    if _relative_error(failure.verdict, by_row) < _LARGEST_NOISE:
+        return True
+    coarse = failure.variant.changed({"arithmetic": "bfloat16"})
+    return not failure.observation.judge(coarse)[failure.output].wrong.any()
+
+
+@quiet
+def is_noise(scene: Scene, samples: Sequence[Failure]) -> bool | None:
+    """Whether the errors get new signs after a nudge to every input. None if that is not known."""
+    same: list[bool] = []
+    for failure in samples if scene.experiments else ():
+        first, rng, before = failure.observation, np.random.RandomState(0), failure.verdict
+        nudged = {n: a * (1 + _NUDGE * rng.standard_normal(a.shape)) for n, a in first.inputs.items()}
+        if again := scene.experiments and scene.experiments.attempt(first, nudged):
+            after = again.judge(failure.variant)[failure.output]
+            signs = [np.sign(found.got - found.expected.value) for found in (before, after)]
+            same += list((signs[0] == signs[1])[before.wrong & after.wrong])
+    return bool(np.mean(same) < _MOST_SAME_SIGNS) if len(same) >= _FEWEST_ERRORS else None
+
+
+@quiet
+def _relative_error(verdict: Verdict, over: object = None) -> float:
+    """In the root mean square; or with `over`, the worst of any row, against its largest entry."""
+    errors, values = np.abs(verdict.got - verdict.expected.value), np.abs(verdict.expected.value)
+    if over and errors.ndim > 1:
+        return float(np.nan_to_num(by_row(errors * verdict.wrong) / by_row(values), nan=0).max()) if np.isfinite(errors).all() else np.inf
+    return float(np.sqrt((errors**2).sum() / (values**2).sum()))
+
+
+@quiet
+def _looks_like_rounding(failure: Failure) -> bool:
+    got, expected, _ = verdict = failure.verdict
+    errors, values = (got - expected.value)[failure.wrong], expected.value[failure.wrong]
+    varying: Array = (expected.value - expected.value.mean(0))[failure.wrong]
+    biases = [np.mean(np.sign(errors * against)) for against in (values, varying, 1)]
+    low, high = np.quantile(np.abs(errors / values), [0.25, 0.75])
+    return bool(
+        _relative_error(verdict) < _LARGEST_NOISE
+        and np.abs(biases).max() < _MOST_BIAS + 3 / np.sqrt(len(errors))
+        and high > _LEAST_SPREAD * low
+        and by_row(failure.wrong).mean() > _LEAST_WRONG_ROWS
+    )

@@ -1,0 +1,69 @@
+"""The classes of sizes, and the combinations of classes that the cases cover."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mhc_np.verify.spec.pairs import Row, cover_pairs
+from mhc_np.verify.spec.values import Values
+
+
+def only(size: int) -> range:
+    return range(size, size + 1)
+
+
+# Each class is a range, from which the seed draws a size for each case.
+_PAST_16_BITS = range(2**16 + 1, 2**16 + 512)  # more than a GPU's grid has along y or z
+_TINY, _RAGGED, _ALIGNED = range(4, 9, 4), range(33, 128, 2), range(128, 385, 128)
+TOKEN_CLASSES = only(1), range(2, 9), range(9, 65), range(65, 129), range(512, 577), _PAST_16_BITS
+WIDTH_CLASSES = _TINY, _RAGGED, _ALIGNED, only(2560), only(4096), only(7168)
+
+# Costs are in values of the streams. A pair that would cost more than the budget is left out.
+BUDGETS = {"standard": 2**25, "thorough": 2**28}
+_LEAST_COST_OF_A_TOKEN, _LEAST_COST_OF_A_CASE = 512, 2**18
+_WEIGHT_IN_TOKENS = 48  # what a wide weight costs to draw, convert and bound
+# One token hides most layouts, and a ragged width takes a kernel's slow path, so such rows are
+# taken only for the pairs that need them.
+_TELLS_LESS = 8
+
+
+class Combination(NamedTuple):
+    tokens: range
+    width: range
+    values: Values
+    layout: str
+    way: str
+    upstream: str
+
+
+@functools.lru_cache(maxsize=32)
+def combine(factors: tuple[Sequence[object], ...], n: int, budget: int) -> list[Combination]:
+    """Rows that cover every pair of classes. The factors are the fields of `Combination`.
+
+    Each token class meets each width class in a row that can show any fault: one with the first
+    class of values, and every upstream gradient.
+    """
+
+    def cost(row: Row) -> float:
+        tokens, width, _, layout, way, _ = Combination(*row)
+        if not is_possible(tokens, width):
+            return math.inf
+        in_a_call = (tokens[-1] + _WEIGHT_IN_TOKENS) * max(n * width[-1], _LEAST_COST_OF_A_TOKEN)
+        total = _LEAST_COST_OF_A_CASE + (1 + 2 * bool(layout) + 3 * bool(way)) * in_a_call
+        return min(total * _TELLS_LESS, budget) if total < budget and (tokens[-1] == 1 or width is _RAGGED) else total
+
+    def is_possible(tokens: object, width: object) -> bool:
+        """Only so many tokens take the tiny widths, and they take no wide one."""
+        if tokens is _PAST_16_BITS:
+            return width is _TINY or (_TINY not in widths and n * max(width) <= _LEAST_COST_OF_A_TOKEN)
+        return width is not _TINY or len(widths) == 1
+
+    token_classes, widths, (general, *_) = factors[:3]
+    needs = [
+        lambda row, sizes=(tokens, width): row[:3] == (*sizes, general) and not row[-1]
+        for tokens in reversed(token_classes)
+        for width in reversed(widths)
+        if is_possible(tokens, width)
+    ]
+    return [Combination(*row) for row in cover_pairs(factors, cost, budget, needs)]

@@ -1,0 +1,118 @@
+"""Sinkhorn's iteration, and the wrong forms of it that no `Convention` can describe."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mhc_np.arrays import Array, Shape
+from mhc_np.conventions import Convention, entry_eps
+from mhc_np.reference.gates import sigmoid
+from mhc_np.reference.residuals import sinkhorn as reference
+from mhc_np.reference.residuals.birkhoff import birkhoff_backward
+from mhc_np.reference.residuals.sinkhorn import COLUMN, ROW, first_axis_as_rows
+from mhc_np.verify.bounds.probing import Backward, tokens_innermost
+
+_REMEMBERED_VALUES = 2**12
+_FIELDS = "iterations", "first", "start", "guard", "eps"  # of a convention, that Sinkhorn reads
+# The ways in which ports differentiate Sinkhorn's limit, in place of the iterations that ran.
+# All but the first apply the limit's formula, P ⊙ (grad − a1ᵀ − 1bᵀ), to the matrix that the
+# iterations reached. They differ in how they find a and b.
+LIMIT_GRADIENTS = "at the limit", "solved", "solved with sums of 1", "by as many sweeps"
+_SINGULAR = 1e-9  # a and b are determined only up to a constant
+
+
+def sinkhorn_passes(
+    rules: Convention, choices: Mapping[str, Any]
+) -> tuple[Callable[[Array], Array], Backward]:
+    """The forward and the backward pass. With no `choices` they are the reference's.
+
+    The choices are `half_steps`, `sigmoid_start`, and for the backward pass alone
+    `backward_iterations`, `softmax_with_eps` and `limit_gradient`.
+    """
+    backward_rules = rules
+    if "backward_iterations" in choices:
+        backward_rules = replace(rules, iterations=choices["backward_iterations"])
+
+    def forward(z: Array) -> Array:
+        if choices.keys() & {"half_steps", "sigmoid_start"}:
+            log_p = _iterate(first_axis_as_rows(tokens_innermost(z), rules), rules, choices)[0]
+            return first_axis_as_rows(np.exp(log_p), rules)
+        if z.size > _REMEMBERED_VALUES:
+            return reference.sinkhorn(tokens_innermost(z), rules)
+        return _remembered(z.tobytes(), z.shape, tuple(getattr(rules, f) for f in _FIELDS))
+
+    def backward(g: Array, z: Array) -> Array:
+        g, z = map(tokens_innermost, np.broadcast_arrays(g, z))
+        if choices.keys() - {"backward_iterations"}:
+            return _other_backward(g, z, backward_rules, choices)
+        return reference.sinkhorn_backward(g, z, backward_rules)
+
+    if "limit_gradient" in choices:
+        return forward, _limit_gradient(choices["limit_gradient"], rules)
+    return forward, backward
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(data: bytes, shape: Shape, settings: tuple[Any, ...]) -> Array:
+    """Sinkhorn, cached: a diagnosis tries hundreds of variants, and most leave it alone."""
+    rules = Convention(**dict(zip(_FIELDS, settings, strict=True)))
+    return reference.sinkhorn(tokens_innermost(np.frombuffer(data).reshape(shape)), rules)
+
+
+def _iterate(
+    z: Array, rules: Convention, choices: Mapping[str, Any]
+) -> tuple[Array, list[tuple[int, reference.Divisor]]]:
+    """log p, and the axis and the divisor of each normalisation after the first."""
+    log_p, steps = reference.start(z, rules), []
+    if "sigmoid_start" in choices:
+        log_p = np.log(sigmoid(z) + entry_eps(rules))
+    for step in range(1, choices.get("half_steps", 2 * rules.iterations)):
+        axis = COLUMN if step % 2 else ROW
+        log_p, divisor = reference.normalise(log_p, axis, rules)
+        steps.append((axis, divisor))
+    return log_p, steps
+
+
+def _other_backward(g: Array, z: Array, rules: Convention, choices: Mapping[str, Any]) -> Array:
+    z = first_axis_as_rows(z, rules)
+    log_p, steps = _iterate(z, rules, choices)
+    g = first_axis_as_rows(g, rules) * np.exp(log_p)  # the gradient by log p
+    for axis, divisor in reversed(steps):
+        g = g - divisor.slope * np.exp(log_p) * g.sum(axis, keepdims=True)
+        log_p = log_p + np.log(divisor.value)
+    if "sigmoid_start" in choices:
+        g = g * sigmoid(z) * sigmoid(-z) / np.exp(log_p)
+    elif "softmax_with_eps" in choices:
+        g = g - np.exp(log_p) * g.sum(ROW, keepdims=True)
+    else:
+        g = reference.start_backward(g, z, rules)
+    return first_axis_as_rows(g, rules)
+
+
+def _limit_gradient(way: str, rules: Convention) -> Backward:
+    def backward(grad: Array, z: Array) -> Array:
+        grad, z = np.broadcast_arrays(grad, z)
+        n = z.shape[-1]
+        if way == "at the limit":
+            return birkhoff_backward(grad.reshape(-1, n, n), z.reshape(-1, n, n)).reshape(z.shape)
+        p = np.nan_to_num(reference.sinkhorn(z, rules))
+        by_row, by_column = (grad * p).sum(-1)[..., None], (grad * p).sum(-2)[..., None]
+        if way == "by as many sweeps":
+            b = np.zeros_like(by_column)
+            for _ in range(rules.iterations):
+                a = by_row - p @ b
+                b = by_column - p.mT @ a
+        else:
+            rows, columns = (
+                np.eye(n) * (p.sum(axis)[..., None] if way == "solved" else 1) for axis in (-1, -2)
+            )
+            rows, columns = np.broadcast_arrays(rows, columns, p)[:2]
+            system = np.block([[rows, p], [p.mT, columns]])
+            solution = np.linalg.pinv(system, _SINGULAR) @ np.concatenate([by_row, by_column], -2)
+            a, b = solution[..., :n, :], solution[..., n:, :]
+        return p * (grad - a - b.mT)
+
+    return backward
