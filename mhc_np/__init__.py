@@ -111,6 +111,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "verify":  # imported on use: most programs never need it
-        return importlib.import_module("mhc_np.verify")
+    if name in ("relatives", "verify"):  # imported on use: most programs never need them
+        return importlib.import_module(f"mhc_np.{name}")
     raise AttributeError(f"module 'mhc_np' has no attribute {name!r}")

@@ -5,13 +5,13 @@ import pickle
 from pathlib import Path
 
 import mhc_np
-from mhc_np import diagnostics, verify
+from mhc_np import diagnostics, relatives, verify
 
 PINNED = Path(__file__).parent / "data" / "public_interface.txt"
 
 
 def signatures():
-    for module in (mhc_np, diagnostics, verify):
+    for module in (mhc_np, diagnostics, relatives, verify):
         for name in module.__all__:
             value, text = getattr(module, name), f"{module.__name__}.{name}"
             if callable(value):

@@ -64,7 +64,7 @@ def mix_history_backward(
     grad_states, grad_weights = _mix_backward(
         grad, states, _check_weights(weights, states), backend
     )
-    return _as_given(grad_states, history), place.give(grad_weights)
+    return as_given(grad_states, history), place.give(grad_weights)
 
 
 def history_skip(
@@ -139,7 +139,7 @@ def history_skip_backward(
         grad_states = np.concatenate(
             [np.zeros((len(states) - count, *x.shape), x.dtype), grads[1:]]
         )
-    return grads[0, ...], _as_given(grad_states, history), grad_logits
+    return grads[0, ...], as_given(grad_states, history), grad_logits
 
 
 @quiet
@@ -175,7 +175,7 @@ def mix_history_matrix_backward(
     grad = as_gradient("grad", grad, first.shape, weights.dtype).reshape(rows[0].shape)
     grad_states, grad_weights = reference.mix_history_matrix_backward(grad, rows, weights)
     grad_states = cast(grad_states, first.dtype).reshape(len(rows), *first.shape)
-    return _as_given(grad_states, history), grad_weights
+    return as_given(grad_states, history), grad_weights
 
 
 def _mix(states: list[Array], weights: Array, backend: str) -> Array:
@@ -206,7 +206,8 @@ def _is_sequence(history: History) -> bool:
     return isinstance(history, list | tuple | deque)
 
 
-def _as_given(grad_states: Array, history: History) -> History:
+def as_given(grad_states: Array, history: History) -> History:
+    """The states' gradients as a list if `history` is a sequence, and otherwise as one array."""
     give = place_of(grad_states).give
     if _is_sequence(history):
         return [give(grad_states[h, ...]) for h in range(len(grad_states))]
@@ -243,14 +244,17 @@ def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
     return array
 
 
-def _check_matrix(history: History, weights: ArrayLike) -> tuple[Array, list[Array], Array]:
+def check_states_with_channels(history: History) -> list[Array]:
     states = _check_states(history, HOST)
-    first = states[0]
-    if first.ndim == 0 or first.shape[-1] == 0:
-        raise ValueError(
-            f"history: expected states of shape (..., C) with C >= 1, got {first.shape}"
-        )
-    width = first.shape[-1]
+    shape = states[0].shape
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"history: expected states of shape (..., C) with C >= 1, got {shape}")
+    return states
+
+
+def _check_matrix(history: History, weights: ArrayLike) -> tuple[Array, list[Array], Array]:
+    states = check_states_with_channels(history)
+    first, width = states[0], states[0].shape[-1]
     shape, dtype = (width, width, len(states)), compute_type(first.dtype)
     weights = as_shaped("weights", weights, shape, dtype, "(C, C, H) for this history")
     return first, [widen(state).reshape(-1, width) for state in states], weights

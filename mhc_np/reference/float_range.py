@@ -26,7 +26,7 @@ Backward = Callable[[Array, Array, Array, Array, Convention], Gradients]
 
 def mean_square(v: Array) -> Array:
     """Of each row, in float64. An overflow gives NaN: v / inf would pass for a token of zeros."""
-    return overflow_as_nan(np.square(v, dtype=np.float64).mean(1, keepdims=True))
+    return overflow_as_nan(np.square(v, dtype=np.float64).mean(-1, keepdims=True))
 
 
 def trusted_norm(r: Array, mean_square: Array) -> Array:

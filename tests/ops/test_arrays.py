@@ -33,7 +33,12 @@ def prepare(op, inputs, backend):
 
 
 def test_the_table_has_every_public_operation():
-    functions = {name for name in mhc_np.__all__ if inspect.isfunction(getattr(mhc_np, name))}
+    functions = {
+        name
+        for module in (mhc_np, mhc_np.relatives)
+        for name in module.__all__
+        if inspect.isfunction(getattr(module, name))
+    }
     others = {
         "adapt_weight",
         "adapt_weight_backward",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import mhc_np
+from mhc_np import relatives
 
 BACKENDS = ["numpy", "numba"]
 # Those with the usual n² res logits and a shift along the first axis. VARIANTS has the others.
@@ -138,11 +139,13 @@ class Op:
 
 
 def public(name, arguments, variant="", options=("convention", "backend"), **fixed):
+    module = relatives if name in relatives.__all__ else mhc_np
+
     def forward(*args, **taken):
-        return getattr(mhc_np, name)(*args, **taken | fixed)
+        return getattr(module, name)(*args, **taken | fixed)
 
     def backward(*args, **taken):
-        return getattr(mhc_np, f"{name}_backward")(*args, **taken | fixed)
+        return getattr(module, f"{name}_backward")(*args, **taken | fixed)
 
     return Op(f"{name}-{variant}" if variant else name, arguments, forward, backward, options)
 
@@ -294,5 +297,31 @@ HISTORY_OPS = [
         "mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3)), options=()
     ),
 ]
-OPS = [*LAYER_OPS, *STACK_OPS, *PROJECTION_OPS, *HISTORY_OPS]
+
+
+def gated(i, rank=3):
+    length = i.n * i.width
+    shapes = (length,), (rank, length), (length, rank), (i.n, length)
+    deviations = 0.5, i.deviation * length**-0.5, 1, i.deviation * length**-0.5
+    arrays = (i.normal(a, i.compute_type, b) for a, b in zip(shapes, deviations, strict=True))
+    return relatives.GatedParams(*arrays)
+
+
+def tanh_params(i):
+    weight = i.normal((i.n + 2, i.width), i.compute_type, i.width**-0.5)
+    return relatives.TanhParams(weight, i.shared(i.n + 2, i.n), i.shared(3))
+
+
+def attention(i):
+    return i.history(), i.normal(i.width, i.compute_type, i.deviation * i.width**-0.5)
+
+
+RELATIVE_OPS = [
+    public("gated_pre", lambda i: (i.x(), gated(i)), options=(), eps=0.1),
+    public("gated_pre", lambda i: (i.x(), gated(i)._replace(inject=None)), "exit", (), eps=0.1),
+    public("tanh_pre", lambda i: (i.x(), tanh_params(i)), options=(), eps=0.1),
+    public("attend_history", lambda i: (*attention(i), i.shared(i.width)), options=(), eps=0.1),
+    public("attend_history", attention, "normed", (), eps=0.1, score_scale=0.4, mix_normed=True),
+]
+OPS = [*LAYER_OPS, *STACK_OPS, *PROJECTION_OPS, *HISTORY_OPS, *RELATIVE_OPS]
 CUDA_OPS = [op for op in OPS if "backend" in op.options and not op.name.startswith("history_skip")]

@@ -1,0 +1,20 @@
+"""The relatives of mHC: other residual connections with several streams or states.
+
+Each is one file, with its backward pass under its forward pass. They compute in float64, and
+round their results to the types that the rest of the package gives.
+"""
+
+from mhc_np.relatives.attention import attend_history, attend_history_backward
+from mhc_np.relatives.gated import GatedParams, gated_pre, gated_pre_backward
+from mhc_np.relatives.tanh import TanhParams, tanh_pre, tanh_pre_backward
+
+__all__ = [
+    "GatedParams",
+    "TanhParams",
+    "attend_history",
+    "attend_history_backward",
+    "gated_pre",
+    "gated_pre_backward",
+    "tanh_pre",
+    "tanh_pre_backward",
+]

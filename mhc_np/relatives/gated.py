@@ -1,0 +1,148 @@
+"""Qwen4's gated residual: a gate on every channel of every stream, and no mixing of the streams."""
+
+from typing import Any, NamedTuple
+
+from mhc_np.arrays import Array, ArrayLike, as_float, quiet
+from mhc_np.ops.inputs import Streams, as_gradient, as_tuple
+from mhc_np.reference.gates import sigmoid, sigmoid_slope
+from mhc_np.relatives.common import (
+    as_coefficient,
+    as_stream,
+    normalise,
+    normalise_backward,
+    parameter,
+    wide,
+)
+
+
+class GatedParams(NamedTuple):
+    """The parameters of `gated_pre`, with their names in transformers. r is the gate's rank.
+
+    Attributes
+    ----------
+    norm_weight : (n·C,) array
+        ``hc_norm.weight``. The norm multiplies by 1 plus this.
+    down : (r, n·C) array
+        ``input_mix_weight_down.weight``.
+    up : (n·C, r) array
+        ``input_mix_weight_up.weight``.
+    inject : (n, n·C) array, or None at the exit of a stack
+        ``block_inject_weight.weight``.
+    """
+
+    norm_weight: Array
+    down: Array
+    up: Array
+    inject: Array | None
+
+
+@quiet
+def gated_pre(x: ArrayLike, params: GatedParams, eps: float = 1e-6) -> tuple[Array, Array | None]:
+    """Read the streams as Qwen4's gated residual does, and give the gates that write them.
+
+    With N the RMS norm of each stream on its own, and the n streams side by side::
+
+        v = N(x) · (1 + norm_weight)
+        u = the mean over the streams of sigmoid(up @ silu(down @ v / n)) · v
+        h_post = 2 · sigmoid(inject @ v / n)
+
+    To write the sublayer's output y, call ``layer_post(x, y, h_post, np.eye(n))``.
+
+    Parameters
+    ----------
+    x : (..., n, C) array
+    params : GatedParams
+    eps : float
+        Of the norm, inside its root.
+
+    Returns
+    -------
+    u : (..., C) array
+    h_post : (..., n) array, or None if `params.inject` is None
+    """
+    streams = Streams(x)
+    params, dtype, n = _check_params(params, streams), streams.values.dtype, streams.n
+    normed, _ = normalise(wide(streams.values), eps)
+    v, _, _, z_read = _read_logits(normed, params)
+    u = (sigmoid(z_read) * v).reshape(normed.shape).mean(1)
+    u = streams.restore(as_stream(u, dtype))
+    if params.inject is None:
+        return u, None
+    h_post = 2 * sigmoid(v @ params.inject.T / n)
+    return u, streams.restore(as_coefficient(h_post, dtype))
+
+
+@quiet
+def gated_pre_backward(
+    grad: Any, x: ArrayLike, params: GatedParams, eps: float = 1e-6
+) -> tuple[Array, GatedParams]:
+    """The backward pass of `gated_pre`. `grad` is (grad_u, grad_h_post); None stands for zero.
+
+    Returns
+    -------
+    grad_x : (..., n, C) array
+    grad_params : GatedParams
+    """
+    streams = Streams(x)
+    params, dtype, n = _check_params(params, streams), streams.values.dtype, streams.n
+    grad_u, grad_h_post = _check_gradient(grad, streams, params)
+    normed, r = normalise(wide(streams.values), eps)
+    v, z_low, low, z_read = _read_logits(normed, params)
+
+    grad_gated = (grad_u[:, None] / n).repeat(n, axis=1).reshape(v.shape)
+    grad_z_read = grad_gated * v * sigmoid_slope(z_read)
+    grad_z_low = grad_z_read @ params.up * (sigmoid(z_low) + z_low * sigmoid_slope(z_low))
+    grad_v = grad_gated * sigmoid(z_read) + grad_z_low @ params.down / n
+    grad_inject = None
+    if params.inject is not None:
+        grad_z_post = 2 * grad_h_post * sigmoid_slope(v @ params.inject.T / n)
+        grad_v += grad_z_post @ params.inject / n
+        grad_inject = as_coefficient(grad_z_post.T @ v / n, dtype)
+
+    grad_normed = (grad_v * (1 + params.norm_weight)).reshape(normed.shape)
+    grad_x = normalise_backward(grad_normed, normed, r)
+    return streams.restore(as_stream(grad_x, dtype)), GatedParams(
+        norm_weight=as_coefficient((grad_v * normed.reshape(v.shape)).sum(0), dtype),
+        down=as_coefficient(grad_z_low.T @ v / n, dtype),
+        up=as_coefficient(grad_z_read.T @ low, dtype),
+        inject=grad_inject,
+    )
+
+
+def _read_logits(normed: Array, params: GatedParams) -> tuple[Array, Array, Array, Array]:
+    """v, the low-rank values before and after silu, and the logits of the gates that read v."""
+    tokens, n, width = normed.shape
+    v = normed.reshape(tokens, n * width) * (1 + params.norm_weight)
+    z_low = v @ params.down.T / n
+    low = z_low * sigmoid(z_low)
+    return v, z_low, low, low @ params.up.T
+
+
+def _check_params(params: Any, streams: Streams) -> GatedParams:
+    norm_weight, down, up, inject = as_tuple("params", params, GatedParams._fields)
+    n, length = streams.n, streams.n * streams.width
+    down = as_float("params.down", down)
+    if down.ndim != 2:
+        raise ValueError(f"params.down: expected shape (r, {length}), got {down.shape}")
+
+    def check(name: str, value: ArrayLike, axes: str, *shape: int) -> Array:
+        meaning = f"{axes} for the n = {n} streams of x, of width C = {streams.width}"
+        return parameter(f"params.{name}", value, shape, meaning, streams.values.dtype)
+
+    return GatedParams(
+        check("norm_weight", norm_weight, "(n·C,)", length),
+        check("down", down, "(r, n·C)", len(down), length),
+        check("up", up, "(n·C, r)", length, len(down)),
+        None if inject is None else check("inject", inject, "(n, n·C)", n, length),
+    )
+
+
+def _check_gradient(grad: Any, streams: Streams, params: GatedParams) -> tuple[Array, Array]:
+    names = "grad_u", "grad_h_post"
+    grad_u, grad_h_post = (None, None) if grad is None else as_tuple("grad", grad, names)
+    if params.inject is None and grad_h_post is not None:
+        raise ValueError("grad_h_post: expected None, because params.inject is None, got a value")
+    shape = (*streams.leading, streams.n)
+    grad_h_post = as_gradient("grad_h_post", grad_h_post, shape, streams.compute_type)
+    grad_u = streams.gradient("grad_u", grad_u, streams.width)
+    return wide(grad_u), wide(grad_h_post).reshape(-1, streams.n)

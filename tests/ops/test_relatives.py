@@ -1,0 +1,142 @@
+"""The relatives against their sources' recorded outputs: see tests/data/README.md.
+
+Their rows in support/table.py bring the tests of gradients, types, layouts and range.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mhc_np
+from mhc_np import relatives
+from mhc_np.relatives import GatedParams, TanhParams
+from support.compare import assert_close
+from support.table import Inputs, gated, tanh_params
+
+with np.load(Path(__file__).parents[1] / "data/relatives.npz") as stored:
+    DATA = {name: array.astype(np.float64) for name, array in stored.items()}
+X, GRAD_U = DATA["x"], DATA["grad_u"]
+HISTORY = X.swapaxes(0, 1)
+FLOAT32_SOURCE, FLOAT64_SOURCE = 2e-6, 1e-13  # the tolerances that their own rounding sets
+
+
+def recorded(source, *names):
+    return [DATA[f"{source}.{name}"] for name in names]
+
+
+def assert_matches(source, tolerance, **results):
+    for name, got in results.items():
+        [want] = recorded(source, name)
+        assert_close(got, want, tolerance)
+        if len(got) == len(X):  # the tokens' sizes differ, so hold each to its own
+            assert_close(list(got), list(want), 5 * tolerance)
+
+
+def named_gradients(grads):
+    return {f"grad_{name}": grad for name, grad in grads._asdict().items() if grad is not None}
+
+
+def test_gated_pre_is_qwen4s():
+    params = GatedParams(*recorded("qwen4", *GatedParams._fields))
+    u, h_post = relatives.gated_pre(X, params)
+    grad_x, grads = relatives.gated_pre_backward((GRAD_U, DATA["grad_h_post"]), X, params)
+    assert_matches(
+        "qwen4", FLOAT32_SOURCE, u=u, h_post=h_post, grad_x=grad_x, **named_gradients(grads)
+    )
+
+
+def test_gated_pre_without_inject_is_qwen4s_exit():
+    params = GatedParams(*recorded("qwen4", "norm_weight", "down", "up"), None)
+    u, h_post = relatives.gated_pre(X, params)
+    grad_x, grads = relatives.gated_pre_backward((GRAD_U, None), X, params)
+    assert (h_post, grads.inject) == (None, None)
+    assert_matches("qwen4_exit", FLOAT32_SOURCE, u=u, grad_x=grad_x, **named_gradients(grads))
+
+
+def test_attend_history_is_kimi_k3s():
+    args = HISTORY, *recorded("kimi_k3", "query", "norm_weight"), 1e-5
+    grad_history, grad_query, grad_weight = relatives.attend_history_backward(GRAD_U, *args)
+    assert_matches(
+        "kimi_k3",
+        FLOAT64_SOURCE,
+        u=relatives.attend_history(*args),
+        grad_x=grad_history.swapaxes(0, 1),
+        grad_query=grad_query,
+        grad_norm_weight=grad_weight,
+    )
+
+
+def test_attend_history_with_its_options_is_inkling2s():
+    args = list(HISTORY), DATA["inkling2.query"]
+    options = {"score_scale": X.shape[-1] ** -0.5, "mix_normed": True}
+    u = relatives.attend_history(*args, **options)
+    states, grad_query, grad_weight = relatives.attend_history_backward(GRAD_U, *args, **options)
+    assert (type(states), grad_weight) == (list, None)
+    grad_x = np.stack(states, axis=1)
+    assert_matches("inkling2", FLOAT32_SOURCE, u=u, grad_x=grad_x, grad_query=grad_query)
+
+
+def test_tanh_pre_and_layer_post_are_the_original_hyper_connections():
+    params = TanhParams(*recorded("hyper_connections", *TanhParams._fields))
+    u, h = relatives.tanh_pre(X, params, eps=0)
+    post = X, DATA["y"], h.post, h.res
+    through_post, _, grad_post, grad_res = mhc_np.layer_post_backward(DATA["grad_x_next"], *post)
+    grad = GRAD_U, (None, grad_post, grad_res)
+    grad_x, grads = relatives.tanh_pre_backward(grad, X, params, eps=0)
+    pre, post_alone, res = grads.scale  # the source has one scale for both h_pre and h_res
+    assert_matches(
+        "hyper_connections",
+        FLOAT64_SOURCE,
+        u=u,
+        x_next=mhc_np.layer_post(*post),
+        grad_x=grad_x + through_post,
+        **named_gradients(grads._replace(scale=np.array([pre + res, post_alone]))),
+    )
+
+
+def test_tanh_pre_has_a_scale_for_each_part_and_its_eps_inside_the_root():
+    params = TanhParams(np.ones((3, 2)), np.zeros((3, 1)), np.array([1, 2, 3]))
+    _, h = relatives.tanh_pre([[3, 3]], params, eps=16)  # N(x) = 3 / 5
+    assert [array.item() for array in h] == pytest.approx(np.tanh(1.2) * np.array([1, 2, 3]))
+
+
+def test_a_state_with_nearly_all_the_attention_keeps_its_gradient():
+    history, query = np.array([[1.0], [-1.0]]), [30.0]  # u = tanh(query)
+    _, grad_query, _ = relatives.attend_history_backward([1], history, query, eps=0)
+    assert grad_query == pytest.approx(np.cosh(query) ** -2.0, rel=1e-12, abs=0)
+
+
+def test_none_stands_for_a_gradient_of_zero():
+    inputs = Inputs()
+    x = inputs.x()
+    for name, params in ("gated_pre", gated(inputs)), ("tanh_pre", tanh_params(inputs)):
+        grad_x, grads = getattr(relatives, f"{name}_backward")(None, x, params)
+        assert_close((grad_x, *grads), [np.zeros_like(array) for array in (x, *params)], 0)
+
+
+x, GATED, TANH = Inputs().x(), gated(Inputs()), tanh_params(Inputs())
+EXIT = GATED._replace(inject=None)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: relatives.gated_pre(x.reshape(3, 20), GATED), "n = 3 streams of x"),
+        (lambda: relatives.gated_pre(x, GATED[:3]), r"params: expected a tuple \(norm_weight,"),
+        (lambda: relatives.gated_pre(x, GATED._replace(up=GATED.down)), r"params.up: .*\(20, 3\)"),
+        (lambda: relatives.gated_pre(x, GATED._replace(down=1)), r"params.down: .*\(r, 20\)"),
+        (lambda: relatives.gated_pre(x, GATED, -1), "eps: expected"),
+        (lambda: relatives.gated_pre_backward((None, x[..., 0]), x, EXIT), "inject is None"),
+        (lambda: relatives.tanh_pre(x, Inputs().params()), r"params.weight: .*\(n \+ 2, C\)"),
+        (lambda: relatives.tanh_pre_backward(x[:, 0], x, TANH), "grad: expected a tuple"),
+        (lambda: relatives.attend_history([], [1]), "at least one state"),
+        (lambda: relatives.attend_history([1, 2], [1]), r"states of shape \(..., C\)"),
+        (lambda: relatives.attend_history(x, np.ones((3, 5))), r"query: expected shape \(5,\)"),
+        (lambda: relatives.attend_history(x, x[0, 0], 1e-6), "norm_weight: expected shape"),
+        (lambda: relatives.attend_history(x, x[0, 0], mix_normed="no"), "True or False"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
