@@ -136,6 +136,16 @@ CONVENTIONS: Mapping[str, Convention] = MappingProxyType(
         ),
         "magi2": Convention(first="column", start="matrix_shift", guard="add", eps=1e-12),
         "mhc_lite": Convention(residual="permutations", transpose=True, norm_eps=1e-20),
+        "motif3": Convention(
+            start="exp",
+            guard="max",
+            eps=1e-8,
+            post_scale=1,
+            exit="mean",
+            res_clamp=20,
+            gate_clamp=10,
+        ),
+        "xing4": Convention(guard="add", eps=1e-6, exit="mean", res_clamp=30),
     }
 )
 

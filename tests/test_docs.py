@@ -71,7 +71,7 @@ def test_formulas_avoid_what_github_breaks(name):
 
 
 def test_the_table_of_conventions_is_the_code():
-    section = text_of(ROOT / "docs/conventions.md").partition("## The twelve names")[2]
+    section = text_of(ROOT / "docs/conventions.md").partition("## The names")[2]
     lines = [line for line in section.splitlines() if line[:1] == "|"]
     (_, *fields), _, *rows = (
         [cell.strip(" `") for cell in line.split("|")[1:-1]]

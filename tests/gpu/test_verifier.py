@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
+from mhc_np.conventions import has_clamps
 from mhc_np.verify.spec.cases import Case
 from mhc_np.verify.spec.inputs import make_inputs
 from mhc_np.verify.spec.operations import OPERATIONS
@@ -45,7 +46,7 @@ def test_every_case(op, dtype):
 
 @pytest.mark.parametrize("op", ["sinkhorn", "layer_pre", "layer"])
 @pytest.mark.parametrize("backward", ["", "_backward"])
-@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("convention", [k for k, c in CONVENTIONS.items() if not has_clamps(c)])
 def test_every_convention(op, backward, convention):
     rules = CONVENTIONS[convention]
     check(op + backward, replace(rules, pre_lag=False) if op == "layer" else rules)

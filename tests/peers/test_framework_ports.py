@@ -16,7 +16,7 @@ OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "la
 @pytest.mark.parametrize(
     ("op", "convention", "sizes"),
     [(op, "deepseek_v4", {}) for op in OPS]
-    + [("layer", c, {"widths": [24]}) for c in CONVENTIONS]
+    + [("layer", c, {"widths": [24]}) for c in CONVENTIONS if not CONVENTIONS[c].res_clamp]
     + [("sinkhorn", "plain", {})],
 )
 def test_torch_ports_pass(op, convention, sizes, style, dtype):

@@ -10,11 +10,12 @@ import mhc_np
 from mhc_np import relatives
 
 BACKENDS = ["numpy", "numba"]
-# Those with the usual n² res logits and a shift along the first axis. VARIANTS has the others.
+# Those with the usual n² res logits, a shift along the first axis and no clamp. VARIANTS has the
+# others.
 WITHOUT_LAG = {
     name: replace(c, pre_lag=False)
     for name, c in mhc_np.CONVENTIONS.items()
-    if name not in ("hy4", "magi2", "mhc_lite")
+    if name not in ("hy4", "magi2", "mhc_lite", "motif3", "xing4")
 }
 # The named ones, and the combinations of fields that none of them has.
 CONVENTIONS = WITHOUT_LAG | {
@@ -46,6 +47,8 @@ class Blend:
 VARIANTS = {
     "hy4": mhc_np.CONVENTIONS["hy4"],
     "mhc_lite": mhc_np.CONVENTIONS["mhc_lite"],
+    "motif3": mhc_np.CONVENTIONS["motif3"],
+    "xing4": mhc_np.CONVENTIONS["xing4"],
     "birkhoff": mhc_np.Convention(residual="birkhoff", transpose=True),
     "blend": mhc_np.Convention(residual=Blend(), post_eps=0.1),
     "exp_add": mhc_np.Convention(start="exp", guard="add", eps=1e-2, iterations=3),
