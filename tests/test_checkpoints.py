@@ -12,12 +12,8 @@ import mhc_np
 from mhc_np import CONVENTIONS, adapt_weight, adapt_weight_backward, load_checkpoint
 from mhc_np.cli import main
 from support import models
-from support.compare import assert_close, assert_gradients, assert_same_bits
-
-
-def assert_holds(checkpoint, tensors):
-    want = [array.astype(np.float32) for array in tensors.values()]
-    assert_same_bits((checkpoint.layers, checkpoint.head), want)
+from support.checkpoints import assert_holds, gguf_tensors, named, save_gguf
+from support.compare import assert_close, assert_gradients
 
 
 def save_shards(folder, tensors, index):
@@ -64,6 +60,23 @@ def test_loads_in_running_order(form, spelling, dtype, tmp_path):
         ),
         ({"architectures": ["DeepseekV41ForCausalLM"]}, CONVENTIONS["deepseek_v41"]),
         (
+            {"model_type": "Motif", "mhc_h_post_alpha_end": 0.5, "rms_norm_eps": 1e-5},
+            replace(CONVENTIONS["motif3"], post_scale=1.5),  # its mHC norm has an eps of its own
+        ),
+        (
+            {
+                "model_type": "xing4_0",
+                "hc_eps": 1e-4,
+                "mhc_h_res_clamp_min": -9,
+                "mhc_h_res_clamp_max": 9,
+            },
+            replace(CONVENTIONS["xing4"], eps=1e-4, res_clamp=9),
+        ),
+        (
+            {"model_type": "openpangu_v2", "mhc_recur_norm": 3},
+            replace(CONVENTIONS["deepseek_v4"], norm_eps=1e-5, iterations=3),
+        ),
+        (
             {"text_config": {"model_type": "glm5_next_text", "hc_sinkhorn_iters": 3}},
             replace(CONVENTIONS["glm5"], iterations=3),
         ),
@@ -100,6 +113,12 @@ def test_layers_past_the_configs_count_are_left_out(tmp_path):
         ({"hc_head_scale": np.array([{}])}, {}, "hc_head_scale: expected floats"),
         ({"teacher.layers.0.hc_attn_fn": np.ones(1)}, {}, "more than one model"),
         ({}, {"hc_mult": 2}, "hc_mult 2"),
+        ({}, {"hc_mult": "4"}, "hc_mult: expected an integer, got '4'"),
+        ({}, {"mhc_num_stream": 8}, "mhc_num_stream 8"),
+        ({}, {"model_type": "xing4_0", "mhc_h_res_clamp_max": 5}, "clamps of one size"),
+        ({"layers.0.hc_attn_fn": np.ones((32, 24))}, {}, "(32, 24): it is stored transposed"),
+        ({"hc_head_fn": np.ones((24, 4))}, {}, "(24, 4): it is stored transposed"),
+        ({"hc_head_fn.weight": np.ones((4, 24))}, {}, "both stand for hc_head_fn"),
         ({}, {"hc_eps": -1}, "config.json: hc_eps: expected"),
         ({}, {"model_type": "llama"}, "got None and model_type 'llama'"),
     ],
@@ -154,20 +173,6 @@ def test_a_weight_in_another_layout_than_declared_is_refused():
         adapt_weight(np.ones((64, 24)), 4)
 
 
-def named(layer, head, convention="deepseek_v4", mlp="ffn", blocks=2):
-    """Random tensors in running order, under names with {i}, {sub} and {part} in them."""
-    rng, tensors = np.random.default_rng(0), {}
-    for i in range(blocks):
-        for sub in ("attn", mlp):
-            params = mhc_np.init_params(4, 8, rng=rng, convention=convention)
-            for part, array in zip(("fn", "base", "scale"), params, strict=True):
-                noise = rng.standard_normal(array.shape, np.float32)
-                tensors[layer.format(i=i, sub=sub, part=part)] = array + noise
-    for part, shape in (("fn", (4, 32)), ("base", 4), ("scale", 1)):
-        tensors[head.format(part=part)] = rng.standard_normal(shape, np.float32)
-    return tensors
-
-
 @pytest.mark.parametrize(
     ("layer", "head", "mlp"),
     [
@@ -176,7 +181,7 @@ def named(layer, head, convention="deepseek_v4", mlp="ffn", blocks=2):
         ("m.layers.{i}.hc_pre.hc_{sub}_layer.hc_{part}", "m.hc_pre.hc_head.hc_head_{part}", "mlp"),
     ],
 )
-@pytest.mark.parametrize("model_type", ["hy_v4", "hy_v4_vl"])
+@pytest.mark.parametrize("model_type", ["hy_v4", "hy_v4_vl", "hy_v4_flash"])
 def test_hy4_loads_under_each_of_its_names(layer, head, mlp, model_type, tmp_path, capsys):
     np.savez(tmp_path / "model.npz", **(tensors := named(layer, head, "hy4", mlp)))
     config = {"model_type": model_type, "hc_magnitude": 1.5, "hc_eps": 1e-3, "rms_norm_eps": 0.1}
@@ -185,30 +190,9 @@ def test_hy4_loads_under_each_of_its_names(layer, head, mlp, model_type, tmp_pat
     assert_holds(checkpoint, tensors)
     changes = {"post_scale": 1.5, "pre_eps": 1e-3, "post_eps": 1e-3, "norm_eps": 0.1}
     assert checkpoint.convention == replace(CONVENTIONS["hy4"], **changes)
-    assert main(["inspect", str(tmp_path), "--plot", str(tmp_path / "plot.png")]) == 0
+    plot = ["--plot", str(tmp_path / "plot.png")] if model_type == "hy_v4" else []
+    assert main(["inspect", str(tmp_path), *plot]) == 0
     assert "4 layers, 4 streams of width 8, hy4 with" in capsys.readouterr().out
-
-
-def save_gguf(path, tensors, blocks=2, drafts=0, types=None, architecture="deepseek4", **split):
-    writer = gguf.GGUFWriter(path, architecture, **split)
-    writer.add_block_count(blocks)
-    writer.add_nextn_predict_layers(drafts)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_uint32(f"{architecture}.hyper_connection.count", 4)
-    writer.add_uint32(f"{architecture}.hyper_connection.sinkhorn_iterations", 7)
-    writer.add_float32(f"{architecture}.hyper_connection.epsilon", 1e-4)
-    writer.add_token_list(["a", "b"])
-    for name, array in tensors.items():
-        kind = types if types and "_fn" in name else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def gguf_tensors(suffix=".weight", **options):
-    return named("blk.{i}.hc_{sub}_{part}" + suffix, "output_hc_{part}" + suffix, **options)
 
 
 @pytest.mark.parametrize("suffix", ["", ".weight"])
@@ -252,13 +236,10 @@ def test_a_truncated_gguf_is_named(kept, tmp_path):
 
 
 @pytest.mark.parametrize("convention", [None, "plain"])
-@pytest.mark.parametrize(
-    ("model_type", "words"), [("qwen4_moe", "is not mHC"), ("llama", "no mHC tensors")]
-)
-def test_another_model_is_refused_by_name(model_type, words, convention, tmp_path):
+def test_another_model_is_refused_by_name(convention, tmp_path):
     np.savez(tmp_path / "model.npz", embed=np.ones(3))
-    models.write_config(tmp_path, model_type=model_type)
-    with pytest.raises(ValueError, match=f"cannot load the model_type '{model_type}'.*{words}"):
+    models.write_config(tmp_path, model_type="llama")
+    with pytest.raises(ValueError, match=r"cannot load the model_type 'llama'.*no mHC tensors"):
         load_checkpoint(tmp_path, convention=convention)
 
 
@@ -303,3 +284,98 @@ def test_the_gradients_of_an_adapted_weight(transposed, streams_last, rng):
     assert_gradients(
         forward, (weight,), grad, adapt_weight_backward(grad, weight, 4, **layout), rng
     )
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int8, np.int32])
+def test_bit_patterns_and_quantised_integers_are_refused_in_any_source(dtype, tmp_path):
+    tensors = models.tensors()
+    tensors["layers.1.hc_ffn_fn"] = np.ones((24, 24), dtype)
+    np.savez(path := tmp_path / "a.npz", **tensors)
+    with np.load(path) as opened:
+        for source in (path, opened, tensors):
+            with pytest.raises(ValueError, match=f"hc_ffn_fn: expected floats.*{dtype.__name__}"):
+                load_checkpoint(source, convention="glm5")
+
+
+def test_a_mapping_may_hold_lists_and_the_bfloat16_that_numpy_loads(tmp_path):
+    tensors = {name: a.astype(ml_dtypes.bfloat16) for name, a in models.tensors().items()}
+    np.savez(tmp_path / "a.npz", **tensors)
+    with np.load(tmp_path / "a.npz") as opened:
+        assert_holds(load_checkpoint(opened, convention="deepseek_v4"), tensors)
+    checkpoint = load_checkpoint(tensors | {"hc_head_scale": [2]}, convention="deepseek_v4")
+    assert checkpoint.head.scale.tolist() == [2]
+
+
+def set_ggml_type(path, name, code):
+    (field,) = (t.field for t in gguf.GGUFReader(path, "r+").tensors if t.name == name)
+    field.parts[4][0] = code
+
+
+@pytest.mark.parametrize("code", [39, 139], ids=["MXFP4", "of a fork"])
+def test_the_types_of_a_ggufs_other_tensors_do_not_matter(code, tmp_path):
+    experts = {"blk.0.ffn_up_exps.weight": np.ones((2, 32), np.float32)}
+    save_gguf(path := tmp_path / "a.gguf", experts | (tensors := gguf_tensors()))
+    set_ggml_type(path, *experts, code)
+    assert_holds(load_checkpoint(path), tensors)
+
+
+@pytest.mark.parametrize(("code", "words"), [(139, "139"), (9, "Q8_1")])
+def test_an_mhc_tensor_of_an_unreadable_ggml_type_is_named(code, words, tmp_path):
+    save_gguf(path := tmp_path / "a.gguf", gguf_tensors())
+    set_ggml_type(path, "blk.1.hc_attn_fn.weight", code)
+    with pytest.raises(ValueError, match=f"hc_attn_fn.weight: has the ggml type {words}, which"):
+        load_checkpoint(path)
+
+
+def test_only_the_models_own_file_in_a_folder_is_read(tmp_path):
+    save_gguf(tmp_path / "qwen.gguf", tensors := gguf_tensors())
+    want = load_checkpoint(tmp_path).convention
+    save_gguf(tmp_path / "mmproj-f16.gguf", {"v.w": np.ones(8, "f4")}, 1, architecture="clip")
+    np.savez(tmp_path / "trace.npz", input=np.ones(3))
+    assert_holds(checkpoint := load_checkpoint(tmp_path), tensors)
+    assert checkpoint.convention == want
+    save_gguf(tmp_path / "other.gguf", tensors)
+    with pytest.raises(ValueError, match=r"in both .*other\.gguf and .*qwen\.gguf"):
+        load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["npz", "safetensors", "index", "gguf"])
+def test_control_characters_in_names_do_not_reach_the_terminal(form, tmp_path, capsys):
+    tensors = {f"\x1b[2J\x9b.{name}": array for name, array in gguf_tensors().items()}
+
+    def save(path):
+        if form == "npz":
+            np.savez(path, **tensors)
+        elif form == "gguf":
+            save_gguf(path, tensors)
+        elif form == "index":
+            path.mkdir(exist_ok=True)
+            save_shards(path, tensors, index=True)
+        else:
+            save_file(tensors, path)
+        return str(path)
+
+    first = save(tmp_path / f"a.{form}")
+    assert_holds(load_checkpoint(first, convention="deepseek_v4"), tensors)
+    tensors[next(iter(tensors))] = np.ones((3, 32), np.float32)
+    second = save(tmp_path / f"b.{form}")
+    with pytest.raises(ValueError, match=r"\\x1b\[2J\\x9b\.blk\.0"):
+        load_checkpoint(second, convention="glm5")
+    assert main(["inspect", second, "--convention", "glm5"]) == 2
+    assert main(["diff", first, second]) == 1
+    for text in capsys.readouterr():
+        assert "\\x1b" in text
+        assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("kind", "want"), [("F32", None), ("BF16", "bfloat16"), ("F16", "float16"), ("Q8_0", "Q8_0")]
+)
+def test_inspect_says_which_parameters_are_stored_narrow(kind, want, tmp_path, capsys):
+    save_gguf(tmp_path / "a.gguf", gguf_tensors(), types=gguf.GGMLQuantizationType[kind])
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["stored_narrow"] == ({want: {"weight": 5}} if want else {})
+    assert main(["inspect", str(tmp_path)]) == 0
+    said = re.findall(r"Stored as (\w+), .*: weight \(5×\)", capsys.readouterr().out)
+    assert said == ([want] if want else [])

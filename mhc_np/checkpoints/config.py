@@ -10,13 +10,27 @@ from mhc_np.conventions import CONVENTIONS, Convention
 from mhc_np.files.documents import check_stored_iterations, read_json_object
 from mhc_np.files.tensors import FileError
 
+# The keys of a config that a model's code reads, and the fields that each sets. Of two keys for
+# one field, the later wins.
+_Settings = dict[str, tuple[str, ...]]
+_NORM: _Settings = {"norm_eps": ("norm_eps",), "rms_norm_eps": ("norm_eps",)}
+_DEEPSEEK: _Settings = _NORM | {"hc_eps": ("eps", "pre_eps"), "hc_sinkhorn_iters": ("iterations",)}
+_HY4: _Settings = _NORM | {"hc_eps": ("pre_eps", "post_eps"), "hc_magnitude": ("post_scale",)}
+_XING4: _Settings = _DEEPSEEK | {"hc_eps": ("eps",), "mhc_h_res_clamp_max": ("res_clamp",)}
+_MOTIF: _Settings = {"mhc_sinkhorn_iters": ("iterations",), "mhc_h_post_alpha_end": ("post_scale",)}
+_PANGU: _Settings = _NORM | {"mhc_recur_norm": ("iterations",)}
 _MODEL_TYPES = {
-    "deepseek_v4": "deepseek_v4",
-    "deepseek_v41": "deepseek_v41",
-    "glm5_next": "glm5",
-    "hy_v4": "hy4",
-    "hy_v4_vl": "hy4",
+    "deepseek_v4": (CONVENTIONS["deepseek_v4"], _DEEPSEEK),
+    "deepseek_v41": (CONVENTIONS["deepseek_v41"], _DEEPSEEK),
+    "glm5_next": (CONVENTIONS["glm5"], _DEEPSEEK),
+    "hy_v4": (CONVENTIONS["hy4"], _HY4),
+    "hy_v4_vl": (CONVENTIONS["hy4"], _HY4),
+    "hy_v4_flash": (CONVENTIONS["hy4"], _HY4),
+    "Motif": (CONVENTIONS["motif3"], _MOTIF),
+    "xing4_0": (CONVENTIONS["xing4"], _XING4),
+    "openpangu_v2": (replace(CONVENTIONS["deepseek_v4"], norm_eps=1e-5), _PANGU),
 }
+_STREAM_KEYS = "hc_mult", "hc_count", "mhc_expansion_rate", "mhc_num_stream"
 _TYPE_KEYS = "model_type", "architectures"
 _GGUF_ARCHITECTURES = {
     "deepseek4": "deepseek_v4",
@@ -73,37 +87,62 @@ class Config:
                 return check_integer(f"{self.origin}: {key}", self.values[key], minimum=1)
         return None
 
+    def check_streams(self, n: int) -> None:
+        """Raise unless the config agrees with tensors for n streams."""
+        for key in _STREAM_KEYS:
+            stated = self.values.get(key, n)
+            if not isinstance(stated, int | float):
+                raise FileError(f"{self.origin}: {key}: expected an integer, got {stated!r}")
+            if stated != n:
+                raise FileError(f"{self.origin} has {key} {stated}, and the tensors n = {n}")
+
+    def has_convention(self) -> bool:
+        return self._model_type() in _MODEL_TYPES
+
     def convention(self) -> Convention:
-        model_type = self.values.get("model_type")
-        name = _MODEL_TYPES.get(str(model_type).removesuffix("_text"))
-        if name is None:
+        """That of the model's type, with the config's own values."""
+        if not self.has_convention():
+            model_type = self.values.get("model_type")
             found = f"model_type {model_type!r}" if self.values else "no config.json"
             raise ValueError(
                 f"convention: expected one of {', '.join(CONVENTIONS)}, or a {self.origin} whose "
                 f"model_type is one of {', '.join(_MODEL_TYPES)}, got None and {found}"
             )
-        rules = CONVENTIONS[name]
-        norm_key = "rms_norm_eps" if "rms_norm_eps" in self.values else "norm_eps"
-        eps = self._number("hc_eps", rules.pre_eps)
-        rules = replace(rules, pre_eps=eps, norm_eps=self._number(norm_key, rules.norm_eps))
-        if name == "hy4":
-            post_scale = self._number("hc_magnitude", rules.post_scale)
-            return replace(rules, post_eps=eps, post_scale=post_scale)
-        iterations = self.values.get("hc_sinkhorn_iters", rules.iterations)
-        check_stored_iterations(self.origin, iterations)
-        label = f"{self.origin}: hc_sinkhorn_iters"
-        return replace(rules, eps=eps, iterations=check_integer(label, iterations, minimum=1))
+        named, settings = _MODEL_TYPES[self._model_type()]
+        rules = self._applied(settings, named)
+        if "mhc_h_res_clamp_max" in settings:
+            lowest = self.values.get("mhc_h_res_clamp_min", -(named.res_clamp or 0))
+            if lowest != -(rules.res_clamp or 0):
+                raise FileError(
+                    f"{self.origin}: expected clamps of one size and both signs, got "
+                    f"mhc_h_res_clamp_min {lowest!r} and mhc_h_res_clamp_max {rules.res_clamp}"
+                )
+        return rules
 
-    def refuse_other_models(self, has_mhc_tensors: bool) -> None:
-        """No convention helps with these, so none is asked for."""
+    def gated_convention(self) -> Convention:
+        """For Qwen4: its norm's eps, and h_res = I for the write."""
+        return self._applied(_NORM, Convention(residual="identity", exit="head"))
+
+    def check_has_tensors(self, has_mhc_tensors: bool) -> None:
+        """Refuse a model without mHC by its type, before a convention is asked for."""
         model_type = str(self.values.get("model_type", ""))
-        if model_type.startswith("qwen4"):
-            reason = "its gated residual has no logits, matrix or scale, and is not mHC"
-        elif model_type and not has_mhc_tensors:
-            reason = "found no mHC tensors under any name that this package knows"
-        else:
-            return
-        raise FileError(f"{self.origin}: cannot load the model_type {model_type!r}: {reason}")
+        if model_type and not has_mhc_tensors:
+            raise FileError(
+                f"{self.origin}: cannot load the model_type {model_type!r}: found no mHC tensors "
+                "under any name that this package knows"
+            )
 
-    def _number(self, key: str, default: float) -> float:
-        return check_number(f"{self.origin}: {key}", self.values.get(key, default))
+    def _model_type(self) -> str:
+        return str(self.values.get("model_type")).removesuffix("_text")
+
+    def _applied(self, settings: _Settings, rules: Convention) -> Convention:
+        keys = {name: key for key in settings if key in self.values for name in settings[key]}
+        return replace(rules, **{name: self._value(key, name) for name, key in keys.items()})
+
+    def _value(self, key: str, field_name: str) -> Any:
+        label, value = f"{self.origin}: {key}", self.values[key]
+        if field_name == "iterations":
+            check_stored_iterations(self.origin, value)
+            return check_integer(label, value, minimum=1)
+        number = check_number(label, value, positive=field_name == "res_clamp")
+        return 1 + number if key == "mhc_h_post_alpha_end" else number

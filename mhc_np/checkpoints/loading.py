@@ -1,16 +1,16 @@
 """`load_checkpoint`."""
 
-import contextlib
 from typing import Any, NamedTuple
 
-from mhc_np.arrays import Array, as_computed
-from mhc_np.checkpoints.names import head_names, layer_names
-from mhc_np.checkpoints.sources import Source, open_source
+from mhc_np.arrays import Array, Shape
+from mhc_np.checkpoints.names import Rename
+from mhc_np.checkpoints.stored import Module, Parameter, StoredModel, open_model, without_gain
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.files.tensors import FileError
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.params import HeadParams, LayerParams
+from mhc_np.relatives import GatedParams
 from mhc_np.tensors import TENSORS
 
 
@@ -23,14 +23,25 @@ class Checkpoint(NamedTuple):
         In the order in which they run: each block's attention, then its MLP.
     head : HeadParams or None
     convention : Convention
+
+    Notes
+    -----
+    Qwen4's layers and head are `relatives.GatedParams`, for `relatives.gated_pre` and not for
+    `stack`. Its eps is the convention's `norm_eps`.
     """
 
-    layers: list[LayerParams]
-    head: HeadParams | None
+    layers: list[Any]
+    head: Any
     convention: Convention
 
 
-def load_checkpoint(source: Any, *, convention: ConventionLike | None = None) -> Checkpoint:
+def load_checkpoint(
+    source: Any,
+    *,
+    convention: ConventionLike | None = None,
+    names: Rename | None = None,
+    part: str | None = None,
+) -> Checkpoint:
     """Load a model's mHC tensors, and no others. docs/models.md lists the names that it knows.
 
     Parameters
@@ -40,49 +51,94 @@ def load_checkpoint(source: Any, *, convention: ConventionLike | None = None) ->
     convention : str or Convention, optional
         Used as it is. Without it, the ``config.json`` beside the weights, or a GGUF file's own
         metadata, must give the model's type; its eps values and counts are then read from there.
+    names : function, optional
+        Is given each tensor's name, and returns one that the package knows, or None to skip it.
+    part : str, optional
+        ``"mtp.0"`` loads the first block of the draft model in place of the main model, and
+        ``"mtp"`` all of its blocks. The head is None if that part has none.
 
     Returns
     -------
     Checkpoint
-        16-bit tensors are widened to float32.
+        16-bit and quantised tensors are widened to float32. A learned norm weight is folded into
+        the weight.
     """
-    with contextlib.ExitStack() as resources:
-        opened = open_source(source, resources)
-        config = opened.config
-        config.refuse_other_models(has_mhc_tensors=bool(opened.names))
-        rules = config.convention() if convention is None else as_convention(convention)
-        names = layer_names(opened.names, config.blocks())
-
-        layout, width = _sizes(opened, names[0], rules)
-        layers = [LayerParams(*_read(opened, parts, layout, width)) for parts in names]
-        head = None
-        if rules.exit == "head":
-            parts = head_names(opened.names)
-            head = HeadParams(*_read(opened, parts, Layout.of_head(layout.n), width))
-    return Checkpoint(layers, head, rules)
+    with open_model(source, names, part) as model:
+        return to_checkpoint(model, convention)
 
 
-def _sizes(source: Source, first_layer: list[str], convention: Convention) -> tuple[Layout, int]:
-    weight, bias, _ = first_layer
-    layout = infer_layout(bias, source.fetch(bias).shape, convention)
-    n, shape = layout.n, source.fetch(weight).shape
-    if not shape or shape[-1] == 0 or shape[-1] % n:
-        raise FileError(f"{weight}: expected shape ({layout.logits}, {n}·C), got {shape}")
-    stated = source.config.values.get("hc_mult", n)
-    if stated != n:
-        raise FileError(f"{source.config.origin} has hc_mult {stated}, and the tensors n = {n}")
-    return layout, shape[-1] // n
-
-
-def _read(source: Source, names: list[str], layout: Layout, width: int) -> list[Array]:
-    arrays = []
-    for parameter, tensor in zip(HeadParams._fields, map(source.fetch, names), strict=True):
-        shape = TENSORS[parameter].shape(layout, width)
-        if (tensor.shape or (1,)) != shape:  # a head's one scale may be stored with no axis
-            raise FileError(f"{tensor.origin}: expected shape {shape}, got {tensor.shape}")
-        if tensor.type_name not in ("float64", "float32", "float16", "bfloat16"):
+def to_checkpoint(model: StoredModel, convention: ConventionLike | None) -> Checkpoint:
+    """Hold the stored parameters to the shapes that the convention needs."""
+    if model.is_gated:
+        return _gated_checkpoint(model, convention)
+    rules = model.config.convention() if convention is None else as_convention(convention)
+    bias = model.layers[0]["bias"]
+    layout = infer_layout(bias.origin, bias.values.shape, rules)
+    width = _width(model.layers[0]["weight"], layout)
+    model.config.check_streams(layout.n)
+    layers = [LayerParams(*_arrays(layer, layout, width)) for layer in model.layers]
+    head = model.head() if rules.exit == "head" else None
+    if head is None:
+        if rules.exit == "head" and not model.part:
             raise FileError(
-                f"{tensor.origin}: expected floats of 16 to 64 bits, got {tensor.type_name}"
+                "the tensor hc_head_fn is missing, and the convention's exit is 'head'. If the "
+                "model joins its streams in another way, give a convention with that exit"
             )
-        arrays.append(as_computed(tensor.origin, tensor.read_all().reshape(shape)))
-    return arrays
+        return Checkpoint(layers, None, rules)
+    return Checkpoint(layers, HeadParams(*_arrays(head, Layout.of_head(layout.n), width)), rules)
+
+
+def _gated_checkpoint(model: StoredModel, convention: ConventionLike | None) -> Checkpoint:
+    if convention is not None:
+        raise ValueError("convention: expected None, since Qwen4's gated residual is not mHC")
+    first = model.layers[0]
+    length = first["norm_weight"].values.size
+    n, rank = (_other_axis(first[name], length) for name in ("inject", "down"))
+    model.config.check_streams(n)
+    shapes = (length,), (rank, length), (length, rank), (n, length)
+
+    def params(module: Module) -> GatedParams:
+        arrays: list[Any] = [
+            _shaped(module[name], shape) if name in module else None
+            for name, shape in zip(GatedParams._fields, shapes, strict=True)
+        ]
+        return GatedParams(*arrays)
+
+    head = model.head()
+    if head is None and not model.part:
+        raise FileError("the tensors of the exit, hyper_connection_mixer, are missing")
+    layers = list(map(params, model.layers))
+    return Checkpoint(layers, head and params(head), model.config.gated_convention())
+
+
+def _other_axis(matrix: Parameter, known: int) -> int:
+    """The length of the axis that is not `known` long, even if the matrix is transposed."""
+    shape = matrix.values.shape
+    if len(shape) != 2 or known not in shape:
+        raise FileError(f"{matrix.origin}: expected a matrix with an axis of {known}, got {shape}")
+    return shape[1] if shape[0] == known else shape[0]
+
+
+def _width(weight: Parameter, layout: Layout) -> int:
+    """C, from a weight that `_shaped` may yet find transposed."""
+    shape = weight.values.shape
+    if len(shape) == 2:
+        length = shape[0] if shape[0] != layout.logits == shape[1] else shape[1]
+        if length and length % layout.n == 0:
+            return length // layout.n
+    raise FileError(f"{weight.origin}: expected shape ({layout.logits}, {layout.n}·C), got {shape}")
+
+
+def _arrays(module: Module, layout: Layout, width: int) -> list[Array]:
+    return [
+        _shaped(parameter, TENSORS[name].shape(layout, width))
+        for name, parameter in without_gain(module).items()
+    ]
+
+
+def _shaped(parameter: Parameter, shape: Shape) -> Array:
+    found = parameter.values.shape
+    if found != shape:
+        hint = ": it is stored transposed" if found[::-1] == shape else ""
+        raise FileError(f"{parameter.origin}: expected shape {shape}, got {found}{hint}")
+    return parameter.values

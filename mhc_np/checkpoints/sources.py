@@ -1,35 +1,41 @@
 """Finding a checkpoint's mHC tensors: in a mapping, a file or a folder of shards."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mhc_np.arrays import as_float
 from mhc_np.checkpoints.config import Config
-from mhc_np.checkpoints.names import count_blocks, is_mhc
+from mhc_np.checkpoints.names import Rename, count_blocks, known_names
 from mhc_np.files.documents import path_named_in, read_json_object
 from mhc_np.files.gguf import open_gguf
-from mhc_np.files.tensors import FileError, StoredTensor, in_memory, open_tensors
+from mhc_np.files.tensors import FileError, StoredTensor, in_memory, open_tensors, printable
 
 _INDEX = "model.safetensors.index.json"
 _SHARD_NAME = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")  # model-00001-of-00046.safetensors
 
 
 class Source(NamedTuple):
-    """`names` are those of the mHC tensors, which `fetch` opens."""
+    """An opened checkpoint. `fetch` opens any tensor, by its name in the file."""
 
-    names: set[str]
+    names: dict[str, str]  # of the mHC tensors: from each plain name to that in the file
     fetch: Callable[[str], StoredTensor]
     config: Config
 
 
-def open_source(source: Any, resources: contextlib.ExitStack) -> Source:
+def open_source(
+    source: Any, resources: contextlib.ExitStack, rename: Rename | None = None
+) -> Source:
     if isinstance(source, Mapping):
-        names = {name for name in source if isinstance(name, str) and is_mhc(name)}
-        return Source(names, lambda name: in_memory(name, as_float(name, source[name])), Config())
+        names = known_names((name for name in source if isinstance(name, str)), rename)
+        return Source(names, lambda name: _from_mapping(printable(name), source[name]), Config())
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source: expected a path or a mapping, got {type(source).__name__}")
 
@@ -37,62 +43,89 @@ def open_source(source: Any, resources: contextlib.ExitStack) -> Source:
     config_path = (path if path.is_dir() else path.parent) / "config.json"
     index = path if path.name.endswith(".index.json") else path / _INDEX
     if index.is_file() or index == path:
-        return _open_index(index, Config.from_json(config_path), resources)
-    files = _with_all_shards(_files_in(path) if path.is_dir() else [path])
-    if files[0].suffix == ".gguf":
-        return _open_gguf(files)
-    tensors = _merged({file: open_tensors(file, resources) for file in files})
-    return Source(set(tensors), tensors.__getitem__, Config.from_json(config_path))
+        return _open_index(index, Config.from_json(config_path), resources, rename)
+    # A folder may hold more than the model: a trace, say, in another format.
+    for files in map(_with_all_shards, _files_by_format(path) if path.is_dir() else [[path]]):
+        if files[0].suffix == ".gguf":
+            opened = _open_gguf(files, rename)
+        else:
+            tensors = {file: open_tensors(file, resources) for file in files}
+            opened = _merged(tensors, Config.from_json(config_path), rename)
+        if opened.names:
+            break
+    return opened
 
 
-def _open_index(index: Path, config: Config, resources: contextlib.ExitStack) -> Source:
+def _from_mapping(name: str, value: Any) -> StoredTensor:
+    """A value, with the type that it would have in a file."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "V":  # bfloat16, as NumPy saves it
+        return in_memory(name, value)
+    tensor = in_memory(name, as_float(name, value))
+    # Narrow integers are bit patterns or quantised values. int64 is what Python's become.
+    type_name = str(getattr(value, "dtype", "")).rpartition(".")[2]
+    is_encoded = "int" in type_name and type_name != "int64"
+    return replace(tensor, type_name=type_name) if is_encoded else tensor
+
+
+def _open_index(
+    index: Path, config: Config, resources: contextlib.ExitStack, rename: Rename | None
+) -> Source:
     """A shard is opened only if it holds a tensor that is asked for."""
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise FileError(f"{index}: expected a weight_map from tensor names to files")
-    # A model hub's cache is made of links.
-    where = {
-        name: path_named_in(index, weight_map[name], follow_links=True)
-        for name in filter(is_mhc, weight_map)
-    }
-    shards: dict[Path, dict[str, StoredTensor]] = {}
+    file_names = {printable(name): file for name, file in weight_map.items()}
+    open_shard = functools.cache(lambda file: open_tensors(file, resources))
+
+    def file_of(name: str) -> Path:
+        # A model hub's cache is made of links.
+        return path_named_in(index, file_names[name], follow_links=True)
 
     def fetch(name: str) -> StoredTensor:
-        file = where[name]
-        if file not in shards:
-            shards[file] = open_tensors(file, resources)
-        if name not in shards[file]:
+        file = file_of(name)
+        if name not in open_shard(file):
             raise FileError(f"{file}: lacks {name}, which the index puts there")
-        return shards[file][name]
+        return open_shard(file)[name]
 
-    return Source(set(where), fetch, config)
+    names = known_names(file_names, rename)
+    for name in names.values():
+        file_of(name)
+    return Source(names, fetch, config)
 
 
-def _open_gguf(files: list[Path]) -> Source:
+def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
     opened = {file: open_gguf(file) for file in files}
-    tensors = _merged({file: gguf.tensors for file, gguf in opened.items()})
-    metadata = opened[files[0]].metadata
-    config = Config.from_gguf(files[0], metadata)
+    # Only a model's first shard has its metadata. Its folder may hold other files, such as mmproj.
+    holders = [file for file in files if known_names(opened[file].tensors, rename)]
+    shards = _with_all_shards(holders[:1] or files[:1])
+    if others := [file for file in holders if file not in shards]:
+        raise FileError(f"mHC tensors are in both {shards[0]} and {others[0]}; name one file")
+    metadata = opened[shards[0]].metadata
+    config = Config.from_gguf(shards[0], metadata)
+    source = _merged({file: opened[file].tensors for file in shards}, config, rename)
 
     # Some converters count a draft model's blocks in block_count, and others do not. Such a block
     # comes last, and has "nextn" tensors or no mHC ones.
     blocks = config.blocks()
     drafts = metadata.get(f"{metadata.get('general.architecture')}.nextn_predict_layers")
     if blocks and isinstance(drafts, int):
-        stored = [name for gguf in opened.values() for name in gguf.tensors]
+        stored = [name for file in shards for name in opened[file].tensors]
         for block in range(max(blocks - drafts, 1), blocks):
             has_nextn = any(name.startswith(f"blk.{block}.nextn.") for name in stored)
-            if has_nextn or block >= count_blocks(tensors):
+            if has_nextn or block >= count_blocks(source.names):
                 config.values["num_hidden_layers"] = block
                 break
-    return Source(set(tensors), tensors.__getitem__, config)
+    return source
 
 
-def _files_in(folder: Path) -> list[Path]:
-    for pattern in ("*.safetensors", "*.npz", "*.gguf"):
-        if files := sorted(f for f in folder.glob(pattern) if not f.name.startswith(".")):
-            return files
-    raise FileError(f"{folder}: holds no .safetensors, .npz or .gguf file")
+def _files_by_format(folder: Path) -> list[list[Path]]:
+    groups = [
+        sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
+        for pattern in ("*.safetensors", "*.npz", "*.gguf")
+    ]
+    if not any(groups):
+        raise FileError(f"{folder}: holds no .safetensors, .npz or .gguf file")
+    return [files for files in groups if files]
 
 
 def _with_all_shards(files: list[Path]) -> list[Path]:
@@ -110,10 +143,13 @@ def _with_all_shards(files: list[Path]) -> list[Path]:
     return sorted(complete)
 
 
-def _merged(files: Mapping[Path, Mapping[str, StoredTensor]]) -> dict[str, StoredTensor]:
-    where: dict[str, Path] = {}
-    for file, tensors in files.items():
-        for name in filter(is_mhc, tensors):
-            if where.setdefault(name, file) != file:
-                raise FileError(f"{name} is in both {where[name]} and {file}; name one file")
-    return {name: files[file][name] for name, file in where.items()}
+def _merged(
+    files: Mapping[Path, Mapping[str, StoredTensor]], config: Config, rename: Rename | None
+) -> Source:
+    tensors = {name: tensor for held in files.values() for name, tensor in held.items()}
+    names = known_names(tensors, rename)
+    for name in names.values():
+        first, *others = (file for file, held in files.items() if name in held)
+        if others:
+            raise FileError(f"{name} is in both {first} and {others[0]}; name one file")
+    return Source(names, tensors.__getitem__, config)

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from mhc_np import __version__
-from mhc_np.cli import check_gpu, demo, inspect, verify
+from mhc_np.cli import check_gpu, demo, diff, inspect, verify
+from mhc_np.files.tensors import printable
 
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"mhc-np {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (demo, verify, inspect, check_gpu):
+    for command in (demo, verify, inspect, diff, check_gpu):
         command.add_parser(commands)
     args = parser.parse_args(argv)
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        message = " ".join(str(error).split()) or type(error).__name__
+        message = printable(" ".join(str(error).split())) or type(error).__name__
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         print(f"mhc-np {args.command}: {message}", file=sys.stderr)

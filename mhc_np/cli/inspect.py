@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from mhc_np import diagnostics
 from mhc_np.arrays import Array, quiet
-from mhc_np.checkpoints import Checkpoint, load_checkpoint
+from mhc_np.checkpoints import Checkpoint
+from mhc_np.checkpoints.loading import to_checkpoint
 from mhc_np.checkpoints.names import layer_name
+from mhc_np.checkpoints.stored import WIDE_TYPES, Module, open_model
 from mhc_np.checks import check_integer, check_number
 from mhc_np.cli import inspect_plot, inspect_table, pictures
 from mhc_np.cli.options import add_convention_flags, with_settings
@@ -37,6 +40,7 @@ def add_parser(commands: Any) -> None:
         "checkpoint", type=Path, help="an .npz, .safetensors or .gguf file, or a folder"
     )
     add_convention_flags(parser, "Default: from config.json")
+    parser.add_argument("--part", help="a draft model: mtp, or mtp.K for one of its blocks")
     parser.add_argument("--tokens", type=int, default=32, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument(
@@ -55,21 +59,45 @@ def run(args: argparse.Namespace) -> int:
     tolerance = check_number("--tolerance", args.tolerance)
     if args.plot:
         pictures.check_can_draw(args.plot)
-    if args.convention:  # --set may change the residual, and with it the shapes to expect
-        convention = with_settings(CONVENTIONS[args.convention], args.set)
-        model = load_checkpoint(args.checkpoint, convention=convention)
-    else:
-        model = load_checkpoint(args.checkpoint)
-        model = model._replace(convention=with_settings(model.convention, args.set))
-    report = _measure(model, tokens, seed, tolerance)
+    model, narrow = _load(args)
+    report = _measure(model, tokens, seed, tolerance) | {"stored_narrow": narrow}
     print(
         json.dumps(strict_json(report))
         if args.json
-        else inspect_table.text(report, model.convention)
+        else inspect_table.text(report, model.convention) + _about_narrow(narrow)
     )
     if args.plot:
         inspect_plot.draw(report, args.plot)
     return 0
+
+
+def _load(args: argparse.Namespace) -> tuple[Checkpoint, dict[str, Counter[str]]]:
+    """Load the checkpoint, and count its narrow parameters."""
+    with open_model(args.checkpoint, part=args.part) as stored:
+        if stored.is_gated:
+            raise ValueError("Qwen4's gated residual is not mHC, and has no mixing to inspect")
+        named = CONVENTIONS[args.convention] if args.convention else stored.config.convention()
+        model = to_checkpoint(stored, with_settings(named, args.set))
+        head = stored.head() if model.head else None
+        return model, _count_narrow([*stored.layers, head or {}])
+
+
+def _count_narrow(modules: list[Module]) -> dict[str, Counter[str]]:
+    """For each type narrower than float32, how many parameters of each name are stored in it."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for module in modules:
+        for name, parameter in module.items():
+            if parameter.type_name not in WIDE_TYPES:
+                counts[parameter.type_name][name] += 1
+    return counts
+
+
+def _about_narrow(narrow: dict[str, Counter[str]]) -> str:
+    return "".join(
+        f"\nStored as {type_name}, which is narrower than float32: "
+        f"{', '.join(f'{name} ({count}×)' for name, count in counts.items())}."
+        for type_name, counts in narrow.items()
+    )
 
 
 @quiet

@@ -7,42 +7,70 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.extras import import_extra
-from mhc_np.files.tensors import FileError, StoredTensor, blaming
+from mhc_np.files.tensors import FileError, StoredTensor, blaming, printable, refusing
+
+_UNREADABLE = "has the ggml type {}, which the installed gguf package cannot read"
 
 
 class Gguf(NamedTuple):
     tensors: dict[str, StoredTensor]
-    metadata: dict[str, Any]  # without its lists, which hold the vocabulary
+    metadata: dict[str, Any]  # without the tokenizer's
 
 
 def open_gguf(path: Path) -> Gguf:
-    """A quantised tensor is read as the float32 values that it stands for."""
+    """Read a file's metadata, and open its tensors."""
     gguf = import_extra("gguf", extra="gguf", purpose="Reading a .gguf file")
     if not path.is_file():
         raise FileError(f"{path}: no such file")
+    tensors = {}
 
-    def stored(tensor: Any) -> StoredTensor:
-        origin = f"{path}: {tensor.name}"
-        is_plain = tensor.data.dtype != np.uint8  # the package gives other types as bytes
+    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
+        """Sets aside tensors of unknown types. The package would refuse their whole file."""
 
-        def read(start: int, stop: int) -> Array:
-            with blaming(origin):
-                values = (
-                    tensor.data if is_plain else gguf.dequantize(tensor.data, tensor.tensor_type)
-                )
-                return np.array(values).ravel()[start:stop]
-
-        shape = tuple(int(length) for length in reversed(tensor.shape))
-        return StoredTensor(origin, shape, tensor.data.dtype.name if is_plain else "float32", read)
+        def _build_tensors(self, start: int, fields: list[Any]) -> None:
+            known = []
+            for field in fields:
+                *_, (code,), (offset,) = field.parts
+                origin = f"{path}: {field.name}"
+                if int(start) + int(offset) > len(self.data):
+                    raise FileError(f"{path}: truncated: it ends before {field.name} begins")
+                if code in gguf.GGML_QUANT_SIZES:
+                    known.append(field)
+                    continue
+                read = refusing(origin, _UNREADABLE.format(code))
+                tensors[printable(field.name)] = StoredTensor(origin, (), str(code), read, True)
+            super()._build_tensors(start, known)
 
     with blaming(str(path), IndexError, KeyError):
-        reader = gguf.GGUFReader(path)
+        reader = Reader(path)
         metadata = {
             key: _shortest(field.contents(), field.types == [gguf.GGUFValueType.FLOAT32])
             for key, field in reader.fields.items()
-            if len(field.types) == 1
+            if not key.startswith("tokenizer.")
         }
-        return Gguf({tensor.name: stored(tensor) for tensor in reader.tensors}, metadata)
+        for tensor in reader.tensors:
+            name = printable(tensor.name)
+            tensors[name] = _stored(f"{path}: {name}", tensor, gguf)
+    return Gguf(tensors, metadata)
+
+
+def _stored(origin: str, tensor: Any, gguf: Any) -> StoredTensor:
+    ggml_type = tensor.tensor_type
+    is_packed = tensor.data.dtype == np.uint8  # the package gives NumPy's own types as they are
+
+    def read(start: int, stop: int) -> Array:
+        with blaming(origin), np.errstate(all="ignore"):
+            try:
+                values = gguf.dequantize(tensor.data, ggml_type) if is_packed else tensor.data
+            except NotImplementedError:
+                raise FileError(f"{origin}: {_UNREADABLE.format(ggml_type.name)}") from None
+            return np.array(values).ravel()[start:stop]
+
+    shape = tuple(int(length) for length in reversed(tensor.shape))
+    if ggml_type.name == "BF16":
+        return StoredTensor(origin, shape, "bfloat16", read)
+    type_name = ggml_type.name if is_packed else tensor.data.dtype.name
+    return StoredTensor(origin, shape, type_name, read, is_quantised=is_packed)
 
 
 def _shortest(value: Any, is_float32: bool) -> Any:

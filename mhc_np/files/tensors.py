@@ -49,15 +49,22 @@ _DAMAGE = (
 class FileError(ValueError):
     """A file that is damaged, or is not what it should be. The message names it."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """`read(start, stop)` gives those entries in C order. bfloat16 comes widened to float32."""
+    """A tensor that is read on demand: `read(start, stop)` gives those entries in C order.
+
+    bfloat16 comes widened to float32, and a quantised type as the float32 values it stands for.
+    """
 
     origin: str
     shape: Shape
     type_name: str
     read: Callable[[int, int], Array]
+    is_quantised: bool = False
 
     @property
     def size(self) -> int:
@@ -67,8 +74,15 @@ class StoredTensor:
         return self.read(0, self.size).reshape(self.shape)
 
 
+def printable(text: str) -> str:
+    """Escape the control characters in a text from a file, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def open_tensors(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
-    """The tensors of one file by name, readable until `resources` closes."""
+    """The tensors of one file by `printable` name, readable until `resources` closes."""
     if not path.is_file():
         raise FileError(f"{path}: no such file")
     if path.suffix == ".npz":
@@ -77,7 +91,8 @@ def open_tensors(path: Path, resources: contextlib.ExitStack) -> dict[str, Store
         return _open_safetensors(path, resources)
     if path.suffix == ".npy":
         file = resources.enter_context(path.open("rb"))
-        return {path.stem: _open_npy(str(path), file, path.stat().st_size, resources)}
+        tensor = _open_npy(printable(str(path)), file, path.stat().st_size, resources)
+        return {printable(path.stem): tensor}
     raise FileError(
         f"{path}: expected a .safetensors, .npz or .npy file. Pickles (.pt, .bin) are never opened"
     )
@@ -120,9 +135,9 @@ def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTe
     with blaming(str(path)):
         archive = resources.enter_context(zipfile.ZipFile(path))
         for member in archive.infolist():
-            name = member.filename.removesuffix(".npy")
-            if name == member.filename:
+            if not member.filename.endswith(".npy"):
                 continue
+            name = printable(member.filename.removesuffix(".npy"))
             # NumPy writes no other kind, and zipfile unpacks the others with no bound on memory.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise FileError(f"{path}: {name} is not compressed as NumPy does it, by deflate")
@@ -150,10 +165,10 @@ def _open_npy(
             if "not a valid dtype" not in str(error):
                 raise
             # NumPy saves some float8 types in a form that it cannot read. Others may not need it.
-            return StoredTensor(origin, (), "an unknown type", _refusing(origin, str(error)))
+            return StoredTensor(origin, (), "an unknown type", refusing(origin, str(error)))
     offset = start.tell()
     if dtype.hasobject:
-        return StoredTensor(origin, shape, "object", _refusing(origin, _PICKLED))
+        return StoredTensor(origin, shape, "object", refusing(origin, _PICKLED))
     _check_size(origin, size - offset, shape, dtype)
     if not fortran_order or math.prod(shape) == 0:
         return StoredTensor(origin, shape, _type_name(dtype), _reader(origin, file, offset, dtype))
@@ -183,12 +198,13 @@ def _open_safetensors(path: Path, resources: contextlib.ExitStack) -> dict[str, 
     tensors = {}
     with blaming(str(path), safetensors.SafetensorError):
         file = resources.enter_context(safetensors.safe_open(path, framework="numpy"))
-        for name in file.keys():  # noqa: SIM118  (it is not a mapping)
-            part, origin = file.get_slice(name), f"{path}: {name}"
+        for key in file.keys():  # noqa: SIM118  (it is not a mapping)
+            name = printable(key)
+            part, origin = file.get_slice(key), f"{path}: {name}"
             shape, code = tuple(part.get_shape()), part.get_dtype()
             read = _slice_reader(origin, part, shape)
             if not shape:
-                read = functools.partial(_read_scalar, file, name)
+                read = functools.partial(_read_scalar, file, key)
             tensors[name] = StoredTensor(origin, shape, _SAFETENSORS_TYPES.get(code, code), read)
     return tensors
 
@@ -257,7 +273,9 @@ def _pieces(
         yield from _pieces(array, shape, (*prefix, slice(i, i + 1)), *within)
 
 
-def _refusing(origin: str, reason: str) -> Callable[[int, int], Array]:
+def refusing(origin: str, reason: str) -> Callable[[int, int], Array]:
+    """The `read` of a tensor that cannot be read, and does no harm unless it is asked for."""
+
     def read(start: int, stop: int) -> Array:
         raise FileError(f"{origin}: {reason}")
 

@@ -1,8 +1,10 @@
 """Whole models, saved by transformers and run with our layers around their blocks."""
 
+import numpy as np
 import pytest
 
 import mhc_np
+from mhc_np.relatives import gated_pre
 from support.compare import assert_close
 from support.tiny_models import tiny_model
 
@@ -53,3 +55,29 @@ def test_final_hidden_states_match(name, original_names, backend, tmp_path):
     out = mhc_np.stack(h, named.layers, fs, head=named.head, convention=named.convention)
     with pytest.raises(AssertionError):  # so the config's eps values and count did matter
         assert_close(body.norm(torch.from_numpy(out)).numpy(), want.numpy(), 1e-4)
+
+
+def test_qwen4_loads_and_its_final_hidden_states_match(tmp_path):
+    import torch
+    from transformers import Qwen4ExpTextConfig, Qwen4ExpTextModel
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "hc_lowrank": 6}
+    sizes |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "hc_count": 3}
+    torch.manual_seed(0)
+    model = Qwen4ExpTextModel(Qwen4ExpTextConfig(**sizes, rms_norm_eps=1e-2)).eval()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.normal_(0, 0.3)
+    model.save_pretrained(tmp_path)
+    layers, head, convention = mhc_np.load_checkpoint(tmp_path)
+
+    tokens, ys = torch.randint(50, (2, 9)), []
+    for block in model.layers:
+        for sublayer in (block.linear_attn, block.mlp):
+            sublayer.register_forward_hook(lambda _, __, y: ys.append(y.numpy()))
+    want = model(tokens, use_cache=False).last_hidden_state.numpy()
+    x = mhc_np.expand(model.embed_tokens(tokens).numpy(), 3)
+    for params, y in zip(layers, ys, strict=True):
+        _, h_post = gated_pre(x, params, convention.norm_eps)
+        x = mhc_np.layer_post(x, y, h_post, np.eye(3))
+    assert_close(gated_pre(x, head, convention.norm_eps)[0], want, 2e-6)

@@ -1,0 +1,72 @@
+"""The names under which each project stores a layer's or a head's parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mhc_np.layout import PARTS
+
+# For each parameter, the last part of its name; or those of its pre, post and res pieces.
+# "gain" is the learned weight of an mHC layer's norm.
+Endings = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Spelling:
+    """A tensor is named by its block's prefix, then `stem`, then one of the `endings`.
+
+    Each word of `sublayers` takes the place of the stem's ``{}``, in running order.
+    """
+
+    stem: str
+    endings: Endings
+    sublayers: tuple[str, ...] = ("",)
+
+
+def _in_pieces(name: str) -> tuple[str, ...]:
+    return tuple(f"{name}_{part}" for part in PARTS)
+
+
+_DEEPSEEK: Endings = {"weight": ("fn",), "bias": ("base",), "scale": ("scale",)}
+_MEGATRON: Endings = {"weight": ("mapping_proj",), "bias": ("bias",), "scale": _in_pieces("alpha")}
+_MOTIF: Endings = {
+    "weight": _in_pieces("proj"),
+    "bias": _in_pieces("bias"),
+    "scale": _in_pieces("alpha"),
+    "gain": ("rms_norm",),
+}
+_PANGU: Endings = {
+    "weight": ("phi",),
+    "bias": ("branch_beta",),
+    "scale": ("branch_alpha",),
+    "gain": ("norm_gamma",),
+}
+_PANGU_HEAD: Endings = {**_PANGU, "bias": ("branch_beta_pre",), "scale": ("branch_alpha_pre",)}
+_QWEN4_EXIT: Endings = {
+    "norm_weight": ("hc_norm",),
+    "down": ("input_mix_weight_down",),
+    "up": ("input_mix_weight_up",),
+}
+_QWEN4: Endings = {**_QWEN4_EXIT, "inject": ("block_inject_weight",)}
+
+LAYERS = [
+    Spelling("hc_{}_", _DEEPSEEK, ("attn", "ffn")),  # DeepSeek and GGUF
+    Spelling("{}_hc.", _DEEPSEEK, ("attn", "ffn")),  # transformers and MLX
+    Spelling("{}_hc.hc_", _DEEPSEEK, ("attn", "ffn")),  # Xing 4
+    Spelling("hc_{}_layer.hc_pre.hc_", _DEEPSEEK, ("attn", "mlp")),  # Hy4 in SGLang and vLLM
+    Spelling("hc_pre.hc_{}_layer.hc_", _DEEPSEEK, ("attn", "mlp")),  # Hy4 as transformers saves it
+    Spelling("{}_hyper_connection.", _MEGATRON, ("self_attention", "mlp")),
+    Spelling("hyper_connection.", _MEGATRON),  # its hybrid models, with one sublayer to a block
+    Spelling("mhc_{}.", _MOTIF, ("attn", "ffn")),
+    Spelling("{}_mhc_module.", _PANGU, ("attn", "mlp")),
+    Spelling("{}_hyper_connection.", _QWEN4, ("attn", "mlp")),
+]
+HEADS = [
+    Spelling("hc_head_", _DEEPSEEK),  # DeepSeek and Megatron, and Hy4 after the prefix hc_head.
+    Spelling("hc_head.hc_", _DEEPSEEK),  # transformers
+    Spelling("hc_head.", _DEEPSEEK),  # MLX
+    Spelling("output_hc_", _DEEPSEEK),  # GGUF
+    Spelling("merge_mhc_module.", _PANGU_HEAD),
+    Spelling("hyper_connection_mixer.", _QWEN4_EXIT),
+]
+# What wrappers put into a name: of activation checkpointing, FSDP, torch.compile and NeMo.
+WRAPPERS = "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "_fp32_params"
