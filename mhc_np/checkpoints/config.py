@@ -46,6 +46,7 @@ _GGUF_KEYS = {
     "hyper_connection.magnitude": "hc_magnitude",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "block_count": "num_hidden_layers",
+    "ple.layers": "engram_layer_ids",
 }
 
 

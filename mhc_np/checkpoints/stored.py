@@ -38,14 +38,14 @@ class StoredModel:
     """The main model of an opened checkpoint, or its draft `part`."""
 
     def __init__(self, source: Source, part: str | None) -> None:
-        self.config, self.part, self._source = source.config, part, source
+        self.config, self.part, self.source = source.config, part, source
         self.config.check_has_tensors(bool(source.names))
         self.layers = list(map(self._read, layer_names(source.names, self.config.blocks(), part)))
         self.is_gated = "down" in self.layers[0]
 
     def head(self) -> Module | None:
         """Read the head, if there is one. A convention without a head never asks."""
-        names = head_names(self._source.names, self.config.blocks(), self.part)
+        names = head_names(self.source.names, self.config.blocks(), self.part)
         if names and ("down" in names) != self.is_gated:
             first = next(iter(names.values()))[0]
             raise FileError(f"{first} and the layers are of two models: one has a gated residual")
@@ -54,8 +54,8 @@ class StoredModel:
     def _read(self, module: ModuleNames) -> Module:
         parameters = {}
         for parameter, plain_names in module.items():
-            names = [self._source.names[name] for name in plain_names]
-            pieces = list(map(self._source.fetch, names))
+            names = [self.source.names[name] for name in plain_names]
+            pieces = list(map(self.source.fetch, names))
             narrowest = next((p for p in pieces if p.type_name not in WIDE_TYPES), pieces[0])
             parameters[parameter] = Parameter(
                 _joined(pieces, is_matrix=parameter == "weight"),
