@@ -170,7 +170,7 @@ def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
     -------
     weights : (..., n, n) array
         A matrix is NaN if its masks admit no solution. It may also be NaN if
-        logits / temperature spans more than 1,000.
+        logits / temperature spans more than a million.
     """
     z, temperature = as_square("logits", logits), _check_temperature(temperature)
     return cast(birkhoff(_matrices(z) / temperature), z.dtype).reshape(z.shape)

@@ -50,11 +50,83 @@ def test_every_matrix_converges(n, deviation, rng):
         assert np.abs(grad_s.sum(axis)).max() < 1e-11  # a constant on a line changes nothing
 
 
+def awkward_logits(n, span, count, rng):
+    """Ties, chains and masks: all have a solution, which is far from where Newton would start."""
+    shape, lower = (count, n, n), np.tri(n, dtype=bool)
+    chosen, low = rng.random(shape) < rng.random((count, 1, 1)), -span * rng.random(shape)
+    permutations = np.eye(n, dtype=bool)[rng.random((count, n)).argsort()]
+    return np.concatenate(
+        [
+            low,
+            np.where(chosen, 0, -span),
+            np.where(lower, 0, low[:, :1, :1]),
+            np.where(lower, low, -np.inf),
+            np.where(permutations | (rng.random(shape) < 3 / n), low * rng.random(shape), -np.inf),
+            -span * (rng.random((count, n, 1)) - rng.random((count, 1, n))) ** 2,
+        ]
+    )
+
+
+@pytest.mark.parametrize("span", [25.0, 100.0, 800.0, 1e6])
+@pytest.mark.parametrize(
+    ("n", "count"),
+    [
+        (5, 100),
+        (12, 10),
+        (39, 1),
+        pytest.param(5, 3000, marks=pytest.mark.slow),
+        pytest.param(130, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_awkward_matrices_reach_the_limit(n, count, span, rng):
+    s = awkward_logits(n, span, count, rng)
+    p = project_birkhoff(s)
+    assert max(np.abs(p.sum(axis) - 1).max() for axis in (1, 2)) < 1e-14 * n
+    assert not p[s == -np.inf].any()
+    # Only the limit has those sums and also the form exp(s + row's constant + column's constant).
+    lines = np.hstack([np.kron(np.eye(n), np.ones((n, 1))), np.kron(np.ones((n, 1)), np.eye(n))])
+    for k in rng.choice(len(s), 6, replace=False):
+        used = p[k].ravel() > 1e-200
+        shifts = np.log(p[k].ravel()[used]) - s[k].ravel()[used]
+        fitted = lines[used] @ np.linalg.lstsq(lines[used], shifts)[0]
+        assert np.abs(fitted - shifts).max() < 1e-13 * n * span
+        # That cannot see an entry that is wrongly 0, but the entropy is at most n·log n.
+        best = s[k][optimize.linear_sum_assignment(np.fmin(-s[k], 1e12))].sum()
+        assert p[k].ravel()[used] @ s[k].ravel()[used] >= best - n * np.log(n)
+
+
+@pytest.mark.parametrize("n", [2, 12, 39])
+@pytest.mark.parametrize("mask", [-np.inf, -1e30])
+def test_a_triangle_is_the_identity(n, mask, rng):
+    s, grad = np.where(np.tri(n), 0, mask), rng.standard_normal((n, n))
+    assert_same_bits(project_birkhoff(s), np.eye(n))
+    assert not project_birkhoff_backward(grad, s).any()
+
+
+def test_a_triangle_with_a_finite_mask_shares_it_around_the_longest_cycle():
+    p = project_birkhoff(np.where(np.tri(12), 0, -100.0))
+    assert [*np.diag(p, -1), p[0, -1]] == pytest.approx([np.exp(-100 / 12)] * 12, rel=1e-2)
+    assert_close(project_birkhoff(np.where(np.tri(12), 0, -400.0)), np.eye(12), 2e-14)
+
+
+def test_two_valued_matrices_match_60_digits(rng):
+    for s in np.where(rng.random((3, 5, 5)) < 0.35, 0, -60.0) + rng.standard_normal((3, 5, 5)):
+        assert_close(project_birkhoff(s), oracle.rounded(oracle.birkhoff(oracle.exact(s))), 1e-13)
+
+
+def test_just_the_masks_that_admit_no_permutation_give_nan(rng):
+    allowed = rng.random((300, 6, 6)) < 0.4
+    possible = [mask[optimize.linear_sum_assignment(~mask)].all() for mask in allowed]
+    p = project_birkhoff(np.where(allowed, rng.standard_normal(allowed.shape), -np.inf))
+    assert 50 < sum(possible) < 250
+    assert np.isfinite(p).sum((1, 2)).tolist() == [36 * each for each in possible]
+
+
 @pytest.mark.parametrize("deviation", [1e3, 1e5, 1e30])
-def test_huge_logits_give_the_best_assignment_or_nan(deviation, rng):
+def test_huge_logits_give_the_best_assignment_or_beyond_a_million_nan(deviation, rng):
     for s in rng.standard_normal((20, 4, 4)):
         p, best = project_birkhoff(deviation * s), optimize.linear_sum_assignment(-s)
-        assert np.isnan(p).all() or np.abs(p[best] - 1).max() < 1e-4
+        assert (deviation > 1e6 and np.isnan(p).all()) or np.abs(p[best] - 1).max() < 1e-4
 
 
 def test_masks_and_what_has_no_solution(rng):

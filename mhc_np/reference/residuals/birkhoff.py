@@ -9,19 +9,23 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
-from mhc_np.reference import float_range
+from mhc_np.reference import assignment, float_range
 
 ROW, COLUMN = -1, -2  # the axis that a row's sum, or a column's, runs along
-_MOST_STEPS = 200  # a matrix that needs more has no solution, or logits thousands apart
-_LONGEST_STEP = 16.0  # of β, roughly, where the objective is flat
+_WIDE = 30.0  # of logits below their row's and column's largest; from here, the start matters
+_MOST_STEPS = 200
+_LONGEST_STEP = 16.0  # of β over n, roughly, where the objective is flat
 _MOST_HALVINGS = 40
 _ROUNDING = 4 * np.finfo(np.float64).eps  # of each term in a sum
 
 
 def birkhoff(s: Array) -> Array:
-    """Of (tokens, n, n) logits in float64. A matrix that does not converge is NaN."""
-    result, tolerance = np.full(s.shape, np.nan), _ROUNDING * s.shape[-1]
+    """Of (tokens, n, n) logits in float64. A matrix that has no solution is NaN."""
+    n = s.shape[-1]
+    result, tolerance = np.full(s.shape, np.nan), _ROUNDING * n
     log_p, unsolved = float_range.shift_rows_then_columns(s), np.arange(len(s))
+    if (wide := (log_p < -_WIDE).any((ROW, COLUMN))).any():
+        log_p[wide] = assignment.balanced(log_p[wide])
     for _ in range(_MOST_STEPS):
         log_p = _log_softmax(log_p)
         p = np.exp(log_p)
@@ -35,7 +39,8 @@ def birkhoff(s: Array) -> Array:
         unsolved, log_p, p, excess, error = (
             array[going_on] for array in (unsolved, log_p, p, excess, error)
         )
-        step = _solve_hessian(p, -excess, damping=np.maximum(error / _LONGEST_STEP, tolerance))
+        damping = np.maximum(error / (n * _LONGEST_STEP), tolerance)
+        step = _solve_hessian(p, -excess, damping)
         log_p += _shortened_until_it_descends(step, p, excess)[:, None, :]
     return result
 
@@ -50,18 +55,16 @@ def birkhoff_backward(grad: Array, s: Array) -> Array:
 
 
 def _solve_hessian(p: Array, right_side: Array, damping: Array) -> Array:
-    """Solve (Δ + damping · I) w = right_side with w's last entry 0, for Δ = diag(Pᵀ1) − PᵀP.
+    """Solve (Δ + damping · I) w = right_side, for Δ = diag(Pᵀ1) − PᵀP.
 
-    Close to a permutation Δ is nearly singular. Its rows sum to 0, so the diagonal is taken from
-    the other entries, with no cancellation. The damping then moves only those parts of w that
-    act on entries of P too small to matter.
+    Δ's rows sum to 0, so its diagonal is taken from the other entries, with no cancellation. It is
+    singular, and close to a permutation it is so in many directions. The damping moves only those
+    parts of w: a constant, and the parts that act on entries of P too small to matter.
     """
     identity = np.eye(p.shape[-1])
     coupling = np.nan_to_num(p.mT @ p) * (1 - identity)
     hessian = identity * (_sum(coupling, ROW) + damping[:, None])[:, :, None] - coupling
-    w = np.zeros_like(right_side)
-    w[:, :-1] = np.linalg.solve(hessian[:, :-1, :-1], right_side[:, :-1, None])[:, :, 0]
-    return w
+    return np.linalg.solve(hessian, right_side[:, :, None])[:, :, 0]
 
 
 def _shortened_until_it_descends(step: Array, p: Array, excess: Array) -> Array:
