@@ -41,7 +41,8 @@ class Convention:
         The eps of `start` and `guard`.
     residual : {"sinkhorn", "unconstrained", "identity", "permutations", "birkhoff"} or object
         How the res logits become h_res. An object of your own has ``logit_count(n)``,
-        ``forward(z, n)`` and ``backward(grad, z, n)``. See docs/residuals.md.
+        ``forward(z, n)``, ``backward(grad, z, n)`` and, if you like, ``initial_logits(h_res)``.
+        See docs/residuals.md.
     transpose : bool
         Whether `layer_post` applies the transpose of h_res.
     pre_eps : float

@@ -12,6 +12,7 @@ from mhc_np.arrays import (
     FLOAT64,
     Array,
     ArrayLike,
+    Shape,
     as_float,
     as_shaped,
     cast,
@@ -19,7 +20,7 @@ from mhc_np.arrays import (
     quiet,
     widen,
 )
-from mhc_np.checks import check_choice
+from mhc_np.checks import check_choice, check_integer, check_number
 from mhc_np.ops import projections
 from mhc_np.ops.backends import select_backend
 from mhc_np.ops.inputs import as_gradient
@@ -36,8 +37,9 @@ def mix_history(history: History, weights: ArrayLike, *, backend: str = "auto") 
     ----------
     history : sequence of H arrays of one shape, or an array whose first axis is H
         A sequence is read in place, and not gathered into one array.
-    weights : (H,) or (batch, H) array
-        With a row for each sample, batch is the first axis of each state.
+    weights : (H,), (batch, H) or (batch, seq, H) array
+        The axes before H are the first axes of each state, as many as you like. So weights can be
+        shared, or be each sample's own, or each token's.
     backend : {"auto", "numpy", "numba", "cuda"}
 
     Returns
@@ -77,6 +79,7 @@ def history_skip(
     temperature: float = 1.0,
     method: str | None = None,
     backend: str = "auto",
+    iterations: int = 10,
 ) -> Array:
     """x plus a mix of the newest K = min(len(history), H) states.
 
@@ -86,23 +89,32 @@ def history_skip(
     ----------
     x : array
     history : sequence of arrays like x, or an array of them
-    logits : (H,) or (batch, H) array
-        With a row for each sample, batch is the first axis of x.
-    constraint : {"simplex", "identity"}
-        `project_simplex`, or `project_identity_preserving`, whose docstring warns against
-        starting from logits of 0.
-    epsilon, temperature, method
-        Passed to that projection. ``method=None`` takes its default.
+    logits : (H,), (batch, H) or (batch, seq, H) array
+        The axes before H are the first axes of x. For ``"matrix"`` they are (C, C, H) instead,
+        where C is the last axis of x.
+    constraint : {"simplex", "identity", "matrix"}
+        `project_simplex`; `project_identity_preserving`, whose docstring warns against starting
+        from logits of 0; or `project_matrix_mixing`, which mixes the channels too.
+    epsilon, temperature, method, iterations
+        Passed to that projection, if it takes them. ``method=None`` takes its default.
     backend : {"auto", "numpy", "numba"}
+        ``"matrix"`` goes through BLAS on all of them.
 
     Returns
     -------
     array like x
     """
-    project, _ = _choose_projection(constraint, epsilon, temperature, method)
-    x, states, z, count = _check_skip(x, history, logits, backend)
-    weights = _skip_weights(project, z[..., z.shape[-1] - count :], x)
-    return _mix([x, *states[len(states) - count :]], weights, backend)
+    project, _ = _choose_projection(constraint, epsilon, temperature, method, iterations)
+    x, states, z, count = _check_skip(x, history, logits, constraint, backend)
+    if not count:
+        return x.copy()
+    window, weights = states[-count:], cast(project(z[..., -count:]), compute_type(x.dtype))
+    # Either way x is added before 16-bit results are rounded, so that they are rounded once.
+    if constraint == "matrix":
+        mixed = mix_history_matrix([widen(state) for state in window], weights)
+        with np.errstate(all="ignore"):
+            return cast(widen(x) + mixed, x.dtype)
+    return _mix([x, *window], _with_one_for_x(weights), backend)
 
 
 def history_skip_backward(
@@ -116,6 +128,7 @@ def history_skip_backward(
     temperature: float = 1.0,
     method: str | None = None,
     backend: str = "auto",
+    iterations: int = 10,
 ) -> tuple[Array, History, Array]:
     """The backward pass of `history_skip`. States and logits outside the window get zeros.
 
@@ -125,21 +138,26 @@ def history_skip_backward(
     grad_history : a list if `history` was a sequence, and otherwise an array
     grad_logits : array like logits
     """
-    project, project_backward = _choose_projection(constraint, epsilon, temperature, method)
-    x, states, z, count = _check_skip(x, history, logits, backend)
-    weights = _skip_weights(project, z[..., z.shape[-1] - count :], x)
-    grads, grad_weights = _mix_backward(grad, [x, *states[len(states) - count :]], weights, backend)
-
-    grad_logits = np.zeros(z.shape, weights.dtype)
+    project, project_backward = _choose_projection(
+        constraint, epsilon, temperature, method, iterations
+    )
+    x, states, z, count = _check_skip(x, history, logits, constraint, backend)
+    grad = as_gradient("grad", grad, x.shape, x.dtype)
+    grad_logits = np.zeros(z.shape, compute_type(x.dtype))
+    grad_states = np.zeros((0, *x.shape), x.dtype)
     if count:
-        grad_window = project_backward(grad_weights[..., 1:], z[..., -count:])
-        grad_logits[..., -count:] = cast(grad_window, weights.dtype)
-    grad_states = grads[1:]
+        window, weights = states[-count:], cast(project(z[..., -count:]), grad_logits.dtype)
+        if constraint == "matrix":
+            grad_states, grad_weights = _mix_matrix_backward(grad, window, weights)
+        else:
+            grad_states, grad_weights = _mix_backward(grad, window, weights, backend)
+        grad_window = project_backward(grad_weights, z[..., -count:])
+        grad_logits[..., -count:] = cast(grad_window, grad_logits.dtype)
+    grad_states = cast(grad_states, x.dtype)
     if count < len(states):
-        grad_states = np.concatenate(
-            [np.zeros((len(states) - count, *x.shape), x.dtype), grads[1:]]
-        )
-    return grads[0, ...], as_given(grad_states, history), grad_logits
+        older = np.zeros((len(states) - count, *x.shape), x.dtype)
+        grad_states = np.concatenate([older, grad_states])
+    return cast(grad, x.dtype).copy(), as_given(grad_states, history), grad_logits
 
 
 @quiet
@@ -156,11 +174,11 @@ def mix_history_matrix(history: History, weights: ArrayLike) -> Array:
     -------
     (..., C) array
     """
-    first, rows, weights = _check_matrix(history, weights)
-    return cast(reference.mix_history_matrix(rows, weights), first.dtype).reshape(first.shape)
+    states, weights = _check_matrix(history, weights)
+    mixed = reference.mix_history_matrix(_by_token(states), weights)
+    return cast(mixed, states[0].dtype).reshape(states[0].shape)
 
 
-@quiet
 def mix_history_matrix_backward(
     grad: ArrayLike, history: History, weights: ArrayLike
 ) -> tuple[History, Array]:
@@ -171,11 +189,22 @@ def mix_history_matrix_backward(
     grad_history : a list if `history` was a sequence, and otherwise an array
     grad_weights : (C, C, H) array
     """
-    first, rows, weights = _check_matrix(history, weights)
+    grad_states, grad_weights = _mix_matrix_backward(grad, *_check_matrix(history, weights))
+    return as_given(grad_states, history), grad_weights
+
+
+@quiet
+def _mix_matrix_backward(
+    grad: ArrayLike, states: list[Array], weights: Array
+) -> tuple[Array, Array]:
+    first, rows = states[0], _by_token(states)
     grad = as_gradient("grad", grad, first.shape, weights.dtype).reshape(rows[0].shape)
     grad_states, grad_weights = reference.mix_history_matrix_backward(grad, rows, weights)
-    grad_states = cast(grad_states, first.dtype).reshape(len(rows), *first.shape)
-    return as_given(grad_states, history), grad_weights
+    return cast(grad_states, first.dtype).reshape(len(rows), *first.shape), grad_weights
+
+
+def _by_token(states: list[Array]) -> list[Array]:
+    return [widen(state).reshape(-1, state.shape[-1]) for state in states]
 
 
 def _mix(states: list[Array], weights: Array, backend: str) -> Array:
@@ -196,10 +225,10 @@ def _mix_backward(
 
 
 def _by_sample(states: list[Array], weights: Array) -> tuple[list[Array], Array]:
-    """States as (batch, length) and weights as (batch, H). Shared weights make one long sample."""
-    shape = states[0].shape if weights.ndim == 2 else (1, *states[0].shape)
-    rows = [state.reshape(shape[0], math.prod(shape[1:])) for state in states]
-    return rows, weights.reshape(shape[0], len(states))
+    """States as (samples, length) and weights as (samples, H): a sample for each row of weights."""
+    samples, length = math.prod(weights.shape[:-1]), math.prod(states[0].shape[weights.ndim - 1 :])
+    rows = [state.reshape(samples, length) for state in states]
+    return rows, weights.reshape(samples, len(states))
 
 
 def _is_sequence(history: History) -> bool:
@@ -236,12 +265,19 @@ def _check_states(history: History, place: Place, x: Array | None = None) -> lis
 
 def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
     array = cast(place_of(states[0]).take("weights", weights), compute_type(states[0].dtype))
-    shared, each = (len(states),), (*states[0].shape[:1], len(states))
-    if array.shape not in (shared, each):
-        raise ValueError(
-            f"weights: expected shape {shared} or, by sample, {each}, got {array.shape}"
-        )
+    _check_leading_axes("weights", array.shape, states[0].shape, len(states))
     return array
+
+
+def _check_leading_axes(name: str, shape: Shape, state: Shape, count: int | None = None) -> None:
+    """`shape` must be some first axes of a state and then H, which is `count` if that is given."""
+    if shape and shape[:-1] == state[: len(shape) - 1] and count in (None, shape[-1]):
+        return
+    last = "H" if count is None else count
+    raise ValueError(
+        f"{name}: expected shape ({last},), or (..., {last}) after the first axes of the states' "
+        f"shape {state}, got {shape}"
+    )
 
 
 def check_states_with_channels(history: History) -> list[Array]:
@@ -252,50 +288,61 @@ def check_states_with_channels(history: History) -> list[Array]:
     return states
 
 
-def _check_matrix(history: History, weights: ArrayLike) -> tuple[Array, list[Array], Array]:
+def _check_matrix(history: History, weights: ArrayLike) -> tuple[list[Array], Array]:
     states = check_states_with_channels(history)
-    first, width = states[0], states[0].shape[-1]
-    shape, dtype = (width, width, len(states)), compute_type(first.dtype)
-    weights = as_shaped("weights", weights, shape, dtype, "(C, C, H) for this history")
-    return first, [widen(state).reshape(-1, width) for state in states], weights
+    width, dtype = states[0].shape[-1], compute_type(states[0].dtype)
+    shape = width, width, len(states)
+    return states, as_shaped("weights", weights, shape, dtype, "(C, C, H) for this history")
 
 
 def _check_skip(
-    x: ArrayLike, history: History, logits: ArrayLike, backend: str
+    x: ArrayLike, history: History, logits: ArrayLike, constraint: str, backend: str
 ) -> tuple[Array, list[Array], Array, int]:
+    """x, the states, the logits in float64, and the size of the window."""
     check_choice("backend", backend, ("auto", "numpy", "numba"))  # projections run on the host
     x, z = as_float("x", x), cast(as_float("logits", logits), FLOAT64)
-    if z.ndim == 0 or z.shape[:-1] not in ((), x.shape[:1]):
-        by_sample = f" or, by sample, ({len(x)}, H)" if x.ndim else ""
-        raise ValueError(f"logits: expected shape (H,){by_sample}, got {z.shape}")
+    if constraint != "matrix":
+        _check_leading_axes("logits", z.shape, x.shape)
+    elif z.ndim != 3 or z.shape[:2] != x.shape[-1:] * 2 or not len(z):
+        raise ValueError(
+            f"logits: expected shape (C, C, H), where C >= 1 is the last axis of x's {x.shape}, "
+            f"got {z.shape}"
+        )
     states = _check_states(history, HOST, x)
     return x, states, z, min(len(states), z.shape[-1])
 
 
-def _skip_weights(project: Callable[[Array], Array], window: Array, x: Array) -> Array:
-    """x joins the mix with a weight of 1, so that 16-bit results are rounded once."""
-    *batch, count = window.shape
-    weights = np.ones((*batch, 1 + count), compute_type(x.dtype))
-    if count:
-        weights[..., 1:] = cast(project(window), weights.dtype)
-    return weights
+def _with_one_for_x(weights: Array) -> Array:
+    return np.concatenate([np.ones_like(weights[..., :1]), weights], axis=-1)
 
 
 def _choose_projection(
-    constraint: str, epsilon: float, temperature: float, method: str | None
+    constraint: str, epsilon: float, temperature: float, method: str | None, iterations: int
 ) -> tuple[Callable[..., Array], Callable[..., Array]]:
     """The projection and its backward pass. Options are checked even if the history is empty."""
-    simplex = check_choice("constraint", constraint, ("simplex", "identity")) == "simplex"
-    methods = projections.SIMPLEX_METHODS if simplex else projections.IDENTITY_METHODS
-    method = methods[0] if method is None else check_choice("method", method, methods)
-    projections.check_identity_options(epsilon, temperature, method)
-    options: dict[str, Any] = {"temperature": temperature, "method": method}
-    if simplex:
-        return (
-            partial(projections.project_simplex, **options),
-            partial(projections.project_simplex_backward, **options),
-        )
-    return (
-        partial(projections.project_identity_preserving, epsilon=epsilon, **options),
-        partial(projections.project_identity_preserving_backward, epsilon=epsilon, **options),
-    )
+    check_choice("constraint", constraint, ("simplex", "identity", "matrix"))
+    check_number("epsilon", epsilon, maximum=1)
+    check_integer("iterations", iterations, minimum=1)
+    temperature = check_number("temperature", temperature, positive=True)
+    options: dict[str, Any] = {"temperature": temperature}
+    forward: Callable[..., Array]
+    backward: Callable[..., Array]
+    if constraint == "matrix":
+        if method is not None:
+            raise ValueError(f"method: expected None for the constraint 'matrix', got {method!r}")
+        forward = projections.project_matrix_mixing
+        backward = projections.project_matrix_mixing_backward
+        options["iterations"] = iterations
+    elif constraint == "simplex":
+        forward, backward = projections.project_simplex, projections.project_simplex_backward
+        options["method"] = _check_method(method, projections.SIMPLEX_METHODS)
+    else:
+        forward = projections.project_identity_preserving
+        backward = projections.project_identity_preserving_backward
+        options["epsilon"] = epsilon
+        options["method"] = _check_method(method, projections.IDENTITY_METHODS)
+    return partial(forward, **options), partial(backward, **options)
+
+
+def _check_method(method: str | None, methods: tuple[str, ...]) -> str:
+    return methods[0] if method is None else check_choice("method", method, methods)

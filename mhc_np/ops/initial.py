@@ -37,7 +37,8 @@ def init_params(
     rng : numpy.random.Generator, seed or None
     dtype : float dtype
     convention : str or Convention
-        Its `residual` decides the res logits. Those of a user's own constraint begin at 0.
+        Its `residual` decides the res logits. A user's own constraint is asked for its
+        ``initial_logits(h_res)``. If it has no such method they are 0, whatever h_res that gives.
     """
     n = check_integer("n", n, minimum=1)
     width = check_integer("width", width, minimum=1)

@@ -32,7 +32,7 @@ class Coefficients(NamedTuple):
 class Streams:
     """The checked streams, against which every other argument is checked."""
 
-    __slots__ = ("compute_type", "leading", "n", "place", "values", "width")
+    __slots__ = ("compute_type", "leading", "n", "n_source", "place", "values", "width")
 
     def __init__(self, x: ArrayLike, place: Place = HOST) -> None:
         self.place, array = place, place.take("x", x)
@@ -41,6 +41,7 @@ class Streams:
             raise ValueError(f"x: expected shape (..., n, C) with n, C >= 1, got {shape}")
         self.leading: Shape = shape[:-2]
         self.n, self.width = shape[-2], shape[-1]
+        self.n_source = "on the second-last axis of x"  # for errors
         self.values: Array = array if len(shape) == 3 else array.reshape(-1, self.n, self.width)
         self.compute_type = compute_type(array.dtype)
 
@@ -97,7 +98,7 @@ class Streams:
         return Params(*(self._parameter("head", field, value, layout) for field, value in given))
 
     def _parameter(self, owner: str, field: str, value: ArrayLike, layout: Layout) -> Array:
-        shape, meaning = _expected(field, layout, self.width)
+        shape, meaning = _expected(field, layout, self.width, self.n_source)
         dtype = self.compute_type
         return as_shaped(f"{owner}.{field}", value, shape, dtype, meaning, self.place.take)
 
@@ -121,12 +122,13 @@ def shapes_of(layout: Layout, width: int) -> list[Shape]:
 
 
 @functools.lru_cache(maxsize=256)
-def _expected(parameter: str, layout: Layout, width: int) -> tuple[Shape, str]:
+def _expected(parameter: str, layout: Layout, width: int, n_source: str) -> tuple[Shape, str]:
     """A parameter's shape, and the reason for it."""
     logits = " + ".join(f"{k} {part}" for k, part in zip(layout.sizes, layout.parts, strict=True))
+    streams = f"the n = {layout.n} streams {n_source}"
     meanings = {
-        "bias": f"{logits} logits for the n = {layout.n} streams on the second-last axis of x",
-        "weight": "a row of n·C for each logit",
+        "bias": f"{logits} logits for {streams}",
+        "weight": f"a row of n·C for each logit, with C = {width} and {streams}",
         "scale": f"one each for {', '.join(layout.parts)}",
     }
     return TENSORS[parameter].shape(layout, width), meanings[parameter]
@@ -153,7 +155,10 @@ def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
 
 
 def as_square(name: str, value: ArrayLike, place: Place = HOST) -> Array:
-    z = as_computed(name, value, place.take)
+    return check_square(name, as_computed(name, value, place.take))
+
+
+def check_square(name: str, z: Array) -> Array:
     if z.ndim < 2 or z.shape[-1] != z.shape[-2] or z.shape[-1] == 0:
         raise ValueError(
             f"{name}: expected square matrices, shape (..., n, n) with n >= 1, got {z.shape}"

@@ -8,8 +8,8 @@ import numpy as np
 from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast, quiet
 from mhc_np.checks import check_choice, check_integer, check_number
 from mhc_np.conventions import Convention
-from mhc_np.ops.inputs import as_gradient, as_square
-from mhc_np.ops.places import open_place, place_of
+from mhc_np.ops.inputs import as_gradient, check_square
+from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.ops.sinkhorn import iterate, iterate_backward
 from mhc_np.reference import projections as reference
 from mhc_np.reference.residuals.birkhoff import birkhoff, birkhoff_backward
@@ -121,6 +121,7 @@ def project_doubly_stochastic(
     Parameters
     ----------
     logits : (..., n, n) array
+        For (C, C, H) logits over a history, use `project_matrix_mixing`.
     iterations : int
     temperature : float
     backend : {"auto", "numpy", "numba", "cuda"}
@@ -131,7 +132,7 @@ def project_doubly_stochastic(
         Columns sum to 1, and rows as nearly as the iterations allow.
     """
     place = open_place(backend, logits)
-    z, rules = as_square("logits", logits, place), Convention(iterations=iterations)
+    z, rules = _check_matrices(logits, place), Convention(iterations=iterations)
     weights = iterate(_divide(z, _check_temperature(temperature)), rules, backend)
     return place.give(cast(weights, z.dtype))
 
@@ -151,7 +152,7 @@ def project_doubly_stochastic_backward(
     grad_logits : (..., n, n) array
     """
     place, temperature = open_place(backend, logits), _check_temperature(temperature)
-    z, rules = as_square("logits", logits, place), Convention(iterations=iterations)
+    z, rules = _check_matrices(logits, place), Convention(iterations=iterations)
     grad_s = iterate_backward(grad, _divide(z, temperature), rules, backend)
     return place.give(cast(_divide(grad_s, temperature), z.dtype))
 
@@ -172,7 +173,7 @@ def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
         A matrix is NaN if its masks admit no solution. It may also be NaN if
         logits / temperature spans more than a million.
     """
-    z, temperature = as_square("logits", logits), _check_temperature(temperature)
+    z, temperature = _check_matrices(logits), _check_temperature(temperature)
     return cast(birkhoff(_matrices(z) / temperature), z.dtype).reshape(z.shape)
 
 
@@ -186,7 +187,7 @@ def project_birkhoff_backward(
     -------
     grad_logits : (..., n, n) array
     """
-    z, temperature = as_square("logits", logits), _check_temperature(temperature)
+    z, temperature = _check_matrices(logits), _check_temperature(temperature)
     grad = as_gradient("grad", grad, z.shape, z.dtype)
     grad_s = birkhoff_backward(_matrices(grad), _matrices(z) / temperature)
     return cast(grad_s / temperature, z.dtype).reshape(z.shape)
@@ -256,6 +257,16 @@ def _check_rows(logits: ArrayLike) -> Array:
     if rows.ndim == 0 or rows.shape[-1] == 0:
         raise ValueError(f"logits: expected shape (..., H) with H >= 1, got {rows.shape}")
     return rows
+
+
+def _check_matrices(logits: ArrayLike, place: Place = HOST) -> Array:
+    z = as_computed("logits", logits, place.take)
+    if z.ndim == 3 and z.shape[0] == z.shape[1] != z.shape[2]:
+        raise ValueError(
+            f"logits: expected square matrices, shape (..., n, n), got {z.shape}; "
+            "for logits of shape (C, C, H), use project_matrix_mixing"
+        )
+    return check_square("logits", z)
 
 
 def _check_cube(logits: ArrayLike) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Downstream, Post, Upstream
 from mhc_np.checks import check_choice, check_integer
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.conventions import Convention, ConventionLike, as_convention, residual_name
 from mhc_np.ops.ends import Exit, check_hidden
 from mhc_np.ops.inputs import Streams, as_tuple, infer_layout, open_streams
 from mhc_np.ops.layer_pass import (
@@ -70,7 +70,8 @@ class Stack:
         layout = infer_layout("layers[0].bias", place.take("layers[0].bias", bias).shape, rules)
         h = check_hidden(h, place)
         streams = Streams(h.reshape(*h.shape[:-1], 1, h.shape[-1]), place)
-        streams.n = layout.n
+        streams.n, residual = layout.n, residual_name(rules.residual)
+        streams.n_source = f"that the length of layers[0].bias means for the residual {residual!r}"
         stack = cls(streams, layers, rules, backend)
         streams.values = stack.backend.expand(h.reshape(-1, streams.width), layout.n)
         return stack

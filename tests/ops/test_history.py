@@ -8,13 +8,14 @@ import mhc_np
 from support.compare import assert_close, assert_gradients, assert_same_bits
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (3, 2, 5), (3, 7000), (0, 4), (3, 0)])
+@pytest.mark.parametrize("shape", [(), (3,), (3, 2, 5), (3, 0, 2), (3, 7000), (0, 4), (3, 0)])
 @pytest.mark.parametrize("container", [list, tuple, deque, np.array])
 def test_mix_is_the_weighted_sum_and_returns_gradients_as_given(container, shape, backend, rng):
     states, grad = rng.standard_normal((4, *shape)), rng.standard_normal(shape)
     history = container([states[h, ...] for h in range(4)])
-    for weights in (rng.standard_normal(4), rng.standard_normal((*shape[:1], 4))):
-        spread = weights.T.reshape(*weights.T.shape, *[1] * (states.ndim - weights.ndim))
+    for axes in range(len(shape) + 1):  # shared, by sample, by token and so on
+        weights = rng.standard_normal((*shape[:axes], 4))
+        spread = np.moveaxis(weights, -1, 0).reshape(4, *shape[:axes], *[1] * (len(shape) - axes))
         assert_close(
             mhc_np.mix_history(history, weights, backend=backend), (spread * states).sum(0), 1e-14
         )
@@ -23,7 +24,7 @@ def test_mix_is_the_weighted_sum_and_returns_gradients_as_given(container, shape
         assert type(got) is (np.ndarray if container is np.array else list)
         assert_close(np.array(got), spread * grad, 0)
         summed = tuple(range(weights.ndim, states.ndim))
-        assert_close(grad_weights, (states * grad).sum(summed).T, 1e-13)
+        assert_close(grad_weights, np.moveaxis((states * grad).sum(summed), 0, -1), 1e-13)
 
 
 def test_states_of_mixed_types_take_the_first_ones(backend, rng):
@@ -64,22 +65,41 @@ def test_skip_mixes_the_newest_states_by_the_last_logits(
 
 @pytest.mark.parametrize("constraint", ["simplex", "identity"])
 @pytest.mark.parametrize(("states", "logits"), [(5, 3), (2, 4), (0, 2), (2, 0)])
-def test_skip_with_logits_for_each_sample_is_a_call_for_each(states, logits, constraint, rng):
+@pytest.mark.parametrize("leading", [(3,), (3, 2)])
+def test_skip_with_logits_for_each_sample_or_token_is_a_call_for_each(
+    leading, states, logits, constraint, rng
+):
     (x, grad), history = rng.standard_normal((2, 3, 2, 6)), rng.standard_normal((states, 3, 2, 6))
-    z = rng.random((3, logits))
+    z = rng.random((*leading, logits))
 
     def run(grad, *args):
         backward = mhc_np.history_skip_backward(grad, *args, constraint=constraint)
         return mhc_np.history_skip(*args, constraint=constraint), *backward
 
     out, grad_x, grad_history, grad_z = run(grad, x, history, z)
-    for b in range(3):
-        got = out[b], grad_x[b], grad_history[:, b], grad_z[b]
-        assert_close(got, run(grad[b], x[b], history[:, b], z[b]), 1e-14)
+    for b in np.ndindex(leading):
+        got = out[b], grad_x[b], grad_history[:, *b], grad_z[b]
+        assert_close(got, run(grad[b], x[b], history[:, *b], z[b]), 1e-14)
+
+
+@pytest.mark.parametrize("states", [0, 1, 2, 3, 5])
+def test_matrix_skip_normalises_over_the_states_that_there_are(states, rng):
+    (x, grad), history = rng.standard_normal((2, 2, 6, 4)), rng.standard_normal((states, 2, 6, 4))
+    z, k = 3 * rng.standard_normal((4, 4, 3)), min(states, 3)
+    options = {"constraint": "matrix", "iterations": 2, "temperature": 1.5}
+    weights = np.exp(z[..., 3 - k :] / 1.5)
+    for axes in [(1, 2), (0, 2)] * 2:
+        weights /= weights.sum(axes, keepdims=True)
+    want = x + np.einsum("oih,habi->abo", weights, history[states - k :])
+    assert_close(mhc_np.history_skip(x, list(history), z, **options), want, 1e-14)
+
+    got = mhc_np.history_skip_backward(grad, x, history, z, **options)
+    assert_gradients(lambda *a: mhc_np.history_skip(*a, **options), (x, history, z), grad, got, rng)
+    assert not got[2][..., : 3 - k].any()
 
 
 def test_skip_refuses_logits_for_another_batch():
-    with pytest.raises(ValueError, match=r"logits: .* by sample, \(3, H\), got \(2, 4\)"):
+    with pytest.raises(ValueError, match=r"logits: .* \(..., H\) .* shape \(3, 5\), got \(2, 4\)"):
         mhc_np.history_skip(np.ones((3, 5)), [], np.ones((2, 4)))
 
 

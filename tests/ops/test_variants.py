@@ -157,6 +157,37 @@ def test_initial_parameters_suit_the_constraint(rules, rng):
     assert_close(h.res.sum(-1), np.ones(4), 0.02)
 
 
+class StartedBlend(Blend):
+    def initial_logits(self, h_res):
+        kept = h_res[0, 0] - h_res[0, 1]
+        return np.full(len(h_res), np.log(kept / (1 - kept)))
+
+
+def test_a_users_constraint_may_give_its_initial_logits():
+    started, plain = (
+        mhc_np.init_params(4, 8, rng=0, convention=Convention(residual=kind()))
+        for kind in (StartedBlend, Blend)
+    )
+    h = mhc_np.constrain(started.bias, convention=VARIANTS["blend"])
+    assert_close(h.res, 0.9 * np.eye(4) + 0.025, 1e-7)
+    assert not plain.bias[8:].any()
+
+
+@pytest.mark.parametrize(
+    ("logits", "words"), [(np.eye(2), r"shape \(2,\), got \(2, 2\)"), ([0, np.nan], "no NaN")]
+)
+def test_bad_initial_logits_from_a_users_constraint_are_named(logits, words):
+    wrong = type("Wrong", (Blend,), {"initial_logits": lambda *args: logits})
+    with pytest.raises(ValueError, match=rf"Wrong\.initial_logits: expected .*{words}"):
+        mhc_np.init_params(2, 8, convention=Convention(residual=wrong()))
+
+
+def test_a_stack_says_which_n_it_inferred_and_from_what():
+    layers = [mhc_np.init_params(4, 5, rng=0)]  # Sinkhorn's 24 logits, which Blend has for n = 8
+    with pytest.raises(ValueError, match=r"n = 8 streams .*layers\[0\].bias .*'Blend', got"):
+        mhc_np.stack(np.ones(5), layers, [np.tanh], convention=VARIANTS["blend"])
+
+
 def test_unconstrained_parameters_begin_at_the_same_matrix():
     rules = Convention(residual="unconstrained")
     res = mhc_np.init_params(4, 8, rng=0, convention=rules).bias[8:].reshape(4, 4)

@@ -223,6 +223,10 @@ def per_sample(i):
     return i.history(), i.shared(*(*i.leading, i.width)[:1], 3)
 
 
+def per_token(i):
+    return i.history(), i.coefficients(3)
+
+
 def cube_of_logits(i):
     return (i.normal((i.n, i.n, 3), i.dtype, i.deviation),)
 
@@ -275,6 +279,7 @@ PROJECTION_OPS = [
 HISTORY_OPS = [
     public("mix_history", lambda i: (i.history(), i.shared(3)), "shared", BACKEND),
     public("mix_history", per_sample, "per_sample", BACKEND),
+    public("mix_history", per_token, "per_token", BACKEND),
     public(
         "history_skip", lambda i: (i.y(), i.history(4), i.shared(3)), "", BACKEND, temperature=4
     ),
@@ -292,6 +297,13 @@ HISTORY_OPS = [
         "per_sample",
         BACKEND,
         temperature=4,
+    ),
+    public(
+        "history_skip",
+        lambda i: (i.y(), i.history(2), i.shared(i.width, i.width, 3)),
+        "matrix",
+        (),
+        constraint="matrix",
     ),
     public(
         "mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3)), options=()

@@ -18,7 +18,7 @@ _MOST_STREAMS = 4096  # that a number of logits is taken to mean
 
 
 class Residual(Protocol):
-    """A user's object has the first three of these, without the convention."""
+    """A user's object has these without the convention, and may leave out `initial_logits`."""
 
     def logit_count(self, n: int) -> int:
         """k, the number of res logits. Raises ValueError for an n that it cannot take."""

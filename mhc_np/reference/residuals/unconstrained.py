@@ -1,4 +1,4 @@
-"""h_res = z_res: the unstable scheme that mHC repairs. A mask of −inf gives a weight of 0."""
+"""h_res = z_res: mHC's layer with no constraint on h_res. A mask of −inf gives a weight of 0."""
 
 import numpy as np
 

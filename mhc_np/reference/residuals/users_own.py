@@ -35,8 +35,15 @@ class UsersOwn:
         return self._checked("backward", result, z_res.shape, z_res)
 
     def initial_logits(self, h_res: Array) -> Array:
-        """Nothing is known of which logits give which matrix."""
-        return np.zeros(self.logit_count(len(h_res)))
+        """Zeros, unless the object has a method of this name."""
+        count = self.logit_count(len(h_res))
+        if not hasattr(self.constraint, "initial_logits"):
+            return np.zeros(count)
+        result = self.constraint.initial_logits(h_res.copy())
+        logits = self._checked("initial_logits", result, (count,), h_res)
+        if not (logits < np.inf).all():
+            raise ValueError(f"{self.name}.initial_logits: expected no NaN or +inf, got {logits}")
+        return logits
 
     def _checked(self, method: str, result: Any, shape: Shape, like: Array) -> Array:
         array = as_float(f"{self.name}.{method}", result)
