@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_float, cast, quiet
-from mhc_np.checks import check_integer, check_number
+from mhc_np.checks import check_flag, check_integer, check_number
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.inputs import Streams, as_square, as_tuple
 from mhc_np.ops.layer_pass import LayerPass
@@ -26,6 +26,7 @@ __all__ = [
     "row_error",
     "saturated_gates",
     "second_singular_values",
+    "spectral_norms",
     "stream_distances",
     "trace",
 ]
@@ -39,7 +40,8 @@ class Gains(NamedTuple):
     forward, backward : (L,) array
         Of each layer's own matrix.
     composite_forward, composite_backward : (L,) array
-        Of the product from the first layer up to each. The last is the whole stack's.
+        Of the product from the first layer up to each. The last is the whole stack's. With
+        `to_end`, of the product from each layer to the last, and the first is the whole stack's.
     """
 
     forward: Array
@@ -105,20 +107,24 @@ def iterations_needed(
 
 
 @quiet
-def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Gains:
+def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike, to_end: bool = False) -> Gains:
     """How much the mixing can amplify a signal (the paper's "Amax gain"), averaged over tokens.
 
     Forward, the largest row sum of the matrix that is applied, in absolute value; backward, the
     largest column sum. The convention says whether that matrix is h_res or its transpose. A matrix
-    with negative entries can amplify more than this.
+    with negative entries can amplify far more than this: see `spectral_norms`.
 
     Parameters
     ----------
     h_res : sequence of (..., n, n) arrays
         Each layer's, in the order in which they run. Leading axes broadcast.
     convention : str or Convention
+    to_end : bool
+        Whether the composite is the product from each layer to the last, as in the paper's
+        figures 3b and 7b, and not from the first layer to each.
     """
-    applied, products = _applied_and_products(h_res, convention)
+    applied = _applied("h_res", h_res, convention)
+    products = _products(applied, to_end)
     return Gains(
         *(
             np.array([np.abs(matrix.sum(axis)).max(-1).mean() for matrix in series])
@@ -126,6 +132,29 @@ def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike) -> Gains:
             for axis in (ROW, COLUMN)
         )
     )
+
+
+@quiet
+def spectral_norms(
+    matrices: Sequence[ArrayLike], *, convention: ConventionLike, to_end: bool = False
+) -> Array:
+    """The most that the mixing up to each layer can lengthen a signal or a gradient.
+
+    This is the largest singular value of the product, averaged over tokens. Unlike `gains`, it
+    holds for negative entries too: [[2, −1], [−1, 2]] has gains of 1, and triples (1, −1).
+
+    Parameters
+    ----------
+    matrices : sequence of (..., n, n) arrays
+        Each layer's h_res, as in `gains`.
+    convention, to_end
+        As in `gains`.
+
+    Returns
+    -------
+    (L,) array
+    """
+    return _singular_values(_products(_applied("matrices", matrices, convention), to_end), 0)
 
 
 @quiet
@@ -147,15 +176,7 @@ def second_singular_values(h_res: Sequence[ArrayLike], *, convention: Convention
     -------
     (L,) array
     """
-    _, products = _applied_and_products(h_res, convention)
-    return np.array(
-        [
-            np.linalg.svdvals(product)[..., 1].mean()
-            if product.shape[-1] > 1 and np.isfinite(product).all()
-            else np.nan
-            for product in products
-        ]
-    )
+    return _singular_values(_products(_applied("h_res", h_res, convention), to_end=False), 1)
 
 
 def saturated_gates(
@@ -212,12 +233,10 @@ def trace(
     return traces
 
 
-def _applied_and_products(
-    h_res: Sequence[ArrayLike], convention: ConventionLike
-) -> tuple[list[Array], list[Array]]:
-    """The matrix that each layer applies, and the product of those from the first up to it."""
+def _applied(name: str, h_res: Sequence[ArrayLike], convention: ConventionLike) -> list[Array]:
+    """The matrix that each layer applies."""
     transpose = as_convention(convention).transpose
-    matrices = [_as_matrices(f"h_res[{k}]", layer) for k, layer in enumerate(h_res)]
+    matrices = [_as_matrices(f"{name}[{k}]", layer) for k, layer in enumerate(h_res)]
     shapes = [matrix.shape for matrix in matrices]
     try:
         np.broadcast_shapes(*(shape[:-2] for shape in shapes))
@@ -225,10 +244,27 @@ def _applied_and_products(
     except ValueError:
         consistent = False
     if not consistent or any(0 in shape for shape in shapes):
-        raise ValueError(f"h_res: expected layers with the same tokens and n, got shapes {shapes}")
+        raise ValueError(f"{name}: expected layers with the same tokens and n, got shapes {shapes}")
+    return [matrix.mT if transpose else matrix for matrix in matrices]
 
-    applied = [matrix.mT if transpose else matrix for matrix in matrices]
-    return applied, list(accumulate(applied, lambda product, matrix: matrix @ product))
+
+def _products(applied: list[Array], to_end: bool) -> list[Array]:
+    """For each layer, the mixing from the first layer through it, or from it through the last."""
+    if check_flag("to_end", to_end):
+        return list(accumulate(reversed(applied), np.matmul))[::-1]
+    return list(accumulate(applied, lambda product, matrix: matrix @ product))
+
+
+def _singular_values(products: list[Array], index: int) -> Array:
+    """The mean over tokens of each product's singular value of that rank, or NaN if it has none."""
+    return np.array(
+        [
+            np.linalg.svdvals(product)[..., index].mean()
+            if product.shape[-1] > index and np.isfinite(product).all()
+            else np.nan
+            for product in products
+        ]
+    )
 
 
 def _as_matrices(name: str, value: ArrayLike) -> Array:

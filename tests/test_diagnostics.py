@@ -52,6 +52,30 @@ def test_gains_are_what_ones_become_through_the_layers(convention, rng):
         for through in (forward, backward)
     ]
     assert_close(diagnostics.gains(matrices, convention=convention), want, 1e-14)
+    want[2:] = [np.array([way(matrices[k:]) for k in range(3)]) for way in (forward, backward)]
+    assert_close(diagnostics.gains(matrices, convention=convention, to_end=True), want, 1e-14)
+
+
+@pytest.mark.parametrize("convention", ["plain", "deepseek_v4"])
+@pytest.mark.parametrize("to_end", [False, True])
+def test_the_spectral_norm_is_the_most_that_the_layers_lengthen(convention, to_end, rng):
+    matrices, want = rng.standard_normal((4, 5, 3, 3)), []
+    for k in range(4):
+        x = np.tile(np.eye(3), (5, 1, 1))  # each channel is a unit vector over the streams
+        for h_res in matrices[k:] if to_end else matrices[: k + 1]:
+            x = mhc_np.layer_post(x, 0 * x[:, 0], [0] * 3, h_res, convention=convention)
+        want.append(np.sqrt(np.linalg.eigvalsh(x @ x.mT)[:, -1]).mean())
+    got = diagnostics.spectral_norms(matrices, convention=convention, to_end=to_end)
+    assert_close(got, np.array(want), 1e-13)
+
+
+def test_spectral_norms_of_one_stream_of_nan_and_of_bad_arguments():
+    got = diagnostics.spectral_norms([[[-2]], [[3]], [[np.nan]]], convention="plain")
+    np.testing.assert_array_equal(got, [2, 6, np.nan])
+    with pytest.raises(ValueError, match="matrices: expected"):
+        diagnostics.spectral_norms([], convention="plain")
+    with pytest.raises(TypeError, match="to_end: expected True or False"):
+        diagnostics.gains([np.eye(2)], convention="plain", to_end="no")
 
 
 @pytest.mark.parametrize(
@@ -111,6 +135,15 @@ def checkpoint(tmp_path):
     return tmp_path
 
 
+def write_biases(checkpoint, bias):
+    """Every layer gets this bias, and all else is 0."""
+    tensors = {name: np.zeros_like(array) for name, array in models.tensors().items()}
+    for name in tensors:
+        if name.startswith("layers") and name.endswith("base"):
+            tensors[name][:] = bias
+    np.savez(checkpoint / "model.npz", **tensors)
+
+
 def test_inspect_prints_each_layer_and_draws(checkpoint, capsys):
     assert main(["inspect", str(checkpoint), "--plot", str(checkpoint / "a.png")]) == 0
     output = capsys.readouterr().out
@@ -120,11 +153,7 @@ def test_inspect_prints_each_layer_and_draws(checkpoint, capsys):
 
 
 def test_inspect_finds_planted_trouble(checkpoint, capsys):
-    tensors = {name: np.zeros_like(array) for name, array in models.tensors().items()}
-    for name in tensors:
-        if name.startswith("layers") and name.endswith("base"):
-            tensors[name][:] = [-9, 0, 0, 0, 0, 0, 1, 2, *2 * np.eye(4).ravel()]
-    np.savez(checkpoint / "model.npz", **tensors)
+    write_biases(checkpoint, [-9, 0, 0, 0, 0, 0, 1, 2, *2 * np.eye(4).ravel()])
     assert main(["inspect", str(checkpoint), "--json", "--set", "residual=unconstrained"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["never_diverge"] == [[0, 1]]
@@ -133,13 +162,20 @@ def test_inspect_finds_planted_trouble(checkpoint, capsys):
     assert (last["row_error"], last["saturated_pre"], last["saturated_post"]) == (1, 0.25, 0)
 
 
+def test_inspect_sees_signed_matrices_amplify_while_the_gain_stays_at_one(checkpoint, capsys):
+    write_biases(checkpoint, [0] * 8 + [*(3 * np.eye(4) - 0.5).ravel()])
+    flags = ["inspect", str(checkpoint), "--set", "residual=unconstrained"]
+    assert main([*flags, "--json"]) == 0
+    layers = json.loads(capsys.readouterr().out)["layers"]
+    assert [layer["composite_forward_gain"] for layer in layers] == [1] * 4
+    assert [layer["composite_spectral_norm"] for layer in layers] == pytest.approx([3, 9, 27, 81])
+    assert main(flags) == 0
+    assert " 81 " in capsys.readouterr().out
+
+
 def test_inspect_sees_streams_collapse_while_the_gain_stays_at_one(checkpoint, capsys):
-    tensors = {name: np.zeros_like(array) for name, array in models.tensors().items()}
     mostly_mean = np.log(0.1 * np.eye(4) + 0.9 / 4)  # keeps a tenth of any difference
-    for name in tensors:
-        if name.startswith("layers") and name.endswith("base"):
-            tensors[name][:] = [0] * 4 + [np.log(3)] * 4 + [*mostly_mean.ravel()]
-    np.savez(checkpoint / "model.npz", **tensors)
+    write_biases(checkpoint, [0] * 4 + [np.log(3)] * 4 + [*mostly_mean.ravel()])
     assert main(["inspect", str(checkpoint), "--json"]) == 0
     for k, layer in enumerate(json.loads(capsys.readouterr().out)["layers"], 1):
         assert layer["composite_forward_gain"] == pytest.approx(1, abs=1e-4)

@@ -89,6 +89,7 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
         traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=rules)
     h_res = [trace.mappings.res for trace in traces]
     gains = diagnostics.gains(h_res, convention=rules)
+    norms = diagnostics.spectral_norms(h_res, convention=rules)
     second = diagnostics.second_singular_values(h_res, convention=rules)
     needed = np.zeros(len(layers))  # no other constraint has iterations to count
     if rules.residual == "sinkhorn":
@@ -106,6 +107,7 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
                 "column_error": diagnostics.column_error(mappings.res).max(),
                 "iterations_needed": needed[k].max(),
                 **{f"{name}_gain": series[k] for name, series in gains._asdict().items()},
+                "composite_spectral_norm": norms[k],
                 "composite_second_singular_value": second[k],
                 "saturated_pre": pre.mean(),
                 "saturated_post": post.mean(),

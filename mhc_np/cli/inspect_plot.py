@@ -10,6 +10,12 @@ from mhc_np.cli import pictures
 
 Layers = list[dict[str, Any]]
 _WIDTH, _MOST_NAMES = 13, 12  # inches, and the layers that are named along an axis
+_GAINS = {"forward": "forward_gain", "backward": "backward_gain"}
+_COMPOSITE_GAINS = {
+    "forward": "composite_forward_gain",
+    "backward": "composite_backward_gain",
+    "spectral norm": "composite_spectral_norm",
+}
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
@@ -28,12 +34,14 @@ def draw(report: dict[str, Any], path: Path) -> None:
 def _draw_depth(figure: Any, layers: Layers) -> None:
     figure.suptitle("The mixing against depth, on synthetic streams")
     each, product, second = figure.subplots(1, 3)
-    panels = (each, "", "Gain of each layer"), (product, "composite_", "Gain from the first layer")
-    for axes, prefix, title in panels:
+    for axes, title, lines in [
+        (each, "Gain of each layer", _GAINS),
+        (product, "Gain from the first layer", _COMPOSITE_GAINS),
+    ]:
         peak = 0.0
-        for direction, style in (("forward", "-"), ("backward", "--")):
-            values = [layer[f"{prefix}{direction}_gain"] for layer in layers]
-            axes.plot(values, style, marker=".", label=direction)
+        for (label, key), style in zip(lines.items(), ("C0-", "C1--", "C3:"), strict=False):
+            values = [layer[key] for layer in layers]
+            axes.plot(values, style, marker=".", label=label)
             peak = max([peak, *filter(math.isfinite, values)])
         axes.ticklabel_format(axis="y", useOffset=False)
         if peak > 10:
@@ -43,7 +51,13 @@ def _draw_depth(figure: Any, layers: Layers) -> None:
             axes.set_ylim(min(low, 0.98), max(high, 1.02))
         axes.set_title(title, pad=24)
         axes.legend(
-            loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, borderpad=0
+            loc="lower center",
+            bbox_to_anchor=(0.5, 1),
+            ncols=3,
+            frameon=False,
+            borderpad=0,
+            columnspacing=1,
+            fontsize=9,
         )
 
     values = [layer["composite_second_singular_value"] for layer in layers]
@@ -76,9 +90,12 @@ def _draw_matrices(figure: Any, layers: Layers, rows: int, columns: int, transpo
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat[len(layers) :]:
         axes.set_axis_off()
+    entries = np.array([layer["mean_h_res"] for layer in layers])
+    entries = entries[np.isfinite(entries)]  # with no constraint, they can lie outside [0, 1]
+    low, high = entries.min(initial=0), entries.max(initial=1)
     for k, (axes, layer) in enumerate(zip(grid.flat, layers, strict=False)):
         matrix = np.array(layer["mean_h_res"])
-        image = axes.imshow(matrix.T if transpose else matrix, vmin=0, vmax=1)
+        image = axes.imshow(matrix.T if transpose else matrix, vmin=low, vmax=high)
         streams = range(0, len(matrix), math.ceil(len(matrix) / 4))
         is_lowest, is_leftmost = k + columns >= len(layers), k % columns == 0
         axes.set(xticks=streams if is_lowest else [], yticks=streams if is_leftmost else [])

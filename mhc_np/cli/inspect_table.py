@@ -18,6 +18,7 @@ _MIXING = {
     "backward_gain": ("gain", "backward", ".3f"),
     "composite_forward_gain": ("product", "forward", ".4g"),
     "composite_backward_gain": ("product", "backward", ".4g"),
+    "composite_spectral_norm": ("product", "norm", ".4g"),
     "composite_second_singular_value": ("product", "2nd s.v.", ".3g"),
 }
 _GATES = {
@@ -40,8 +41,9 @@ def text(report: dict[str, Any], convention: Convention) -> str:
                 "The mixing matrix h_res. How far its sums are from 1, and the iterations that "
                 f"would bring them within {report['tolerance']:g}, are the worst of "
                 f"{report['tokens']} tokens. The rest are means. A gain above 1 amplifies. The "
-                "product runs from the first layer, and its second singular value is how much "
-                "survives of a difference between the streams."
+                "product runs from the first layer. Its spectral norm is the most that it can "
+                "amplify, which the gains miss if entries are negative. Its second singular value "
+                "is how much survives of a difference between the streams."
             ),
             _table(layers, _MIXING),
             _paragraph(
