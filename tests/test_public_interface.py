@@ -2,10 +2,12 @@
 
 import inspect
 import pickle
+import re
 from pathlib import Path
 
 import mhc_np
 from mhc_np import diagnostics, relatives, verify
+from support.processes import python
 
 PINNED = Path(__file__).parent / "data" / "public_interface.txt"
 
@@ -31,3 +33,17 @@ def test_functions_parameters_and_conventions_can_be_sent_to_workers():
     sent = mhc_np.CONVENTIONS["glm5"], mhc_np.init_params(2, 3, rng=0)
     convention, params = pickle.loads(pickle.dumps(sent))
     assert (convention, params.weight.tobytes()) == (sent[0], sent[1].weight.tobytes())
+
+
+def test_the_frameworks_are_imported_on_use_and_say_how_to_install_them():
+    printed = python("""
+        import sys
+        sys.modules["torch"] = sys.modules["jax"] = None
+        import mhc_np.frameworks.functions
+        for name in ("torch", "jax"):
+            try:
+                getattr(mhc_np.frameworks, name)
+            except ImportError as error:
+                print(error)
+    """)
+    assert re.findall(r'pip install "\.\[(\w+)\]"', printed) == ["torch", "jax"]
