@@ -4,15 +4,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.table import VARIANTS
+
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/train_char_lm.py"))
 
 
 def test_a_short_run_learns_and_plots(tmp_path):
-    results = EXAMPLE["main"](["--steps", "24", "--seeds", "1", "--plot", str(tmp_path / "a.png")])
+    flags = ["--steps", "24", "--seeds", "1", "--rate", "0.04"]  # HC's growth then starts in time
+    results = EXAMPLE["main"]([*flags, "--plot", str(tmp_path / "a.png")])
     for name, [history] in results.items():
         assert history[-1, 1] < history[0, 1] - 1.5, name
-    assert results["mHC"][0, :, 2].max() < 1.1 < results["unconstrained"][0, :, 2].max()
+    assert results["mHC"][0, :, 2:].max() < 1.1 < results["HC"][0, :, 2:].max(0).min()
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_another_constraint_trains_with_no_other_change(monkeypatch):
+    monkeypatch.setitem(EXAMPLE["RULES"], "blend", VARIANTS["blend"])  # which has n res logits
+    history = EXAMPLE["train"]("blend", seed=0, steps=1, rate=0.01)
+    assert history[1, 1] < history[0, 1]
 
 
 @pytest.mark.parametrize("name", EXAMPLE["RULES"])

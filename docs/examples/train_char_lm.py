@@ -1,4 +1,4 @@
-"""Train a character-level language model with plain residuals, unconstrained streams, and mHC.
+"""Train a character-level language model with plain residuals, Hyper-Connections, and mHC.
 
     python docs/examples/train_char_lm.py --plot training.png
 
@@ -14,13 +14,13 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import mhc_np
-from mhc_np import diagnostics
+from mhc_np import diagnostics, relatives
 
 SUBLAYERS, STREAMS, WIDTH, HIDDEN = 24, 4, 48, 64
 BATCH, LENGTH = 12, 32
-RULES = {
+RULES = {  # add a Convention to train another constraint, your own included
     "residual": None,
-    "unconstrained": mhc_np.Convention(residual="unconstrained", exit="mean"),
+    "HC": "original",
     "mHC": mhc_np.Convention(exit="mean"),
 }
 
@@ -64,7 +64,7 @@ def sublayer(weights, distance):
 
 
 def residual_vjp(h, f_vjps):
-    """The baseline, h + f(h), with the interface of `stack_vjp`."""
+    """The plain network, h + f(h), with the interface of `stack_vjp`."""
     pullbacks = []
     for f_vjp in f_vjps:
         y, f_pullback = f_vjp(h)
@@ -80,6 +80,40 @@ def residual_vjp(h, f_vjps):
         return grad, [], grads, None
 
     return h, pullback
+
+
+def original_params(index):
+    """Hyper-Connections start as a plain network, whose layers read the streams in turn."""
+    identity = np.eye(STREAMS, dtype=np.float32)
+    bias = np.vstack([identity[index % STREAMS], np.ones(STREAMS, np.float32), identity])
+    weight, scale = np.zeros((STREAMS + 2, WIDTH), np.float32), np.full(3, 0.01, np.float32)
+    return relatives.TanhParams(weight, bias, scale)
+
+
+def original_vjp(h, layers, f_vjps):
+    """A stack of the original Hyper-Connections: the results of `stack_vjp`, and each h_res."""
+    x, saved = mhc_np.expand(h, STREAMS), []
+    for params, f_vjp in zip(layers, f_vjps, strict=True):
+        u, mappings = relatives.tanh_pre(x, params)
+        y, f_pullback = f_vjp(u)
+        saved.append((x, params, y, mappings, f_pullback))
+        x = mhc_np.layer_post(x, y, mappings.post, mappings.res)
+
+    def pullback(grad):
+        grad_x, grad_layers, grads = mhc_np.expand(grad / STREAMS, STREAMS), [], []
+        for x, params, y, mappings, f_pullback in reversed(saved):
+            grad_x, grad_y, grad_post, grad_res = mhc_np.layer_post_backward(
+                grad_x, x, y, mappings.post, mappings.res
+            )
+            grad_u, grad_weights = f_pullback(grad_y)
+            grad_mappings = None, grad_post, grad_res
+            more, grad_params = relatives.tanh_pre_backward((grad_u, grad_mappings), x, params)
+            grad_x += more
+            grad_layers.insert(0, grad_params)
+            grads.insert(0, grad_weights)
+        return grad_x.sum(-2), grad_layers, grads, None
+
+    return x.mean(-2), pullback, [mappings.res for *_, mappings, _ in saved]
 
 
 class Model:
@@ -99,24 +133,27 @@ class Model:
             for _ in range(SUBLAYERS)
         ]
         self.f_vjps = [sublayer(w, 2 ** (k % 3)) for k, w in enumerate(self.weights)]
-        self.layers = [
-            mhc_np.init_params(STREAMS, WIDTH, layer_index=k, rng=rng)
-            for k in range(SUBLAYERS if rules else 0)
-        ]
-        if rules and rules.residual == "unconstrained":
-            # Here the res logits are the matrix itself. Both kinds start from the same one.
-            for layer in self.layers:
-                layer.bias[2 * STREAMS :] = np.exp(layer.bias[2 * STREAMS :])
+        if rules is None:
+            self.layers = []
+        elif rules == "original":
+            self.layers = [original_params(k) for k in range(SUBLAYERS)]
+        else:
+            self.layers = [
+                mhc_np.init_params(STREAMS, WIDTH, layer_index=k, rng=rng, convention=rules)
+                for k in range(SUBLAYERS)
+            ]
         self.arrays = flatten(self.embedding, self.readout, self.weights, self.layers)
 
     def loss_vjp(self, characters):
         """The cross-entropy of each next character, and a function that gives its gradients."""
         inputs, targets = characters[:, :-1], characters[:, 1:]
         h = self.embedding[inputs]
-        if self.rules:
-            h, stack_back = mhc_np.stack_vjp(h, self.layers, self.f_vjps, convention=self.rules)
-        else:
+        if self.rules is None:
             h, stack_back = residual_vjp(h, self.f_vjps)
+        elif self.rules == "original":
+            h, stack_back, _ = original_vjp(h, self.layers, self.f_vjps)
+        else:
+            h, stack_back = mhc_np.stack_vjp(h, self.layers, self.f_vjps, convention=self.rules)
         v, norm_back = rms_norm(h)
         logits, readout_back = linear(v, self.readout)
         logits -= logits.max(-1, keepdims=True)
@@ -132,16 +169,20 @@ class Model:
 
         return -(log_p * wanted).sum() / targets.size, gradients
 
-    def composite_gain(self, characters):
-        """The largest over depth and over both directions."""
-        if not self.rules:
-            return 1.0
-        fs = [lambda u, f_vjp=f_vjp: f_vjp(u)[0] for f_vjp in self.f_vjps]
-        traces = diagnostics.trace(
-            self.embedding[characters], self.layers, fs, convention=self.rules
-        )
-        gains = diagnostics.gains([t.mappings.res for t in traces], convention=self.rules)
-        return max(gains.composite_forward.max(), gains.composite_backward.max())
+    def amplification(self, characters):
+        """The largest gain and spectral norm of the mixing from any layer to the last."""
+        h, rules = self.embedding[characters], self.rules
+        if rules is None:
+            return 1.0, 1.0
+        if rules == "original":
+            h_res, rules = original_vjp(h, self.layers, self.f_vjps)[2], "plain"
+        else:
+            fs = [lambda u, f_vjp=f_vjp: f_vjp(u)[0] for f_vjp in self.f_vjps]
+            traces = diagnostics.trace(h, self.layers, fs, convention=rules)
+            h_res = [trace.mappings.res for trace in traces]
+        gains = diagnostics.gains(h_res, convention=rules, to_end=True)
+        norms = diagnostics.spectral_norms(h_res, convention=rules, to_end=True)
+        return max(gains.composite_forward.max(), gains.composite_backward.max()), norms.max()
 
 
 def flatten(embedding, readout, weights, layers):
@@ -160,7 +201,7 @@ def sample(text, count, rng):
 
 
 def train(name, seed, steps, rate):
-    """Adam, with a short warm-up and a linear decay. Returns rows of (step, loss, gain)."""
+    """Adam, with a short warm-up and a linear decay. Returns rows of (step, loss, gain, norm)."""
     text, held_out = load_text()
     held_out = sample(held_out, 96, np.random.default_rng(0))
     model, rng = Model(RULES[name], 128, seed), np.random.default_rng(seed)
@@ -168,7 +209,7 @@ def train(name, seed, steps, rate):
     history = []
     for step in range(steps + 1):
         if step % max(steps // 8, 1) == 0 or step == steps:
-            history.append((step, model.loss_vjp(held_out)[0], model.composite_gain(held_out[:2])))
+            history.append((step, model.loss_vjp(held_out)[0], *model.amplification(held_out[:2])))
         if sys.stderr.isatty():
             bar = f"{name}, seed {seed} [{'#' * (30 * step // steps):.<30}] {history[-1][1]:.3f}"
             print(f"\r{bar if step < steps else ' ' * len(bar)}", end="\r", file=sys.stderr)
@@ -190,7 +231,7 @@ def plot(results, path):
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     loss, gain = figure.subplots(1, 2)
     for colour, (name, runs) in enumerate(results.items()):
-        for seed, (steps, losses, gains) in enumerate(run.T for run in runs):
+        for seed, (steps, losses, gains, _) in enumerate(run.T for run in runs):
             style = {"color": f"C{colour}", "alpha": 0.75, "label": None if seed else name}
             loss.plot(steps[1:], losses[1:], **style)
             gain.plot(steps, gains, **style)
@@ -216,8 +257,8 @@ def main(argv=None):
     for name in RULES:
         results[name] = np.array([train(name, s, args.steps, args.rate) for s in range(args.seeds)])
         losses = " ".join(f"{loss:.3f}" for loss in results[name][:, -1, 1])
-        peaks = " ".join(f"{gain:.3g}" for gain in results[name][:, :, 2].max(1))
-        print(f"{name:14} held-out loss {losses}   peak composite gain {peaks}", flush=True)
+        gains, norms = (" ".join(f"{v:.4g}" for v in p) for p in results[name][:, :, 2:].max(1).T)
+        print(f"{name:9} held-out loss {losses}   peak gain {gains}   norm {norms}", flush=True)
     print(f"{time.perf_counter() - start:.0f} s")
     if args.plot:
         plot(results, args.plot)

@@ -37,7 +37,7 @@ class UsersOwn:
     def initial_logits(self, h_res: Array) -> Array:
         """Zeros, unless the object has a method of this name."""
         count = self.logit_count(len(h_res))
-        if not hasattr(self.constraint, "initial_logits"):
+        if not callable(getattr(self.constraint, "initial_logits", None)):
             return np.zeros(count)
         result = self.constraint.initial_logits(h_res.copy())
         logits = self._checked("initial_logits", result, (count,), h_res)
