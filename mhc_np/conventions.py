@@ -41,7 +41,8 @@ class Convention:
         The eps of `start` and `guard`.
     residual : {"sinkhorn", "unconstrained", "identity", "permutations", "birkhoff"} or object
         How the res logits become h_res. An object of your own has ``logit_count(n)``,
-        ``forward(z, n)`` and ``backward(grad, z, n)``. See docs/residuals.md.
+        ``forward(z, n)``, ``backward(grad, z, n)`` and, if you like, ``initial_logits(h_res)``.
+        See docs/residuals.md.
     transpose : bool
         Whether `layer_post` applies the transpose of h_res.
     pre_eps : float
@@ -136,6 +137,16 @@ CONVENTIONS: Mapping[str, Convention] = MappingProxyType(
         ),
         "magi2": Convention(first="column", start="matrix_shift", guard="add", eps=1e-12),
         "mhc_lite": Convention(residual="permutations", transpose=True, norm_eps=1e-20),
+        "motif3": Convention(
+            start="exp",
+            guard="max",
+            eps=1e-8,
+            post_scale=1,
+            exit="mean",
+            res_clamp=20,
+            gate_clamp=10,
+        ),
+        "xing4": Convention(guard="add", eps=1e-6, exit="mean", res_clamp=30),
     }
 )
 
