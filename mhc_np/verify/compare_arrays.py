@@ -103,6 +103,8 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     if tokens and not scan.rows:
         report.faults.append(Fault("undefined", "the inputs of every token hold NaN or infinity"))
     checked = [name for name in recording.outputs if name not in scan.spoilt]
-    conclusion.finish(report, variant, observations, True, required, judged_apart=checked if scan.rows else [])
+    conclusion.finish(
+        report, variant, observations, True, required, judged_apart=checked if scan.rows else []
+    )
     report.coverage = Coverage.of(variant, [recording.sizes], scan.too_loose(checked))
     return report

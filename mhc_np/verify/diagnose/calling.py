@@ -31,7 +31,11 @@ class Caller:
     """Calls the port on one case, in the case's layout for as long as the port takes that well."""
 
     def __init__(self, experiments: Experiments, baseline: Observation) -> None:
-        self.experiments, self.port, case = experiments, experiments.port, experiments.cases[baseline]
+        self.experiments, self.port, case = (
+            experiments,
+            experiments.port,
+            experiments.cases[baseline],
+        )
         self.case = case.with_rows(min(case.rows, case.tokens), case.tokens)  # one call
         self.baseline = baseline if self.case == case else self.port.run(self.case)
         self.arrangement: Arrangement | None = None
@@ -56,14 +60,20 @@ class Caller:
                 tensors[name] = tensors[name] if arranged is None else arranged
         return tensors
 
-    def start(self, inputs: Mapping[str, Array], tensors: Tensors | None = None, mode: str = "") -> Call:
+    def start(
+        self, inputs: Mapping[str, Array], tensors: Tensors | None = None, mode: str = ""
+    ) -> Call:
         return self.port.start(self.case, inputs, tensors or self.tensors(inputs), mode)
 
     def changes(self, call: Call) -> bool:
         """Whether the call, once finished, gives another result than the baseline."""
         result = self.port.observe(call)
         shared = self.baseline.outputs.keys() & result.outputs.keys()
-        baseline = self.baseline if len(shared) == len(self.baseline.outputs) else self.baseline.part(shared)
+        baseline = (
+            self.baseline
+            if len(shared) == len(self.baseline.outputs)
+            else self.baseline.part(shared)
+        )
         return self.experiments.differs(baseline, result)
 
     def _other_strides(self) -> Findings:
@@ -85,7 +95,9 @@ class Caller:
         self.arrangement = self.arrangement if is_harmless else None
 
 
-def find_variation(experiments: Experiments, first: Observation, repeats: int = _REPEATS) -> Fault | None:
+def find_variation(
+    experiments: Experiments, first: Observation, repeats: int = _REPEATS
+) -> Fault | None:
     """Whether the same call gives another result, and whether other calls are the reason.
 
     The last bits may change once, as they do when a port warms up or loads faster kernels.
@@ -135,7 +147,9 @@ def _repeat(caller: Caller) -> Findings:
         yield Fault("nondeterministic", "the same call gives different results")
     elif fault := find_variation(probe, baseline, 1 if baseline.is_large else _REPEATS):
         yield fault
-    elif caller.case.name.startswith("repeat") and _follows_the_previous_call(experiments, baseline):
+    elif caller.case.name.startswith("repeat") and _follows_the_previous_call(
+        experiments, baseline
+    ):
         yield Fault("state", _FOLLOWS)
 
 
@@ -171,8 +185,12 @@ def _reused_tensors(caller: Caller) -> Findings:
         else:
             port.framework.overwrite(tensors[name], values)
     if caller.changes(caller.start(inputs, tensors)):
-        when = "when the same tensors come again with new values in them, as after an optimiser's step"
-        yield Fault("state", f"the result is different {when}: the port has kept something of the old ones")
+        when = (
+            "when the same tensors come again with new values in them, as after an optimiser's step"
+        )
+        yield Fault(
+            "state", f"the result is different {when}: the port has kept something of the old ones"
+        )
     else:
         yield from _same_parameters(caller, mode="")
 
@@ -185,7 +203,9 @@ def _same_parameters(caller: Caller, mode: str) -> Findings:
     tensors |= {name: new for name, new in caller.tensors(inputs).items() if has_tokens(name)}
     if caller.changes(caller.start(inputs, tensors, mode)):
         under = f" under {mode}" if mode else ""
-        yield Fault("state", f"the result is different when the same parameter tensors come again{under}")
+        yield Fault(
+            "state", f"the result is different when the same parameter tensors come again{under}"
+        )
 
 
 def _autograd_modes(caller: Caller) -> Findings:

@@ -147,7 +147,9 @@ def finish(
         promote_warnings(report)
     # No report passes while a case fails, or before something has been found right.
     if report.passed:
-        describe_only(report, intended, [o for o in observations if report.cases[o.case] == "failed"])
+        describe_only(
+            report, intended, [o for o in observations if report.cases[o.case] == "failed"]
+        )
     is_any_right = any(o.outputs and o.rows and o.passes(intended) for o in observations)
     if report.passed and not (is_any_right or judged_apart):
         report.faults.append(Fault("nothing_checked", "no output was compared and found right"))

@@ -24,7 +24,10 @@ class Experiments:
         self.cases: dict[Observation, Case] = {}
 
     def rerun(
-        self, first: Observation, inputs: Mapping[str, Array] | None = None, case: Case | None = None
+        self,
+        first: Observation,
+        inputs: Mapping[str, Array] | None = None,
+        case: Case | None = None,
     ) -> Observation:
         """The same case again, with some other `inputs`, or as another `case`."""
         case, variant = case or self.cases[first], self.port.variant
@@ -36,7 +39,10 @@ class Experiments:
         return self.port.run(case, rounded)
 
     def attempt(
-        self, first: Observation, inputs: Mapping[str, Array] | None = None, case: Case | None = None
+        self,
+        first: Observation,
+        inputs: Mapping[str, Array] | None = None,
+        case: Case | None = None,
     ) -> Observation | None:
         """`rerun`, or None if the port raises: such a test shows nothing."""
         try:

@@ -121,7 +121,11 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
     if mistake.grid is COUNTS:
         # From gradients alone, ever higher counts would chase the limit's gradient, in vain.
         goes_higher = not any(map(is_gradient, misfit.evidence[0].outputs))
-        while goes_higher and best == grid[-1] < _MOST_ITERATIONS and 0 < score(best) < misfit(base) / 2:
+        while (
+            goes_higher
+            and best == grid[-1] < _MOST_ITERATIONS
+            and 0 < score(best) < misfit(base) / 2
+        ):
             grid.append(2 * grid[-1])
             best = min(grid, key=score)
         return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))
@@ -143,13 +147,19 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
     return tuned(form, next((v for v in shorter if score(v) <= 1.0001 * score(best)), best))
 
 
-def _narrow(score: Score, grid: list[float], best: float, between: Callable[[float, float], float]) -> float:
+def _narrow(
+    score: Score, grid: list[float], best: float, between: Callable[[float, float], float]
+) -> float:
     """Halve the intervals on both sides of the grid's best point, by turns."""
     at = grid.index(best)
     ends = [max(grid[max(at - 1, 0)], best / 1e4), grid[min(at + 1, len(grid) - 1)]]
     for step in range(_NARROWING_STEPS if score(best) else 0):
         side = step % 2
-        trial = between(best, ends[side]) if ends[side] >= 1 or best < 1 else between(best, ends[side]) or best
+        trial = (
+            between(best, ends[side])
+            if ends[side] >= 1 or best < 1
+            else between(best, ends[side]) or best
+        )
         if score(trial) < score(best):
             ends[1 - side], best = best, trial
         else:

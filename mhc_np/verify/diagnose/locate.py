@@ -116,7 +116,11 @@ def _by_experiment(scene: Scene, failures: Sequence[Failure]) -> Iterator[set[st
     finite = [f for f in failures if np.isfinite(f.got).all() and f.excess.max() > GROSS]
     ranked = sorted(
         finite,
-        key=lambda f: (f.observation.is_large, f.observation.sizes.width <= f.observation.sizes.n, -np.median(np.minimum(f.excess, 1e4))),
+        key=lambda f: (
+            f.observation.is_large,
+            f.observation.sizes.width <= f.observation.sizes.n,
+            -np.median(np.minimum(f.excess, 1e4)),
+        ),
     )
     for failure in ranked[:_TOKENS_TRIED]:
         observation = failure.observation
@@ -173,7 +177,9 @@ class _Experiment:
         observation = experiments and experiments.with_one_token(self.observation, token)
         if not observation:
             return None
-        own = observation.part([n for n in observation.outputs if is_gradient(n) == self.is_backward])
+        own = observation.part(
+            [n for n in observation.outputs if is_gradient(n) == self.is_backward]
+        )
         return own, failures_of(self.variant, [own])
 
     def _reaching(self, observation: Observation, failures: list[Failure]) -> set[str]:
@@ -207,7 +213,10 @@ def _reach(
         made = {f"{name}.{t}" for step in variant.op.steps if step.name == name for t in step.makes}
         own = {site for site in sites_of(variant) if site.startswith(f"{name}.")}
         trials = [
-            [Edit(_spoil, tuple(made & own), (sign, True)), Edit(_spoil, tuple(own), (sign, from_nothing), "gradient")]
+            [
+                Edit(_spoil, tuple(made & own), (sign, True)),
+                Edit(_spoil, tuple(own), (sign, from_nothing), "gradient"),
+            ]
             for sign in (1, -1)
         ]
         results = [values(variant.edited(edits), inputs, outputs) for edits in trials]

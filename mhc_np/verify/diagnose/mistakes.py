@@ -212,7 +212,12 @@ def _mix_in_place(e: Evaluation, x_next: Node, _: None) -> Node:
 
 
 def _fixed_weights(kind: str, n: int) -> Any:
-    return {"sum": np.ones(n), "mean": np.ones(n) / n, "first": np.eye(n)[0], "last": np.eye(n)[-1]}[kind]
+    return {
+        "sum": np.ones(n),
+        "mean": np.ones(n) / n,
+        "first": np.eye(n)[0],
+        "last": np.eye(n)[-1],
+    }[kind]
 
 
 def _fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
@@ -226,8 +231,16 @@ def _collapse(e: Evaluation, x_next: Node, kind: str) -> Node:
 
 def _divide_by(e: Evaluation, mean_square: Node, count: str) -> Node:
     n, width = e.layout.n, e.width
-    right = width if "u_mean_square" in e.sites or "output_norm.u_mean_square" in e.sites else n * width
-    counts = {"1": 1, "C": width, "n·C": n * width, "n·C − 1": max(n * width - 1, 1), "n·C + 1": n * width + 1}
+    right = (
+        width if "u_mean_square" in e.sites or "output_norm.u_mean_square" in e.sites else n * width
+    )
+    counts = {
+        "1": 1,
+        "C": width,
+        "n·C": n * width,
+        "n·C − 1": max(n * width - 1, 1),
+        "n·C + 1": n * width + 1,
+    }
     counts |= {f"n·C rounded up to {b}": -(-n * width // b) * b for b in _BLOCKS}
     return e.tape.scale(mean_square, right / counts[count])
 
@@ -237,11 +250,24 @@ def _times_norm_weight(e: Evaluation, streams: Node, _: None) -> Node:
 
 
 _BLOCKS = 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
-_LOST = [(which, parts) for parts in (2, 3, 4, 8, 16) for which in ("the last part", "the first part", "all but the first part")]
-_LOST_BLOCKS = [(which, size) for size in _BLOCKS for which in ("the last block", "all but the first block")]
-_LOST_PART = "{value[0]} of {value[1]} of a token's values is lost from {sites}, as in a faulty split-K sum"
+_LOST = [
+    (which, parts)
+    for parts in (2, 3, 4, 8, 16)
+    for which in ("the last part", "the first part", "all but the first part")
+]
+_LOST_BLOCKS = [
+    (which, size) for size in _BLOCKS for which in ("the last block", "all but the first block")
+]
+_LOST_PART = (
+    "{value[0]} of {value[1]} of a token's values is lost from {sites}, as in a faulty split-K sum"
+)
 _LOST_BLOCK = "{value[0]} of {value[1]} of a token's values is lost from {sites}"
-_EXITS = {"mean": "the mean of the streams", "sum": "the sum of the streams", "first": "the first stream", "last": "the last stream"}
+_EXITS = {
+    "mean": "the mean of the streams",
+    "sum": "the sum of the streams",
+    "first": "the first stream",
+    "last": "the last stream",
+}
 _WEIGHT_LAYOUTS = {
     ("n·C", "m"): "as if it were stored (n·C, m)",
     ("m", "C", "n"): "as if its columns ran channel by channel, with the streams last",

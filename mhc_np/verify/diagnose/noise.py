@@ -35,7 +35,9 @@ def find_truncation(scene: Scene) -> Finding | None:
         if format_.digits >= FORMATS["float32"].digits:
             return None
         got, (value, error, _), _ = failure.verdict
-        if not ((format_.truncate(value - error) <= got) & (got <= format_.truncate(value + error))).all():
+        if not (
+            (format_.truncate(value - error) <= got) & (got <= format_.truncate(value + error))
+        ).all():
             return None
     if sum(failure.wrong.sum() for failure in scene.failures) < _FEWEST_ERRORS:
         return None
@@ -77,7 +79,9 @@ def is_noise(scene: Scene, samples: Sequence[Failure]) -> bool | None:
     same: list[bool] = []
     for failure in samples if scene.experiments else ():
         first, rng, before = failure.observation, np.random.RandomState(0), failure.verdict
-        nudged = {n: a * (1 + _NUDGE * rng.standard_normal(a.shape)) for n, a in first.inputs.items()}
+        nudged = {
+            n: a * (1 + _NUDGE * rng.standard_normal(a.shape)) for n, a in first.inputs.items()
+        }
         if again := scene.experiments and scene.experiments.attempt(first, nudged):
             after = again.judge(failure.variant)[failure.output]
             signs = [np.sign(found.got - found.expected.value) for found in (before, after)]
@@ -90,7 +94,11 @@ def _relative_error(verdict: Verdict, over: object = None) -> float:
     """In the root mean square; or with `over`, the worst of any row, against its largest entry."""
     errors, values = np.abs(verdict.got - verdict.expected.value), np.abs(verdict.expected.value)
     if over and errors.ndim > 1:
-        return float(np.nan_to_num(by_row(errors * verdict.wrong) / by_row(values), nan=0).max()) if np.isfinite(errors).all() else np.inf
+        return (
+            float(np.nan_to_num(by_row(errors * verdict.wrong) / by_row(values), nan=0).max())
+            if np.isfinite(errors).all()
+            else np.inf
+        )
     return float(np.sqrt((errors**2).sum() / (values**2).sum()))
 
 

@@ -74,7 +74,9 @@ def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
     symptom = "is NaN or infinite" if _not_finite(inside) else "loses its accuracy"
     cases = list_cases([failure.observation.case for failure in shown])
     message = f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}"
-    return Finding([Fault("overflow", message)], scene._replace(failures=outside, explained=explained))
+    return Finding(
+        [Fault("overflow", message)], scene._replace(failures=outside, explained=explained)
+    )
 
 
 def _not_finite(failures: Sequence[Failure]) -> list[Failure]:

@@ -124,10 +124,14 @@ def find_size(scene: Scene) -> Finding | None:
         return None
     first = scene.failures[0].output
     message = f"{first} is wrong where {rule}, and right at the other sizes that were tried"
-    return explaining_all(scene, Fault("size", message + _where_it_starts(scene.failures), locate(scene)))
+    return explaining_all(
+        scene, Fault("size", message + _where_it_starts(scene.failures), locate(scene))
+    )
 
 
-def _is_right_in_batches(scene: Scene, samples: list[Failure], right: list[Observation]) -> bool | None:
+def _is_right_in_batches(
+    scene: Scene, samples: list[Failure], right: list[Observation]
+) -> bool | None:
     """Whether the same tokens come out right in calls of another size. None if that is not known."""
     outcomes = []
     for observation in dict.fromkeys(failure.observation for failure in samples):
@@ -145,7 +149,9 @@ def _stands_out(scene: Scene, gross: list[Failure], right: list[Observation]) ->
     telling = [  # with one token, stream or channel, many a wrong formula is right
         o
         for o in right
-        if o.sizes.tokens > 1 and (o.sizes.n > 1 or op.is_simplex) and (o.sizes.width > 2 or not op.has_width)
+        if o.sizes.tokens > 1
+        and (o.sizes.n > 1 or op.is_simplex)
+        and (o.sizes.width > 2 or not op.has_width)
     ]
     wrong_rows = np.concatenate([by_row(failure.wrong) for failure in of_first_output(gross)])
     return len(telling) > 1 and wrong_rows.mean() >= _LEAST_WRONG_ROWS
@@ -179,7 +185,11 @@ def find_leak(scene: Scene) -> Finding | None:
                 if has_tokens(name) and name != "squares"
             }
             again = experiments and experiments.attempt(first, inputs)
-            if experiments and again and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again))):
+            if (
+                experiments
+                and again
+                and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again)))
+            ):
                 message = f'a token\'s result changes when only other tokens do, in "{first.case}"'
                 return explaining_all(scene, Fault("batch_dependent", message))
     return None

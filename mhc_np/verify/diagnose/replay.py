@@ -119,17 +119,26 @@ class _Search:
 
         # A mistake with no number to fit is the simpler explanation, and one with a name the better.
         scores = {}
-        for mistake in sorted(self.forms, key=lambda m: (m.name == "unknown", m.grid is LIMITS, bool(m.grid))):
+        for mistake in sorted(
+            self.forms, key=lambda m: (m.name == "unknown", m.grid is LIMITS, bool(m.grid))
+        ):
             scores[mistake] = screen(self._with(refit(mistake, made, screen)))
             if scores[mistake] <= screen(current) / 10:
                 candidate = refit(mistake, made, misfit)
                 if misfit(self._with(candidate)) <= misfit(current) / 100:
                     yield candidate
-        promising = [refit(m, made, misfit) for m in sorted(scores, key=scores.__getitem__)[:_PROMISING]]
+        promising = [
+            refit(m, made, misfit) for m in sorted(scores, key=scores.__getitem__)[:_PROMISING]
+        ]
         # Another order and another count hide each other: neither alone comes closer to the port.
-        order, count = (next((m for m in self.forms if m.name == name), None) for name in ("order", "iterations"))
+        order, count = (
+            next((m for m in self.forms if m.name == name), None)
+            for name in ("order", "iterations")
+        )
         if order and count and not made:
-            promising += [refit(count, {order: form}, screen) for form in order.usual_forms(current)]
+            promising += [
+                refit(count, {order: form}, screen) for form in order.usual_forms(current)
+            ]
         for candidate in sorted(promising, key=lambda made: misfit(self._with(made)))[:_PROMISING]:
             if misfit(self._with(candidate)) < _PROGRESS * misfit(current):
                 yield candidate
@@ -161,7 +170,9 @@ class _Search:
         path = size_rule(sizes(mended), sizes(spoilt)) if mended and spoilt else ""
         is_believed = bool(whole) and path is not None and self._comes_closer(variant, whole)
         if is_believed and (left or spoilt):
-            is_believed = sum((f.excess > GROSS).any() * f.wrong.sum() for f in whole) >= _FEWEST_ENTRIES
+            is_believed = (
+                sum((f.excess > GROSS).any() * f.wrong.sum() for f in whole) >= _FEWEST_ENTRIES
+            )
             is_believed &= all(mistake.name != "unknown" for mistake in made)
         return Trial(made, variant, left, spoilt, path or "", is_believed)
 
@@ -193,7 +204,9 @@ class _Search:
         """Undo each mistake, and each part of one, that the match does not need."""
         made = trial.made
         for mistake in list(made):
-            for undone in [made[mistake]] + [(e,) for e in made[mistake] if e.action is edits.setting]:
+            for undone in [made[mistake]] + [
+                (e,) for e in made[mistake] if e.action is edits.setting
+            ]:
                 form = tuple(edit for edit in made.get(mistake, ()) if edit not in undone)
                 simpler = {m: f for m, f in (made | {mistake: form}).items() if f}
                 if simpler and simpler != made and self._is_as_good(simpler, trial):
@@ -218,20 +231,28 @@ class _Search:
 
     def finding(self, trial: Trial) -> Finding:
         scene, op = self.scene, self.intended.op
-        later = [f for f in scene.failures if f not in self.failures] if not self.of_gradients else []
+        later = (
+            [f for f in scene.failures if f not in self.failures] if not self.of_gradients else []
+        )
         # The gradients may follow from the forward pass's mistake, or have a fault of their own.
         keys = {(f.observation, f.output) for f in later}
-        under_replay = scene.failures_under(trial.variant, dict.fromkeys(f.observation for f in later))
+        under_replay = scene.failures_under(
+            trial.variant, dict.fromkeys(f.observation for f in later)
+        )
         rest = trial.left + [f for f in under_replay if (f.observation, f.output) in keys]
         if trial.path:
             keys = {(f.observation, f.output) for f in rest}
-            left = scene._replace(failures=[f for f in scene.failures if (f.observation, f.output) in keys])
+            left = scene._replace(
+                failures=[f for f in scene.failures if (f.observation, f.output) in keys]
+            )
         else:
             left = scene._replace(variant=trial.variant, failures=rest)
 
         rivals = list(self._rivals(trial)) if not trial.left else []
         unmended = {(f.observation, f.output) for f in trial.left}
-        own = scene._replace(failures=[f for f in self.failures if (f.observation, f.output) not in unmended])
+        own = scene._replace(
+            failures=[f for f in self.failures if (f.observation, f.output) not in unmended]
+        )
         faults = []
         for mistake in sorted(trial.made, key=list(self.forms).index):
             message = self._words(mistake, trial.made)
@@ -241,14 +262,27 @@ class _Search:
             alike = [mistake, *(m for m, _ in rivals)]
             steps = {step for m in alike for step in m.steps.split() or locate(own)}
             if mistake.name == "unknown":
-                faults.append(describe_unknown(own, f"The port matches the reference if {message}."))
+                faults.append(
+                    describe_unknown(own, f"The port matches the reference if {message}.")
+                )
             else:
                 in_order = tuple(step for step in op.step_names if step in steps)
                 faults.append(Fault(mistake.name, message + self._advice(mistake, trial), in_order))
 
-        names = [name for name, made in self._as_named().items() if not trial.left and self._is_as_good(made, trial)]
-        notes = [f"the port matches the convention{'s' * (len(names) > 1)} {in_words(names)}"] if names else []
-        notes += [f"another explanation fits as well. {m.name}: {self._words(m, made)}" for m, made in rivals[:2]]
+        names = [
+            name
+            for name, made in self._as_named().items()
+            if not trial.left and self._is_as_good(made, trial)
+        ]
+        notes = (
+            [f"the port matches the convention{'s' * (len(names) > 1)} {in_words(names)}"]
+            if names
+            else []
+        )
+        notes += [
+            f"another explanation fits as well. {m.name}: {self._words(m, made)}"
+            for m, made in rivals[:2]
+        ]
         return Finding(faults, left, notes)
 
     def _words(self, mistake: Mistake, made: Made) -> str:
@@ -259,8 +293,14 @@ class _Search:
         if len(trial.made) > 1:
             return
         ((found, form),) = trial.made.items()
-        misfit, said = Misfit(self.intended, _evidence(self.failures)[:1]), {self._words(found, trial.made)}
-        rivals = [(found, tuned(other, form[-1].value) if found.grid else other) for other in self.forms[found]]
+        misfit, said = (
+            Misfit(self.intended, _evidence(self.failures)[:1]),
+            {self._words(found, trial.made)},
+        )
+        rivals = [
+            (found, tuned(other, form[-1].value) if found.grid else other)
+            for other in self.forms[found]
+        ]
         if form[-1].sites == ("iterations",):
             rivals.append((found, tuned(form, form[-1].value + 1)))
         for mistake, forms in self.forms.items():
@@ -268,7 +308,10 @@ class _Search:
                 rivals.append((mistake, fit(mistake, forms, self.intended, misfit)))
         for mistake, other in rivals:
             made = {mistake: other}
-            if misfit(self._with(made)) <= 2 * misfit(trial.variant) and self._words(mistake, made) not in said:
+            if (
+                misfit(self._with(made)) <= 2 * misfit(trial.variant)
+                and self._words(mistake, made) not in said
+            ):
                 if self._is_as_good(made, trial):
                     said.add(self._words(mistake, made))
                     yield mistake, made
@@ -276,7 +319,10 @@ class _Search:
     def _advice(self, mistake: Mistake, trial: Trial) -> str:
         """How to declare a rounding, if the replay shows it and the port then passes."""
         precision, edit = self.intended.precision, trial.made[mistake][-1]
-        if edit.action is edits.round_to and edit.value in ("bfloat16", "float16") != precision.dtype:
+        if (
+            edit.action is edits.round_to
+            and edit.value in ("bfloat16", "float16") != precision.dtype
+        ):
             if mistake.declaration in ("weight", "parameters") and edit.value != precision.dtype:
                 return f"; if the parameters are {edit.value}, give that as the parameter_dtype"
             if edit.sites[0].startswith("output.") and not precision.has_16_bits:
@@ -284,7 +330,9 @@ class _Search:
         new = [word for word in mistake.declaration.split() if word not in precision.rounding]
         declared = self.intended.changed({"rounding": precision.rounding | set(new)})
         options = [declared.changed(reading) for reading in readings(declared)]
-        if new and (len(trial.made) > 1 or any(all(o.passes(v) for o in self.sample) for v in options)):
+        if new and (
+            len(trial.made) > 1 or any(all(o.passes(v) for o in self.sample) for v in options)
+        ):
             return f"; if that is meant, declare the rounding {in_words([f'{chr(34)}{word}{chr(34)}' for word in new])}"
         return ""
 
@@ -299,7 +347,9 @@ def _evidence(failures: list[Failure]) -> list[Observation]:
     failures = remaining([f.outside(~np.isfinite(f.got)) for f in failures]) or failures
     narrowest = min(f.observation.sizes.width for f in failures)
     failures = [f for f in failures if f.observation.sizes.width < max(_WIDE, 2 * narrowest)]
-    worst_first = sorted(failures, key=lambda f: -np.log1p(np.fmin(f.excess, 1e9)).mean() * f.wrong.mean())
+    worst_first = sorted(
+        failures, key=lambda f: -np.log1p(np.fmin(f.excess, 1e9)).mean() * f.wrong.mean()
+    )
     leaders = {failure.output: failure for failure in reversed(worst_first)}
     chosen = [worst_first[0], worst_first[len(failures) // 2], *leaders.values(), *worst_first]
 

@@ -24,7 +24,9 @@ class Scene(NamedTuple):
     experiments: Experiments | None = None
     explained: Mapping[Observation, Array] = {}  # rows whose errors a fault already accounts for
 
-    def failures_under(self, variant: Variant, observations: Iterable[Observation]) -> list[Failure]:
+    def failures_under(
+        self, variant: Variant, observations: Iterable[Observation]
+    ) -> list[Failure]:
         nothing = np.zeros((), bool)
         return remaining(
             [

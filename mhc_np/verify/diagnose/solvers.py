@@ -96,7 +96,9 @@ def find_limit_gradient(scene: Scene) -> Finding | None:
             before, after = (
                 by_row(np.abs(got - a) - expected.allowed) for a in (expected.value, replay)
             )
-            is_far = (failure.excess > GROSS) & (before > _UNCONVERGED * by_row(np.abs(expected.value)))
+            is_far = (failure.excess > GROSS) & (
+                before > _UNCONVERGED * by_row(np.abs(expected.value))
+            )
             explained += list((after < before / 10)[is_far])
         if len(explained) >= 4 and np.mean(explained) >= 0.6:
             message = (

@@ -43,7 +43,9 @@ class Trial:
                 port.variant = conclusion.best_reading(port.variant, self.observations)
                 observations = self.observations
                 self._add_companions()
-                conclusion.explain(report, port.variant, self._trusted(), self.strict, self.experiments)
+                conclusion.explain(
+                    report, port.variant, self._trusted(), self.strict, self.experiments
+                )
             except KeyboardInterrupt:
                 observations = self.observations
                 self._note_interruption(waiting)
@@ -66,7 +68,9 @@ class Trial:
             if len(self.experiments.cases) <= _CASES_TO_CHOOSE_A_READING:
                 port.variant = conclusion.best_reading(port.variant, self.observations)
             is_plain = not (case.layout or case.way)
-            for found in () if is_plain else calling.Caller(self.experiments, observation).findings():
+            for found in (
+                () if is_plain else calling.Caller(self.experiments, observation).findings()
+            ):
                 if isinstance(found, Fault):
                     self.findings.append((found, observation))
                 elif not found.is_about_nan:
@@ -88,7 +92,10 @@ class Trial:
         """If only combinations fail, run their sizes on ordinary values: that tells size from value."""
         variant, cases = self.port.variant, self.experiments.cases
         failing = [case for o, case in cases.items() if not (o.stress or o.passes(variant))]
-        if any(is_ordinary(case.name) or case.sizes == cases[self.observations[0]].sizes for case in failing):
+        if any(
+            is_ordinary(case.name) or case.sizes == cases[self.observations[0]].sizes
+            for case in failing
+        ):
             return
         for case in failing[:_MOST_COMPANIONS]:
             name = f"size_{case.tokens}x{case.width}"
@@ -137,7 +144,9 @@ class Trial:
                 return fault, wrong
         has_varied = any(fault.name == "nondeterministic" for fault, _ in self.findings)
         if usual and not has_varied and experiments.differs(usual[0], experiments.rerun(usual[0])):
-            return Fault("state", "the result at the end of the check is not the first one"), usual[0]
+            return Fault("state", "the result at the end of the check is not the first one"), usual[
+                0
+            ]
         return None
 
     def _note_interruption(self, waiting: list[Case]) -> None:
@@ -145,7 +154,9 @@ class Trial:
         for case in waiting:
             if case.name not in done:
                 skip(report, case.name, "interrupted")
-        conclusion.describe_only(report, self.port.variant, [o for o in self.observations if not o.stress])
+        conclusion.describe_only(
+            report, self.port.variant, [o for o in self.observations if not o.stress]
+        )
         when = f"with {len(waiting)} cases to go" if waiting else "during the diagnosis"
         report.faults.append(Fault("interrupted", f"the check was stopped {when}"))
 
@@ -163,7 +174,9 @@ class Trial:
 
         found = [(fault, o.case) for fault, o in self.findings]
         for name, changed_in in port.mutated.items():
-            found += [(Fault("mutates_input", f"{name} is changed by the call"), c) for c in changed_in]
+            found += [
+                (Fault("mutates_input", f"{name} is changed by the call"), c) for c in changed_in
+            ]
         for fault, _ in found:
             if all(fault.name != other.name for other in report.faults):
                 names = list_cases([case for other, case in found if other.name == fault.name])

@@ -28,7 +28,12 @@ def describe_unknown(scene: Scene, replay: str = "") -> Fault:
         return fault
     steps = locate(scene)
     where = f"It lies in the step {' or '.join(steps)}." if len(scene.variant.op.steps) > 1 else ""
-    sentences = fault.message, replay or "No known fault reproduces that.", _what_is_right(scene), where
+    sentences = (
+        fault.message,
+        replay or "No known fault reproduces that.",
+        _what_is_right(scene),
+        where,
+    )
     return Fault("unknown", " ".join(filter(None, sentences)), steps)
 
 

@@ -64,7 +64,9 @@ def size_rule(wrong: Collection[Sizes], right: Collection[Sizes]) -> str | None:
         if name in ("tokens", "C"):
             ragged = 2 * max(gcd(size, _LARGEST_TILE) for size in sizes)
             conditions[f"{name} is a multiple of {tile}"] = lambda s, of=of, k=tile: of(s) % k == 0  # type: ignore[misc]
-            conditions[f"{name} is no multiple of {ragged}"] = lambda s, of=of, k=ragged: of(s) % k > 0  # type: ignore[misc]
+            conditions[f"{name} is no multiple of {ragged}"] = lambda s, of=of, k=ragged: (
+                of(s) % k > 0
+            )  # type: ignore[misc]
     ruled_out = {words: {s for s in right if not holds(s)} for words, holds in conditions.items()}
     for count in (1, 2, 3):
         for chosen in combinations(ruled_out, count):

@@ -81,7 +81,9 @@ class Recording:
         firsts, order = _distinct_tokens(inputs)
         if 2 * len(firsts) > tokens or not tokens:
             return Observation(case, inputs, outputs, self.sizes, np.arange(tokens), stress)
-        inputs = {n: unsigned(n, a, order, firsts) if has_tokens(n) else a for n, a in inputs.items()}
+        inputs = {
+            n: unsigned(n, a, order, firsts) if has_tokens(n) else a for n, a in inputs.items()
+        }
         observation = observe_repeated(self.variant, case, inputs, outputs, self.sizes, order)
         observation.stress = stress
         return observation

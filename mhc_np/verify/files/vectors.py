@@ -24,7 +24,14 @@ from mhc_np.verify.files.manifest import (
     Settings,
     settings_document,
 )
-from mhc_np.verify.spec.cases import CASES_VERSION, Abilities, Case, Selection, kind_of, select_cases
+from mhc_np.verify.spec.cases import (
+    CASES_VERSION,
+    Abilities,
+    Case,
+    Selection,
+    kind_of,
+    select_cases,
+)
 from mhc_np.verify.spec.evaluation import Expected, expect
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import OPERATIONS, has_tokens

@@ -16,7 +16,9 @@ Arrangement = Callable[[NumPyFramework, Tensor], Tensor]
 _FILLER = 0.75
 
 
-def _within(buffer_shape: Callable[[Shape], Shape], view: Callable[[Tensor], Tensor], axes: int = 1) -> Arrangement:
+def _within(
+    buffer_shape: Callable[[Shape], Shape], view: Callable[[Tensor], Tensor], axes: int = 1
+) -> Arrangement:
     """The `view` of a buffer of that shape, for tensors with at least that many axes."""
 
     def arrange(framework: NumPyFramework, tensor: Tensor) -> Tensor:

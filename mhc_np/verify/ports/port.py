@@ -21,7 +21,14 @@ from mhc_np.verify.judge.verdict import are_equal
 from mhc_np.verify.ports.frameworks import Pullback, Tensor, open_framework
 from mhc_np.verify.spec.cases import LAYOUTS, WAYS, Abilities, Case
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
-from mhc_np.verify.spec.operations import SPLIT_K, essential, gradients_of, has_channels, has_tokens, is_gradient
+from mhc_np.verify.spec.operations import (
+    SPLIT_K,
+    essential,
+    gradients_of,
+    has_channels,
+    has_tokens,
+    is_gradient,
+)
 from mhc_np.verify.spec.variant import Variant
 
 Tensors = dict[str, Tensor]
@@ -80,13 +87,19 @@ class Port:
     def abilities(self) -> Abilities:
         lacking = {"interleaved": not self.backward, "autograd_modes": not self.framework.modes}
         ways = tuple(way for way in WAYS if not lacking.get(way))
-        return Abilities(self.backward or self.variant.op.is_backward, LAYOUTS, ways, self.framework.has_views)
+        return Abilities(
+            self.backward or self.variant.op.is_backward, LAYOUTS, ways, self.framework.has_views
+        )
 
     def obstacle(self, case: Case) -> str:
         """Why the framework cannot run this case, if it cannot."""
         if self.framework.has_views or not (case.layout or case.way == "reused_tensors"):
             return ""
-        return "the framework has no views" if case.layout else "the framework's tensors cannot be changed"
+        return (
+            "the framework has no views"
+            if case.layout
+            else "the framework's tensors cannot be changed"
+        )
 
     def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
         """The case's values in plain calls, on contiguous tensors."""
@@ -222,7 +235,9 @@ class Port:
                 continue
             array, changed = self.framework.on_host(name, tensor), False
             if has_tokens(name) and call.order and len(array) == len(call.order.rows):
-                rows, firsts, at = np.unique(call.order.rows, return_index=True, return_inverse=True)
+                rows, firsts, at = np.unique(
+                    call.order.rows, return_index=True, return_inverse=True
+                )
                 changed = any(unlike_copies(name, array, call.order._replace(rows=at), firsts))
                 array, given = unsigned(name, array, call.order, firsts), given[rows]
             if changed or not are_equal(as_floats(array), given):

@@ -210,7 +210,11 @@ class _Plan(NamedTuple):
         usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
         widths = _as_classes(self.widths) or usual_widths
         layouts = [name for name in self.abilities.layouts if op.has_streams or name != "broadcast"]
-        ways = [way for way in self.abilities.ways if self.abilities.has_views or way != "reused_tensors"]
+        ways = [
+            way
+            for way in self.abilities.ways
+            if self.abilities.has_views or way != "reused_tensors"
+        ]
         blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]
         factors = (
             tokens,

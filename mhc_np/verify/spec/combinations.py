@@ -51,12 +51,18 @@ def combine(factors: tuple[Sequence[object], ...], n: int, budget: int) -> list[
             return math.inf
         in_a_call = (tokens[-1] + _WEIGHT_IN_TOKENS) * max(n * width[-1], _LEAST_COST_OF_A_TOKEN)
         total = _LEAST_COST_OF_A_CASE + (1 + 2 * bool(layout) + 3 * bool(way)) * in_a_call
-        return min(total * _TELLS_LESS, budget) if total < budget and (tokens[-1] == 1 or width is _RAGGED) else total
+        return (
+            min(total * _TELLS_LESS, budget)
+            if total < budget and (tokens[-1] == 1 or width is _RAGGED)
+            else total
+        )
 
     def is_possible(tokens: object, width: object) -> bool:
         """Only so many tokens take the tiny widths, and they take no wide one."""
         if tokens is _PAST_16_BITS:
-            return width is _TINY or (_TINY not in widths and n * max(width) <= _LEAST_COST_OF_A_TOKEN)
+            return width is _TINY or (
+                _TINY not in widths and n * max(width) <= _LEAST_COST_OF_A_TOKEN
+            )
         return width is not _TINY or len(widths) == 1
 
     token_classes, widths, (general, *_) = factors[:3]

@@ -143,7 +143,11 @@ def _shaped(
     if name == "squares":
         return (earlier["x"] ** 2).sum((1, 2))
     if name == "scale":
-        sizes = [2.1, 0.02, 0.25] if "trained" in case.values.patterns else [0.7, 0.4, 0.6 * case.values.deviation]
+        sizes = (
+            [2.1, 0.02, 0.25]
+            if "trained" in case.values.patterns
+            else [0.7, 0.4, 0.6 * case.values.deviation]
+        )
         return np.multiply(sizes, case.values.scale_signs)[: len(normal)] * (1 + 0.01 * normal)
     if name == "bias":
         return _bias(case, layout, rng)
@@ -226,7 +230,9 @@ def _bias(case: Case, layout: Layout, rng: Random) -> Array:
     shape = (n, n) if count == n * n else (1, count)
     res = _logits(0.8 * rng.standard_normal(shape), case, rng) if count else np.zeros(0)
     bias = join(pre, post, res.ravel())[: layout.logits]
-    if "exact_bias" in case.values.patterns:  # so that a port which rounds its logits is judged sharply
+    if (
+        "exact_bias" in case.values.patterns
+    ):  # so that a port which rounds its logits is judged sharply
         return np.round(16 * bias) / 16
     return bias
 

@@ -236,7 +236,12 @@ _FORWARD = [
         needs_convention=False,
     ),
     Operation(
-        "project_birkhoff", (BIRKHOFF,), ("logits",), ("weights",), own_options=("temperature",), needs_convention=False
+        "project_birkhoff",
+        (BIRKHOFF,),
+        ("logits",),
+        ("weights",),
+        own_options=("temperature",),
+        needs_convention=False,
     ),
 ]
 OPERATIONS = {op.name: op for f in _FORWARD for op in (f, replace(f, is_backward=True))}
