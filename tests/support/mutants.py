@@ -25,6 +25,43 @@ INPUTS = {
 # A mutant counts if, in float64, it moves some token's result by this much of its largest entry.
 VISIBLE = 1e-4
 TILES = [2**k for k in range(1, 13)]
+FORMULA_CHANGES = "operator", "constant", "index", "axis"
+# The conditions on tokens and width by which kernels choose among their code paths.
+PATHS = (
+    "tokens == 1",
+    "tokens <= 8",
+    "16 < tokens <= 64",
+    "64 < tokens <= 128",
+    "tokens > 64",
+    "tokens >= 512",
+    "tokens > 65535",
+    "width % 128 == 0",
+    "width % 8 != 0",
+    "width == 2560",
+    "width >= 4096",
+    "tokens <= 8 and width % 128 == 0",
+    "tokens > 64 and width == 4096",
+    "tokens >= 512 and width > 4096",
+)
+# The steps to which a line of the source belongs: by what it assigns, or else by its function.
+STEPS = {
+    "projection": "w grad_weight",
+    "norm": "r along",
+    "projection norm": "v mixes grad_v",
+    "logits": "parts scales grad_mixes grad_bias by_logit grad_scale",
+    "pre_gate": "h_pre by_pre",
+    "post_gate": "by_post",
+    "pre_gate post_gate": "sigmoid sigmoid_slope",
+    "residual": "sinkhorn_steps sinkhorn sinkhorn_backward by_res",
+    "aggregate": "aggregate aggregate_terms aggregate_backward",
+    "mix": "layer_post layer_post_backward",
+}
+STEPS_BY_NAME = {name: steps for steps, names in STEPS.items() for name in names.split()} | {
+    "project.z": "logits",
+    "constrain.h_post": "post_gate",
+    "constrain.h_res": "residual",
+    "head_backward.grad_z": "pre_gate",
+}
 
 
 class Mutant(NamedTuple):
@@ -33,10 +70,18 @@ class Mutant(NamedTuple):
     kind: str
     change: str
     source: str
+    steps: tuple  # one of which has the change; none for a helper that they share
+    path: str = "True"  # the port runs the changed source only where this holds
 
     def port(self):
         """A new one each time, since it may have state."""
-        return build(self.source, self.op)
+        changed, honest = build(self.source, self.op), build(SOURCE, self.op)
+        return lambda *args: (changed if eval(self.path, _sizes(args)) else honest)(*args)
+
+
+def _sizes(args):
+    widest = max((a for a in args if a.ndim == 3), key=lambda a: a.shape[2])
+    return {"tokens": len(widest), "width": widest.shape[2]}
 
 
 def build(source, op, **helpers):
@@ -46,8 +91,7 @@ def build(source, op, **helpers):
     exec(source, namespace)
 
     def port(*args):
-        widest = max((a for a in args if a.ndim == 3), key=lambda a: a.shape[2])
-        call.update(count=call["count"] + 1, tokens=len(widest), width=widest.shape[2])
+        call.update(count=call["count"] + 1, **_sizes(args))
         return namespace[op](*args)
 
     return port
@@ -179,6 +223,14 @@ def _reached(tree, op):
     return [functions[name] for name in reached]
 
 
+def _steps_of(function, node):
+    line = next((line for line in function.body if node in ast.walk(line)), None)
+    target = getattr(line, "targets", [None])[0]
+    name = getattr(target, "id", "")
+    keys = function.name, f"{function.name}.{name}", name
+    return tuple(next((STEPS_BY_NAME[key] for key in keys if key in STEPS_BY_NAME), "").split())
+
+
 def _mutate(rng, op, kind):
     tree = ast.parse(SOURCE)
     function = rng.choice(_reached(tree, op))
@@ -195,8 +247,9 @@ def _mutate(rng, op, kind):
                 new if node is old else go.generic_visit(node)
             )
             change = f"{function.name}: {ast.unparse(old)} -> {ast.unparse(new)}"
-            return change, ast.unparse(replace.visit(tree))
-    return "", SOURCE
+            steps = _steps_of(function, old)
+            return change, ast.unparse(replace.visit(tree)), steps
+    return "", SOURCE, ()
 
 
 def _inputs(op, tokens, width, seed):
@@ -257,14 +310,29 @@ def _is_a_fault(op, source):
         return False
 
 
-def mutant(seed):
+def mutant(seed, kinds=(*FORMULA_CHANGES, "size", "value", "state")):
     """The same seed gives the same mutant. Ops, types and kinds of change come up evenly."""
     rng = random.Random(seed)
     dtype = rng.choice(["float32", "bfloat16"])
     while True:
-        op = rng.choice(list(INPUTS))
-        kind = rng.choice(["operator", "constant", "index", "axis", "size", "value", "state"])
+        op, kind = rng.choice(list(INPUTS)), rng.choice(kinds)
         for _ in range(8):
-            change, source = _mutate(rng, op, kind)
+            change, source, steps = _mutate(rng, op, kind)
             if change and _is_a_fault(op, source):
-                return Mutant(op, dtype, kind, change, source)
+                return Mutant(op, dtype, kind, change, source, steps)
+
+
+def path_mutant(seed):
+    """A changed formula that runs on one code path only."""
+    found = mutant(seed, FORMULA_CHANGES)
+    paths = [path for path in PATHS if "x" in INPUTS[found.op].split() or "width" not in path]
+    random.Random(f"path {seed}").shuffle(paths)
+    # On one token, for example, taking a neighbour's value changes nothing.
+    path = next(path for path in paths if _shows_on(found, path))
+    return found._replace(path=path, change=f"{found.change}, where {path}")
+
+
+def _shows_on(found, path):
+    sizes = [{"tokens": tokens, "width": 24} for tokens in (1, 8, 48)]
+    counts = [size["tokens"] for size in sizes if eval(path, size)] or [48]
+    return _differ(found.op, found.source, [(seed, (counts[-1], 24)) for seed in range(8)])

@@ -31,11 +31,8 @@ class Caller:
     """Calls the port on one case, in the case's layout for as long as the port takes that well."""
 
     def __init__(self, experiments: Experiments, baseline: Observation) -> None:
-        self.experiments, self.port, case = (
-            experiments,
-            experiments.port,
-            experiments.cases[baseline],
-        )
+        self.experiments, self.port = experiments, experiments.port
+        case = experiments.cases[baseline]
         self.case = case.with_rows(min(case.rows, case.tokens), case.tokens)  # one call
         self.baseline = baseline if self.case == case else self.port.run(self.case)
         self.arrangement: Arrangement | None = None
@@ -53,10 +50,13 @@ class Caller:
         return make_inputs(self.case, self.port.variant, draw)
 
     def tensors(self, inputs: Mapping[str, Array], only: str = "") -> Tensors:
+        """All in the present arrangement, or `only` that one."""
         tensors = self.port.tensors(inputs, token_order(self.case))
+        if self.arrangement is None:
+            return tensors
         with self.port.framework.context():
-            for name in ([only] if only else tensors) if self.arrangement else ():
-                arranged = self.arrangement and self.arrangement(self.port.framework, tensors[name])
+            for name in [only] if only else tensors:
+                arranged = self.arrangement(self.port.framework, tensors[name])
                 tensors[name] = tensors[name] if arranged is None else arranged
         return tensors
 
@@ -69,18 +69,15 @@ class Caller:
         """Whether the call, once finished, gives another result than the baseline."""
         result = self.port.observe(call)
         shared = self.baseline.outputs.keys() & result.outputs.keys()
-        baseline = (
-            self.baseline
-            if len(shared) == len(self.baseline.outputs)
-            else self.baseline.part(shared)
-        )
+        is_whole = len(shared) == len(self.baseline.outputs)  # then its verdicts are at hand
+        baseline = self.baseline if is_whole else self.baseline.part(shared)
         return self.experiments.differs(baseline, result)
 
     def _other_strides(self) -> Findings:
         """All inputs at once. In a small case each goes alone too, since mistakes may cancel."""
         inputs, is_harmless = self.inputs(), True
-        for words, self.arrangement in ARRANGEMENTS[self.case.layout].items():
-            wrong, names = [], [""]
+        for words, arrangement in ARRANGEMENTS[self.case.layout].items():
+            self.arrangement, wrong, names = arrangement, [], [""]
             for name in names:
                 try:
                     wrong += [name] * self.changes(self.start(inputs, self.tensors(inputs, name)))

@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mhc_np.verify.diagnose import noise, places, solvers
+from mhc_np.verify.diagnose.evidence import Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.experiments import Experiments
+from mhc_np.verify.diagnose.naming import find_replay
 from mhc_np.verify.diagnose.overflow import find_overflow
-from mhc_np.verify.diagnose.replay import find_replay
-from mhc_np.verify.diagnose.scene import Finding, Scene, explaining_all
 from mhc_np.verify.diagnose.unknown import describe_unknown
 from mhc_np.verify.judge.observation import Observation, failures_of
 from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.variant import Variant
 
 # Those that are quick and sure come before the replay, and those that say less after it.
-_FINDERS: list[Callable[[Scene], Finding | None]] = [
+_FINDERS: list[Callable[[Evidence], Finding | None]] = [
     places.find_tail,
     noise.find_truncation,
     find_overflow,
@@ -47,17 +47,17 @@ def diagnose(
     intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
 ) -> Diagnosis:
     observations = [observation for observation in observations if observation.rows]
-    scene = Scene(intended, observations, failures_of(intended, observations), experiments)
+    evidence = Evidence(intended, observations, failures_of(intended, observations), experiments)
     findings: list[Finding] = []
-    while scene.failures:
+    while evidence.failures:
         finders = _FINDERS if len(findings) < _MOST_FINDINGS else []
-        finding = next(filter(None, (find(scene) for find in finders)), None)
-        findings.append(finding or explaining_all(scene, describe_unknown(scene)))
-        scene = findings[-1].rest
+        finding = next(filter(None, (find(evidence) for find in finders)), None)
+        findings.append(finding or explaining_all(evidence, describe_unknown(evidence)))
+        evidence = findings[-1].rest
     faults: dict[object, Fault] = {}
     for k, finding in enumerate(findings):
         for fault in finding.faults:  # a later finding of the same name is most likely the same
             is_new = all(fault.name != f.name for earlier in findings[:k] for f in earlier.faults)
             faults |= {fault: fault} if is_new else {}
     notes = [note for finding in findings for note in finding.notes]
-    return Diagnosis(scene.variant, list(faults.values()), notes)
+    return Diagnosis(evidence.variant, list(faults.values()), notes)

@@ -5,10 +5,10 @@ from typing import Any
 
 from mhc_np.checks import check_choice
 from mhc_np.verify.diagnose.causes import Diagnosis, diagnose
+from mhc_np.verify.diagnose.evidence import Evidence
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.fitting import Misfit
 from mhc_np.verify.diagnose.overflow import find_overflow
-from mhc_np.verify.diagnose.scene import Scene
 from mhc_np.verify.diagnose.unknown import describe_errors, describe_unknown
 from mhc_np.verify.judge.observation import Observation, failures_of, of_first_output
 from mhc_np.verify.report import Coverage, Fault, Report, list_cases, promote_warnings, worst_entry
@@ -111,10 +111,10 @@ def explain(
     stressed = failures_of(found, [o for o in observations if o.stress])
     known = {fault.name for fault in report.faults}
     if stressed and not known & _OPEN_ENDED:
-        scene = Scene(found, observations, stressed)
-        overflow = find_overflow(scene, finite_too=True)
-        extra, scene = (overflow.faults, overflow.rest) if overflow else ([], scene)
-        extra += [describe_unknown(scene)] if scene.failures else []
+        evidence = Evidence(found, observations, stressed)
+        overflow = find_overflow(evidence, finite_too=True)
+        extra, evidence = (overflow.faults, overflow.rest) if overflow else ([], evidence)
+        extra += [describe_unknown(evidence)] if evidence.failures else []
         (report.faults if strict else report.warnings).extend(
             f for f in extra if f.name not in known
         )

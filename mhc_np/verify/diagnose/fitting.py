@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
-from mhc_np.verify.diagnose.mistakes import COUNTS, LIMITS, Form, Mistake, tuned
-from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.bounds.tape import Node
+from mhc_np.verify.diagnose.mistake import COUNTS, LIMITS, Form, Mistake, tuned
+from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.spec import edits
 from mhc_np.verify.spec.evaluation import output_rounding, values
-from mhc_np.verify.spec.operations import is_gradient
+from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant
 
 Score = Callable[[float], float]
@@ -22,18 +23,49 @@ _WORTH_REFINING = 0.9  # of the misfit without the mistake
 _SECANT_STEPS, _NARROWING_STEPS = 4, 24
 _QUANTILES = 0.03, 0.25, 0.5, 0.75, 0.97
 _LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24
+_SAMPLE_CASES, _SAMPLE_ROWS, _WIDE_SAMPLE_ROWS = 3, 6, 2
+_WIDE = 1024  # channels
+_MOST_ROWS_FOR_SUMS = 32
+
+
+def samples_of(failures: Sequence[Failure]) -> list[Observation]:
+    """A few small cases on which to try many variants: the worst, a usual one, and others."""
+    of_gradients = is_gradient(failures[0].output)
+    failures = remaining([f.outside(~np.isfinite(f.got)) for f in failures]) or failures
+    too_wide = max(_WIDE, 2 * min(f.observation.sizes.width for f in failures))
+    worst_first = sorted(
+        (f for f in failures if f.observation.sizes.width < too_wide),
+        key=lambda f: -np.log1p(np.fmin(f.excess, _HOPELESS)).mean() * f.wrong.mean(),
+    )
+    worst_by_output = {failure.output: failure for failure in reversed(worst_first)}
+    usual = worst_first[len(worst_first) // 2]
+    chosen = [worst_first[0], usual, *worst_by_output.values(), *worst_first]
+
+    samples = []
+    for case in list(dict.fromkeys(f.observation for f in chosen))[:_SAMPLE_CASES]:
+        names = [name for name in case.outputs if is_gradient(name) == of_gradients]
+        own = [f for f in failures if f.observation is case and has_tokens(f.output)]
+        is_wide, rows = case.sizes.width >= _WIDE, None
+        # The parameters' gradients need all the tokens, and are worth that if they are few.
+        if own and (all(map(has_tokens, names)) or case.rows > _MOST_ROWS_FOR_SUMS or is_wide):
+            worst = np.max([failure.excess for failure in own], axis=0)
+            wrong = np.argsort(-worst, kind="stable")[: np.count_nonzero(worst)]
+            count = min(len(wrong), _WIDE_SAMPLE_ROWS if is_wide else _SAMPLE_ROWS)
+            rows = wrong[np.linspace(0, len(wrong) - 1, count).astype(int)]
+        samples.append(case.part(names, rows))
+    return samples
 
 
 class Misfit:
-    """How far a variant is from the evidence: 0 if it is within tolerance.
+    """How far a variant is from the samples: 0 if it is within tolerance.
 
     Errors count by their logarithm, so that mending one fault shows while another remains.
     Tolerances are those of `current`, because deriving each candidate's own would be slow.
     """
 
     @quiet
-    def __init__(self, current: Variant, evidence: Sequence[Observation]) -> None:
-        self.evidence = evidence
+    def __init__(self, current: Variant, samples: Sequence[Observation]) -> None:
+        self.samples = samples
         self._scores: dict[Variant, float] = {}
         self._limits = [
             {
@@ -43,7 +75,7 @@ class Misfit:
                 )
                 for name, (got, expected, _) in observation.judge(current).items()
             }
-            for observation in evidence
+            for observation in samples
         ]
 
     @quiet
@@ -80,13 +112,13 @@ class Misfit:
     def _outputs(self, variant: Variant) -> list[tuple[Array, Array, tuple[Array, Array]]]:
         return [
             (observation.outputs[name], want, limits[name])
-            for observation, limits in zip(self.evidence, self._limits, strict=True)
+            for observation, limits in zip(self.samples, self._limits, strict=True)
             for name, want in values(variant, observation.inputs, limits).items()
         ]
 
 
 def fit(mistake: Mistake, forms: Sequence[Form], base: Variant, misfit: Misfit) -> Form:
-    """The best of these forms, when it is added to `base`. Of equals, the one that changes least."""
+    """The best of these forms to add to `base`. Of equals, the one that changes least."""
 
     def rank(form: Form) -> tuple[float, int]:
         changes = sum(base.edited([edit]) != base for edit in form)
@@ -116,11 +148,11 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
         except ValueError:  # no convention has that number
             return math.inf
 
-    grid = _limits(form, base, misfit.evidence) if mistake.grid is LIMITS else [*mistake.grid]
+    grid = _limits(form, base, misfit.samples) if mistake.grid is LIMITS else [*mistake.grid]
     best = min(grid, key=score)
     if mistake.grid is COUNTS:
         # From gradients alone, ever higher counts would chase the limit's gradient, in vain.
-        goes_higher = not any(map(is_gradient, misfit.evidence[0].outputs))
+        goes_higher = not any(map(is_gradient, misfit.samples[0].outputs))
         while (
             goes_higher
             and best == grid[-1] < _MOST_ITERATIONS
@@ -135,7 +167,7 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
     start = best
     for _ in range(_SECANT_STEPS):
         guess = misfit.secant(variant_at, best) if 0 < score(best) < math.inf else best
-        if (guess <= 0 and min(grid) >= 0 and min(grid) != 0) or score(guess) >= score(best):
+        if guess <= 0 < min(grid) or score(guess) >= score(best):
             break
         best = guess
     if start > 0 and 0 < score(best) < _WORTH_REFINING * misfit(base):
@@ -155,11 +187,7 @@ def _narrow(
     ends = [max(grid[max(at - 1, 0)], best / 1e4), grid[min(at + 1, len(grid) - 1)]]
     for step in range(_NARROWING_STEPS if score(best) else 0):
         side = step % 2
-        trial = (
-            between(best, ends[side])
-            if ends[side] >= 1 or best < 1
-            else between(best, ends[side]) or best
-        )
+        trial = between(best, ends[side]) or best
         if score(trial) < score(best):
             ends[1 - side], best = best, trial
         else:
@@ -168,16 +196,16 @@ def _narrow(
 
 
 @quiet
-def _limits(form: Form, base: Variant, evidence: Sequence[Observation]) -> list[float]:
+def _limits(form: Form, base: Variant, samples: Sequence[Observation]) -> list[float]:
     """Limits that would touch some of the edited tensors' values, and leave others."""
     seen: list[Array] = []
 
-    def watch(e: object, node: edits.Node, value: None) -> edits.Node:
+    def watch(e: object, node: Node, value: None) -> Node:
         seen.append(np.abs(node.value).ravel())
         return node
 
     watching = base.edited([form[-1]._replace(action=watch)])
-    for observation in evidence:
+    for observation in samples:
         values(watching, observation.inputs, observation.outputs)
     sizes = np.concatenate([[], *seen])
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]

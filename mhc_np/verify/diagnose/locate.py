@@ -12,7 +12,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.diagnose.scene import GROSS, Scene
+from mhc_np.verify.diagnose.evidence import GROSS, Evidence
 from mhc_np.verify.judge.observation import Failure, Observation, failures_of
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import Evaluation, sites_of, values
@@ -76,16 +76,16 @@ _SIMPLIFICATIONS = [
 ]
 
 
-def locate(scene: Scene) -> tuple[str, ...]:
+def locate(evidence: Evidence) -> tuple[str, ...]:
     """The steps that the evidence has not cleared, in the op's order."""
-    variant, failures = scene.variant, scene.failures
+    variant, failures = evidence.variant, evidence.failures
     if len(variant.op.step_names) == 1:
         return variant.op.step_names
     is_backward = is_gradient(failures[0].output)
     failures = [f for f in failures if is_gradient(f.output) == is_backward]
-    suspects = upstream_steps(failures) - _shown_right(scene)
-    if scene.experiments:
-        narrowed = next(filter(None, _by_experiment(scene, failures)), suspects)
+    suspects = upstream_steps(failures) - _shown_right(evidence)
+    if evidence.experiments:
+        narrowed = next(filter(None, _by_experiment(evidence, failures)), suspects)
         suspects = (suspects & narrowed) or suspects
     return tuple(step for step in variant.op.step_names if step in suspects)
 
@@ -100,18 +100,18 @@ def upstream_steps(failures: Sequence[Failure]) -> set[str]:
     return {step for step, changed in reach.items() if any(map(np.any, changed.values()))}
 
 
-def _shown_right(scene: Scene) -> set[str]:
+def _shown_right(evidence: Evidence) -> set[str]:
     """The steps whose whole result is among the outputs, and right in every case."""
-    op, wrong = scene.variant.op, {failure.output for failure in scene.failures}
-    right = set(scene.failures[0].observation.outputs) - wrong
-    if is_gradient(scene.failures[0].output):
+    op, wrong = evidence.variant.op, {failure.output for failure in evidence.failures}
+    right = set(evidence.failures[0].observation.outputs) - wrong
+    if is_gradient(evidence.failures[0].output):
         return {"logits"} if {"grad_weight", "grad_bias", "grad_scale"} <= right else set()
     # What two steps make, or what a later step reads after it has been stored, shows less.
     shown = {op.made_as(name) for name in right} - {"u", "x_next"}
     return {step.name for step in op.steps if step.makes and set(step.makes) <= shown}
 
 
-def _by_experiment(scene: Scene, failures: Sequence[Failure]) -> Iterator[set[str] | None]:
+def _by_experiment(evidence: Evidence, failures: Sequence[Failure]) -> Iterator[set[str] | None]:
     """For a few wrong tokens in turn, the steps that stay suspect when that token fills a call."""
     finite = [f for f in failures if np.isfinite(f.got).all() and f.excess.max() > GROSS]
     ranked = sorted(
@@ -124,16 +124,16 @@ def _by_experiment(scene: Scene, failures: Sequence[Failure]) -> Iterator[set[st
     )
     for failure in ranked[:_TOKENS_TRIED]:
         observation = failure.observation
-        row = failure.excess.argmax() if has_tokens(failure.output) else 0
+        row = int(failure.excess.argmax()) if has_tokens(failure.output) else 0
         token = {n: a[[row]] if has_tokens(n) else a for n, a in observation.inputs.items()}
-        yield _Experiment(scene, observation, is_gradient(failure.output)).suspects(token)
+        yield _Experiment(evidence, observation, is_gradient(failure.output)).suspects(token)
 
 
 class _Experiment:
     """Calls of the size of `observation`, in which all tokens are the same."""
 
-    def __init__(self, scene: Scene, observation: Observation, is_backward: bool) -> None:
-        self.scene, self.variant, self.observation = scene, scene.variant, observation
+    def __init__(self, evidence: Evidence, observation: Observation, is_backward: bool) -> None:
+        self.evidence, self.variant, self.observation = evidence, evidence.variant, observation
         self.is_backward, self.from_nothing = is_backward, False
 
     def suspects(self, token: Inputs) -> set[str] | None:
@@ -173,7 +173,7 @@ class _Experiment:
         return suspects
 
     def _run(self, token: Inputs) -> tuple[Observation, list[Failure]] | None:
-        experiments = self.scene.experiments
+        experiments = self.evidence.experiments
         observation = experiments and experiments.with_one_token(self.observation, token)
         if not observation:
             return None

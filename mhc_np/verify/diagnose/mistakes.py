@@ -3,10 +3,7 @@
 The rows drive the diagnosis of functions, files and models, `audit`, and a test that plants each.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import permutations, product
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -15,102 +12,27 @@ from mhc_np.conventions import Convention, active_guard, entry_eps, shift_of
 from mhc_np.layout import PARTS
 from mhc_np.ops.projections import IDENTITY_METHODS
 from mhc_np.verify.bounds.tape import Node
+from mhc_np.verify.diagnose.mistake import (
+    COUNTS,
+    EPS,
+    FACTORS,
+    FITTED,
+    LIMITS,
+    Form,
+    Mistake,
+    Words,
+    both,
+    edit,
+    forms_of,
+    settings,
+)
 from mhc_np.verify.diagnose.words import site_words
 from mhc_np.verify.report import in_words
 from mhc_np.verify.spec import edits as do
-from mhc_np.verify.spec.edits import Action, Edit
+from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import COEFFICIENTS, Evaluation, sites_of
 from mhc_np.verify.spec.steps import FLOORED_SIMPLEX, MIX, RESIDUAL, SINKHORN
 from mhc_np.verify.spec.variant import SEAM_READERS, Variant
-
-Form = tuple[Edit, ...]
-Words = Callable[[Form, Variant, Variant], str]  # from the form, the variant found and the intended
-
-EPS = 0, 1e-20, 1e-12, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1
-FACTORS = -1, 0.25, 0.5, 1, 2, 4
-COUNTS = 1, 2, 3, 5, 8, 10, 15, 19, 20, 21, 30, 50, 100, 200
-LIMITS = (np.nan,)  # stands for a grid that comes from the tensor's own values
-
-
-@dataclass(frozen=True, eq=False)
-class Mistake:
-    """A fault that is any one of `forms`. With a `grid`, a form's last value is fitted.
-
-    `steps` are those in which a port could make it, and the op must have the first. `words` is a
-    format string with `value`, `sites`, and the variants `found` and `right`. The `usual` forms, or
-    values, are those that `audit` tries: by default all the forms.
-    """
-
-    name: str
-    steps: str
-    words: str | Words
-    forms: Sequence[Form] | Callable[[Variant], Sequence[Form]]
-    grid: Sequence[float] = ()
-    usual: Sequence[float] | Callable[[Variant], Sequence[float]] = ()
-    applies: Callable[[Variant], bool] = lambda variant: True
-    declaration: str = ""  # the rounding that makes it honest
-
-    def describe(self, form: Form, found: Variant, right: Variant) -> str:
-        if callable(self.words):
-            return self.words(form, found, right)
-        sites = site_words(form[-1].sites, form[-1].of)
-        return self.words.format(value=form[-1].value, sites=sites, found=found, right=right)
-
-    def usual_forms(self, intended: Variant) -> list[Form]:
-        forms = forms_of(self, intended)
-        values = self.usual(intended) if callable(self.usual) else self.usual
-        forms = [tuned(forms[0], value) for value in values] if self.grid else forms
-        return [form for form in forms if intended.edited(form) != intended]
-
-
-def tuned(form: Form, value: float) -> Form:
-    return (*form[:-1], form[-1]._replace(value=value))
-
-
-def mistakes_of(variant: Variant) -> list[Mistake]:
-    """Those that a port of this variant could make."""
-    return [mistake for mistake in MISTAKES if forms_of(mistake, variant)]
-
-
-@functools.lru_cache(maxsize=1024)
-def forms_of(mistake: Mistake, variant: Variant) -> list[Form]:
-    """The mistake's forms, each cut down to the sites that this variant has."""
-    steps, sites = mistake.steps.split(), sites_of(variant)
-    if (steps and steps[0] not in variant.op.step_names) or not mistake.applies(variant):
-        return []
-
-    def within(edit: Edit) -> Edit:
-        if edit.action is do.setting:
-            return edit
-        is_possible = edit.action is not do.swap or edit.value in sites
-        return edit._replace(sites=tuple(s for s in edit.sites if s in sites and is_possible))
-
-    forms = mistake.forms(variant) if callable(mistake.forms) else mistake.forms
-    cut = (tuple(map(within, form)) for form in forms)
-    return list(dict.fromkeys(form for form in cut if all(edit.sites for edit in form)))
-
-
-# Ways to write forms.
-
-
-def edit(action: Action, sites: str, *values: Any, of: Any = "tensor") -> list[Form]:
-    """A form for each value, at each group of sites. Commas part the groups."""
-    groups = [tuple(group.split()) for group in sites.split(",")]
-    return [(Edit(action, group, v, of),) for group in groups for v in values or [None]]
-
-
-def settings(**choices: Iterable[Any]) -> list[Form]:
-    """A form for each combination of the fields' values."""
-    edits = ([Edit(do.setting, (name,), v) for v in values] for name, values in choices.items())
-    return list(product(*edits))
-
-
-def both(first: Sequence[Form], second: Sequence[Form]) -> list[Form]:
-    return [one + other for one, other in product(first, second)]
-
-
-FITTED = (1,)  # the values of a setting whose number is still to be fitted
-
 
 # Conditions.
 
@@ -212,12 +134,7 @@ def _mix_in_place(e: Evaluation, x_next: Node, _: None) -> Node:
 
 
 def _fixed_weights(kind: str, n: int) -> Any:
-    return {
-        "sum": np.ones(n),
-        "mean": np.ones(n) / n,
-        "first": np.eye(n)[0],
-        "last": np.eye(n)[-1],
-    }[kind]
+    return {"sum": 1.0, "mean": 1 / n, "first": np.eye(n)[0], "last": np.eye(n)[-1]}[kind]
 
 
 def _fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
@@ -229,20 +146,15 @@ def _collapse(e: Evaluation, x_next: Node, kind: str) -> Node:
     return e.tape.matmul(mixture, e.tape.may_round(x_next))
 
 
-def _divide_by(e: Evaluation, mean_square: Node, count: str) -> Node:
-    n, width = e.layout.n, e.width
-    right = (
-        width if "u_mean_square" in e.sites or "output_norm.u_mean_square" in e.sites else n * width
-    )
-    counts = {
-        "1": 1,
-        "C": width,
-        "n·C": n * width,
-        "n·C − 1": max(n * width - 1, 1),
-        "n·C + 1": n * width + 1,
-    }
-    counts |= {f"n·C rounded up to {b}": -(-n * width // b) * b for b in _BLOCKS}
-    return e.tape.scale(mean_square, right / counts[count])
+def _count(e: Evaluation, count: Node, formula: str) -> Node:
+    length = e.layout.n * e.width
+    counts = {"1": 1, "n·C": length, "n·C − 1": max(length - 1, 1), "n·C + 1": length + 1}
+    counts |= {f"n·C rounded up to {block}": -(-length // block) * block for block in _BLOCKS}
+    return do.fill(e, count, counts[formula])
+
+
+def _times_scale(e: Evaluation, bias: Node, _: None) -> Node:
+    return e.tape.scale(bias, np.repeat(e.nodes["scale"].value, e.layout.sizes))
 
 
 def _times_norm_weight(e: Evaluation, streams: Node, _: None) -> Node:
@@ -286,9 +198,9 @@ _FORMULAS = [
     # The projection and the norm.
     Mistake("norm_eps", "norm", _norm_words,
             lambda v: settings(**{v.op.eps_placement: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
-    Mistake("norm_divisor", "norm projection", "the squares are divided by {value}, and not by n·C",
-            edit(_divide_by, "mean_square", "1", "n·C − 1", "n·C + 1", *(f"n·C rounded up to {b}" for b in _BLOCKS[2:8]))),
-    Mistake("norm_divisor", "norm projection logits", "the mean square is {value:g} times what it should be: the squares of all n streams are to be divided by n·C",
+    Mistake("norm_divisor", "norm projection", "the squares are divided by {value}, and not by their number",
+            edit(_count, "count", "1", "n·C − 1", "n·C + 1", *(f"n·C rounded up to {b}" for b in _BLOCKS[2:8]))),
+    Mistake("norm_divisor", "norm projection logits", "the mean square is {value:g} times what it should be: the squares are divided by the wrong count",
             edit(do.scale, "mean_square"), (0.125, 0.25, 0.5, 1, 2, 4, 8), [4]),
     Mistake("norm_divisor", "projection norm", _LOST_PART, edit(do.drop, "x_for_squares", *_LOST)),
     Mistake("norm_divisor", "projection norm", _LOST_BLOCK, edit(do.drop, "x_for_squares", *_LOST_BLOCKS)),
@@ -312,6 +224,7 @@ _FORMULAS = [
             lambda v: edit(do.fill_parts, "bias", *((parts, 0.0) for parts in _parts_of(v)))),
     Mistake("missing_parameter", "logits", _about_parts("the {} logits are not scaled, as if their scale were 1"),
             lambda v: edit(do.fill_parts, "scale", *((parts, 1.0) for parts in _parts_of(v)))),
+    Mistake("unknown", "logits", "the bias is scaled too, as in scale · (mixes + bias)", edit(_times_scale, "logits.bias")),
     Mistake("split_order", "logits projection pre_gate post_gate residual", _order_words,
             edit(do.reorder, "logits.mixes bias scale, logits.mixes bias, logits.mixes, bias, scale", *list(permutations(PARTS))[1:]),
             applies=lambda v: len(v.layout(1).parts) > 1),
@@ -352,7 +265,7 @@ _FORMULAS = [
     Mistake("output_norm", "output_norm", "output_norm_weight is ignored", edit(do.fill, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "output_norm_weight is applied as 1 + output_norm_weight", edit(do.shift, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "the output norm is skipped", settings(output_norm_eps=[None]), applies=_has_output_norm),
-    Mistake("output_norm", "output_norm", "the output norm divides its squares by {value}, and not by C", edit(_divide_by, "u_mean_square", "1", "n·C")),
+    Mistake("output_norm", "output_norm", "the output norm divides its squares by {value}, and not by C", edit(_count, "u_count", "1", "n·C")),
     Mistake("output_norm", "output_norm", "the output norm has eps {value:g}, and not {right.output_norm_eps:g}", settings(output_norm_eps=FITTED), EPS, applies=_has_output_norm),
     Mistake("output_norm", "output_norm", "the output norm's result is {value:g} times what it should be", edit(do.scale, "output_norm.u"), FACTORS, [2]),
     Mistake("output_norm", "output_norm", "the output norm's own term of the gradient is {value:g} times what it should be", edit(do.scale, "u_mean_square", of="gradient"), (0, *FACTORS), [0]),
@@ -436,11 +349,16 @@ _TERMS = "dots, mixes, z_pre, z_post, z_res, read_weights, mix.h_post, applied, 
 _FACTORS = [
     Mistake("unknown", "", "{sites} is {value:g} times what it should be", edit(do.scale, "mixes, z_pre, z_post, residual.h_res, aggregate.u, mixed, written, mix.x_next"), FACTORS),
     Mistake("unknown", "", "{sites} is {value:g} times what it should be", edit(do.scale, _TERMS, of="gradient"), (0, *FACTORS)),
-    Mistake("unknown", "", "the backward pass reads {value} in place of {sites}", edit(do.swap, "logits.mixes", "dots", "logits", of="saved")),
+    Mistake("unknown", "logits norm", "the backward pass reads {value} in place of {sites}", edit(do.swap, "logits.mixes", "dots", "logits", of="saved")),
 ]
 # fmt: on
 
 MISTAKES = [*_FORMULAS, *_ROUNDINGS, *_LIMITS, *_FACTORS]
+
+
+def mistakes_of(variant: Variant) -> list[Mistake]:
+    """Those that a port of this variant could make."""
+    return [mistake for mistake in MISTAKES if forms_of(mistake, variant)]
 
 
 def _parts_of(variant: Variant) -> list[tuple[str, ...]]:

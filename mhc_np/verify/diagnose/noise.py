@@ -10,8 +10,8 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.diagnose.locate import locate
-from mhc_np.verify.diagnose.scene import Finding, Scene, explaining_all
+from mhc_np.verify.diagnose.evidence import Evidence, Finding, explaining_all
+from mhc_np.verify.diagnose.locate import upstream_steps
 from mhc_np.verify.judge.observation import Failure, of_first_output
 from mhc_np.verify.judge.verdict import Verdict, by_row
 from mhc_np.verify.report import Fault, list_cases
@@ -28,10 +28,10 @@ _SAMPLES = 3
 
 
 @quiet
-def find_truncation(scene: Scene) -> Finding | None:
+def find_truncation(evidence: Evidence) -> Finding | None:
     """Every wrong output must be exactly what cutting off its last bits gives."""
-    for failure in scene.failures:
-        format_ = FORMATS[scene.variant.type_of(failure.output)]
+    for failure in evidence.failures:
+        format_ = FORMATS[evidence.variant.type_of(failure.output)]
         if format_.digits >= FORMATS["float32"].digits:
             return None
         got, (value, error, _), _ = failure.verdict
@@ -39,50 +39,55 @@ def find_truncation(scene: Scene) -> Finding | None:
             (format_.truncate(value - error) <= got) & (got <= format_.truncate(value + error))
         ).all():
             return None
-    if sum(failure.wrong.sum() for failure in scene.failures) < _FEWEST_ERRORS:
+    if sum(failure.wrong.sum() for failure in evidence.failures) < _FEWEST_ERRORS:
         return None
-    message = f"{scene.failures[0].output} is truncated to 16 bits in place of being rounded"
+    message = f"{evidence.failures[0].output} is truncated to 16 bits in place of being rounded"
     advice = '; if that is meant, declare the rounding "truncate"'
-    return explaining_all(scene, Fault("low_precision", message + advice))
+    return explaining_all(evidence, Fault("low_precision", message + advice))
 
 
 @quiet
-def find_noise(scene: Scene) -> Finding | None:
-    first = of_first_output(scene.failures)
+def find_noise(evidence: Evidence) -> Finding | None:
+    first = of_first_output(evidence.failures)
     telling = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
     telling = [f for f in telling if is_ordinary(f.observation.case)] or telling
     samples = sorted(telling, key=lambda f: (f.observation.is_large, -f.wrong.sum()))[:_SAMPLES]
-    if not (samples and all(map(_looks_like_rounding, samples)) and is_noise(scene, samples)):
+    if not (samples and all(map(_looks_like_rounding, samples)) and is_noise(evidence, samples)):
         return None
-    rest = [failure for failure in scene.failures if not could_be_rounding(failure)]
+    rest = [failure for failure in evidence.failures if not could_be_rounding(failure)]
     bits = -np.log2(_relative_error(samples[0].verdict))
     cases = list_cases([failure.observation.case for failure in first])
     message = (
         f"the errors of {first[0].output} are rounding noise that leaves about {bits:.0f} good "
         f"bits, in {cases}: some sum or step is held in too narrow a type"
     )
-    own = scene._replace(failures=[f for f in scene.failures if not any(f is r for r in rest)])
-    return Finding([Fault("low_precision", message, locate(own))], scene._replace(failures=rest))
+    # A port that is careless with one sum may be so with several, so no experiment clears a step.
+    suspects = upstream_steps(first)
+    steps = tuple(step for step in evidence.variant.op.step_names if step in suspects)
+    return Finding([Fault("low_precision", message, steps)], evidence._replace(failures=rest))
 
 
+@quiet
 def could_be_rounding(failure: Failure) -> bool:
     """Whether a port that does all its arithmetic in bfloat16 could be this far off."""
-    if _relative_error(failure.verdict, by_row) < _LARGEST_NOISE:
+    got, expected, _ = failure.verdict
+    errors, values = np.abs(got - expected.value), np.abs(expected.value)
+    if (by_row(errors * failure.wrong) <= _LARGEST_NOISE * by_row(values)).all():
         return True
     coarse = failure.variant.changed({"arithmetic": "bfloat16"})
     return not failure.observation.judge(coarse)[failure.output].wrong.any()
 
 
 @quiet
-def is_noise(scene: Scene, samples: Sequence[Failure]) -> bool | None:
+def is_noise(evidence: Evidence, samples: Sequence[Failure]) -> bool | None:
     """Whether the errors get new signs after a nudge to every input. None if that is not known."""
     same: list[bool] = []
-    for failure in samples if scene.experiments else ():
+    for failure in samples if evidence.experiments else ():
         first, rng, before = failure.observation, np.random.RandomState(0), failure.verdict
         nudged = {
             n: a * (1 + _NUDGE * rng.standard_normal(a.shape)) for n, a in first.inputs.items()
         }
-        if again := scene.experiments and scene.experiments.attempt(first, nudged):
+        if again := evidence.experiments and evidence.experiments.attempt(first, nudged):
             after = again.judge(failure.variant)[failure.output]
             signs = [np.sign(found.got - found.expected.value) for found in (before, after)]
             same += list((signs[0] == signs[1])[before.wrong & after.wrong])
@@ -90,16 +95,10 @@ def is_noise(scene: Scene, samples: Sequence[Failure]) -> bool | None:
 
 
 @quiet
-def _relative_error(verdict: Verdict, over: object = None) -> float:
-    """In the root mean square; or with `over`, the worst of any row, against its largest entry."""
-    errors, values = np.abs(verdict.got - verdict.expected.value), np.abs(verdict.expected.value)
-    if over and errors.ndim > 1:
-        return (
-            float(np.nan_to_num(by_row(errors * verdict.wrong) / by_row(values), nan=0).max())
-            if np.isfinite(errors).all()
-            else np.inf
-        )
-    return float(np.sqrt((errors**2).sum() / (values**2).sum()))
+def _relative_error(verdict: Verdict) -> float:
+    """In the root mean square."""
+    values = verdict.expected.value
+    return float(np.linalg.norm(verdict.got - values) / np.linalg.norm(values))
 
 
 @quiet

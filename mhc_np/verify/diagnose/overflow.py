@@ -7,8 +7,8 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import magnitude
 from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.diagnose.evidence import Evidence, Finding
 from mhc_np.verify.diagnose.places import find_tail
-from mhc_np.verify.diagnose.scene import Finding, Scene
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
@@ -49,13 +49,13 @@ def hazardous(variant: Variant, observation: Observation) -> Array:
     return np.any([nothing, *hazards(variant, observation).values()], axis=0)
 
 
-def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
+def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | None:
     """Account for the errors on hazardous tokens, if some are not finite and no others are."""
-    if not finite_too and not _not_finite(scene.failures):
+    if not finite_too and not _not_finite(evidence.failures):
         return None
-    variant, inside, outside = scene.variant, [], []
-    explained = {o: hazardous(variant, o) for o in {f.observation for f in scene.failures}}
-    for failure in scene.failures:
+    variant, inside, outside = evidence.variant, [], []
+    explained = {o: hazardous(variant, o) for o in {f.observation for f in evidence.failures}}
+    for failure in evidence.failures:
         region = failure.entries_of(explained[failure.observation])
         inside.append(failure.outside(~region))
         outside.append(failure.outside(region))
@@ -63,7 +63,7 @@ def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
 
     shown = _not_finite(inside) or (inside if finite_too else [])
     elsewhere = _not_finite(outside)
-    if not shown or (elsewhere and not find_tail(scene._replace(failures=elsewhere))):
+    if not shown or (elsewhere and not find_tail(evidence._replace(failures=elsewhere))):
         return None
     causes = [
         cause
@@ -75,7 +75,7 @@ def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
     cases = list_cases([failure.observation.case for failure in shown])
     message = f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}"
     return Finding(
-        [Fault("overflow", message)], scene._replace(failures=outside, explained=explained)
+        [Fault("overflow", message)], evidence._replace(failures=outside, explained=explained)
     )
 
 

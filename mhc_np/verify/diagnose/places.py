@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
+from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.locate import locate
 from mhc_np.verify.diagnose.noise import could_be_rounding, is_noise
-from mhc_np.verify.diagnose.scene import GROSS, Finding, Scene, explaining_all
 from mhc_np.verify.diagnose.words import size_rule
 from mhc_np.verify.judge.observation import Failure, Observation, of_first_output
 from mhc_np.verify.judge.verdict import by_row
@@ -45,19 +45,21 @@ class Tail(NamedTuple):
         return sizes.tokens if self.axis == "tokens" else sizes.width
 
 
-def find_tail(scene: Scene) -> Finding | None:
-    axes = ["tokens", "channels"] if scene.variant.op.has_width else ["tokens"]
-    output = scene.failures[0].output
+def find_tail(evidence: Evidence) -> Finding | None:
+    axes = ["tokens", "channels"] if evidence.variant.op.has_width else ["tokens"]
+    output = evidence.failures[0].output
     for tail in (Tail(axis, tile) for axis in axes for tile in (None, *_TILES)):
-        if all(_is_within(tail, f) for f in scene.failures) and _is_no_coincidence(tail, scene):
+        if all(_is_within(tail, f) for f in evidence.failures) and _is_no_coincidence(
+            tail, evidence
+        ):
             where = f"the {tail.axis} after the last multiple of {tail.tile}"
             if tail.tile is None:
                 where = f"the last of the {tail.axis}"
-            elif not tail.shows_in(output, scene.variant):
+            elif not tail.shows_in(output, evidence.variant):
                 where = f"a count of {tail.axis} that is no multiple of {tail.tile}"
-            cases, start = _cases_of(scene.failures), _where_it_starts(scene.failures)
+            cases, start = _cases_of(evidence.failures), _where_it_starts(evidence.failures)
             message = f"{output} is wrong only for {where}, in {cases}{start}"
-            return explaining_all(scene, Fault("tail", message))
+            return explaining_all(evidence, Fault("tail", message))
     return None
 
 
@@ -74,12 +76,12 @@ def _is_within(tail: Tail, failure: Failure) -> bool:
     return tail.length(sizes) > 0 and (tail.tile is not None or tail.axis == "tokens")
 
 
-def _is_no_coincidence(tail: Tail, scene: Scene) -> bool:
+def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
     """The output must be wrong wherever there is a tail, and right in some place that has none."""
-    first = of_first_output(scene.failures)
-    output, failing = first[0].output, {f.observation for f in scene.failures}
-    shows = tail.shows_in(output, scene.variant)
-    observed = [o for o in scene.observations if output in o.outputs]
+    first = of_first_output(evidence.failures)
+    output, failing = first[0].output, {f.observation for f in evidence.failures}
+    shows = tail.shows_in(output, evidence.variant)
+    observed = [o for o in evidence.observations if output in o.outputs]
 
     def judged(observation: Observation) -> Array:
         is_tokens = tail.axis == "tokens"
@@ -103,49 +105,49 @@ def _is_no_coincidence(tail: Tail, scene: Scene) -> bool:
     return bool(np.mean([o in failing for o in exposed]) >= 0.7 and np.mean(covered) >= 0.5)
 
 
-def find_size(scene: Scene) -> Finding | None:
+def find_size(evidence: Evidence) -> Finding | None:
     """A condition on sizes must part the wrong cases from the right ones with such values.
 
     And the errors must be a step, not a slow drift or a rounding that grows with the size.
     """
-    failing = {failure.observation for failure in scene.failures}
+    failing = {failure.observation for failure in evidence.failures}
     kinds = {values_name(o.case) for o in failing}
-    right = [o for o in scene.observations if values_name(o.case) in kinds and o not in failing]
-    right = [o for o in right if o.passes(scene.variant)]
+    right = [o for o in evidence.observations if values_name(o.case) in kinds and o not in failing]
+    right = [o for o in right if o.passes(evidence.variant)]
     rule = size_rule({o.sizes for o in failing}, {o.sizes for o in right})
-    gross = [failure for failure in scene.failures if failure.excess.max() > GROSS]
+    gross = [failure for failure in evidence.failures if failure.excess.max() > GROSS]
     if not (right and rule and gross):
         return None
     samples = sorted(gross, key=lambda failure: failure.observation.sizes[::-1])[:_CASES_TRIED]
-    if all(map(could_be_rounding, samples)) and is_noise(scene, samples) is not False:
+    if all(map(could_be_rounding, samples)) and is_noise(evidence, samples) is not False:
         return None
-    in_batches = _is_right_in_batches(scene, samples, right)
-    if not (_stands_out(scene, gross, right) if in_batches is None else in_batches):
+    in_batches = _is_right_in_batches(evidence, samples, right)
+    if not (_stands_out(evidence, gross, right) if in_batches is None else in_batches):
         return None
-    first = scene.failures[0].output
+    first = evidence.failures[0].output
     message = f"{first} is wrong where {rule}, and right at the other sizes that were tried"
     return explaining_all(
-        scene, Fault("size", message + _where_it_starts(scene.failures), locate(scene))
+        evidence, Fault("size", message + _where_it_starts(evidence.failures), locate(evidence))
     )
 
 
 def _is_right_in_batches(
-    scene: Scene, samples: list[Failure], right: list[Observation]
+    evidence: Evidence, samples: list[Failure], right: list[Observation]
 ) -> bool | None:
-    """Whether the same tokens come out right in calls of another size. None if that is not known."""
+    """Whether the same tokens come out right in calls of another size, if that is known."""
     outcomes = []
     for observation in dict.fromkeys(failure.observation for failure in samples):
         counts = [o.sizes.tokens for o in right if o.sizes[1:] == observation.sizes[1:]]
-        if counts and scene.experiments:
+        if counts and evidence.experiments:
             count = min(counts, key=lambda count: (count == 1, abs(count - observation.rows)))
-            again = scene.experiments.in_batches(observation, count)
-            outcomes.append(bool(again and again.passes(scene.variant)))
+            again = evidence.experiments.in_batches(observation, count)
+            outcomes.append(bool(again and again.passes(evidence.variant)))
     return all(outcomes) if outcomes else None
 
 
-def _stands_out(scene: Scene, gross: list[Failure], right: list[Observation]) -> bool:
+def _stands_out(evidence: Evidence, gross: list[Failure], right: list[Observation]) -> bool:
     """Whether so much is wrong at those sizes, and right at others, that chance is ruled out."""
-    op = scene.variant.op
+    op = evidence.variant.op
     telling = [  # with one token, stream or channel, many a wrong formula is right
         o
         for o in right
@@ -172,10 +174,10 @@ def _where_it_starts(failures: Sequence[Failure]) -> str:
 
 
 @quiet
-def find_leak(scene: Scene) -> Finding | None:
+def find_leak(evidence: Evidence) -> Finding | None:
     """Keep every other token, and negate and halve the rest. The kept ones must not change."""
-    experiments = scene.experiments
-    failing = dict.fromkeys(f.observation for f in scene.failures if f.observation.rows > 1)
+    experiments = evidence.experiments
+    failing = dict.fromkeys(f.observation for f in evidence.failures if f.observation.rows > 1)
     for first in [o for o in failing if o.copies is None][:_CASES_TRIED] if experiments else ():
         for parity in (0, 1):
             kept = np.arange(first.rows) % 2 == parity
@@ -191,7 +193,7 @@ def find_leak(scene: Scene) -> Finding | None:
                 and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again)))
             ):
                 message = f'a token\'s result changes when only other tokens do, in "{first.case}"'
-                return explaining_all(scene, Fault("batch_dependent", message))
+                return explaining_all(evidence, Fault("batch_dependent", message))
     return None
 
 

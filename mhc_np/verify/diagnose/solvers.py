@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
+from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.noise import could_be_rounding
-from mhc_np.verify.diagnose.scene import GROSS, Finding, Scene, explaining_all
 from mhc_np.verify.judge.observation import Failure, Observation, of_first_output
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault
@@ -24,13 +24,13 @@ _BESIDE_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"  # 
 
 
 @quiet
-def find_early_stop(scene: Scene) -> Finding | None:
+def find_early_stop(evidence: Evidence) -> Finding | None:
     """Each wrong token must be what fewer iterations give, with its sums by then close to 1."""
-    variant, first = scene.variant, of_first_output(scene.failures)
+    variant, first = evidence.variant, of_first_output(evidence.failures)
     output = first[0].output
     if not variant.runs_sinkhorn or is_gradient(output) or variant.get("iterations") > _MOST_COUNTS:
         return None
-    if any(failure.output in _BESIDE_SINKHORN for failure in scene.failures):
+    if any(failure.output in _BESIDE_SINKHORN for failure in evidence.failures):
         return None
     counts, distances = [], []
     for failure in _a_few(first):
@@ -50,7 +50,7 @@ def find_early_stop(scene: Scene) -> Finding | None:
         return None
     # One count for all is the fault `iterations`, unless some case does need the full count.
     fixed = variant.changed({"iterations": int(counts[0])})
-    right = [o for o in scene.observations if not o.is_large and o.passes(variant)]
+    right = [o for o in evidence.observations if not o.is_large and o.passes(variant)]
     if min(counts) == max(counts) and all(o.passes(fixed) for o in right):
         return None
     span = " to ".join(map(str, sorted({min(counts), max(counts)})))
@@ -59,7 +59,7 @@ def find_early_stop(scene: Scene) -> Finding | None:
         f"{span} iterations; the convention always runs "
         f"{variant.convention.iterations}"
     )
-    return explaining_all(scene, Fault("early_stop", message, ("residual",)))
+    return explaining_all(evidence, Fault("early_stop", message, ("residual",)))
 
 
 def after_each_iteration(
@@ -79,17 +79,17 @@ def with_limit_gradient(variant: Variant, way: str = LIMIT_GRADIENTS[0]) -> Vari
 
 
 @quiet
-def find_limit_gradient(scene: Scene) -> Finding | None:
+def find_limit_gradient(evidence: Evidence) -> Finding | None:
     """Solving for it is ill-conditioned, so a replay must match most wrong tokens, and not all.
 
     Only tokens that are far off count. Near convergence, many small mistakes look like it.
     """
-    first = of_first_output(scene.failures)
+    first = of_first_output(evidence.failures)
     output = first[0].output
-    if not (scene.variant.runs_sinkhorn and is_gradient(output)):
+    if not (evidence.variant.runs_sinkhorn and is_gradient(output)):
         return None
     for way in LIMIT_GRADIENTS:
-        replayed, explained = with_limit_gradient(scene.variant, way), []
+        replayed, explained = with_limit_gradient(evidence.variant, way), []
         for failure in _a_few(first):
             got, expected, _ = failure.verdict
             replay = values(replayed, failure.observation.inputs, [output])[output]
@@ -105,15 +105,15 @@ def find_limit_gradient(scene: Scene) -> Finding | None:
                 f"{output} is the gradient of Sinkhorn's limit, and so wrong where Sinkhorn has "
                 "not converged: the port differentiates the limit, and not the iterations that ran"
             )
-            return explaining_all(scene, Fault("implicit_gradient", message, ("residual",)))
+            return explaining_all(evidence, Fault("implicit_gradient", message, ("residual",)))
     return None
 
 
 @quiet
-def find_threshold(scene: Scene) -> Finding | None:
+def find_threshold(evidence: Evidence) -> Finding | None:
     """A row of a simplex is its logits less one threshold, and at least 0."""
-    first = of_first_output(scene.failures)
-    if not scene.variant.op.is_simplex or first[0].output != "weights":
+    first = of_first_output(evidence.failures)
+    if not evidence.variant.op.is_simplex or first[0].output != "weights":
         return None
     if all(map(could_be_rounding, first)):
         return None
@@ -135,7 +135,7 @@ def find_threshold(scene: Scene) -> Finding | None:
         message = "the rows keep another number of their largest entries than the projection does"
     else:
         return None
-    return explaining_all(scene, Fault("threshold", message, ("simplex",)))
+    return explaining_all(evidence, Fault("threshold", message, ("simplex",)))
 
 
 def _a_few(failures: list[Failure]) -> list[Failure]:

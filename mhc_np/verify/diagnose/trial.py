@@ -6,9 +6,9 @@ from dataclasses import replace
 from mhc_np.progress import Progress
 from mhc_np.verify.diagnose import calling, conclusion
 from mhc_np.verify.diagnose.conclusion import mark, skip
+from mhc_np.verify.diagnose.evidence import Evidence
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.places import find_tail
-from mhc_np.verify.diagnose.scene import Scene
 from mhc_np.verify.judge.observation import Observation, failures_of
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Fault, Report, in_words, list_cases
@@ -41,20 +41,19 @@ class Trial:
                     waiting.pop(0)
                     progress.advance()
                 port.variant = conclusion.best_reading(port.variant, self.observations)
-                observations = self.observations
                 self._add_companions()
                 conclusion.explain(
                     report, port.variant, self._trusted(), self.strict, self.experiments
                 )
             except KeyboardInterrupt:
-                observations = self.observations
                 self._note_interruption(waiting)
         if lacking := [case for case in cases if case.is_named and case.skip]:
             names = list_cases([case.name for case in lacking])
             message = f"a size that was asked for did not run, in {names}: {lacking[0].skip}"
             report.faults.append(Fault("nothing_checked", message))
         self._report_calls()
-        conclusion.finish(report, port.variant, observations, self.strict, self.required)
+        selected = [o for o, case in self.experiments.cases.items() if case in cases]
+        conclusion.finish(report, port.variant, selected, self.strict, self.required)
         return report
 
     def _run_case(self, case: Case) -> None:
@@ -67,20 +66,21 @@ class Trial:
             self.experiments.cases[observation] = case
             if len(self.experiments.cases) <= _CASES_TO_CHOOSE_A_READING:
                 port.variant = conclusion.best_reading(port.variant, self.observations)
-            is_plain = not (case.layout or case.way)
-            for found in (
-                () if is_plain else calling.Caller(self.experiments, observation).findings()
-            ):
-                if isinstance(found, Fault):
-                    self.findings.append((found, observation))
-                elif not found.is_about_nan:
-                    self._note_error(found, case)
-                elif case.name.startswith("nan_token"):  # an error is a right answer to NaN
-                    del self.experiments.cases[observation]
-                    skip(report, case.name, "the port refuses NaN")
+            if case.layout or case.way:
+                self._call_in_other_ways(case, observation)
         except PortError as error:
             error.is_fair = case.values.stress or case.tokens == 0
             self._note_error(error, case)
+
+    def _call_in_other_ways(self, case: Case, baseline: Observation) -> None:
+        for found in calling.Caller(self.experiments, baseline).findings():
+            if isinstance(found, Fault):
+                self.findings.append((found, baseline))
+            elif not found.is_about_nan:
+                self._note_error(found, case)
+            elif case.name.startswith("nan_token"):  # an error is a right answer to NaN
+                del self.experiments.cases[baseline]
+                skip(self.report, case.name, "the port refuses NaN")
 
     def _note_error(self, error: PortError, case: Case) -> None:
         """A port may fairly refuse some inputs. That is only a warning."""
@@ -89,7 +89,7 @@ class Trial:
         mark(self.report, case.name, "warned" if lenient else "failed")
 
     def _add_companions(self) -> None:
-        """If only combinations fail, run their sizes on ordinary values: that tells size from value."""
+        """If only combinations fail, run their sizes on ordinary values, to tell which matters."""
         variant, cases = self.port.variant, self.experiments.cases
         failing = [case for o, case in cases.items() if not (o.stress or o.passes(variant))]
         if any(
@@ -111,7 +111,7 @@ class Trial:
         usual = [o for o in observations if o.rows and not o.stress]
         failures = failures_of(variant, usual)
         failing = [o for o in usual if not o.passes(variant)]
-        if failures and find_tail(Scene(variant, usual, failures)):
+        if failures and find_tail(Evidence(variant, usual, failures)):
             # What is never written differs from call to call, and that is no fault of its own.
             self.findings = [(fault, o) for fault, o in self.findings if o not in failing]
             return observations
@@ -121,7 +121,8 @@ class Trial:
         except PortError as error:
             state = None
             self._note_error(error, self.experiments.cases[(failing or usual)[0]])
-        self.findings = [state] * bool(state) + self.findings  # type: ignore[operator]
+        if state:
+            self.findings.insert(0, state)
         if any(_is_a_race(fault) for fault, _ in self.findings):
             cause = "nondeterministic"  # any two calls may differ, which the other tests saw too
         elif state and failing and state[0].name == "state":
@@ -144,9 +145,8 @@ class Trial:
                 return fault, wrong
         has_varied = any(fault.name == "nondeterministic" for fault, _ in self.findings)
         if usual and not has_varied and experiments.differs(usual[0], experiments.rerun(usual[0])):
-            return Fault("state", "the result at the end of the check is not the first one"), usual[
-                0
-            ]
+            message = "the result at the end of the check is not the first one"
+            return Fault("state", message), usual[0]
         return None
 
     def _note_interruption(self, waiting: list[Case]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
+from mhc_np.verify.diagnose.evidence import Evidence
 from mhc_np.verify.diagnose.locate import locate
-from mhc_np.verify.diagnose.scene import Scene
 from mhc_np.verify.diagnose.words import size_rule
 from mhc_np.verify.judge.observation import Failure, of_first_output
 from mhc_np.verify.judge.verdict import by_row
@@ -18,20 +18,24 @@ _LARGE_ONES_SAMPLED = 3
 # What it says of a fault that such a case passes.
 _TELLING = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
 _OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"
-_LEAST_SPAN = 100  # of the magnitudes, for a dependence on them to show
+_LATE_START = 8  # an index before which errors would have shown, were they everywhere
+# A dependence on scale shows if so many tokens are right that are so far beyond the wrong ones.
+_LEAST_TOKENS, _LEAST_SPAN = 3, 100
 
 
-def describe_unknown(scene: Scene, replay: str = "") -> Fault:
+def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...] = ()) -> Fault:
     """The fault `unknown`, with the steps in which it may lie. `replay` is what matches it."""
-    fault = describe_errors(scene.failures)
+    fault = describe_errors(evidence.failures)
     if fault.name != "unknown":
         return fault
-    steps = locate(scene)
-    where = f"It lies in the step {' or '.join(steps)}." if len(scene.variant.op.steps) > 1 else ""
+    steps = steps or locate(evidence)
+    where = (
+        f"It lies in the step {' or '.join(steps)}." if len(evidence.variant.op.steps) > 1 else ""
+    )
     sentences = (
         fault.message,
         replay or "No known fault reproduces that.",
-        _what_is_right(scene),
+        _what_is_right(evidence),
         where,
     )
     return Fault("unknown", " ".join(filter(None, sentences)), steps)
@@ -67,12 +71,12 @@ def describe_errors(failures: Sequence[Failure], want: Array | None = None) -> F
     )
 
 
-def _what_is_right(scene: Scene) -> str:
+def _what_is_right(evidence: Evidence) -> str:
     """The outputs that are right in every case, and the telling cases that pass."""
-    variant, failures = scene.variant, scene.failures
-    wrong = {f.output for o in scene.observations for f in o.summary(variant).failures}
+    variant, failures = evidence.variant, evidence.failures
+    wrong = {f.output for o in evidence.observations for f in o.summary(variant).failures}
     right = [name for name in failures[0].observation.outputs if name not in wrong]
-    passing = [o for o in scene.observations if o.passes(variant)]
+    passing = [o for o in evidence.observations if o.passes(variant)]
     telling = [o.case for o in passing if kind_of(o.case) in _TELLING or o.case.startswith("only_")]
     rule = size_rule({f.observation.sizes for f in failures}, {o.sizes for o in passing})
     parts = [f"{in_words(right)} in every case"] if right else []
@@ -87,12 +91,16 @@ def _dependence_on_scale(failures: Sequence[Failure]) -> str:
     for name in inputs if has_tokens(output) else ():
         if not (has_channels(name) or is_gradient(name)):
             continue
+        if any(name not in f.observation.inputs for f in failures):
+            continue
         sizes = np.concatenate([by_row(np.abs(f.observation.inputs[name])) for f in failures])
         is_wrong = np.concatenate([by_row(f.wrong) for f in failures])[sizes > 0]
         wrong, right = sizes[sizes > 0][is_wrong], sizes[sizes > 0][~is_wrong]
-        if len(wrong) and len(right) and right.max() > _LEAST_SPAN * wrong.max():
+        if not len(wrong):
+            continue
+        if np.sum(right > _LEAST_SPAN * wrong.max()) >= _LEAST_TOKENS:
             return f", and only in tokens whose {name} stays below {wrong.max():.0e}"
-        if len(wrong) and len(right) and wrong.min() > _LEAST_SPAN * right.min():
+        if np.sum(right < wrong.min() / _LEAST_SPAN) >= _LEAST_TOKENS:
             return f", and only in tokens whose {name} reaches {wrong.min():.0e}"
     return ""
 
@@ -121,7 +129,7 @@ def _place_along(axis: int, failures: list[Failure]) -> str:
     if axis == 0 and has_tokens(output):
         what = " (the tokens)"
         hits = [failure.wrong_tokens() for failure in failures]
-        length = max(failure.observation.sizes.tokens for failure in failures)
+        length = max(failure.observation.all_positions().max() + 1 for failure in failures)
     else:
         what = " (the channels)" if axis == last_axis and has_channels(output) else ""
         hits = [np.flatnonzero(failure.wrong.any(others)) for failure in failures]
@@ -132,14 +140,14 @@ def _place_along(axis: int, failures: list[Failure]) -> str:
     hit = np.unique(np.concatenate(hits))
     if len(hit) <= 3 and len(hit) < length:
         return f"index {', '.join(map(str, hit))} of axis {axis}{what}"
-    if hit[-1] - hit[0] < 0.9 * length - 1 or hit[0] >= 8:
+    if hit[0] >= _LATE_START or (hit[-1] < length / 2 and len(hit) == hit[-1] + 1 - hit[0]):
         return f"indices {hit[0]} to {hit[-1]} of axis {axis}{what}"
     return ""
 
 
 def _parts_hit(failures: list[Failure], hits: list[Array]) -> str:
     """As in "the res rows", unless all of pre, post and res are hit."""
-    output, parts = failures[0].output, {}
+    output, parts = failures[0].output, dict[str, None]()
     for failure, hit in zip(failures, hits, strict=True):
         layout = failure.variant.layout(failure.observation.sizes.n)
         of_index = layout.parts if output == "grad_scale" else np.repeat(layout.parts, layout.sizes)

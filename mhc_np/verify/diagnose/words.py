@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import combinations
-from math import gcd
 
+import numpy as np
+
+from mhc_np.arrays import Array
 from mhc_np.verify.report import in_words
 from mhc_np.verify.spec.variant import Sizes
 
@@ -31,7 +33,14 @@ _TERMS = {
     "projection.x": "the projection's term of grad_x",
     "mix.x": "the mixing's term of grad_x",
 }
+_MEASURES: dict[str, Callable[[Array], Array]] = {  # of rows of `Sizes`
+    "tokens": lambda sizes: sizes[:, 0],
+    "C": lambda sizes: sizes[:, 2],
+    "n": lambda sizes: sizes[:, 1],
+    "tokens · C": lambda sizes: sizes[:, 0] * sizes[:, 2],
+}
 _LARGEST_TILE = 4096
+_MOST_CONDITIONS = 3  # with more, any sizes could be told from any others
 
 
 def site_words(sites: Sequence[str], of: str = "tensor") -> str:
@@ -45,31 +54,22 @@ def site_words(sites: Sequence[str], of: str = "tensor") -> str:
 def size_rule(wrong: Collection[Sizes], right: Collection[Sizes]) -> str | None:
     """Words for the simplest condition on sizes that all `wrong` ones meet, and no `right` one.
 
-    None if there is no such condition, and so no dispatch on size could tell them apart.
+    None if there is no such condition, and so no dispatch on size could tell them apart. With no
+    right ones, no words are needed.
     """
-    conditions: dict[str, Callable[[Sizes], bool]] = {}
-    measures: dict[str, Callable[[Sizes], int]] = {
-        "tokens": lambda s: s.tokens,
-        "C": lambda s: s.width,
-        "n": lambda s: s.n,
-        "tokens · C": lambda s: s.tokens * s.width,
-    }
-    for name, of in measures.items():
-        sizes = [of(s) for s in wrong]
-        low, high, tile = min(sizes), max(sizes), gcd(*sizes, _LARGEST_TILE)
+    others = np.array(list(right), int).reshape(-1, 3)
+    fails: dict[str, Array] = {}  # for each condition, the right sizes that do not meet it
+    for name, measure in _MEASURES.items():
+        own, other = measure(np.array(list(wrong))), measure(others)
+        low, high, tiles = own.min(), own.max(), np.gcd(own, _LARGEST_TILE)
         if low == high and name != "tokens · C":
-            conditions[f"{name} = {low}"] = lambda s, of=of, low=low: of(s) == low  # type: ignore[misc]
-        conditions[f"{name} ≥ {low}"] = lambda s, of=of, low=low: of(s) >= low  # type: ignore[misc]
-        conditions[f"{name} ≤ {high}"] = lambda s, of=of, high=high: of(s) <= high  # type: ignore[misc]
+            fails[f"{name} = {low}"] = other != low
+        fails |= {f"{name} ≥ {low}": other < low, f"{name} ≤ {high}": other > high}
         if name in ("tokens", "C"):
-            ragged = 2 * max(gcd(size, _LARGEST_TILE) for size in sizes)
-            conditions[f"{name} is a multiple of {tile}"] = lambda s, of=of, k=tile: of(s) % k == 0  # type: ignore[misc]
-            conditions[f"{name} is no multiple of {ragged}"] = lambda s, of=of, k=ragged: (
-                of(s) % k > 0
-            )  # type: ignore[misc]
-    ruled_out = {words: {s for s in right if not holds(s)} for words, holds in conditions.items()}
-    for count in (1, 2, 3):
-        for chosen in combinations(ruled_out, count):
-            if set().union(*(ruled_out[words] for words in chosen)) == set(right):
+            fails[f"{name} is a multiple of {tiles.min()}"] = other % tiles.min() > 0
+            fails[f"{name} is no multiple of {2 * tiles.max()}"] = other % (2 * tiles.max()) == 0
+    for count in range(_MOST_CONDITIONS + 1):
+        for chosen in combinations(fails, count):
+            if np.all(sum((fails[words] for words in chosen), np.zeros(len(others)))):
                 return " and ".join(chosen)
     return None

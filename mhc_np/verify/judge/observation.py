@@ -20,7 +20,7 @@ _large_ones: deque["weakref.ref[Observation]"] = deque()
 _LARGE_ONES_KEPT, _VARIANTS_KEPT = 3, 4
 
 
-class Copies(NamedTuple):
+class Repeats(NamedTuple):
     """Of a call that repeated its tokens: what became of the copies that were not kept.
 
     Each mask has an entry for each token of the call, and is under an output's name.
@@ -52,7 +52,7 @@ class Observation:
     sizes: Sizes
     positions: Array
     stress: bool = False
-    copies: Copies | None = None
+    copies: Repeats | None = None
     _verdicts: dict[Variant, dict[str, Verdict]] = field(default_factory=dict, init=False)
     _summaries: dict[Variant, Summary] = field(default_factory=dict, init=False)
 
@@ -98,6 +98,9 @@ class Observation:
     def passes(self, variant: Variant) -> bool:
         return not self.summary(variant).failures
 
+    def is_right(self, output: str, variant: Variant) -> bool:
+        return all(failure.output != output for failure in self.summary(variant).failures)
+
     def part(self, names: Collection[str], rows: Array | None = None) -> "Observation":
         """Some of the outputs; and of some rows only, which drops the sums over tokens."""
         outputs = {name: array for name, array in self.outputs.items() if name in names}
@@ -130,6 +133,11 @@ class Failure(NamedTuple):
     output: str
     wrong: Array  # the entries that are still to be explained
     excess: Array  # the largest `Verdict.excess` of each row
+
+    @property
+    def key(self) -> tuple[Observation, str]:
+        """The same under any variant."""
+        return self.observation, self.output
 
     @property
     def got(self) -> Array:

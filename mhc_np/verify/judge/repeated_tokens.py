@@ -7,7 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.files.tensors import widen_bfloat16
-from mhc_np.verify.judge.observation import Copies, Observation
+from mhc_np.verify.judge.observation import Observation, Repeats
 from mhc_np.verify.judge.verdict import are_equal, by_row, verdict
 from mhc_np.verify.spec.evaluation import Expected
 from mhc_np.verify.spec.inputs import Order
@@ -81,7 +81,7 @@ def observe_repeated(
             room = 2 * verdicts[name].expected.allowed[row]
             near[tokens] = ~by_row(~np.isclose(got, model, 0, room, equal_nan=True))
     wrong = {name: ratio > 1 for name, ratio in ratios.items()}
-    return replace(keeping(kept), copies=Copies(rows, variant, wrong, alike))
+    return replace(keeping(kept), copies=Repeats(rows, variant, wrong, alike))
 
 
 def unlike_copies(

@@ -1,4 +1,4 @@
-"""The likely mistakes in a model's wiring, with the inputs that other layers lend to replay them."""
+"""The likely mistakes in a model's wiring, replayed with inputs that other layers lend."""
 
 import functools
 import itertools
@@ -51,19 +51,20 @@ def hypotheses(model: Model, place: Place, variant: Variant) -> Iterator[Hypothe
         yield from _other_parameters(model, place, variant) if "weight" in op.inputs else ()
 
 
-def _shared(variant: Variant, *names: str) -> Iterator[tuple[Fault, Variant]]:
-    """The mistakes of these names that any port can make, and that have no number to fit."""
+def _shared(variant: Variant, name: str, step: str) -> Iterator[tuple[Fault, Variant]]:
+    """The forward mistakes of this name that any port can make in that step."""
     for mistake in mistakes_of(variant):
-        if mistake.name in names and not mistake.grid and "projection" not in mistake.steps[:10]:
+        steps = mistake.steps.split()
+        if mistake.name == name and steps[0] == step:
+            own = tuple(step for step in variant.op.step_names if step in steps)
             for form in mistake.usual_forms(variant):
-                found, steps = variant.edited(form), mistake.steps.split()
-                own = tuple(step for step in variant.op.step_names if step in steps)
                 if form[-1].of == "tensor":
-                    yield Fault(mistake.name, mistake.describe(form, found, variant), own), found
+                    found = variant.edited(form)
+                    yield Fault(name, mistake.describe(form, found, variant), own), found
 
 
 def _other_mixing(model: Model, k: int, variant: Variant) -> Iterator[Hypothesis]:
-    yield from itertools.starmap(Hypothesis, _shared(variant, "wiring"))
+    yield from itertools.starmap(Hypothesis, _shared(variant, "wiring", "mix"))
     for key, message in (
         (f"layers.{k - 1}.y", "the output y of the sublayer before is added, and not its own"),
         (f"layers.{k}.u", "the sublayer is skipped: its input u is added in place of y"),
@@ -77,7 +78,7 @@ def _other_timing(model: Model, k: int, variant: Variant) -> Iterator[Hypothesis
     if k - 1 in model.trace.layers:
         early = replace(variant, op=replace(op, forward_inputs=(*op.inputs, "previous_x")))
         inputs = _from_trace(model, "previous_x", f"layers.{k - 1}.x")
-        for fault, found in _shared(early, "wiring"):
+        for fault, found in _shared(early, "wiring", "aggregate"):
             if found.edits[-1].value == "previous_x":
                 yield Hypothesis(fault, found, inputs)
 
@@ -88,7 +89,7 @@ def _other_timing(model: Model, k: int, variant: Variant) -> Iterator[Hypothesis
 
 
 def _other_exits(model: Model, variant: Variant) -> Iterator[Hypothesis]:
-    yield from itertools.starmap(Hypothesis, _shared(variant, "head"))
+    yield from itertools.starmap(Hypothesis, _shared(variant, "head", "aggregate"))
     if model.convention.exit != "last_pre" and (pre := model.pre_of(model.depth - 1)):
         right = f"the convention's exit is {model.convention.exit!r}"
         fault = Fault("head", f"the streams are summed with the last layer's h_pre; {right}")

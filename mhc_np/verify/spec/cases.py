@@ -36,8 +36,8 @@ _USUAL_VALUES, _USUAL_BYTES = 2**27, 1.2e9
 
 # Each range between two counts at which kernels switch paths has a whole number of tiles, and a
 # ragged one.
-_COUNTS = 0, 1, 2, 3, 4, 8, 16, 31, 32, 33, 63, 64, 65, 128, 129, 256, 259, 512, 1024, 1031, 2048
-_COUNTS += 2055, 4096, 4101, 4608  # type: ignore[assignment]
+_COUNTS = [0, 1, 2, 3, 4, 8, 16, 31, 32, 33, 63, 64, 65, 128, 129, 256, 259, 512, 1024, 1031]
+_COUNTS += [2048, 2055, 4096, 4101, 4608]
 _COUNTS_AT_NARROW_WIDTHS_ONLY = 31, 63, 512, 4096, 4608
 _WIDTHS = 1, 2, 7, 8, 16, 64, 65, 128, 256, 257, 512, 1024, 2048, 4096, 4103, 5120, 7168
 _REAL_SIZES = (259, 4096), (64, 7168)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mhc_np.verify.spec.pairs import Row, cover_pairs
 from mhc_np.verify.spec.values import Values
@@ -38,7 +38,7 @@ class Combination(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def combine(factors: tuple[Sequence[object], ...], n: int, budget: int) -> list[Combination]:
+def combine(factors: tuple[Sequence[Any], ...], n: int, budget: int) -> list[Combination]:
     """Rows that cover every pair of classes. The factors are the fields of `Combination`.
 
     Each token class meets each width class in a row that can show any fault: one with the first
@@ -51,18 +51,13 @@ def combine(factors: tuple[Sequence[object], ...], n: int, budget: int) -> list[
             return math.inf
         in_a_call = (tokens[-1] + _WEIGHT_IN_TOKENS) * max(n * width[-1], _LEAST_COST_OF_A_TOKEN)
         total = _LEAST_COST_OF_A_CASE + (1 + 2 * bool(layout) + 3 * bool(way)) * in_a_call
-        return (
-            min(total * _TELLS_LESS, budget)
-            if total < budget and (tokens[-1] == 1 or width is _RAGGED)
-            else total
-        )
+        tells_less = tokens[-1] == 1 or width is _RAGGED
+        return min(total * _TELLS_LESS, budget) if tells_less and total < budget else total
 
-    def is_possible(tokens: object, width: object) -> bool:
+    def is_possible(tokens: range, width: range) -> bool:
         """Only so many tokens take the tiny widths, and they take no wide one."""
         if tokens is _PAST_16_BITS:
-            return width is _TINY or (
-                _TINY not in widths and n * max(width) <= _LEAST_COST_OF_A_TOKEN
-            )
+            return width is _TINY if _TINY in widths else n * width[-1] <= _LEAST_COST_OF_A_TOKEN
         return width is not _TINY or len(widths) == 1
 
     token_classes, widths, (general, *_) = factors[:3]

@@ -68,8 +68,8 @@ def NORM(e: "Evaluation") -> None:
         root = np.sqrt(mean_square + inside)
         return np.where(root == 0, 0, -0.5 / (root * (root + outside) ** 2))
 
-    squares = tape.reshape(e["squares"], e.tokens, 1)
-    e["mean_square"] = tape.scale(squares, 1 / (e.layout.n * e.width))
+    e["count"] = tape.constant(e.layout.n * e.width)
+    e["mean_square"] = tape.scale(tape.reshape(e["squares"], e.tokens, 1), 1 / e["count"].value)
     e["1/r"] = tape.apply(e["mean_square"], inverse_r, slope)
     if "dots" in e.nodes:
         e["mixes"] = tape.multiply(e["dots"], e["1/r"])
@@ -165,7 +165,8 @@ def SEAM(e: "Evaluation") -> None:
     if e.variant.precision.has_16_bits or "stored_x_next" in e.arrays:
         stored = e.tape.stored(unrounded, e.arrays.get("stored_x_next"))
     unrounded.is_stored = True
-    e.nodes |= {"previous_x": e.nodes["x"], "x": stored}
+    e["previous_x"] = e.nodes["x"]
+    e.nodes["x"] = stored
 
 
 @step("output_norm", "u")
@@ -176,7 +177,8 @@ def OUTPUT_NORM(e: "Evaluation") -> None:
         return
     u = e.nodes["u"]
     u.is_stored = True
-    e["u_mean_square"] = tape.scale(tape.sum_of_squares(tape.may_round(u)), 1 / e.width)
+    e["u_count"] = tape.constant(e.width)
+    e["u_mean_square"] = tape.scale(tape.sum_of_squares(tape.may_round(u)), 1 / e["u_count"].value)
     inverse = tape.apply(
         e["u_mean_square"], lambda m: (m + eps) ** -0.5, lambda m: -0.5 * (m + eps) ** -1.5
     )

@@ -15,7 +15,7 @@ from mhc_np.verify.spec.variant import Variant
 GROSS = 20
 
 
-class Scene(NamedTuple):
+class Evidence(NamedTuple):
     """`variant` is the nearest to the port so far. There are no `experiments` on files."""
 
     variant: Variant
@@ -38,9 +38,9 @@ class Scene(NamedTuple):
 
 class Finding(NamedTuple):
     faults: list[Fault]
-    rest: Scene  # with the failures that they leave
+    rest: Evidence  # with the failures that they leave
     notes: Sequence[str] = ()
 
 
-def explaining_all(scene: Scene, fault: Fault) -> Finding:
-    return Finding([fault], scene._replace(failures=[]))
+def explaining_all(evidence: Evidence, fault: Fault) -> Finding:
+    return Finding([fault], evidence._replace(failures=[]))

@@ -1,0 +1,96 @@
+"""From a replay that matches the port to its faults, with their steps, advice and notes."""
+
+from collections.abc import Sequence
+
+from mhc_np.verify.diagnose.evidence import Evidence, Finding
+from mhc_np.verify.diagnose.locate import locate
+from mhc_np.verify.diagnose.mistake import Mistake
+from mhc_np.verify.diagnose.replay import Made, Replay, Search
+from mhc_np.verify.diagnose.unknown import describe_unknown
+from mhc_np.verify.judge.observation import Failure
+from mhc_np.verify.report import Fault, in_words
+from mhc_np.verify.spec.edits import round_to
+from mhc_np.verify.spec.variant import readings
+
+_MOST_RIVALS_SHOWN = 2
+
+
+def find_replay(evidence: Evidence) -> Finding | None:
+    search = Search(evidence)
+    replay = search.run()
+    if replay is None:
+        return None
+    rivals = list(search.rivals(replay))
+    unmended = {failure.key for failure in replay.left}
+    mended = evidence._replace(failures=[f for f in search.failures if f.key not in unmended])
+
+    faults = []
+    for mistake in sorted(replay.made, key=list(search.forms).index):
+        message = _words(search, mistake, replay.made)
+        message += f"; only where {replay.path}" if replay.path else ""
+        alike = [mistake, *(rival for made in rivals for rival in made)]
+        steps = {step for m in alike for step in m.steps.split() or locate(mended)}
+        in_order = tuple(step for step in evidence.variant.op.step_names if step in steps)
+        if mistake.name == "unknown":
+            match = f"The port matches the reference if {message}."
+            faults.append(describe_unknown(mended, match, in_order))
+        else:
+            faults.append(Fault(mistake.name, message + _advice(search, mistake, replay), in_order))
+    return Finding(faults, _rest(search, replay), _notes(search, replay, rivals))
+
+
+def _rest(search: Search, replay: Replay) -> Evidence:
+    """What is still wrong. Gradients may follow from a forward mistake, or have their own."""
+    evidence, searched = search.evidence, {failure.key for failure in search.failures}
+    gradients = [failure for failure in evidence.failures if failure.key not in searched]
+    cases = dict.fromkeys(failure.observation for failure in gradients)
+    rest = replay.left + _among(evidence.failures_under(replay.variant, cases), gradients)
+    if replay.path:  # on its other paths, the port is still to be held to the intended variant
+        return evidence._replace(failures=_among(evidence.failures, rest))
+    return evidence._replace(variant=replay.variant, failures=rest)
+
+
+def _among(failures: Sequence[Failure], others: Sequence[Failure]) -> list[Failure]:
+    keys = {failure.key for failure in others}
+    return [failure for failure in failures if failure.key in keys]
+
+
+def _words(search: Search, mistake: Mistake, made: Made) -> str:
+    words = mistake.describe(made[mistake], search.variant_with(made), search.intended)
+    by_autograd = search.of_gradients and not search.intended.op.is_backward
+    return "in the backward pass, " * (by_autograd and made[mistake][-1].of == "tensor") + words
+
+
+def _notes(search: Search, replay: Replay, rivals: list[Made]) -> list[str]:
+    notes = []
+    conventions = search.other_conventions() if not replay.left else {}
+    if names := [name for name, made in conventions.items() if search.is_as_good(made, replay)]:
+        notes.append(f"the port matches the convention{'s' * (len(names) > 1)} {in_words(names)}")
+    said = {_words(search, mistake, replay.made) for mistake in replay.made}
+    others = {_words(search, mistake, made): mistake.name for made in rivals for mistake in made}
+    notes += [
+        f"another explanation fits as well. {name}: {words}"
+        for words, name in others.items()
+        if words not in said
+    ][:_MOST_RIVALS_SHOWN]
+    return notes
+
+
+def _advice(search: Search, mistake: Mistake, replay: Replay) -> str:
+    """How to declare a rounding that was replayed, if the port then passes."""
+    precision, edit = search.intended.precision, replay.made[mistake][-1]
+    if edit.action is round_to and edit.value not in (precision.dtype, "TF32"):
+        if mistake.declaration in ("weight", "parameters"):
+            return f"; if the parameters are {edit.value}, give that as the parameter_dtype"
+        if edit.sites[0].startswith("output.") and not precision.has_16_bits:
+            return f"; if the streams are {edit.value}, give that as the dtype"
+        return ""  # every declaration rounds to the streams' type
+    new = [word for word in mistake.declaration.split() if word not in precision.rounding]
+    others = search.variant_with({m: form for m, form in replay.made.items() if m is not mistake})
+    declared = others.changed({"rounding": precision.rounding | set(new)})
+    if new and any(
+        all(case.passes(declared.changed(reading)) for case in search.first_cases)
+        for reading in readings(declared)
+    ):
+        return "; if that is meant, declare the rounding " + in_words([f'"{w}"' for w in new])
+    return ""

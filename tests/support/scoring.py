@@ -1,0 +1,51 @@
+"""Judging the verifier's verdicts on seeded ports. An outcome in capitals is a wrong verdict."""
+
+from mhc_np import verify
+from support.mutants import mutant, path_mutant
+from support.variations import variation
+
+# A mutant never rounds, and only one kind of them has state.
+_NEVER_TRUE = {"low_precision", "strides", "mutates_input"}
+_OF_STATE = {"state", "nondeterministic"}
+
+
+def outcome_for(found, report):
+    names = {fault.name for fault in report.faults}
+    depends_on_size = found.kind in ("size", "state") or found.path != "True"
+    if report.passed:
+        return "ESCAPED"
+    if found.steps and any(f.steps and not {*f.steps} & {*found.steps} for f in report.faults):
+        return "WRONG STEP"
+    if (
+        names & _NEVER_TRUE
+        or (names & _OF_STATE and found.kind != "state")
+        or (names & {"size", "tail"} and not depends_on_size)
+    ):
+        return "FALSE NAME"
+    if names != {"unknown"}:
+        return "named"
+    return "in two steps" if all(0 < len(f.steps) <= 2 for f in report.faults) else "unknown"
+
+
+def _judge(found, seed):
+    how = {"convention": "deepseek_v4", "dtype": found.dtype, "seed": seed}
+    report = verify.check(found.op, found.port(), **how)
+    return outcome_for(found, report), f"{found.change}, in the step {found.steps}\n{report}"
+
+
+def judge_mutant(seed):
+    return _judge(mutant(seed), seed)
+
+
+def judge_path_mutant(seed):
+    return _judge(path_mutant(seed), seed)
+
+
+def judge_variation(seed):
+    found = variation(seed)
+    how = {"convention": found.convention, "dtype": found.dtype, "rounding": found.rounding}
+    report = verify.check(found.op, found.port(), seed=seed, **how)
+    return "passed" if report.passed else "FALSE ALARM", f"{list(found.changes.values())}\n{report}"
+
+
+JUDGES = {"mutants": judge_mutant, "paths": judge_path_mutant, "variations": judge_variation}
