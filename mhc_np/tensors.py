@@ -20,15 +20,19 @@ class Tensor(NamedTuple):
     axes: tuple[str, ...]
 
     def shape(self, layout: Layout, width: int) -> Shape:
-        lengths = {
-            "n": layout.n,
-            "C": width,
-            "n·C": layout.n * width,
-            "m": layout.logits,
-            "res logits": layout.res.stop - layout.res.start,
-            "scales": layout.scales,
-        }
+        lengths = axis_lengths(layout, width)
         return tuple(lengths[axis] for axis in self.axes)
+
+
+def axis_lengths(layout: Layout, width: int) -> dict[str, int]:
+    return {
+        "n": layout.n,
+        "C": width,
+        "n·C": layout.n * width,
+        "m": layout.logits,
+        "res logits": layout.res.stop - layout.res.start,
+        "scales": layout.scales,
+    }
 
 
 TENSORS = {

@@ -25,8 +25,11 @@ _OP_OPTIONS = {
     "epsilon": float,
     "method": str,
     "output_norm_eps": float,
+    "eps": float,
+    "rank": int,
+    "score_scale": float,
 }
-_OP_SWITCHES = "norm_weight", "y_bias", "grad_h_pre", "grad_next_pre"
+_OP_SWITCHES = "norm_weight", "y_bias", "grad_h_pre", "grad_next_pre", "mix_normed"
 
 
 def add_parser(commands: Any) -> None:
@@ -57,6 +60,7 @@ def add_parser(commands: Any) -> None:
         metavar="DIR",
         help="the dump is the trace of a whole model, whose true parameters are here",
     )
+    verify.add_argument("--part", help="of the checkpoint, such as mtp.0 for a draft model")
     verify.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw a model's errors against depth"
     )
@@ -91,7 +95,7 @@ def add_parser(commands: Any) -> None:
     vectors.set_defaults(run=run_vectors)
 
     for parser in (verify, vectors):
-        add_convention_flags(parser, "Required, except for the project_* ops")
+        add_convention_flags(parser, "Required, except for the project_* ops and the relatives")
         parser.add_argument("--dtype", choices=FORMATS, help="of the streams")
         parser.add_argument("--parameter-dtype", choices=FORMATS, help="of weight, bias and scale")
         parser.add_argument(
@@ -118,16 +122,16 @@ def add_parser(commands: Any) -> None:
         for name, kind in _OP_OPTIONS.items():
             parser.add_argument(_flag(name), type=kind, help="for the ops that take it")
         for name in _OP_SWITCHES:
-            parser.add_argument(
-                _flag(name), action="store_true", default=None, help="the op takes this input too"
-            )
+            switch = argparse.BooleanOptionalAction
+            parser.add_argument(_flag(name), action=switch, help="for the ops that take it")
 
 
 def run_verify(args: argparse.Namespace) -> int:
     if args.checkpoint:
         return _run_verify_model(args)
-    if args.plot:
-        raise ValueError("--plot: expected a --checkpoint, since it draws a whole model")
+    if args.plot or args.part:
+        flag = "--plot" if args.plot else "--part"
+        raise ValueError(f"{flag}: expected a --checkpoint, since it is for a whole model")
     manifest = find_manifest(args.dump)
     settings = _settings(args, manifest.settings() if manifest else Settings())
     settings.op = args.op or settings.op
@@ -155,7 +159,9 @@ def _run_verify_model(args: argparse.Namespace) -> int:
         pictures.check_can_draw(args.plot)
     manifest = find_manifest(args.dump)
     stated = manifest.settings() if manifest else Settings()
-    checkpoint = load_checkpoint(args.checkpoint, convention=args.convention or stated.convention)
+    checkpoint = load_checkpoint(
+        args.checkpoint, convention=args.convention or stated.convention, part=args.part
+    )
     settings = _settings(args, Settings(convention=checkpoint.convention).over(stated))
     report = check_model(
         args.dump,
@@ -175,7 +181,7 @@ def _run_verify_model(args: argparse.Namespace) -> int:
 def run_vectors(args: argparse.Namespace) -> int:
     settings = _settings(args, Settings(dtype="float32"))
     ops = args.op or _LAYER_OPS
-    if settings.convention is None and not all(op.startswith("project_") for op in ops):
+    if settings.convention is None and any(OPERATIONS[op].needs_convention for op in ops):
         raise ValueError(f"--convention: expected one of {', '.join(CONVENTIONS)}, got none")
     ops = list(
         dict.fromkeys(ops + [f"{OPERATIONS[op].base}_backward" for op in ops if args.backward])

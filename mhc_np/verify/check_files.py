@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mhc_np.checks import check_choice
 from mhc_np.files.tensors import FileError, StoredTensor, open_tensors
 from mhc_np.progress import Progress
 from mhc_np.verify.compare_arrays import compare_recording
@@ -15,6 +16,7 @@ from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.report import Fault, Report, in_words, list_cases, promote_warnings
+from mhc_np.verify.spec.operations import OPERATIONS
 from mhc_np.verify.spec.variant import Variant
 
 
@@ -58,7 +60,10 @@ def open_dump(
 def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Report:
     if flags.op is None:
         raise ValueError("--op: expected the operation that the dump holds, got none")
-    if flags.convention is None and not flags.op.startswith("project_"):
+    if (
+        flags.convention is None
+        and OPERATIONS[check_choice("op", flags.op, OPERATIONS)].needs_convention
+    ):
         raise ValueError("--convention: expected the one that the port follows, got none")
     variant = variant_of(flags.op, flags)
     check_settings_apply([flags.op], flags)

@@ -46,7 +46,7 @@ def check(
     fn : callable
         Takes the op's inputs by position. Returns its outputs in order, or some in a dict.
     convention : str or Convention
-        Required, except for the ``project_*`` ops.
+        Required, except for the ``project_*`` ops and the relatives.
     dtype : {"float32", "bfloat16", "float16", "float64"}
         Of the streams, or of the logits where there are none.
     framework : {"numpy", "torch", "jax", "mlx"}

@@ -1,5 +1,7 @@
 """The package's own functions, with the verifier's signatures."""
 
+import functools
+
 import numpy as np
 
 import mhc_np as m
@@ -54,6 +56,24 @@ def own_port(op, convention, backend, **options):
         grad_x, grads = m.collapse_backward(grad, x, head, **k)
         return grad_x, *grads
 
+    def gated_pre(x, *params):
+        return m.relatives.gated_pre(x, params)
+
+    def gated_pre_backward(grad_u, grad_post, x, *params):
+        grad_x, grads = m.relatives.gated_pre_backward((grad_u, grad_post), x, params)
+        return grad_x, *grads
+
+    def tanh_pre(x, *params):
+        u, h = m.relatives.tanh_pre(x, params)
+        return u, h.post, h.res, h.pre
+
+    def tanh_pre_backward(grad_u, grad_post, grad_res, x, *params):
+        grad = grad_u, (None, grad_post, grad_res)
+        grad_x, grads = m.relatives.tanh_pre_backward(grad, x, params)
+        return grad_x, *grads
+
+    if op.startswith("attend_history"):
+        return functools.partial(getattr(m.relatives, op), **options)
     written_here = locals() | {"head": lambda x, *head: m.collapse(x, head, **k)}
     if op in written_here:
         return written_here[op]

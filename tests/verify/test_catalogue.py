@@ -6,9 +6,9 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import pytest
+from mhc_np.verify.diagnose.catalogue import MISTAKES, SYMPTOMS
 
 from mhc_np import CONVENTIONS, verify
-from mhc_np.verify.diagnose.catalogue import MISTAKES, SYMPTOMS
 from mhc_np.verify.spec.evaluation import values
 from mhc_np.verify.spec.variant import intended
 from support.faulty import PLANTED

@@ -25,7 +25,7 @@ def slow(*values):
 )
 @pytest.mark.parametrize("op", OWN_OPS)
 def test_our_kernels_pass_even_the_stress_cases(op, dtype, level):
-    rules = None if op.startswith("project_") else "deepseek_v4"
+    rules = "deepseek_v4" if OPERATIONS[op].needs_convention else None
     fn = own_port(op, rules, "numba")
     verify.check(op, fn, convention=rules, dtype=dtype, strict=True, level=level).raise_if_failed()
 

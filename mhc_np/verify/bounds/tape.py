@@ -88,6 +88,11 @@ class Tape:
 
         return self._rearranged(a, lambda array: array[..., indices], scatter)
 
+    def for_each_token(self, a: Node, tokens: int) -> Node:
+        """A parameter, repeated along a new first axis."""
+        repeated = a.bounded.map(lambda array: np.broadcast_to(array, (tokens, *a.shape)))
+        return self.record(repeated, (a, lambda g: self._sum_to(g, a.shape)))
+
     def concatenate(self, parts: list[Node]) -> Node:
         """Along the last axis."""
 
@@ -170,7 +175,7 @@ class Tape:
         def pull(g: Bounded) -> Bounded:
             factor = self.math.function(slope, a.bounded)
             if slope_cancels and self.with_bounds:
-                lost = 4 * self.precision.function_unit * result.value + absolute_slope
+                lost = 4 * self.precision.function_unit * np.abs(result.value) + absolute_slope
                 factor = Bounded(factor.value, factor.error + lost)
             return self.math.product(g, factor)
 

@@ -1,8 +1,8 @@
 """Finding the steps in which a fault may lie, when no replay names it.
 
-A step is cleared in three ways. Spoiling it in the reference changes no entry that is wrong. Or an
-output shows its result, and is right. Or the port comes right on inputs that give the step the
-same values as before, and make other steps trivial.
+A step is cleared if spoiling it in the reference changes no entry that is wrong; if an output shows
+its result, and is right; or if the port comes right on inputs that give the step the same values as
+before, and make other steps trivial.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,17 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
+from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence
 from mhc_np.verify.judge.observation import Failure, Observation, failures_of
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import Evaluation, sites_of, values
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
+from mhc_np.verify.spec.steps import AGGREGATE, LOGITS, MIX
 from mhc_np.verify.spec.variant import Variant
 
 Inputs = Mapping[str, Array]
 _SPOILING = 1e3  # enough to bring a logit back from any clamp or saturation
-_TOKENS_TRIED = 3
+_TOKENS_TRIED, _CASES_TRIED = 3, 8
 _AFTER_LOGITS = "pre_gate post_gate residual aggregate mix output_norm"
 
 
@@ -83,6 +85,8 @@ def locate(evidence: Evidence) -> tuple[str, ...]:
         return variant.op.step_names
     is_backward = is_gradient(failures[0].output)
     failures = [f for f in failures if is_gradient(f.output) == is_backward]
+    if step := next(filter(None, map(_mixes_wrongly, failures[:_CASES_TRIED])), None):
+        return (step,)
     suspects = upstream_steps(failures) - _shown_right(evidence)
     if evidence.experiments:
         narrowed = next(filter(None, _by_experiment(evidence, failures)), suspects)
@@ -109,6 +113,31 @@ def _shown_right(evidence: Evidence) -> set[str]:
     # What two steps make, or what a later step reads after it has been stored, shows less.
     shown = {op.made_as(name) for name in right} - {"u", "x_next"}
     return {step.name for step in op.steps if step.makes and set(step.makes) <= shown}
+
+
+@quiet
+def _mixes_wrongly(failure: Failure) -> str | None:
+    """The step that makes u or x_next, if no coefficients at all could give the port's result."""
+    variant, observation, op = failure.variant, failure.observation, failure.variant.op
+    step = {"u": AGGREGATE, "x_next": MIX}.get(op.made_as(failure.output))
+    if step is None or not op.has(step) or variant.output_norm_eps is not None:
+        return None
+    row = int(failure.excess.argmax())
+    token = observation.part([], np.array([row])).inputs
+    if step is AGGREGATE:  # which in a fused op reads the new streams
+        basis = values(variant, token, ["x"])["x"][0]
+    else:
+        basis = np.vstack([token["x"][0], token["y"], *filter(np.any, [token.get("y_bias", 0)])])
+    got = np.atleast_2d(failure.got[row]).astype(np.float64)
+    if not np.isfinite(got).all() or got.shape[1] < 2 * len(basis):
+        return None
+    lengths = np.linalg.norm(basis, axis=1, keepdims=True)
+    basis = basis / np.where(lengths > 0, lengths, 1)
+    coefficients = got @ np.linalg.pinv(basis)
+    format_ = FORMATS[variant.precision.dtype]
+    rounding = format_.spacing(np.abs(coefficients) @ np.abs(basis))
+    is_beyond = np.linalg.norm(got - coefficients @ basis) > GROSS * np.linalg.norm(rounding)
+    return step.name if is_beyond else None
 
 
 def _by_experiment(evidence: Evidence, failures: Sequence[Failure]) -> Iterator[set[str] | None]:
@@ -154,6 +183,8 @@ class _Experiment:
         if not (result and _is_gross(result[1])):
             return None
         suspects = self._reaching(*result) or set(self.variant.op.step_names)
+        if not self.variant.op.has(LOGITS):
+            return suspects
         for needs, change, unchanged in _SIMPLIFICATIONS:
             if not set(needs.split()) <= inputs.keys():
                 continue
@@ -170,7 +201,24 @@ class _Experiment:
                 reach = _reach(self.variant, observation.inputs, observation.outputs, False)
                 visible = {s for s, changed in reach.items() if any(map(np.any, changed.values()))}
                 suspects = (suspects - (set(unchanged.split()) & visible)) or suspects
-        return suspects
+        return (suspects - {"logits"} or suspects) if self._clears_logits(inputs) else suspects
+
+    def _clears_logits(self, inputs: Inputs) -> bool:
+        """With all logits the same, none can be misread. So one output that is then right shows
+        them to be right for another that is still wrong."""
+        if self.is_backward or inputs["scale"].any():
+            return False
+        gates = inputs["bias"][: 2 * self.observation.sizes.n]
+        for logit in (gates.min(), gates.max()):
+            if result := self._run({**inputs, "bias": np.full_like(inputs["bias"], logit)}):
+                observation, failures = result
+                # Equal res logits give the same h_res whatever they are, so it shows nothing.
+                right = {name for name in observation.outputs if not name.endswith("res")}
+                right -= {failure.output for failure in failures}
+                reach = _reach(self.variant, observation.inputs, right, False)["logits"]
+                if _is_gross(failures) and any(map(np.any, reach.values())):
+                    return True
+        return False
 
     def _run(self, token: Inputs) -> tuple[Observation, list[Failure]] | None:
         experiments = self.evidence.experiments

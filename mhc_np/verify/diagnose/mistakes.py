@@ -157,6 +157,23 @@ def _times_scale(e: Evaluation, bias: Node, _: None) -> Node:
     return e.tape.scale(bias, np.repeat(e.nodes["scale"].value, e.layout.sizes))
 
 
+def _times_n(e: Evaluation, node: Node, _: None) -> Node:
+    return e.tape.scale(node, e.layout.n)
+
+
+def _over_root_of_width(e: Evaluation, node: Node, _: None) -> Node:
+    return e.tape.scale(node, e.width**-0.5)
+
+
+def _mean_of_streams(e: Evaluation, squares: Node, _: None) -> Node:
+    n = e.layout.n
+    return e.tape.matmul(e.tape.constant(np.full((e.tokens, n, n), 1 / n)), squares)
+
+
+def _raw_streams(e: Evaluation, v: Node, _: None) -> Node:
+    return e.tape.reshape(e["x"], *v.shape)
+
+
 def _times_norm_weight(e: Evaluation, streams: Node, _: None) -> Node:
     return e.tape.scale(streams, e.nodes["norm_weight"].value.reshape(e.layout.n, e.width))
 
@@ -290,6 +307,24 @@ _FORMULAS = [
     Mistake("wiring", "mix", "the gradient of h_res is taken with x_next, and not with x", edit(do.swap, "mix.x", "x_next", of="saved"), applies=_mixes_streams),
     Mistake("wiring", "aggregate projection norm mix", "the port reads the old streams, from before the last post step, for {sites}", edit(do.swap, _READERS, "previous_x")),
     Mistake("wiring", "aggregate projection norm mix", "the port reads the streams before y is added, for {sites}", edit(do.swap, _READERS, "mixed"), applies=lambda v: "previous_x" in sites_of(v)),
+
+    # The relatives.
+    Mistake("norm_divisor", "norm", "one norm is taken over all streams; each should have its own", edit(_mean_of_streams, "stream_squares")),
+    Mistake("norm_weight", "norm", "norm_weight is applied as it is; it should be 1 + norm_weight", edit(do.swap, "gain", "norm_weight")),
+    Mistake("norm_weight", "norm", "norm_weight is ignored", edit(do.fill, "gain", 1.0)),
+    Mistake("norm_weight", "scores norm", "norm_weight is ignored", edit(do.fill, "norm_weight", 1.0)),
+    Mistake("norm_weight", "scores norm", "norm_weight is applied as 1 + norm_weight", edit(do.shift, "norm_weight", 1.0)),
+    Mistake("missing_division", "pre_gate", "down @ v is not divided by n", edit(_times_n, "z_low")),
+    Mistake("missing_division", "post_gate", "inject @ v is not divided by n", edit(_times_n, "post_gate.z_post"), applies=lambda v: "inject" in v.op.inputs),
+    Mistake("missing_division", "aggregate", "u is the sum over the streams, and not their mean", edit(_times_n, "gated")),
+    Mistake("wiring", "aggregate", "the gates multiply the raw streams, and not the normalised ones", edit(_raw_streams, "aggregate.v")),
+    Mistake("wiring", "aggregate", _about({True: "the normalised states are mixed, and not the raw ones", False: "the raw states are mixed, and not the normalised ones"}),
+            settings(mix_normed=(True, False)), applies=lambda v: "mix_normed" in v.op.options),
+    Mistake("wiring", "scores norm", "the scores are taken of the raw states, and not of the normalised ones", edit(do.swap, "scores.normed", "x")),
+    Mistake("temperature", "scores", "the scores are divided by the root of C", edit(_over_root_of_width, "dots")),
+    Mistake("temperature", "scores", "the scores are multiplied by {value:g}; it should be {right.score_scale:g}", settings(score_scale=FITTED), (0.01, 0.1, *FACTORS), [0.5]),
+    Mistake("transposed", "coefficients", "h_res is returned transposed", edit(do.transpose, "coefficients.h_res")),
+    Mistake("unconstrained", "coefficients", "the tanh is left out", edit(do.swap, "tanh", "dots")),
 
     # The simplex.
     Mistake("softmax", "simplex", "the port computes the method {value!r}, not {right.method!r}", settings(method=["softmax"])),

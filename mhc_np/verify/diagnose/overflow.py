@@ -12,8 +12,7 @@ from mhc_np.verify.diagnose.places import find_tail
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
-from mhc_np.verify.spec import steps
-from mhc_np.verify.spec.evaluation import values
+from mhc_np.verify.spec.evaluation import sites_of, values
 from mhc_np.verify.spec.variant import Variant
 
 _EXP_RANGE = 80  # float32's exp overflows at 88
@@ -25,16 +24,17 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
     """The rows on which naive code overflows or divides 0 by 0, by what is special about them."""
     op, inputs, found = variant.op, observation.inputs, {}
     if op.has_streams:
-        largest = by_row(np.abs(inputs["x"]))
+        x = inputs[op.forward_inputs[0]]
+        largest = by_row(np.abs(x))
         float16 = FORMATS["float16"].largest
-        streams = np.maximum(largest, by_row(np.abs(inputs.get("y", inputs["x"]))))
+        streams = np.maximum(largest, by_row(np.abs(inputs.get("y", x))))
         found["activations that float16 cannot hold"] = streams > float16 / 8
-    if op.has(steps.NORM, steps.PROJECTION) or variant.output_norm_eps is not None:
+    if op.has_norm or variant.output_norm_eps is not None:
         found["an all-zero token"] = largest == 0
         is_float16 = variant.precision.dtype == "float16"
-        squares = (inputs["x"] ** 2).sum((1, 2))
+        squares = (x**2).sum((1, 2))
         found["huge activations"] = squares > float16 if is_float16 else largest > _HUGE_IN_FLOAT32
-    if op.has(steps.LOGITS) or "logits" in op.forward_inputs:
+    if "logits" in sites_of(variant):
         z = values(variant, inputs, ["logits"])["logits"] / variant.temperature
         found["masked logits"] = by_row(np.isinf(z))
         z = np.where(np.isinf(z), 0, z)

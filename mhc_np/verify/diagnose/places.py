@@ -15,9 +15,12 @@ from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
 from mhc_np.verify.spec.cases import is_ordinary, values_name
 from mhc_np.verify.spec.operations import has_channels, has_tokens
+from mhc_np.verify.spec.relatives import STREAM_NORM
+from mhc_np.verify.spec.steps import PROJECTION
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 _TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
+_SUM_OVER_CHANNELS = PROJECTION, STREAM_NORM
 _CASES_TRIED = 3
 _LEAST_WRONG_ROWS = 0.25  # for a size to be blamed with no experiment: fewer may be rare values
 
@@ -39,7 +42,9 @@ class Tail(NamedTuple):
         """Whether the output has this axis. A channel left out of a sum spoils all that follows."""
         if self.axis == "tokens":
             return has_tokens(output)
-        return has_channels(output) and (self.tile is None or "weight" not in variant.op.inputs)
+        return has_channels(output) and (
+            self.tile is None or not variant.op.has(*_SUM_OVER_CHANNELS)
+        )
 
     def _count(self, sizes: Sizes) -> int:
         return sizes.tokens if self.axis == "tokens" else sizes.width

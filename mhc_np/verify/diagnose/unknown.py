@@ -13,6 +13,7 @@ from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
 from mhc_np.verify.spec.cases import kind_of
 from mhc_np.verify.spec.operations import has_channels, has_tokens, is_gradient
+from mhc_np.verify.spec.steps import LOGITS
 
 _LARGE_ONES_SAMPLED = 3
 # What it says of a fault that such a case passes.
@@ -135,7 +136,7 @@ def _place_along(axis: int, failures: list[Failure]) -> str:
         hits = [np.flatnonzero(failure.wrong.any(others)) for failure in failures]
         length = max(failure.wrong.shape[axis] for failure in failures)
         runs_over_logits = output.removeprefix("grad_") in _OF_LOGITS and axis == has_tokens(output)
-        if runs_over_logits and "bias" in failures[0].observation.inputs:
+        if runs_over_logits and failures[0].variant.op.has(LOGITS):
             return _parts_hit(failures, hits)
     hit = np.unique(np.concatenate(hits))
     if len(hit) <= 3 and len(hit) < length:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
-from mhc_np.files.tensors import StoredTensor, widen_bfloat16
+from mhc_np.files.tensors import StoredTensor, in_memory, widen_bfloat16
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files import shapes
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.judge.repeated_tokens import observe_repeated, unsigned
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.spec.inputs import Order
-from mhc_np.verify.spec.operations import SPLIT_K, has_tokens, is_gradient
+from mhc_np.verify.spec.operations import SPLIT_K, STATES_FIRST, has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant, readings, type_name
 
 CHUNK_VALUES = 2**19  # of the streams; a logit counts for more, because it is probed
@@ -34,7 +34,11 @@ class Recording:
         dtype: Any,
     ) -> None:
         op, dtype = variant.op, None if dtype is None else type_name(dtype)
-        self.tensors = {name: as_floats(tensor, dtype) for name, tensor in tensors.items()}
+        self.tensors = {
+            name: _tokens_first(name, as_floats(t, dtype)) for name, t in tensors.items()
+        }
+        if "down" in tensors and len(tensors["down"].shape) == 2:
+            variant = variant.changed({"rank": tensors["down"].shape[0]})
         self.stored_as = stored_as
         first = self.tensors[op.forward_inputs[0]]
         self.variant = variant.changed({"dtype": dtype or first.type_name})
@@ -44,7 +48,7 @@ class Recording:
                 self.variant = self.variant.changed({"parameter_dtype": stored_type})
         self.variant = self.variant.changed(readings(self.variant)[0])
 
-        given_shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        given_shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         self.sizes = shapes.infer_sizes(variant, given_shapes)
         tokens, n, width = self.sizes
         if tokens == 0 and n * max(n, width) > _LARGEST_ABSENT_TOKEN:
@@ -107,6 +111,13 @@ class Recording:
             tensor.read(at + start * each, at + stop * each).astype(np.float64) for at in offsets
         ]
         return sum(parts[1:], parts[0]).reshape(shape)
+
+
+def _tokens_first(name: str, tensor: StoredTensor) -> StoredTensor:
+    if name not in STATES_FIRST or len(tensor.shape) < 2:
+        return tensor
+    states = np.moveaxis(tensor.read_all(), 0, -2)
+    return replace(in_memory(tensor.origin, states), type_name=tensor.type_name)
 
 
 def _is_padding(inputs: Mapping[str, Array], rows: int) -> Array:

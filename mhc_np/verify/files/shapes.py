@@ -16,7 +16,12 @@ def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
     first = variant.op.forward_inputs[0]
     readings = _readings(variant, shapes)
     if not readings:
-        layouts = {"x": "(..., n, C)", "mixes": "(..., m)", "logits": "(..., n, n)"}
+        layouts = {
+            "x": "(..., n, C)",
+            "history": "(H, ..., C)",
+            "mixes": "(..., m)",
+            "logits": "(..., n, n)",
+        }
         layout = "(..., H)" if variant.op.is_simplex else layouts[first]
         raise ValueError(f"{first}: expected shape {layout}, got {shapes[first]}")
     complaints = {sizes: _complaints(variant, shapes, sizes) for sizes in readings}
@@ -48,7 +53,7 @@ def _readings(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
         return [Sizes(size // last, 1, last)]
     if "mixes" in shapes:
         return [Sizes(size // last, n, 1) for n in _streams_for(last, variant)]
-    if "x" not in shapes:
+    if not variant.op.has_streams:
         apart = [Sizes(size // last**2, last, 1)] if shape[-2:] == (last, last) else []
         n = math.isqrt(last)
         return apart + ([Sizes(size // last, n, 1)] if n * n == last else [])

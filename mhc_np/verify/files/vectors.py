@@ -34,7 +34,7 @@ from mhc_np.verify.spec.cases import (
 )
 from mhc_np.verify.spec.evaluation import Expected, expect
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
-from mhc_np.verify.spec.operations import OPERATIONS, has_tokens
+from mhc_np.verify.spec.operations import OPERATIONS, STATES_FIRST, has_tokens
 from mhc_np.verify.spec.steps import RESIDUAL
 from mhc_np.verify.spec.variant import PROJECTION_ITERATIONS, Variant, intended, readings
 
@@ -164,7 +164,10 @@ def _arrays_of(variant: Variant, case: Case, settings: Settings) -> dict[str, di
     if order is not None:
         groups = {g: {n: order.expand(n, a) for n, a in groups[g].items()} for g in groups}
         groups["tolerances"] = {name: np.abs(a) for name, a in groups["tolerances"].items()}
-    return groups
+    return {
+        group: {name: a.swapaxes(0, 1) if name in STATES_FIRST else a for name, a in arrays.items()}
+        for group, arrays in groups.items()
+    }
 
 
 def _write_case(

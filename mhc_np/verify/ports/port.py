@@ -23,6 +23,7 @@ from mhc_np.verify.spec.cases import LAYOUTS, WAYS, Abilities, Case
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import (
     SPLIT_K,
+    STATES_FIRST,
     essential,
     gradients_of,
     has_channels,
@@ -132,6 +133,8 @@ class Port:
                 if order and is_gradient(name):
                     array = np.stack([array, -array], 1).reshape(-1, *array.shape[1:])
                     rows = order.signed_rows
+                if name in STATES_FIRST:
+                    array, rows = (array if rows is None else array[rows]).swapaxes(0, 1), None
                 tensors[name] = self.framework.tensor(array, self.variant.type_of(name), rows)
                 if not has_tokens(name) and inputs[name].size <= _KEPT_PARAMETER:
                     self._parameters.append(tensors[name])
@@ -214,10 +217,15 @@ class Port:
     def _read(self, call: Call) -> dict[str, Array]:
         results = {}
         for name, tensor in call.outputs.items():
-            array = self.framework.on_host(name, tensor)
+            array = self._on_host(name, tensor)
             self._note_type(name, "bfloat16" if array.dtype == np.uint16 else array.dtype.name)
             results[name] = _reshaped(name, array, self.variant.shape_of(name, call.case.sizes))
         return results
+
+    def _on_host(self, name: str, tensor: Tensor) -> Array:
+        """With the tokens on the first axis."""
+        array = self.framework.on_host(name, tensor)
+        return array.swapaxes(0, 1) if name in STATES_FIRST and array.ndim > 1 else array
 
     def _note_type(self, output: str, type_name: str) -> None:
         """Streams must come back in their type. The rest may also have the type computed with."""
@@ -233,7 +241,7 @@ class Port:
             tensor, given = call.tensors[name], call.inputs[name]
             if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
                 continue
-            array, changed = self.framework.on_host(name, tensor), False
+            array, changed = self._on_host(name, tensor), False
             if has_tokens(name) and call.order and len(array) == len(call.order.rows):
                 rows, firsts, at = np.unique(
                     call.order.rows, return_index=True, return_inverse=True

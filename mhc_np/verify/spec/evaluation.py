@@ -15,7 +15,12 @@ from mhc_np.verify.spec.operations import has_channels, is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 COEFFICIENTS = "h_pre", "previous_pre", "h_post", "h_res", "weights"
-_PARTS_OF_LOGITS = "dots", "mixes", "scaled", "logits"
+# The tensors that a port may hold in the streams' type, if it declares that rounding.
+_ROUNDED_BY = {
+    "coefficients": (*COEFFICIENTS, "gates", "gated", "tanh"),
+    "logits": ("dots", "mixes", "scaled", "logits", "z_low", "low"),
+    "normalised": ("normed", "gain", "v", "direction"),
+}
 
 
 class Expected(NamedTuple):
@@ -94,12 +99,8 @@ class Evaluation:
 
     def __setitem__(self, name: str, node: Node) -> None:
         node = self._edited(name, self._edited(f"{self._step}.{name}", node))
-        precision = self.variant.precision
-        if (
-            (name in COEFFICIENTS and precision.holds_in_16_bits("coefficients"))
-            or (name in _PARTS_OF_LOGITS and precision.holds_in_16_bits("logits"))
-            or name == "y_bias"
-        ):
+        declared = self.variant.precision.rounding
+        if name == "y_bias" or any(name in _ROUNDED_BY.get(word, ()) for word in declared):
             node = self.tape.may_round(node)
         self.nodes[name] = self._seen_by_step[name] = node
 

@@ -12,8 +12,8 @@ from mhc_np.arrays import Array, Shape, quiet
 from mhc_np.layout import Layout, join
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.spec.cases import Case
-from mhc_np.verify.spec.operations import gradients_of, has_tokens, is_gradient
-from mhc_np.verify.spec.steps import PROJECTION
+from mhc_np.verify.spec.operations import gradients_of, has_channels, has_tokens, is_gradient
+from mhc_np.verify.spec.steps import LOGITS
 from mhc_np.verify.spec.variant import Variant
 
 Random = np.random.RandomState  # the one generator whose numbers NumPy promises never to change
@@ -129,13 +129,14 @@ def _normal(count: int, draw: str) -> Array:
 def _shaped(
     name: str, normal: Array, case: Case, variant: Variant, rng: Random, earlier: dict[str, Array]
 ) -> Array:
-    layout = variant.layout(case.n)
     if is_gradient(name):
         return _upstream(normal, case, variant)
-    if name in ("x", "y"):
+    if has_channels(name):
         return _streams(name, normal, case, variant)
-    if name == "weight":
-        return normal * case.values.projection / np.sqrt(normal.shape[1])
+    if name in ("weight", "inject", "down", "query"):
+        return normal * case.values.projection / np.sqrt(normal.shape[-1])
+    if name == "up":
+        return 4 * normal / np.sqrt(normal.shape[-1])
     if name == "mixes":
         return normal * case.values.projection
     if name == "dots":
@@ -150,7 +151,7 @@ def _shaped(
         )
         return np.multiply(sizes, case.values.scale_signs)[: len(normal)] * (1 + 0.01 * normal)
     if name == "bias":
-        return _bias(case, layout, rng)
+        return _bias(case, variant.layout(case.n), rng) if variant.op.has(LOGITS) else normal
     if name == "logits":
         if variant.op.is_simplex:  # from rows that keep every entry to rows that keep one
             normal = normal * np.geomspace(0.02, 1, case.rows)[:, None]
@@ -182,7 +183,7 @@ def _stream_range(variant: Variant) -> tuple[float, float]:
     if precision.dtype != "float16":
         return 0, np.inf
     holds_sums = precision.holds_in_16_bits("coefficients", "logits", "normalised", "parameters")
-    holds_sums |= precision.holds_in_16_bits("weight") and variant.op.has(PROJECTION)
+    holds_sums |= precision.holds_in_16_bits("weight") and variant.op.has_norm
     return _ALL_FLOAT16_STREAMS if holds_sums else _FLOAT16_STREAMS
 
 
@@ -230,9 +231,7 @@ def _bias(case: Case, layout: Layout, rng: Random) -> Array:
     shape = (n, n) if count == n * n else (1, count)
     res = _logits(0.8 * rng.standard_normal(shape), case, rng) if count else np.zeros(0)
     bias = join(pre, post, res.ravel())[: layout.logits]
-    if (
-        "exact_bias" in case.values.patterns
-    ):  # so that a port which rounds its logits is judged sharply
+    if "exact_bias" in case.values.patterns:  # so that a port that rounds z is judged sharply
         return np.round(16 * bias) / 16
     return bias
 

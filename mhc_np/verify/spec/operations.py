@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from mhc_np.arrays import Shape
 from mhc_np.layout import Layout
-from mhc_np.tensors import TENSORS, Kind, Tensor
+from mhc_np.tensors import TENSORS, Kind, Tensor, axis_lengths
+from mhc_np.verify.spec import relatives
 from mhc_np.verify.spec.steps import (
     AGGREGATE,
     BIRKHOFF,
@@ -36,6 +37,11 @@ _TENSORS = TENSORS | {
     "norm_weight": Tensor(Kind.PARAMETER, ("n·C",)),
     "y_bias": Tensor(Kind.PARAMETER, ("C",)),
     "output_norm_weight": Tensor(Kind.PARAMETER, ("C",)),
+    "history": TENSORS["x"],
+    "query": Tensor(Kind.PARAMETER, ("C",)),
+    "down": Tensor(Kind.PARAMETER, ("rank", "n·C")),
+    "up": Tensor(Kind.PARAMETER, ("n·C", "rank")),
+    "inject": Tensor(Kind.PARAMETER, ("n", "n·C")),
     # Those that the verifier adds to a port's inputs. See `Observation` and `model.stages`.
     "copies": Tensor(Kind.COEFFICIENT, ()),
     "net_copies": Tensor(Kind.COEFFICIENT, ()),
@@ -51,6 +57,7 @@ EXTRA_INPUTS = {
     "y_bias": ("y_bias", MIX),
     "output_norm_eps": ("output_norm_weight", OUTPUT_NORM),
 }
+STATES_FIRST = "history", "grad_history"  # a port has these with the tokens on their second axis
 SPLIT_K = "dots", "squares"  # may come as parts along a leading axis, of which the sum counts
 
 
@@ -64,6 +71,7 @@ class Operation:
     forward_outputs: tuple[str, ...]
     optional_outputs: tuple[str, ...] = ()  # which a port may add in a dict
     own_options: tuple[str, ...] = ()
+    own_axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of tensors that differ from the usual
     is_head: bool = False  # its logits are those of h_pre alone
     is_simplex: bool = False  # its logits are rows of any length, and it has no streams
     needs_convention: bool = True
@@ -109,7 +117,12 @@ class Operation:
 
     @property
     def has_streams(self) -> bool:
-        return "x" in self.forward_inputs
+        return has_channels(self.forward_inputs[0])
+
+    @property
+    def has_norm(self) -> bool:
+        """Whether it sums squares over the channels, and so makes each depend on all."""
+        return not {"norm", "projection"}.isdisjoint(self.step_names)
 
     @property
     def has_width(self) -> bool:
@@ -124,12 +137,14 @@ class Operation:
             return self.steps[-1].makes[0]
         return _MADE_AS.get(output, output)
 
-    def trailing_shape(self, tensor: str, layout: Layout, width: int) -> Shape:
+    def trailing_shape(self, tensor: str, layout: Layout, width: int, rank: int) -> Shape:
         """The shape after the token axis, or a parameter's whole shape."""
         name = tensor.removeprefix("grad_")
         if name in ("logits", "weights") and "logits" in self.forward_inputs:
             return (width,) if self.is_simplex else (layout.n, layout.n)
-        return _TENSORS[name].shape(layout, width)
+        axes = dict(self.own_axes).get(name, _TENSORS[name].axes)
+        lengths = axis_lengths(layout, width) | {"rank": rank, "n + 2": layout.n + 2}
+        return tuple(lengths[axis] for axis in axes)
 
     def has_stream_type(self, tensor: str) -> bool:
         """Whether it has the `dtype` that is being verified."""
@@ -241,6 +256,39 @@ _FORWARD = [
         ("logits",),
         ("weights",),
         own_options=("temperature",),
+        needs_convention=False,
+    ),
+    Operation(
+        "gated_pre",
+        (
+            relatives.STREAM_NORM,
+            relatives.ONE_PLUS_WEIGHT,
+            relatives.CHANNEL_GATES,
+            relatives.GATED_MEAN,
+            relatives.INJECTION_GATE,
+        ),
+        ("x", "norm_weight", "down", "up", "inject"),
+        ("u", "h_post"),
+        own_options=("eps", "rank"),
+        needs_convention=False,
+    ),
+    Operation(
+        "attend_history",
+        (relatives.STREAM_NORM, relatives.ATTENTION, relatives.MIX_STATES),
+        ("history", "query", "norm_weight"),
+        ("u",),
+        own_options=("eps", "score_scale", "mix_normed", "norm_weight"),
+        own_axes=(("norm_weight", ("C",)),),
+        needs_convention=False,
+    ),
+    Operation(
+        "tanh_pre",
+        (relatives.STREAM_NORM, relatives.TANH_COEFFICIENTS, AGGREGATE),
+        ("x", *_PARAMETERS),
+        ("u", "h_post", "h_res"),
+        optional_outputs=("h_pre",),
+        own_options=("eps",),
+        own_axes=(("weight", ("n + 2", "C")), ("bias", ("n + 2", "n"))),
         needs_convention=False,
     ),
 ]

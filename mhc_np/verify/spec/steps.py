@@ -45,36 +45,25 @@ def step(name: str, *makes: str) -> Callable[[Formula], Step]:
 def PROJECTION(e: "Evaluation") -> None:
     """dots = weight @ v, and squares = Σ v²."""
     e["x_for_squares"] = e["x_for_dots"] = e["x"]
-    v, operands = _flat(e, "x_for_squares"), _projection_operands(e, 0)
+    v, operands = flat(e, "x_for_squares"), projection_operands(e, 0)
     if e.is_edited("squared"):
         e["squared"] = e.tape.multiply(v, v)
         e["squares"] = e.tape.matmul(e["squared"], e.tape.constant(np.ones((v.shape[1], 1))))
     else:
         e["squares"] = e.tape.sum_of_squares(v, operands)
     if not (e.variant.op.has(NORM) and e.is_edited("normalised")):
-        e["dots"] = _project(e, _flat(e, "x_for_dots"))
+        e["dots"] = _project(e, flat(e, "x_for_dots"))
 
 
 @step("norm", "mixes")
 def NORM(e: "Evaluation") -> None:
     """mixes = dots / r. A port that rounds v / r divides first."""
-    tape, eps = e.tape, e.rules.norm_eps
-    inside, outside = (eps, 0) if e.variant.get(e.variant.op.eps_placement) else (0, eps)
-
-    def inverse_r(mean_square: Array) -> Array:
-        return 1 / (np.sqrt(mean_square + inside) + outside)
-
-    def slope(mean_square: Array) -> Array:
-        root = np.sqrt(mean_square + inside)
-        return np.where(root == 0, 0, -0.5 / (root * (root + outside) ** 2))
-
-    e["count"] = tape.constant(e.layout.n * e.width)
-    e["mean_square"] = tape.scale(tape.reshape(e["squares"], e.tokens, 1), 1 / e["count"].value)
-    e["1/r"] = tape.apply(e["mean_square"], inverse_r, slope)
+    tape = e.tape
+    inverse_norm(e, tape.reshape(e["squares"], e.tokens, 1), e.layout.n * e.width)
     if "dots" in e.nodes:
         e["mixes"] = tape.multiply(e["dots"], e["1/r"])
     else:
-        e["normalised"] = tape.multiply(_flat(e, "x_for_dots"), e["1/r"])
+        e["normalised"] = tape.multiply(flat(e, "x_for_dots"), e["1/r"])
         e["mixes"] = _project(e, e["normalised"])
 
 
@@ -94,12 +83,12 @@ def LOGITS(e: "Evaluation") -> None:
 
 @step("pre_gate", "h_pre")
 def PRE_GATE(e: "Evaluation") -> None:
-    e["h_pre"] = _gate(e, e["z_pre"], 1, e.rules.pre_eps)
+    e["h_pre"] = gate(e, e["z_pre"], 1, e.rules.pre_eps)
 
 
 @step("post_gate", "h_post")
 def POST_GATE(e: "Evaluation") -> None:
-    e["h_post"] = _gate(e, e["z_post"], e.rules.post_scale, e.rules.post_eps)
+    e["h_post"] = gate(e, e["z_post"], e.rules.post_scale, e.rules.post_eps)
 
 
 @step("residual", "h_res")
@@ -142,13 +131,13 @@ def AGGREGATE(e: "Evaluation") -> None:
         pre = tape.widen_bound(pre, e["pre_error"].value)
     e["read_weights"] = pre
     pre = tape.reshape(e["read_weights"], e.tokens, 1, e.layout.n)
-    e["u"] = tape.reshape(tape.matmul(pre, e["x"], _mixing_operands(e)), e.tokens, e.width)
+    e["u"] = tape.reshape(tape.matmul(pre, e["x"], mixing_operands(e)), e.tokens, e.width)
 
 
 @step("mix", "x_next")
 def MIX(e: "Evaluation") -> None:
     """x_next = h_res @ x + h_post · y."""
-    tape, y, operands = e.tape, e["y"], _mixing_operands(e)
+    tape, y, operands = e.tape, e["y"], mixing_operands(e)
     if "y_bias" in e.nodes:
         y = tape.may_round(tape.add(y, e["y_bias"]))
     post = tape.reshape(e["h_post"], e.tokens, e.layout.n, 1)
@@ -188,7 +177,25 @@ def OUTPUT_NORM(e: "Evaluation") -> None:
     e["u"] = u
 
 
-def _flat(e: "Evaluation", streams: str) -> Node:
+def inverse_norm(e: "Evaluation", squares: Node, count: int) -> Node:
+    """1 / r, from the sum of that many squares."""
+    eps = e.rules.norm_eps
+    inside, outside = (eps, 0) if e.variant.get(e.variant.op.eps_placement) else (0, eps)
+
+    def inverse_r(mean_square: Array) -> Array:
+        return 1 / (np.sqrt(mean_square + inside) + outside)
+
+    def slope(mean_square: Array) -> Array:
+        root = np.sqrt(mean_square + inside)
+        return np.where(root == 0, 0, -0.5 / (root * (root + outside) ** 2))
+
+    e["count"] = e.tape.constant(count)
+    e["mean_square"] = e.tape.scale(squares, 1 / e["count"].value)
+    e["1/r"] = e.tape.apply(e["mean_square"], inverse_r, slope)
+    return e["1/r"]
+
+
+def flat(e: "Evaluation", streams: str) -> Node:
     return e.tape.reshape(e[streams], e.tokens, e.layout.n * e.width)
 
 
@@ -200,10 +207,10 @@ def _project(e: "Evaluation", v: Node) -> Node:
     elif "norm_weight" in e.nodes:
         e["weighted"] = tape.multiply(v, e["norm_weight"])
         v = e["weighted"]
-    return tape.matmul(v, tape.transpose(weight), _projection_operands(e, _THREE_TF32_UNIT))
+    return tape.matmul(v, tape.transpose(weight), projection_operands(e))
 
 
-def _projection_operands(e: "Evaluation", undeclared_unit: float) -> Operands:
+def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UNIT) -> Operands:
     """What tensor cores do to the projection. TF32 has 11 digits, and may truncate to them."""
     precision = e.variant.precision
     on_tensor_cores = precision.compute_type == "float32"
@@ -211,7 +218,7 @@ def _projection_operands(e: "Evaluation", undeclared_unit: float) -> Operands:
     return Operands(unit, truncates_sums=on_tensor_cores)
 
 
-def _mixing_operands(e: "Evaluation") -> Operands:
+def mixing_operands(e: "Evaluation") -> Operands:
     precision = e.variant.precision
     if not precision.holds_in_16_bits("coefficients"):
         return EXACT_OPERANDS
@@ -222,16 +229,17 @@ def _clamped(e: "Evaluation", z: Node, limit: float | None) -> Node:
     return z if limit is None else e.tape.limit(z, lambda z: clamp(z, limit))
 
 
-def _gate(e: "Evaluation", z: Node, factor: float, eps: float) -> Node:
+def gate(e: "Evaluation", z: Node, factor: float, eps: float) -> Node:
+    """factor · sigmoid(z) + eps."""
     tape, precision = e.tape, e.variant.precision
     absolute = 2 * precision.function_unit * ("tanh_sigmoid" in precision.rounding)
-    gate = tape.apply(z, sigmoid, sigmoid_slope, slope_cancels=True, absolute_slope=absolute)
-    e["sigmoid"] = tape.widen_bound(gate, absolute) if absolute else gate
-    gate = e["sigmoid"]
+    result = tape.apply(z, sigmoid, sigmoid_slope, slope_cancels=True, absolute_slope=absolute)
+    e["sigmoid"] = tape.widen_bound(result, absolute) if absolute else result
+    result = e["sigmoid"]
     if precision.holds_in_16_bits("coefficients") and (eps or factor not in (1, 2)):
-        gate = tape.may_round(gate)  # and once more after the arithmetic below
-    gate = tape.scale(gate, factor)
-    return tape.add(gate, tape.constant(eps)) if eps else gate
+        result = tape.may_round(result)  # and once more after the arithmetic below
+    result = tape.scale(result, factor)
+    return tape.add(result, tape.constant(eps)) if eps else result
 
 
 def _constrain(e: "Evaluation", z: Node, residual: object) -> None:

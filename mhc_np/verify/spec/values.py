@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mhc_np.verify.spec.steps import LOGITS, NORM, PROJECTION
+from mhc_np.verify.spec.steps import LOGITS
 from mhc_np.verify.spec.variant import Variant
 
 
@@ -23,6 +23,10 @@ def _has_gates(variant: Variant) -> bool:
     return variant.op.has(LOGITS)
 
 
+def _has_weights(variant: Variant) -> bool:
+    return variant.op.has(LOGITS) or "norm" in variant.op.step_names
+
+
 def _has_gates_or_res_logits(variant: Variant) -> bool:
     return _has_gates(variant) or variant.has_res_logits
 
@@ -32,7 +36,7 @@ def _has_streams(variant: Variant) -> bool:
 
 
 def _has_norm(variant: Variant) -> bool:
-    return variant.op.has(NORM, PROJECTION) or variant.output_norm_eps is not None
+    return variant.op.has_norm or variant.output_norm_eps is not None
 
 
 def _is_simplex(variant: Variant) -> bool:
@@ -73,7 +77,7 @@ SINGLE = [
     Values("very_wide_logits", _has_logits, deviation=12),
     Values("trained_like", _has_gates_or_res_logits, patterns=("trained",), magnitudes=(0.1, 1e3)),
     Values("near_identity", _has_res_logits, patterns=("identity",), deviation=0.5),
-    Values("bias_only", _has_gates, projection=1e-4, deviation=1),
+    Values("bias_only", _has_weights, projection=1e-4, deviation=1),
     Values("low_column", _has_res_logits, patterns=("low_column",), apart=True),
     Values("low_row", _has_res_logits, patterns=("low_row",), apart=True),
     Values("small_gates", _has_gates, gates=(-19, -11), y_magnitude=1e3, apart=True),
@@ -86,7 +90,7 @@ SINGLE = [
         apart=True,
     ),
     Values("high_gates", _has_gates, gates=(5, 30), patterns=("even_gates",), apart=True),
-    Values("large_projection", _has_gates, projection=15, deviation=0.5, apart=True),
+    Values("large_projection", _has_weights, projection=15, deviation=0.5, apart=True),
     Values("negative_scales", _has_gates, scale_signs=(-1, -1, -1)),
     Values("zero_scales", _has_gates, scale_signs=(0, 0, 0), patterns=("exact_bias",), apart=True),
     Values("offset_up", _has_logits, offset=100, deviation=2),

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from mhc_np.arrays import Array, Shape
-from mhc_np.checks import check_choice, check_number
+from mhc_np.checks import check_choice, check_flag, check_integer, check_number
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
@@ -29,6 +29,7 @@ from mhc_np.verify.spec.steps import (
 )
 
 PROJECTION_ITERATIONS = 10
+_RELATIVES_EPS = 1e-6
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
 _CONVENTION_FIELDS = frozenset(field.name for field in fields(Convention))
 _PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
@@ -62,6 +63,9 @@ class Variant:
     epsilon: float = 0.1
     method: str = "euclidean"
     output_norm_eps: float | None = None
+    rank: int = 8
+    score_scale: float = 1.0
+    mix_normed: bool = False
 
     reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
     edits: tuple[Edit, ...] = ()  # its mistakes
@@ -139,7 +143,7 @@ class Variant:
         return Layout.of_layer(n, n * n)  # the op has no z, so only n matters
 
     def shape_of(self, tensor: str, sizes: Sizes) -> Shape:
-        trailing = self.op.trailing_shape(tensor, self.layout(sizes.n), sizes.width)
+        trailing = self.op.trailing_shape(tensor, self.layout(sizes.n), sizes.width, self.rank)
         return (sizes.tokens, *trailing) if has_tokens(tensor) else trailing
 
     def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
@@ -187,7 +191,18 @@ def intended(
         None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype"),
     )
     operation = _with_added_inputs(operation, rules, given)
-    variant = Variant(operation, rules, precision, temperature, epsilon, method, norm_eps)
+    variant = Variant(
+        operation,
+        rules,
+        precision,
+        temperature,
+        epsilon,
+        method,
+        norm_eps,
+        check_integer("rank", given.get("rank", Variant.rank), minimum=1),
+        check_number("score_scale", given.get("score_scale", Variant.score_scale)),
+        check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
+    )
     return variant.changed(readings(variant)[0])
 
 
@@ -243,6 +258,8 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 
 def _rules(op: Operation, convention: ConventionLike | None, options: Changes) -> Convention:
+    if "eps" in op.own_options:  # a relative, which takes nothing from a convention
+        return Convention(norm_eps=check_number("eps", options.get("eps", _RELATIVES_EPS)))
     rules = as_convention("plain" if convention is None else convention)
     if not op.needs_convention and not isinstance(convention, Convention):
         rules = replace(rules, iterations=PROJECTION_ITERATIONS)
@@ -263,6 +280,10 @@ def _with_added_inputs(op: Operation, rules: Convention, options: Changes) -> Op
         return value is not None and value is not False
 
     added = ["previous_pre"] if rules.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
-    added += [name for option, (name, _) in EXTRA_INPUTS.items() if is_on(option)]
+    added += [
+        name for option, (name, step) in EXTRA_INPUTS.items() if op.has(step) and is_on(option)
+    ]
+    if "norm_weight" in op.own_options and "norm_weight" in options and not is_on("norm_weight"):
+        op = replace(op, forward_inputs=op.forward_inputs[:-1])
     late = tuple(name for name in op.options if name.startswith("grad_") and is_on(name))
     return replace(op, forward_inputs=(*op.forward_inputs, *added), late_gradients=late)
