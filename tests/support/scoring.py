@@ -1,6 +1,7 @@
 """Judging the verifier's verdicts on seeded ports. An outcome in capitals is a wrong verdict."""
 
 from mhc_np import verify
+from support.kernel_cases import KERNEL_CASES
 from support.mutants import mutant, path_mutant
 from support.variations import variation
 
@@ -22,7 +23,11 @@ def outcome_for(found, report):
         or (names & {"size", "tail"} and not depends_on_size)
     ):
         return "FALSE NAME"
-    if names != {"unknown"}:
+    return _how_much_is_said(report)
+
+
+def _how_much_is_said(report):
+    if any(fault.name != "unknown" for fault in report.faults):
         return "named"
     return "in two steps" if all(0 < len(f.steps) <= 2 for f in report.faults) else "unknown"
 
@@ -48,4 +53,25 @@ def judge_variation(seed):
     return "passed" if report.passed else "FALSE ALARM", f"{list(found.changes.values())}\n{report}"
 
 
-JUDGES = {"mutants": judge_mutant, "paths": judge_path_mutant, "variations": judge_variation}
+def judge_kernel(name, seed=0):
+    op, make_port, how, true_names = KERNEL_CASES[name]
+    report = verify.check(op, make_port(), seed=seed, **how)
+    if not true_names:
+        outcome = "passed" if report.passed else "FALSE ALARM"
+    elif {fault.name for fault in report.faults} - true_names - {"unknown"}:
+        outcome = "FALSE NAME"
+    else:
+        outcome = "ESCAPED" if report.passed else _how_much_is_said(report)
+    return outcome, f"{name}\n{report}"
+
+
+def judge_kernels_in_turn(seed):
+    return judge_kernel(list(KERNEL_CASES)[seed % len(KERNEL_CASES)], seed)
+
+
+JUDGES = {
+    "mutants": judge_mutant,
+    "paths": judge_path_mutant,
+    "variations": judge_variation,
+    "kernels": judge_kernels_in_turn,
+}

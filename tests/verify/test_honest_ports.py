@@ -82,7 +82,8 @@ def head_backward_in_sequence(lost_token=None):
     own = own_port("head_backward", "deepseek_v4", "numpy")
 
     def fn(grad, x, *head):
-        _, firsts, order = np.unique(x[:, 0, 0], return_index=True, return_inverse=True)
+        identity = x[:, 0, 0] + 1j * grad[:, 0]
+        _, firsts, order = np.unique(identity, return_index=True, return_inverse=True)
         each = zip(*(own(grad[t : t + 1], x[t : t + 1], *head) for t in firsts), strict=True)
         grad_x, *grads = (np.array(terms)[order] for terms in each)
         if lost_token is not None:
@@ -106,12 +107,12 @@ def test_repeated_tokens_may_be_added_in_sequence_but_none_may_be_lost(tokens, n
 
 
 @pytest.mark.slow
-def test_the_allowance_for_repeated_tokens_does_not_hide_an_error_of_3e_4():
+def test_an_error_of_1e_4_in_a_sum_over_16385_tokens_is_caught():
     honest = head_backward_in_sequence()
 
     def slightly_large(*inputs):
         grad_x, *sums = honest(*inputs)
-        return grad_x, *(total * np.float32(1.0003) for total in sums)
+        return grad_x, *(total * np.float32(1.0001) for total in sums)
 
     sizes = {"tokens": [16385], "cases": ["tokens_16385"]}
     report = verify.check("head_backward", slightly_large, convention="deepseek_v4", **sizes)

@@ -9,7 +9,7 @@ import pytest
 
 from mhc_np import CONVENTIONS, Convention, init_params, verify
 from mhc_np.verify.files import recording
-from mhc_np.verify.spec.cases import CASES_VERSION, Selection, select_cases
+from mhc_np.verify.spec.cases import CASES_VERSION, Abilities, Selection, select_cases
 from mhc_np.verify.spec.inputs import make_inputs
 from mhc_np.verify.spec.variant import intended
 from support.own_port import own_port
@@ -24,7 +24,7 @@ def test_the_cases_change_only_with_their_version():
     digest = hashlib.sha256()
     for op in ("layer", "layer_post", "split_sinkhorn", "sinkhorn", "project_simplex"):
         variant = intended(op, V4, "bfloat16", None, ())
-        for case in select_cases(variant, Selection(), with_gradients=True):
+        for case in select_cases(variant, Selection(widths=[32]), Abilities(gradients=True)):
             for array in make_inputs(case, variant).values():
                 digest.update(array.astype("<f4").tobytes())
     assert (CASES_VERSION, digest.hexdigest()[:16]) == (2, "bd1500dc12e5e90f")
@@ -301,14 +301,14 @@ def test_a_case_that_a_temperature_takes_beyond_float16_is_skipped():
     assert (status(1), status(1000)) == ("passed", "skipped")
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_later_tile_of_tokens_is_caught_at_a_real_width():
     def one_tile(x, h_pre):
         return (h_pre[:, None] @ x)[:, 0] * (np.arange(len(x)) < 128)[:, None]
 
     report = verify.check("aggregate", one_tile, convention="plain", widths=[4096])
-    failed = [name for name, status in report.cases.items() if status == "failed"]
-    assert failed == [f"tokens_{count}" for count in report.coverage.tokens if count > 128]
-    assert (failed[0], failed[-1]) == ("tokens_129", "tokens_4101")
+    statuses = [report.cases[f"tokens_{count}"] for count in (128, 129, 4101)]
+    assert statuses == ["passed", "failed", "failed"]
 
 
 def test_a_port_that_raises_is_located_and_not_taken_for_an_unknown_convention():

@@ -41,9 +41,9 @@ def test_the_standard_level_reaches_the_sizes_at_which_kernels_switch_paths():
         assert low in counts
         assert {count % 8 == 0 for count in counts if low <= count < high} == {True, False}
     assert {5120, 7168} <= {width for _, width in shapes}
-    assert "covered: 1 to 4608 tokens, n = 4, width 1 to 7168, at most 259 tokens × 4096" in str(
-        report
-    )
+    assert any(tokens >= 512 and width > 4096 for tokens, width in shapes)
+    assert f"covered: 1 to {max(counts)} tokens, n = 4, width 1 to 7168" in str(report)
+    assert max(counts) > 65535
 
 
 def test_each_named_width_gets_1024_tokens_and_named_counts_are_kept_to():
@@ -96,7 +96,7 @@ def test_one_token_missing_from_a_sum_of_thousands_is_found():
 def test_a_fault_at_one_stream_count_is_a_size():
     fn = where_size(lambda tokens, n, width: n == 8)(PORT.aggregate)
     (fault,) = verify.check("aggregate", fn, convention=V4, streams=[2, 4, 8], widths=[8]).faults
-    assert (fault.name, "stream counts 8, and right at 2, 4" in fault.message) == ("size", True)
+    assert (fault.name, "only where n = 8" in fault.message) == ("size", True)
 
 
 def test_a_lag_needs_h_pre():

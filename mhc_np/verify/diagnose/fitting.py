@@ -148,7 +148,7 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
         except ValueError:  # no convention has that number
             return math.inf
 
-    grid = _limits(form, base, misfit.samples) if mistake.grid is LIMITS else [*mistake.grid]
+    grid = _limits(form, base, misfit.samples) if mistake.grid is LIMITS else sorted(mistake.grid)
     best = min(grid, key=score)
     if mistake.grid is COUNTS:
         # From gradients alone, ever higher counts would chase the limit's gradient, in vain.

@@ -27,11 +27,13 @@ def find_replay(evidence: Evidence) -> Finding | None:
     faults = []
     for mistake in sorted(replay.made, key=list(search.forms).index):
         message = _words(search, mistake, replay.made)
-        message += f"; only where {replay.path}" if replay.path else ""
+        message += f"; of the sizes tried, only where {replay.path}" if replay.path else ""
         alike = [mistake, *(rival for made in rivals for rival in made)]
         steps = {step for m in alike for step in m.steps.split() or locate(mended)}
         in_order = tuple(step for step in evidence.variant.op.step_names if step in steps)
-        if mistake.name == "unknown":
+        if mistake.name == "unknown" and replay.path:
+            faults.append(Fault("size", f"the port matches the reference if {message}", in_order))
+        elif mistake.name == "unknown":
             match = f"The port matches the reference if {message}."
             faults.append(describe_unknown(mended, match, in_order))
         else:
