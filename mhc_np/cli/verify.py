@@ -9,7 +9,8 @@ from mhc_np.checkpoints import load_checkpoint
 from mhc_np.cli import pictures, verify_plot
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
-from mhc_np.verify.bounds.precision import FORMATS, ROUNDINGS
+from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.bounds.roundings import TYPES, WORDS
 from mhc_np.verify.check_files import find_manifest, verify_files
 from mhc_np.verify.files.manifest import Settings
 from mhc_np.verify.files.vectors import FILE_FORMATS, write_vectors
@@ -109,8 +110,8 @@ def add_parser(commands: Any) -> None:
             "--rounding",
             nargs="+",
             action="extend",
-            choices=ROUNDINGS,
-            help="what the port does on purpose",
+            metavar="WHAT[:TYPE]",
+            help=f"what the port does on purpose: {', '.join(WORDS)}. Types: {', '.join(TYPES)}",
         )
         parser.add_argument("--cases", nargs="+", action="extend", metavar="CASE")
         parser.add_argument(

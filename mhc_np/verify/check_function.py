@@ -57,7 +57,7 @@ def check(
         The op's own arguments, such as ``iterations`` or ``temperature``, and what the port fuses
         with it: ``norm_weight``, ``y_bias`` or ``output_norm_eps``.
     rounding : sequence of str
-        What the port rounds on purpose, such as ``"tf32"`` or ``"coefficients"``.
+        What the port rounds on purpose, such as ``"tf32"`` or ``"output:fp8"``.
         docs/tolerances.md lists them.
     cases : sequence of str
         The names of the cases to run.

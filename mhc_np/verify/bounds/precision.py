@@ -1,5 +1,6 @@
 """Float formats, and the rounding that a port is allowed."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,20 +8,6 @@ import numpy as np
 
 from mhc_np.arrays import Array
 
-# What a port may declare. docs/tolerances.md says what each allows.
-ROUNDINGS = (
-    "tf32",
-    "coefficients",
-    "atomics",
-    "fast_math",
-    "truncate",
-    "weight",
-    "parameters",
-    "normalised",
-    "logits",
-    "tanh_sigmoid",
-    "seam",
-)
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
 
 
@@ -81,6 +68,7 @@ class Precision:
     rounding: frozenset[str] = frozenset()
     parameter_dtype: str | None = None
     arithmetic: str | None = None
+    weight_type: str | None = None  # in the checkpoint, where it may be quantised
 
     @property
     def compute_type(self) -> str:
@@ -90,9 +78,21 @@ class Precision:
     def has_16_bits(self) -> bool:
         return self.dtype != self.compute_type
 
-    def holds_in_16_bits(self, *roundings: str) -> bool:
-        """Whether one of these is declared, and the streams' type is narrow enough to matter."""
-        return self.has_16_bits and not self.rounding.isdisjoint(roundings)
+    def held_in(self, *words: str) -> str | None:
+        """The narrow type that the first of these roundings declares, if any does."""
+        return next((self.narrow_types[word] for word in words if word in self.narrow_types), None)
+
+    @functools.cached_property
+    def narrow_types(self) -> dict[str, str]:
+        """Each declared word's own type, or else that of 16-bit streams."""
+        parts = [rounding.partition(":") for rounding in self.rounding]
+        of_streams = {word: self.dtype for word, _, _ in parts if self.has_16_bits}
+        return of_streams | {word: own for word, _, own in parts if own}
+
+    def errors_of(self, type_name: str) -> tuple[float, float]:
+        """The relative error of rounding to a float type, and the absolute one near 0."""
+        format_, factor = FORMATS[type_name], 2 if "truncate" in self.rounding else 1
+        return factor * format_.unit, factor * format_.smallest / 2
 
     @property
     def unit(self) -> float:
@@ -109,18 +109,14 @@ class Precision:
     @property
     def stream_unit(self) -> float:
         """That of a rounding to 16-bit streams. With wider streams, `unit` covers it."""
-        return self._truncation * FORMATS[self.dtype].unit if self.has_16_bits else 0.0
+        return self.errors_of(self.dtype)[0] if self.has_16_bits else 0.0
 
     @property
     def stream_underflow(self) -> float:
         """The absolute error of that rounding among the subnormal numbers."""
-        return self._truncation * FORMATS[self.dtype].smallest / 2 if self.has_16_bits else 0.0
+        return self.errors_of(self.dtype)[1] if self.has_16_bits else 0.0
 
     @property
     def underflow(self) -> float:
         """The absolute error of arithmetic that flushes subnormal numbers."""
         return 4 * 2.0 ** FORMATS[self.compute_type].min_exponent
-
-    @property
-    def _truncation(self) -> int:
-        return 2 if "truncate" in self.rounding else 1

@@ -19,6 +19,7 @@ from mhc_np.verify.bounds.arithmetic import (
     spread,
 )
 from mhc_np.verify.bounds.precision import FORMATS, Precision
+from mhc_np.verify.bounds.quantised import QUANTISERS, Blocks
 
 Pull = Callable[[Bounded], Bounded]  # from a result's gradient to a term of an argument's
 Elementwise = Callable[[Array], Array]
@@ -206,16 +207,29 @@ class Tape:
         result = Bounded(value, self._spread(rounding, a, value))
         return self.record(result, (a, pull or self.math.in_stream_type))
 
-    def may_round(self, a: Node) -> Node:
-        """A value that the port may or may not round to the streams' type, with its gradient."""
-        if not (self.with_bounds and self.precision.has_16_bits):
+    def quantise(self, a: Node, blocks: Blocks) -> Node:
+        """A value that the port does quantise. Its gradient passes straight through."""
+        error = blocks.spread(a.value, a.bounded.bound) if self.with_bounds else None
+        return self.record(Bounded(blocks.round(a.value), error), (a, _same))
+
+    def may_round(self, a: Node, type_name: str | None = None) -> Node:
+        """A value that the port may round, with its gradient: by default to the streams' type."""
+        if not (self.with_bounds and (type_name or self.precision.has_16_bits)):
             return a
-        format_ = FORMATS[self.precision.dtype]
-        error = np.maximum(a.bounded.bound, spread(format_.round, a.bounded, a.value))
+        type_name, bound = type_name or self.precision.dtype, a.bounded.bound
+        if type_name in QUANTISERS:
+            sizes = np.abs(a.value) + bound
+            errors = [blocks.largest_error(sizes, 2 * bound) for blocks in QUANTISERS[type_name]]
+            return self.widen_bound(a, np.max(errors, 0))
+        format_ = FORMATS[type_name]
+        error = np.maximum(bound, spread(format_.round, a.bounded, a.value))
         if "truncate" in self.precision.rounding:
             error = np.maximum(error, spread(format_.truncate, a.bounded, a.value))
         error[np.isinf(error)] = 0  # too large for the type, so the port cannot have rounded it
-        return self.record(Bounded(a.value, error), (a, self.math.in_stream_type))
+        errors_of_type = self.precision.errors_of(type_name)
+        return self.record(
+            Bounded(a.value, error), (a, lambda g: self.math.rounded(g, *errors_of_type))
+        )
 
     def widen_bound(self, a: Node, error: Any) -> Node:
         if not self.with_bounds:

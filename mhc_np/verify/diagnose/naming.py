@@ -79,13 +79,11 @@ def _notes(search: Search, replay: Replay, rivals: list[Made]) -> list[str]:
 def _advice(search: Search, mistake: Mistake, replay: Replay) -> str:
     """How to declare a rounding that was replayed, if the port then passes."""
     precision, edit = search.intended.precision, replay.made[mistake][-1]
-    if edit.action is round_to and edit.value not in (precision.dtype, "TF32"):
-        if mistake.declaration in ("weight", "parameters"):
-            return f"; if the parameters are {edit.value}, give that as the parameter_dtype"
-        if edit.sites[0].startswith("output.") and not precision.has_16_bits:
-            return f"; if the streams are {edit.value}, give that as the dtype"
-        return ""  # every declaration rounds to the streams' type
-    new = [word for word in mistake.declaration.split() if word not in precision.rounding]
+    is_typed = edit.action is round_to and edit.value not in (precision.dtype, "TF32")
+    if is_typed and edit.sites[0].startswith("output.") and not precision.has_16_bits:
+        return f"; if the streams are {edit.value}, give that as the dtype"
+    words = [word + f":{edit.value}" * is_typed for word in mistake.declaration.split()]
+    new = [word for word in words if word not in precision.rounding]
     others = search.variant_with({m: form for m, form in replay.made.items() if m is not mistake})
     declared = others.changed({"rounding": precision.rounding | set(new)})
     if new and any(

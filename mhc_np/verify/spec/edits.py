@@ -11,6 +11,7 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.verify.bounds.precision import FORMATS, TF32
+from mhc_np.verify.bounds.roundings import Way
 from mhc_np.verify.bounds.tape import Node
 
 if TYPE_CHECKING:
@@ -91,12 +92,12 @@ def drop(e: "Evaluation", streams: Node, lost: tuple[str, int]) -> Node:
     return e.tape.scale(streams, ~is_lost.reshape(e.layout.n, e.width))
 
 
-def round_to(e: "Evaluation", node: Node, type_name: str) -> Node:
-    """Round it. Its gradient may be rounded too."""
-    format_ = _FORMATS[type_name]
-    is_stream_type = type_name == e.variant.precision.dtype
-    pull = None if is_stream_type else lambda g: e.tape.math.rounded(g, format_.unit)
-    return e.tape.round(node, format_.round, pull)
+def round_to(e: "Evaluation", node: Node, way: Way) -> Node:
+    """Round it to a float type, as its gradient may be too, or quantise it."""
+    if not isinstance(way, str):
+        return e.tape.quantise(node, way)
+    errors = e.variant.precision.errors_of(way) if way in FORMATS else (TF32.unit, 0)
+    return e.tape.round(node, _FORMATS[way].round, lambda g: e.tape.math.rounded(g, *errors))
 
 
 def truncate_to(e: "Evaluation", node: Node, type_name: str) -> Node:

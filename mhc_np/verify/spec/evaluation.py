@@ -9,17 +9,18 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import Bounded, Copies
 from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.bounds.roundings import ways_of
 from mhc_np.verify.bounds.tape import Node, Tape
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.operations import has_channels, is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 COEFFICIENTS = "h_pre", "previous_pre", "h_post", "h_res", "weights"
-# The tensors that a port may hold in the streams' type, if it declares that rounding.
+# The tensors that a port may hold in a narrow type, with the rounding that declares it.
 _ROUNDED_BY = {
-    "coefficients": (*COEFFICIENTS, "gates", "gated", "tanh"),
-    "logits": ("dots", "mixes", "scaled", "logits", "z_low", "low"),
-    "normalised": ("normed", "gain", "v", "direction"),
+    **dict.fromkeys((*COEFFICIENTS, "gates", "gated", "tanh"), "coefficients"),
+    **dict.fromkeys(("dots", "mixes", "scaled", "logits", "z_low", "low"), "logits"),
+    **dict.fromkeys(("normed", "gain", "v", "direction"), "normalised"),
 }
 
 
@@ -39,7 +40,7 @@ def expect(
     expected = {}
     for name, result in Evaluation(variant, inputs, with_bounds=True).results(names).items():
         error = np.broadcast_to(result.bound + variant.precision.underflow, result.value.shape)
-        allowed = error + output_rounding(variant, name, np.abs(result.value) + error)
+        allowed = error + output_rounding(variant, name, np.abs(result.value) + error, error)
         expected[name] = Expected(result.value, error, allowed)
     return expected
 
@@ -53,11 +54,27 @@ def values(
     return {name: result.value for name, result in results.items()}
 
 
-def output_rounding(variant: Variant, name: str, magnitudes: Array) -> Array:
-    """The error of rounding an output to its type."""
+def output_rounding(
+    variant: Variant, name: str, magnitudes: Array, error: Array | float = 0.0
+) -> Array:
+    """The error of rounding an output to its type. `magnitudes` include its `error` so far."""
     type_name, precision = variant.type_of(name), variant.precision
-    truncates = "truncate" in precision.rounding and type_name in ("bfloat16", "float16")
-    return FORMATS[type_name].spacing(magnitudes) / (1 if truncates else 2)
+
+    def rounding_to(type_name: str, sizes: Array) -> Array:
+        truncates = "truncate" in precision.rounding and type_name in ("bfloat16", "float16")
+        return FORMATS[type_name].spacing(sizes) / (1 if truncates else 2)
+
+    first, narrow = rounding_to(type_name, magnitudes), precision.held_in("output")
+    if narrow in (None, type_name) or variant.op.made_as(name) != "u":
+        return first
+    # The port may round to the streams' type before it quantises, and does so after it dequantises.
+    sizes, slack = np.abs(magnitudes) + first, 2 * (error + first)
+    errors = [
+        rounding_to(way, sizes) if isinstance(way, str) else way.largest_error(sizes, slack)
+        for way in ways_of(narrow)
+    ]
+    second = np.max(errors, 0)
+    return first + second + rounding_to(type_name, sizes + second)
 
 
 @quiet
@@ -99,9 +116,9 @@ class Evaluation:
 
     def __setitem__(self, name: str, node: Node) -> None:
         node = self._edited(name, self._edited(f"{self._step}.{name}", node))
-        declared = self.variant.precision.rounding
-        if name == "y_bias" or any(name in _ROUNDED_BY.get(word, ()) for word in declared):
-            node = self.tape.may_round(node)
+        narrow = self.variant.precision.narrow_types.get(_ROUNDED_BY.get(name, ""))
+        if narrow or name == "y_bias":
+            node = self.tape.may_round(node, narrow)
         self.nodes[name] = self._seen_by_step[name] = node
 
     def is_edited(self, name: str) -> bool:

@@ -102,13 +102,12 @@ def _generator(seed: str) -> Random:
 
 
 def _type_to_round_to(name: str, variant: Variant) -> str:
-    """What the port will round to the streams' type is given so that the rounding is exact."""
+    """What the port will round to a float type is given so that the rounding is exact."""
     precision = variant.precision
-    is_rounded = name == "y_bias" or (
-        not has_tokens(name)
-        and precision.holds_in_16_bits("parameters", *["weight"] * (name == "weight"))
-    )
-    types = [variant.type_of(name), precision.dtype if is_rounded else precision.compute_type]
+    held = precision.dtype if name == "y_bias" else None
+    if not (held or has_tokens(name)):
+        held = precision.held_in(*["weight"] * (name == "weight"), "parameters")
+    types = [variant.type_of(name), held if held in FORMATS else precision.compute_type]
     return min(types, key=lambda type_name: FORMATS[type_name].digits)
 
 
@@ -181,9 +180,11 @@ def _within(magnitudes: Array | float, limits: tuple[float, float]) -> Array:
 def _stream_range(variant: Variant) -> tuple[float, float]:
     precision = variant.precision
     if precision.dtype != "float16":
-        return 0, np.inf
-    holds_sums = precision.holds_in_16_bits("coefficients", "logits", "normalised", "parameters")
-    holds_sums |= precision.holds_in_16_bits("weight") and variant.op.has_norm
+        held = map(precision.held_in, ("coefficients", "logits", "output"))
+        has_its_range = not {"float16", "q8_0"}.isdisjoint(held)  # Q8_0's scale is a float16
+        return _ALL_FLOAT16_STREAMS if has_its_range else (0, np.inf)
+    holds_sums = bool(precision.held_in("coefficients", "logits", "normalised", "parameters"))
+    holds_sums |= bool(precision.held_in("weight")) and variant.op.has_norm
     return _ALL_FLOAT16_STREAMS if holds_sums else _FLOAT16_STREAMS
 
 

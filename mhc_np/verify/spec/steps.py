@@ -15,7 +15,7 @@ from mhc_np.reference.clamps import clamp
 from mhc_np.reference.gates import sigmoid, sigmoid_slope
 from mhc_np.verify.bounds import probing
 from mhc_np.verify.bounds.arithmetic import EXACT_OPERANDS, Operands
-from mhc_np.verify.bounds.precision import TF32
+from mhc_np.verify.bounds.precision import FORMATS, TF32
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.spec.other_sinkhorns import sinkhorn_passes
 
@@ -220,9 +220,8 @@ def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UN
 
 def mixing_operands(e: "Evaluation") -> Operands:
     precision = e.variant.precision
-    if not precision.holds_in_16_bits("coefficients"):
-        return EXACT_OPERANDS
-    return Operands(precision.stream_unit, precision.stream_underflow)
+    narrow = precision.held_in("coefficients")
+    return Operands(*precision.errors_of(narrow)) if narrow in FORMATS else EXACT_OPERANDS
 
 
 def _clamped(e: "Evaluation", z: Node, limit: float | None) -> Node:
@@ -236,8 +235,8 @@ def gate(e: "Evaluation", z: Node, factor: float, eps: float) -> Node:
     result = tape.apply(z, sigmoid, sigmoid_slope, slope_cancels=True, absolute_slope=absolute)
     e["sigmoid"] = tape.widen_bound(result, absolute) if absolute else result
     result = e["sigmoid"]
-    if precision.holds_in_16_bits("coefficients") and (eps or factor not in (1, 2)):
-        result = tape.may_round(result)  # and once more after the arithmetic below
+    if (narrow := precision.held_in("coefficients")) and (eps or factor not in (1, 2)):
+        result = tape.may_round(result, narrow)  # and once more after the arithmetic below
     result = tape.scale(result, factor)
     return tape.add(result, tape.constant(eps)) if eps else result
 

@@ -13,7 +13,8 @@ from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.projections import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
-from mhc_np.verify.bounds.precision import FORMATS, ROUNDINGS, Precision
+from mhc_np.verify.bounds.precision import FORMATS, Precision
+from mhc_np.verify.bounds.roundings import Way, check_roundings, ggml_types, ways_of
 from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
 from mhc_np.verify.spec.steps import (
@@ -40,8 +41,6 @@ SEAM_READERS = [
     for projection in (("x_for_dots", "x_for_squares"), (), ("x_for_dots",), ("x_for_squares",))
     for aggregation in ((), ("aggregate.x",))
 ]
-
-_DIVIDES_FIRST = "v / r is formed, and not rounded"
 
 Changes = Mapping[str, Any]
 
@@ -187,7 +186,7 @@ def intended(
     norm_eps = None if norm_eps is None else check_number("output_norm_eps", norm_eps)
     precision = Precision(
         type_name(dtype),
-        frozenset(check_choice("rounding", r, ROUNDINGS) for r in as_list("rounding", rounding)),
+        check_roundings(as_list("rounding", rounding)),
         None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype"),
     )
     operation = _with_added_inputs(operation, rules, given)
@@ -213,33 +212,29 @@ def readings(variant: Variant) -> list[Changes]:
     any one of these. The first is the usual one.
     """
     precision, op = variant.precision, variant.op
-    weights: list[set[str]] = [set()]
-    if precision.holds_in_16_bits("weight", "parameters"):
-        weights = [{"weight"}, set()]
-        weights += [{"folded_weight"}] if "norm_weight" in op.forward_inputs else []
-    others: list[set[str]] = [set()]
-    if precision.holds_in_16_bits("parameters"):
-        others = [{"bias", "scale", "norm_weight"}, set()]
-    norms: list[set[str]] = [set()]
-    if precision.holds_in_16_bits("normalised") and op.has(PROJECTION) and op.has(LOGITS):
-        norms = [{"normalised"}, {"normalised", "1/r"}, {"1/r"}, set()]
-        if "norm_weight" in op.forward_inputs:
-            norms += [{"weighted", "normalised"}, {"weighted", "normalised", "1/r"}]
-            norms += [{"weighted", _DIVIDES_FIRST}]
-    seams = SEAM_READERS if precision.holds_in_16_bits("seam") and op.has(SEAM) else [()]
+    has_norm_weight = "norm_weight" in op.forward_inputs
 
-    def edits(rounded: set[str], unrounded_readers: tuple[str, ...]) -> tuple[Edit, ...]:
-        all_edits = (
-            Edit(round_to, tuple(sorted(rounded - {_DIVIDES_FIRST})), precision.dtype),
-            Edit(setting, ("normalised",) * (_DIVIDES_FIRST in rounded)),
-            Edit(swap, unrounded_readers, "x_next"),
-        )
-        return tuple(edit for edit in all_edits if edit.sites)
+    def rounding(ways: Iterable[Way], *groups: str) -> list[tuple[Edit, ...]]:
+        return [(Edit(round_to, tuple(sites.split()), way),) for way in ways for sites in groups]
 
-    return [
-        {"reading": edits(weight | other | norm, seam)}
-        for weight, other, norm, seam in product(weights, others, norms, seams)
-    ]
+    ways = ways_of(precision.held_in("weight", "parameters"))
+    weights = rounding(ways, "weight", *["folded_weight"] * has_norm_weight)
+    others = rounding(ways_of(precision.held_in("parameters")), "bias scale norm_weight")
+    norms = []
+    if op.has(PROJECTION) and op.has(LOGITS):
+        ways = ways_of(precision.held_in("normalised"))
+        floats = [way for way in ways if isinstance(way, str)]
+        norms = rounding(ways, "normalised") + rounding(floats, "normalised 1/r", "1/r")
+        if has_norm_weight:
+            norms += rounding(floats, "weighted normalised", "weighted normalised 1/r")
+            divides_first = Edit(setting, ("normalised",))  # which forms v / r, and keeps it wide
+            norms += [(*edits, divides_first) for edits in rounding(ways, "weighted")]
+        for narrow in ggml_types(precision) if "ggml" in precision.rounding else ():
+            norms += rounding(ways_of(narrow), "normalised")
+    readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
+    seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
+    choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
+    return [{"reading": sum(edits, ())} for edits in choices]
 
 
 def type_name(dtype: Any, argument: str = "dtype") -> str:

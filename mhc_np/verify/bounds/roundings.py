@@ -1,0 +1,49 @@
+"""What a port may declare that it rounds, and to which type. docs/tolerances.md defines them."""
+
+from collections.abc import Iterable
+
+from mhc_np.checks import check_choice
+from mhc_np.verify.bounds.precision import Precision
+from mhc_np.verify.bounds.quantised import QUANTISERS, Blocks
+
+TYPED_WORDS = "coefficients", "weight", "parameters", "normalised", "logits", "output"
+WORDS = *TYPED_WORDS, "tf32", "atomics", "fast_math", "truncate", "tanh_sigmoid", "seam", "ggml"
+TYPES = "float16", "bfloat16", *QUANTISERS
+_GGML_ACTIVATIONS = "float16", "bfloat16", "q8_0", "q8_k"
+
+Way = str | Blocks  # of rounding: a float type's name, or a quantiser
+
+
+def check_roundings(roundings: Iterable[object]) -> frozenset[str]:
+    """Check that each is a WORD or a WORD:TYPE, and that no word has two types."""
+    checked, types = set(), dict[str, str]()
+    for rounding in roundings:
+        if isinstance(rounding, str) and ":" in rounding:
+            word, _, type_name = rounding.partition(":")
+            check_choice("rounding, before a type", word, TYPED_WORDS)
+            check_choice(f"rounding, the type of {word}", type_name, TYPES)
+            if types.setdefault(word, type_name) != type_name:
+                raise ValueError(
+                    f"rounding: expected one type for {word}, got {types[word]} and {type_name}"
+                )
+            checked.add(rounding)
+        else:
+            checked.add(check_choice("rounding", rounding, WORDS))
+    return frozenset(checked)
+
+
+def ways_of(type_name: str | None) -> tuple[Way, ...]:
+    """The ways in which ports round to this type, if there is one."""
+    return () if type_name is None else QUANTISERS.get(type_name, (type_name,))
+
+
+def ggml_types(precision: Precision) -> tuple[str, ...]:
+    """The type to which llama.cpp rounds v / r, or all that it may if the weight's is not known."""
+    weight = precision.held_in("weight", "parameters") or precision.weight_type
+    weight = (weight or precision.parameter_dtype or "").lower()
+    if not weight:
+        return _GGML_ACTIVATIONS
+    if "float" in weight:
+        return (weight,) if weight in _GGML_ACTIVATIONS else ()
+    in_blocks_of_256 = weight.endswith("_k") or weight.startswith(("iq", "tq"))
+    return ("q8_k" if in_blocks_of_256 and weight != "iq4_nl" else "q8_0",)
