@@ -53,7 +53,7 @@ def tiles(length, size):
 
 
 class Kernels:
-    """One library of kernels. Each flag switches on an honest variation or a bug; the ops are the `op_*` methods."""
+    """A library of kernels, the `op_*` methods. Each flag is an honest variation or a bug."""
 
     BLOCK_T, BLOCK_K, BLOCK_C = (32, 256, 512)
 
@@ -221,10 +221,10 @@ class Kernels:
                 else:
                     b = b / (b * (p * a).sum(COLUMN, keepdims=True) + rules.eps)
             return (a * p * b, None)
-        steps, before = ([], p)
+        steps = []
         for axis in axes:
             d = self.divisor(p, axis)
-            before, p = (p, self.divide(p, d))
+            p = self.divide(p, d)
             if self.on("state_in_half"):
                 p = via(p, F16)
             steps.append((axis, d, p))
@@ -462,7 +462,7 @@ class Kernels:
     def mix_backward(self, g, x, y, post, res, y_bias):
         """Return the gradients of x, y, h_post, h_res and y_bias."""
         flip = self.rules.transpose
-        g_x = (res if flip != False else res.mT) @ g
+        g_x = (res if flip else res.mT) @ g
         g_y = (post[:, None] @ g)[:, 0]
         if y_bias is not None:
             y = y + y_bias
@@ -498,7 +498,7 @@ class Kernels:
         )
 
     def pre_backward(self, g_u, g_post, g_res, x, w, bias, scale, extra, dtype):
-        """Recompute the forward pass. Return the two parts of x's gradient, and the other gradients by name."""
+        """Recompute the forward pass. Return the two parts of x's gradient, and the rest."""
         n, norm_weight, grads = (x.shape[1], extra.get("norm_weight"), {})
         saved = self.statistics(x, w, norm_weight, dtype, self.rules.inside)
         z = self.logits(*saved[:2], bias, scale, n)
@@ -524,7 +524,9 @@ class Kernels:
             grads["grad_previous_pre"], g_pre = (g_pre, np.zeros_like(g_pre))
         g_z = self.constrain_backward(g_pre, g_post, g_res, z, n)
         g_x, *rest = self.logits_backward(g_z, x, w, bias, scale, norm_weight, *saved)
-        grads |= zip(("grad_weight", "grad_bias", "grad_scale", "grad_norm_weight"), rest)
+        grads |= zip(
+            ("grad_weight", "grad_bias", "grad_scale", "grad_norm_weight"), rest, strict=False
+        )
         return (
             [pre[..., None] * g_u[:, None], g_x],
             {k: g for k, g in grads.items() if g is not None},

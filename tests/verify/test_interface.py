@@ -27,7 +27,7 @@ def test_the_cases_change_only_with_their_version():
         for case in select_cases(variant, Selection(widths=[32]), Abilities(gradients=True)):
             for array in make_inputs(case, variant).values():
                 digest.update(array.astype("<f4").tobytes())
-    assert (CASES_VERSION, digest.hexdigest()[:16]) == (2, "bd1500dc12e5e90f")
+    assert (CASES_VERSION, digest.hexdigest()[:16]) == (3, "45cec43e4cfd487d")
 
 
 def test_sizes_and_cases_can_be_restricted_and_skips_are_reported():
