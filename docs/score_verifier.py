@@ -3,6 +3,7 @@
     python docs/score_verifier.py mutants --first-seed 0 --count 100
     python docs/score_verifier.py paths --first-seed 0 --count 100
     python docs/score_verifier.py variations --first-seed 0 --count 100
+    python docs/score_verifier.py kernels --first-seed 0 --count 100
 
 The seed chooses both the port and the verifier's cases. Each port that gets a wrong verdict is
 printed, and then the totals.
