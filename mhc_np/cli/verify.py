@@ -13,11 +13,12 @@ from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.bounds.roundings import TYPES, WORDS
 from mhc_np.verify.check_files import find_manifest, verify_files
 from mhc_np.verify.files.manifest import Settings
-from mhc_np.verify.files.vectors import FILE_FORMATS, write_vectors
+from mhc_np.verify.files.vectors import FILE_FORMATS, flag_of, write_vectors
 from mhc_np.verify.model.check import check_model
 from mhc_np.verify.report import REPORT_VERSION, promote_warnings
 from mhc_np.verify.spec.cases import LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS
+from mhc_np.verify.spec.variant import CONTRACTS
 
 _LAYER_OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "layer", "head"]
 _OP_OPTIONS = {
@@ -30,7 +31,7 @@ _OP_OPTIONS = {
     "rank": int,
     "score_scale": float,
 }
-_OP_SWITCHES = "norm_weight", "y_bias", "grad_h_pre", "grad_next_pre", "mix_normed"
+_OP_SWITCHES = "norm_weight", "y_bias", "grad_h_pre", "grad_next_pre", "mix_normed", "broadcast"
 
 
 def add_parser(commands: Any) -> None:
@@ -113,6 +114,14 @@ def add_parser(commands: Any) -> None:
             metavar="WHAT[:TYPE]",
             help=f"what the port does on purpose: {', '.join(WORDS)}. Types: {', '.join(TYPES)}",
         )
+        parser.add_argument(
+            "--contract",
+            nargs="+",
+            action="extend",
+            choices=CONTRACTS,
+            metavar="WORD",
+            help="what the port need not do, or promises: %(choices)s",
+        )
         parser.add_argument("--cases", nargs="+", action="extend", metavar="CASE")
         parser.add_argument(
             "--strict",
@@ -121,10 +130,10 @@ def add_parser(commands: Any) -> None:
             help="warnings, and missing cases or outputs, are faults",
         )
         for name, kind in _OP_OPTIONS.items():
-            parser.add_argument(_flag(name), type=kind, help="for the ops that take it")
+            parser.add_argument(flag_of(name), dest=name, type=kind, help="for the ops that take it")
         for name in _OP_SWITCHES:
             switch = argparse.BooleanOptionalAction
-            parser.add_argument(_flag(name), action=switch, help="for the ops that take it")
+            parser.add_argument(flag_of(name), action=switch, help="for the ops that take it")
 
 
 def run_verify(args: argparse.Namespace) -> int:
@@ -152,10 +161,10 @@ def run_verify(args: argparse.Namespace) -> int:
 
 
 def _run_verify_model(args: argparse.Namespace) -> int:
-    for_ops = ("op", "map", "cases", "require", "parameter_dtype", *_OP_OPTIONS, *_OP_SWITCHES)
-    for name in for_ops:
+    for_ops = ("op", "map", "cases", "require", "parameter_dtype", "contract")
+    for name in (*for_ops, *_OP_OPTIONS, *_OP_SWITCHES):
         if name != "iterations" and getattr(args, name) not in (None, []):
-            raise ValueError(f"{_flag(name)}: is for the dump of one op, and not for --checkpoint")
+            raise ValueError(f"{flag_of(name)}: is for the dump of one op, and not for --checkpoint")
     if args.plot:
         pictures.check_can_draw(args.plot)
     manifest = find_manifest(args.dump)
@@ -198,10 +207,6 @@ def run_vectors(args: argparse.Namespace) -> int:
     return 0
 
 
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
-
-
 def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
     given = {name: getattr(args, name) for name in (*_OP_OPTIONS, *_OP_SWITCHES)}
     flags = Settings(
@@ -212,6 +217,7 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
         strict=args.strict,
         parameter_dtype=args.parameter_dtype,
         require=args.require,
+        contract=args.contract,
     )
     settings = flags.over(defaults)
     if args.set and settings.convention is None:

@@ -120,7 +120,7 @@ def _verify_vectors(
 def _verify_op(
     manifest: Manifest, entries: list[Any], variant: Variant, settings: Settings, progress: Progress
 ) -> Report:
-    report, strict = conclusion.new_report(variant), bool(settings.strict)
+    report, strict = conclusion.new_report_of_files(variant), bool(settings.strict)
     required, observations = required_of(variant, settings), []
     for entry in entries:
         if found := _observe(manifest, entry, variant, settings):

@@ -34,6 +34,7 @@ def check(
     parameter_dtype: Any = None,
     require: Iterable[str] | str = (),
     seed: int = 0,
+    contract: Iterable[str] = (),
 ) -> Report:
     """Run a port on the test cases, and say what is wrong with it.
 
@@ -75,12 +76,15 @@ def check(
         The outputs that must be checked in every case.
     seed : int
         Another seed draws other values, and other sizes for the combinations.
+    contract : sequence of str
+        What `fn` need not do, or promises: ``"contiguous"``, ``"nonempty"``, ``"in_place"``,
+        ``"implicit_gradient"`` or ``"batch_invariant"``. docs/verifying.md defines them.
 
     Returns
     -------
     Report
     """
-    variant = intended(op, convention, dtype, options, rounding, parameter_dtype)
+    variant = intended(op, convention, dtype, options, rounding, parameter_dtype, contract)
     port = Port(fn, variant, framework, device, backward)
     required = required_outputs(variant, require, backward)
     selection = Selection(cases, streams, widths, tokens, level, seed)
@@ -107,6 +111,7 @@ def identify(
     parameter_dtype: Any = None,
     require: Iterable[str] | str = (),
     seed: int = 0,
+    contract: Iterable[str] = (),
 ) -> list[str]:
     """The names of the conventions whose values `fn` matches. The arguments are those of `check`.
 
@@ -114,7 +119,7 @@ def identify(
     `check` also tries large sizes and other ways of calling.
     """
     selection = Selection(*map(_listed, (cases, streams, widths, tokens, level, seed)))
-    rounding, require = _listed(rounding), _listed(require)
+    rounding, require, contract = map(_listed, (rounding, require, contract))
     matches: list[str] = []
     seen: dict[object, Observation | PortError] = {}
 
@@ -137,7 +142,7 @@ def identify(
         return found.passes(port.variant)
 
     for name, rules in CONVENTIONS.items():
-        variant = intended(op, name, dtype, options, rounding, parameter_dtype)
+        variant = intended(op, name, dtype, options, rounding, parameter_dtype, contract)
         # A kernel that is given parameters of another size may read past their end, so other
         # residuals are tried only while nothing has matched.
         if rules.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):

@@ -30,6 +30,7 @@ def compare(
     rounding: Iterable[str] = (),
     dtype: Any = None,
     require: Iterable[str] | str = (),
+    contract: Iterable[str] = (),
 ) -> Report:
     """Judge outputs that a port has already computed, and say what is wrong with them.
 
@@ -37,7 +38,7 @@ def compare(
 
     Parameters
     ----------
-    op, convention, options, rounding, require
+    op, convention, options, rounding, require, contract
         As in `check`.
     inputs, outputs : dicts of arrays
         Under the op's names, or usual ones such as ``fn``, ``base`` and ``comb``, with any
@@ -49,7 +50,7 @@ def compare(
     -------
     Report
     """
-    variant = intended(op, convention, "float32", options, rounding)
+    variant = intended(op, convention, "float32", options, rounding, contract=contract)
     required = conclusion.required_outputs(variant, require)
     tensors: dict[str, StoredTensor] = {}
     keys: dict[str, str] = {}
@@ -77,7 +78,7 @@ def as_stored(name: str, array: ArrayLike) -> StoredTensor:
 
 def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     variant, tokens = recording.variant, recording.sizes.tokens
-    report = conclusion.new_report(variant)
+    report = conclusion.new_report_of_files(variant)
     report.notes += [f"read {'; '.join(recording.readings)}"] if recording.readings else []
     with Progress("checking") as progress:
         scan = Scan(recording, _CASE, progress)

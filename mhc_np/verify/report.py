@@ -161,12 +161,14 @@ class Report(Outcome):
     worst: Worst | None = None
     coverage: Coverage | None = None
     seed: int | None = None
+    contract: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         statuses = list(self.cases.values())
         ran = len(statuses) - statuses.count("skipped")
         outcome, count = ("passed", "passed") if self.passed else ("FAILED", "failed")
-        title = f"{self.op}, {describe(self.convention)}, {', '.join([self.dtype, *self.rounding])}"
+        declared = [self.dtype, *self.rounding, *self.contract]
+        title = ", ".join([self.op, describe(self.convention), *declared])
         lines = [f"{fault.name}: {fault.message}" for fault in self.faults]
         lines += [f"worst: {self.worst}"] if self.worst else []
         lines += [f"warning, {warning.name}: {warning.message}" for warning in self.warnings]

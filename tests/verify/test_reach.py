@@ -51,7 +51,7 @@ def test_each_named_width_gets_1024_tokens_and_named_counts_are_kept_to():
     assert {width for tokens, width in shapes if tokens >= 1024} == {64, 2560}
     report, shapes = shapes_seen(tokens=[1, 300], widths=[8])
     assert shapes == {(1, 8), (300, 8)}
-    assert report.skipped["tokens_3"] == "not among the token counts"
+    assert report.skipped["tokens_3"] == "not among the sizes that were named"
 
 
 @pytest.mark.parametrize("how", [{}, {"widths": [64, 128, 4096, 7168]}, {"streams": [2, 4]}])

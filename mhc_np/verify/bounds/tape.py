@@ -94,6 +94,15 @@ class Tape:
         repeated = a.bounded.map(lambda array: np.broadcast_to(array, (tokens, *a.shape)))
         return self.record(repeated, (a, lambda g: self._sum_to(g, a.shape)))
 
+    def for_each_stream(self, a: Node, n: int) -> Node:
+        """From (tokens, C) to n copies. Autograd gives each a gradient in the streams' type."""
+        tokens, width = a.shape
+        one = self.reshape(a, tokens, 1, width)
+        repeated = one.bounded.map(lambda array: array.repeat(n, 1))
+        return self.record(
+            repeated, (one, lambda g: self._sum_to(self.math.in_stream_type(g), one.shape))
+        )
+
     def concatenate(self, parts: list[Node]) -> Node:
         """Along the last axis."""
 

@@ -115,6 +115,27 @@ def find_variation(
     return None
 
 
+def find_other_bits(experiments: Experiments, first: Observation) -> Fault | None:
+    """Whether a token's last bits depend on its place in the batch, or on the batch's size."""
+    tokens, other = first.sizes.tokens, experiments.cases[first].other_batch
+    if first.varying:
+        where = f"at different places in a batch of {tokens}"
+        return _other_bits([*first.varying], where)
+    second = experiments.in_batches(first, other) if other else None
+    if second is None or not second.passes(experiments.port.variant):
+        return None  # the cases of that size report it
+    names = [name for name in first.outputs if has_tokens(name)]
+    if not have_the_same_values(first.part(names), second):
+        first = experiments.rerun(first)  # the port may only have warmed up since
+    changed = [name for name in names if not have_the_same_values(first.part([name]), second)]
+    return _other_bits(changed, f"in batches of {tokens} and of {other}") if changed else None
+
+
+def _other_bits(outputs: list[str], where: str) -> Fault:
+    differ = f"the same token gets other last bits of {in_words(outputs)} {where}"
+    return Fault("batch_dependent", f'{differ}, against the contract "batch_invariant"')
+
+
 def find_stale_input(
     experiments: Experiments, wrong: Observation, earlier: Sequence[Observation]
 ) -> Fault | None:

@@ -29,7 +29,15 @@ def new_report(intended: Variant) -> Report:
         convention=intended.convention,
         dtype=precision.dtype,
         rounding=sorted(precision.rounding),
+        contract=sorted(intended.contract),
     )
+
+
+def new_report_of_files(intended: Variant) -> Report:
+    """Recorded results cannot show that a promise about other calls is kept."""
+    report = new_report(intended)
+    report.not_checked += intended.contract & {"batch_invariant"}
+    return report
 
 
 def skip(report: Report, case: str, reason: str) -> None:

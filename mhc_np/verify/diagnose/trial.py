@@ -14,6 +14,7 @@ from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Fault, Report, in_words, list_cases
 from mhc_np.verify.spec.cases import Case, is_ordinary
 from mhc_np.verify.spec.values import ORDINARY
+from mhc_np.verify.spec.variant import Sizes
 
 _MOST_ERRORS_SHOWN = 4
 _CASES_TO_CHOOSE_A_READING = 4
@@ -27,6 +28,7 @@ class Trial:
         self.experiments = Experiments(port)
         self.errors: dict[tuple[str, bool], list[tuple[str, PortError]]] = {}
         self.findings: list[tuple[Fault, Observation]] = []  # of the tests of calling
+        self._sizes_compared: set[Sizes] = set()
 
     @property
     def observations(self) -> list[Observation]:
@@ -51,6 +53,8 @@ class Trial:
             names = list_cases([case.name for case in lacking])
             message = f"a size that was asked for did not run, in {names}: {lacking[0].skip}"
             report.faults.append(Fault("nothing_checked", message))
+        if "batch_invariant" in report.contract and not any(c.other_batch for c in cases):
+            report.not_checked.append("batch_invariant in batches of another size")
         self._report_calls()
         selected = [o for o, case in self.experiments.cases.items() if case in cases]
         conclusion.finish(report, port.variant, selected, self.strict, self.required)
@@ -58,8 +62,8 @@ class Trial:
 
     def _run_case(self, case: Case) -> None:
         port, report = self.port, self.report
-        if reason := case.skip or port.obstacle(case):
-            return skip(report, case.name, reason)
+        if case.skip:
+            return skip(report, case.name, case.skip)
         try:
             observation = port.run(case)
             observation.summary(port.variant)  # now, so that Ctrl-C finds it done
@@ -68,6 +72,8 @@ class Trial:
                 port.variant = conclusion.best_reading(port.variant, self.observations)
             if case.layout or case.way:
                 self._call_in_other_ways(case, observation)
+            if "batch_invariant" in port.variant.contract:
+                self._call_in_another_batch(observation)
         except PortError as error:
             error.is_fair = case.values.stress or case.tokens == 0
             self._note_error(error, case)
@@ -81,6 +87,15 @@ class Trial:
             elif case.name.startswith("nan_token"):  # an error is a right answer to NaN
                 del self.experiments.cases[baseline]
                 skip(self.report, case.name, "the port refuses NaN")
+
+    def _call_in_another_batch(self, first: Observation) -> None:
+        """Once for each size, and only where the result is right but for its last bits."""
+        if first.sizes in self._sizes_compared or first not in self.experiments.cases:
+            return
+        if first.rows and first.passes(self.port.variant):
+            self._sizes_compared.add(first.sizes)
+            if fault := calling.find_other_bits(self.experiments, first):
+                self.findings.append((fault, first))
 
     def _note_error(self, error: PortError, case: Case) -> None:
         """A port may fairly refuse some inputs. That is only a warning."""

@@ -13,7 +13,7 @@ from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.spec.variant import as_list
 
 MANIFEST_NAME = "manifest.json"
-MANIFEST_VERSION = 2  # which added fields to the convention, and settings. Version 1 reads alike.
+MANIFEST_VERSION = 3  # each has only added keys, so all read alike
 VECTORS_FORMAT = "mhc-np vectors"
 _OTHER_KEYS = "format", "version", "cases_version", "written_by", "cases", "tensors"
 _KEYS_OF_A_TENSOR = "file", "dtype", "shape"
@@ -31,6 +31,7 @@ class Settings:
     strict: bool | None = None
     parameter_dtype: str | None = None
     require: list[str] | None = None
+    contract: list[str] | None = None
     names: dict[str, str] = field(default_factory=dict)
 
     def over(self, defaults: "Settings") -> "Settings":
@@ -86,6 +87,7 @@ class Manifest:
             optional("strict", bool),
             optional("parameter_dtype", str),
             None if require is None else as_list("require", require),
+            optional("contract", list),
             {name: self.get(names, name, str) for name in names},
         )
 

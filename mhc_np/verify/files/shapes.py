@@ -17,7 +17,7 @@ def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
     readings = _readings(variant, shapes)
     if not readings:
         layouts = {
-            "x": "(..., n, C)",
+            "x": "(..., C)" if variant.op.is_broadcast else "(..., n, C)",
             "history": "(H, ..., C)",
             "mixes": "(..., m)",
             "logits": "(..., n, n)",
@@ -63,6 +63,8 @@ def _readings(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
         counts = _streams_for(math.prod(shapes["bias"]), variant) + counts
     elif shapes.get("weight"):
         counts = _streams_for(shapes["weight"][0], variant)
+    if variant.op.is_broadcast:
+        return [Sizes(size // last, n, last) for n in counts if n]
     has_streams_axis = len(shape) > 1 and shape[-2] > 0
     apart = [Sizes(size // (last * shape[-2]), shape[-2], last)] if has_streams_axis else []
     return apart + [Sizes(size // last, n, last // n) for n in counts if n and last % n == 0]

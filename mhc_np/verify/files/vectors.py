@@ -83,7 +83,8 @@ def variant_of(op: str, settings: Settings) -> Variant:
     if convention is not None and given.get("iterations") is not None:
         convention = replace(convention, iterations=given["iterations"])
     dtype, rounding = settings.dtype or "float32", settings.rounding or ()
-    return intended(op, convention, dtype, options, rounding, settings.parameter_dtype)
+    contract = settings.contract or ()
+    return intended(op, convention, dtype, options, rounding, settings.parameter_dtype, contract)
 
 
 def required_of(variant: Variant, settings: Settings) -> list[str]:
@@ -98,11 +99,15 @@ def check_settings_apply(ops: list[str], settings: Settings) -> None:
     if any(op.has(RESIDUAL) for op in operations):
         taken.add("iterations")  # through the convention
     for name in (settings.options or {}).keys() - taken:
-        flag = str(name).replace("_", "-")
-        raise ValueError(f"--{flag}: expected an op that takes it, got {', '.join(ops)}")
+        raise ValueError(f"{flag_of(str(name))}: expected an op that takes it, got {', '.join(ops)}")
     outputs = dict.fromkeys(["all", *(name for op in operations for name in op.all_outputs)])
     for name in settings.require or ():
         check_choice("--require", name, outputs)
+
+
+def flag_of(option: str) -> str:
+    """On the command line. `--eps` is short for `--epsilon` there."""
+    return "--rms-eps" if option == "eps" else f"--{option.replace('_', '-')}"
 
 
 def _plan(
@@ -135,7 +140,7 @@ def _is_large(case: Case, selection: Selection) -> bool:
 
 
 def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> dict[str, Expected]:
-    """With tolerances that cover each place at which a port may do its declared rounding."""
+    """With tolerances that cover each way in which a port may do what it has declared."""
     usual, *others = (expect(variant.changed(r), inputs, names) for r in readings(variant))
     for other in others:
         for name, (value, error, allowed) in usual.items():

@@ -53,12 +53,14 @@ class Observation:
     positions: Array
     stress: bool = False
     copies: Repeats | None = None
+    varying: Collection[str] = ()  # outputs in which the copies of a token have different bits
     _verdicts: dict[Variant, dict[str, Verdict]] = field(default_factory=dict, init=False)
     _summaries: dict[Variant, Summary] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         # A fused kernel's second half is judged on the streams that its first half stored.
-        if "x_next" in self.outputs and "h_res" in self.inputs and "weight" in self.inputs:
+        is_fused = "h_res" in self.inputs and not {"weight", "h_pre"}.isdisjoint(self.inputs)
+        if is_fused and "x_next" in self.outputs:
             stored = {"stored_x_next": self.outputs["x_next"].astype(np.float64)}
             self.inputs = {**self.inputs, **stored}
 

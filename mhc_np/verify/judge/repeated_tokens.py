@@ -59,7 +59,8 @@ def observe_repeated(
         for name, array in outputs.items()
         if has_tokens(name)
     }
-    if not any(unlike.values()):
+    observation.varying = [name for name, groups in unlike.items() if groups]
+    if not observation.varying:
         return observation
 
     verdicts = observation.judge(variant)

@@ -46,6 +46,10 @@ class NumPyFramework:
     def overwrite(self, tensor: Tensor, values: Tensor) -> None:
         tensor[...] = values
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        """One that a port may write to under autograd."""
+        return tensor
+
     def on_host(self, name: str, tensor: Tensor) -> Array:
         """With no copy where that is possible. bfloat16 comes as its bits, in uint16."""
         array = tensor.copy_to_host() if hasattr(tensor, "copy_to_host") else tensor
@@ -94,6 +98,9 @@ class TorchFramework(NumPyFramework):
     def overwrite(self, tensor: Tensor, values: Tensor) -> None:
         with self.torch.no_grad():
             tensor.copy_(values)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
 
     def on_host(self, name: str, tensor: Tensor) -> Array:
         if not self.torch.is_tensor(tensor):

@@ -4,6 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ from mhc_np.verify.judge.repeated_tokens import (
 )
 from mhc_np.verify.judge.verdict import are_equal
 from mhc_np.verify.ports.frameworks import Pullback, Tensor, open_framework
-from mhc_np.verify.spec.cases import LAYOUTS, WAYS, Abilities, Case
+from mhc_np.verify.spec.cases import BY_CONTRACT, LAYOUTS, WAYS, Abilities, Case
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import (
+    IN_PLACE,
     SPLIT_K,
     STATES_FIRST,
     essential,
@@ -88,19 +90,15 @@ class Port:
     def abilities(self) -> Abilities:
         lacking = {"interleaved": not self.backward, "autograd_modes": not self.framework.modes}
         ways = tuple(way for way in WAYS if not lacking.get(way))
-        return Abilities(
-            self.backward or self.variant.op.is_backward, LAYOUTS, ways, self.framework.has_views
-        )
-
-    def obstacle(self, case: Case) -> str:
-        """Why the framework cannot run this case, if it cannot."""
-        if self.framework.has_views or not (case.layout or case.way == "reused_tensors"):
-            return ""
-        return (
-            "the framework has no views"
-            if case.layout
-            else "the framework's tensors cannot be changed"
-        )
+        refusals, contract = {}, self.variant.contract
+        if "in_place" in contract:
+            refusals["broadcast"] = BY_CONTRACT  # such a view cannot be written to
+        if "contiguous" in contract:
+            refusals |= dict.fromkeys(LAYOUTS, BY_CONTRACT)
+        if not self.framework.has_views:
+            refusals |= dict.fromkeys(LAYOUTS, "the framework has no views")
+            refusals["reused_tensors"] = "the framework's tensors cannot be changed"
+        return Abilities(self.backward or self.variant.op.is_backward, LAYOUTS, ways, refusals)
 
     def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
         """The case's values in plain calls, on contiguous tensors."""
@@ -157,9 +155,9 @@ class Port:
         arguments, pullback = [tensors[name] for name in self.variant.op.inputs], None
         with self._blamed(mode):
             if mode == "requires_grad":
-                outputs, _ = self.framework.differentiate(self._named, arguments)
+                outputs, _ = self.framework.differentiate(self._with_own_x, arguments)
             elif self.backward and not mode:
-                outputs, pullback = self.framework.differentiate(self._named, arguments)
+                outputs, pullback = self.framework.differentiate(self._with_own_x, arguments)
             else:
                 outputs = self._named(*arguments)
         order = token_order(case) if order is None else order
@@ -173,7 +171,7 @@ class Port:
             if call.pullback:
                 self._pull_back(call, call.pullback)
                 results = self._read(call)
-            self._look_for_changed_inputs(call)
+            self._look_for_changed_inputs(call, results)
         return results
 
     def observe(self, call: Call) -> Observation:
@@ -196,6 +194,20 @@ class Port:
             )
         observation.stress = case.values.stress
         return observation
+
+    @property
+    def _is_in_place(self) -> bool:
+        return "in_place" in self.variant.contract
+
+    def _with_own_x(self, *tensors: Tensor) -> Tensors:
+        """Autograd lets nothing be written over the tensors that it differentiates by."""
+        names = self.variant.op.inputs if self._is_in_place else ()
+        return self._named(
+            *(
+                self.framework.copy(tensor) if name in IN_PLACE else tensor
+                for name, tensor in zip_longest(names, tensors)
+            )
+        )
 
     def _differentiated(self) -> tuple[str, ...]:
         op = self.variant.op
@@ -236,12 +248,15 @@ class Port:
         if type_name not in accepted:
             self.other_types.setdefault(output, type_name)
 
-    def _look_for_changed_inputs(self, call: Call) -> None:
+    def _look_for_changed_inputs(self, call: Call, results: Mapping[str, Array]) -> None:
         for name in self.variant.op.inputs:
             tensor, given = call.tensors[name], call.inputs[name]
             if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
                 continue
             array, changed = self._on_host(name, tensor), False
+            written = results.get(IN_PLACE.get(name, "")) if self._is_in_place else None
+            if written is not None and are_equal(array, written):
+                continue
             if has_tokens(name) and call.order and len(array) == len(call.order.rows):
                 rows, firsts, at = np.unique(
                     call.order.rows, return_index=True, return_inverse=True

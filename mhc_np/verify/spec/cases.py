@@ -8,7 +8,7 @@ factor at a time. The combinations after them cover every pair of classes.
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,13 +19,15 @@ from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, only
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.steps import PROJECTION
-from mhc_np.verify.spec.values import BLENDS, GRADIENTS, ORDINARY, SINGLE, STRESS, Values
+from mhc_np.verify.spec.values import BLENDS, CONVERGING, GRADIENTS, ORDINARY, SINGLE, STRESS, Values
 from mhc_np.verify.spec.variant import Sizes, Variant, as_list
 
 CASES_VERSION = 3
 LEVELS = "quick", "standard", "thorough"
 LAYOUTS = "views", "permuted", "strided", "broadcast"
 WAYS = "repeat", "held_results", "interleaved", "reused_tensors", "autograd_modes", "nan_token"
+BY_CONTRACT = "left out by the contract"
+_NOT_NAMED = "not among the sizes that were named"
 
 MOST_STREAMS = 32
 MOST_TOKENS = 2**20
@@ -71,6 +73,7 @@ class Case:
     seed: int = 0
     distinct: int = 0  # tokens, if that is another number than `tokens`
     is_named: bool = False  # the user asked for this size, so the report cannot pass without it
+    other_batch: int = 0  # the smallest other token count that the port supports, if it has one
     skip: str = ""  # why it cannot run
 
     @property
@@ -104,7 +107,7 @@ class Abilities(NamedTuple):
     gradients: bool = False
     layouts: tuple[str, ...] = ()
     ways: tuple[str, ...] = ()
-    has_views: bool = False  # without them the single cases are skipped, and no pairs are made
+    refusals: Mapping[str, str] = {}  # from a layout or a way to why its case is skipped
 
 
 def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -> list[Case]:
@@ -176,10 +179,10 @@ class _Plan(NamedTuple):
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
             usual_counts -= set(_COUNTS_AT_NARROW_WIDTHS_ONLY)
         for t in sorted({*usual_counts, *counts}):
-            skip = "not among the token counts" if counts and t not in counts else ""
+            skip = _NOT_NAMED if counts and t not in counts else ""
             yield Case(f"tokens_{t}", tokens=t, is_named=t in counts, skip=skip)
         for c in sorted({*_WIDTHS, *widths}) if op.has_width else ():
-            skip = "not among the widths" if widths and c not in widths else ""
+            skip = _NOT_NAMED if widths and c not in widths else ""
             yield Case(f"width_{c}", tokens=4, width=c, is_named=c in widths, skip=skip)
 
         sizes = [(t, c) for c in widths for t in (67, 1024) if c != usual_width]
@@ -209,19 +212,14 @@ class _Plan(NamedTuple):
         # The rows of a simplex are never as long as a model is wide.
         usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
         widths = _as_classes(self.widths) or usual_widths
-        layouts = [name for name in self.abilities.layouts if op.has_streams or name != "broadcast"]
-        ways = [
-            way
-            for way in self.abilities.ways
-            if self.abilities.has_views or way != "reused_tensors"
-        ]
+        calls = [c for c in self._of_calling() if c.name not in self.abilities.refusals]
         blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]
         factors = (
             tokens,
             widths,
             (*blends, ORDINARY),
-            ("", *layouts * self.abilities.has_views),
-            ("", *ways),
+            ("", *(case.layout for case in calls if case.layout)),
+            ("", *(case.way for case in calls if case.way)),
             ("", *self._upstream()),
         )
         cases = []
@@ -249,10 +247,17 @@ class _Plan(NamedTuple):
         # Unusual values differ from token to token, so a port for few tokens gets several calls.
         rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
         case = replace(case, width=width).with_rows(rows, tokens)
-        return replace(case, skip=self._obstacle(case))
+        if case.values is ORDINARY and "implicit_gradient" in self.variant.contract:
+            case = replace(case, values=CONVERGING)
+        other = min(set(self.counts or (1, 2)) - {0, tokens}, default=0)
+        return replace(case, other_batch=other, skip=self._obstacle(case))
 
     def _obstacle(self, case: Case) -> str:
         variant, op = self.variant, self.variant.op
+        if reason := self.abilities.refusals.get(case.layout or case.way):
+            return reason
+        if not case.tokens and "nonempty" in variant.contract:
+            return BY_CONTRACT
         if _is_beyond_its_type(case.values, variant):
             return f"beyond the range of {variant.precision.dtype}"
         if "masks" in case.values.patterns and not (variant.runs_sinkhorn or op.is_simplex):

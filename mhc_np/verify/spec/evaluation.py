@@ -106,6 +106,8 @@ class Evaluation:
         self._seen_by_step: dict[str, Node] = {}
         self.inputs = {name: Node(Bounded(arrays[name])) for name in variant.op.forward_inputs}
         for name, node in self.inputs.items():
+            if name == "x" and variant.op.is_broadcast:
+                node = self.tape.for_each_stream(node, n)
             node.is_stored = has_channels(name)
             self[name] = node
 

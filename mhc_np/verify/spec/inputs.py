@@ -138,10 +138,11 @@ def _shaped(
         return 4 * normal / np.sqrt(normal.shape[-1])
     if name == "mixes":
         return normal * case.values.projection
-    if name == "dots":
-        return normal * case.values.projection * np.sqrt((earlier["x"] ** 2).mean((1, 2)))[:, None]
-    if name == "squares":
-        return (earlier["x"] ** 2).sum((1, 2))
+    if name in ("dots", "squares"):
+        x = earlier["x"]
+        squares = (x**2).sum((1, 2)) if x.ndim == 3 else case.n * (x**2).sum(1)
+        r = np.sqrt(squares / (case.n * case.width))
+        return squares if name == "squares" else normal * case.values.projection * r[:, None]
     if name == "scale":
         sizes = (
             [2.1, 0.02, 0.25]
@@ -199,6 +200,8 @@ def _streams(name: str, normal: Array, case: Case, variant: Variant) -> Array:
     sizes = _by_token(case, case.values.magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
     if "zero" in case.values.patterns:
         sizes[::4] = 0
+    if variant.op.is_broadcast:
+        return normal * sizes[:, None] * (owner < case.n if apart else 1)
     if case.layout == "broadcast":
         normal = normal[:, :1].repeat(case.n, 1)
     return normal * sizes[:, None, None] * (owner == np.arange(case.n)[:, None] if apart else 1)

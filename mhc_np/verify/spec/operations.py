@@ -58,6 +58,7 @@ EXTRA_INPUTS = {
     "output_norm_eps": ("output_norm_weight", OUTPUT_NORM),
 }
 STATES_FIRST = "history", "grad_history"  # a port has these with the tokens on their second axis
+IN_PLACE = {"x": "x_next", "grad_x_next": "grad_x"}  # an input, and what may be written over it
 SPLIT_K = "dots", "squares"  # may come as parts along a leading axis, of which the sum counts
 
 
@@ -73,6 +74,7 @@ class Operation:
     own_options: tuple[str, ...] = ()
     own_axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of tensors that differ from the usual
     is_head: bool = False  # its logits are those of h_pre alone
+    is_broadcast: bool = False  # x is (tokens, C), and stands for n copies
     is_simplex: bool = False  # its logits are rows of any length, and it has no streams
     needs_convention: bool = True
     is_backward: bool = False
@@ -99,7 +101,12 @@ class Operation:
     def options(self) -> tuple[str, ...]:
         extra = [option for option, (_, step) in EXTRA_INPUTS.items() if self.has(step)]
         late = [f"grad_{self.own_pre}"] if self.is_backward and self.own_pre else []
-        return (*self.own_options, *extra, *late)
+        return (*self.own_options, *extra, *late, *["broadcast"] * self.starts_a_layer)
+
+    @property
+    def starts_a_layer(self) -> bool:
+        is_mhc_layer = self.needs_convention and not self.is_head
+        return is_mhc_layer and self.has(PROJECTION, AGGREGATE) and not self.has(SEAM)
 
     @property
     def own_pre(self) -> str | None:
@@ -142,6 +149,7 @@ class Operation:
         name = tensor.removeprefix("grad_")
         if name in ("logits", "weights") and "logits" in self.forward_inputs:
             return (width,) if self.is_simplex else (layout.n, layout.n)
+        name = "y" if name == "x" and self.is_broadcast else name
         axes = dict(self.own_axes).get(name, _TENSORS[name].axes)
         lengths = axis_lengths(layout, width) | {"rank": rank, "n + 2": layout.n + 2}
         return tuple(lengths[axis] for axis in axes)
@@ -215,6 +223,12 @@ _FORWARD = [
         ("x", "y", "h_post", "h_res", *_PARAMETERS),
         ("x_next", "u", "next_post", "next_res"),
         optional_outputs=("next_pre",),
+    ),
+    Operation(
+        "post_aggregate",
+        (MIX, SEAM, AGGREGATE, OUTPUT_NORM),
+        ("x", "y", "h_post", "h_res", "h_pre"),
+        ("x_next", "u"),
     ),
     Operation("projection", (PROJECTION,), ("x", "weight"), ("dots", "squares")),
     Operation(

@@ -21,6 +21,7 @@ _FIELDS = "iterations", "first", "start", "guard", "eps"  # of a convention, tha
 # All but the first apply the limit's formula, P ⊙ (grad − a1ᵀ − 1bᵀ), to the matrix that the
 # iterations reached. They differ in how they find a and b.
 LIMIT_GRADIENTS = "at the limit", "solved", "solved with sums of 1", "by as many sweeps"
+DECLARED_LIMIT_GRADIENTS = "solved", "at the limit", "by as many sweeps"
 _SINGULAR = 1e-9  # a and b are determined only up to a constant
 
 
@@ -46,11 +47,11 @@ def sinkhorn_passes(
 
     def backward(g: Array, z: Array) -> Array:
         g, z = map(tokens_innermost, np.broadcast_arrays(g, z))
-        if choices.keys() - {"backward_iterations"}:
+        if choices.keys() & {"half_steps", "sigmoid_start", "softmax_with_eps"}:
             return _other_backward(g, z, backward_rules, choices)
         return reference.sinkhorn_backward(g, z, backward_rules)
 
-    if "limit_gradient" in choices:
+    if choices.get("limit_gradient"):
         return forward, _limit_gradient(choices["limit_gradient"], rules)
     return forward, backward
 

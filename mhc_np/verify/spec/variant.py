@@ -17,6 +17,7 @@ from mhc_np.verify.bounds.precision import FORMATS, Precision
 from mhc_np.verify.bounds.roundings import Way, check_roundings, ggml_types, ways_of
 from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
+from mhc_np.verify.spec.other_sinkhorns import DECLARED_LIMIT_GRADIENTS
 from mhc_np.verify.spec.steps import (
     AGGREGATE,
     BIRKHOFF,
@@ -29,6 +30,7 @@ from mhc_np.verify.spec.steps import (
     SINKHORN,
 )
 
+CONTRACTS = "contiguous", "nonempty", "in_place", "implicit_gradient", "batch_invariant"
 PROJECTION_ITERATIONS = 10
 _RELATIVES_EPS = 1e-6
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
@@ -66,7 +68,8 @@ class Variant:
     score_scale: float = 1.0
     mix_normed: bool = False
 
-    reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
+    contract: frozenset[str] = frozenset()  # of CONTRACTS
+    reading: tuple[Edit, ...] = ()  # how the port does what it has declared: see `readings`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
@@ -87,7 +90,8 @@ class Variant:
     @property
     def choices(self) -> dict[str, Any]:
         """The settings that are no field of a variant: those of `other_sinkhorns`."""
-        return {edit.sites[0]: edit.value for edit in self.edits if edit.action is setting}
+        edits = self.reading + self.edits
+        return {edit.sites[0]: edit.value for edit in edits if edit.action is setting}
 
     @property
     def runs_sinkhorn(self) -> bool:
@@ -147,6 +151,8 @@ class Variant:
 
     def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
         shape = inputs[self.op.forward_inputs[0]].shape
+        if self.op.is_broadcast:
+            return Sizes(shape[0], self._streams_of_parameters(inputs), shape[1])
         if self.op.has_streams:
             return Sizes(*shape)
         if self.op.is_simplex:
@@ -154,6 +160,12 @@ class Variant:
         if self.op.has(LOGITS):
             return Sizes(shape[0], infer_layout("mixes", shape, self.convention).n, 1)
         return Sizes(shape[0], shape[1], 1)
+
+    def _streams_of_parameters(self, inputs: Mapping[str, Array]) -> int:
+        if "h_pre" in inputs:
+            return inputs["h_pre"].shape[1]
+        logits = len(inputs["bias" if "bias" in inputs else "weight"])
+        return infer_layout("bias", (logits,), self.convention).n
 
 
 def intended(
@@ -163,6 +175,7 @@ def intended(
     options: Mapping[str, Any] | None,
     rounding: Iterable[str],
     parameter_dtype: Any = None,
+    contract: Iterable[str] = (),
 ) -> Variant:
     """What the user says the port computes, from arguments not yet checked."""
     operation = OPERATIONS[check_choice("op", op, OPERATIONS)]
@@ -201,14 +214,15 @@ def intended(
         check_integer("rank", given.get("rank", Variant.rank), minimum=1),
         check_number("score_scale", given.get("score_scale", Variant.score_scale)),
         check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
+        frozenset(check_choice("contract", w, CONTRACTS) for w in as_list("contract", contract)),
     )
     return variant.changed(readings(variant)[0])
 
 
 def readings(variant: Variant) -> list[Changes]:
-    """The places at which an honest port may do the rounding that it has declared.
+    """The ways in which an honest port may do what it has declared: a rounding, or a solver.
 
-    A rounding is replayed exactly, so that it widens no tolerance, and a port passes if it matches
+    Each is replayed exactly, so that it widens no tolerance, and a port passes if it matches
     any one of these. The first is the usual one.
     """
     precision, op = variant.precision, variant.op
@@ -233,7 +247,10 @@ def readings(variant: Variant) -> list[Changes]:
             norms += rounding(ways_of(narrow), "normalised")
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
-    choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
+    solvers: list[tuple[Edit, ...]] = [()]
+    if "implicit_gradient" in variant.contract and variant.runs_sinkhorn:
+        solvers = [(Edit(setting, ("limit_gradient",), way),) for way in DECLARED_LIMIT_GRADIENTS]
+    choices = product(solvers, [*weights, ()], [*others, ()], [*norms, ()], seams)
     return [{"reading": sum(edits, ())} for edits in choices]
 
 
@@ -281,4 +298,5 @@ def _with_added_inputs(op: Operation, rules: Convention, options: Changes) -> Op
     if "norm_weight" in op.own_options and "norm_weight" in options and not is_on("norm_weight"):
         op = replace(op, forward_inputs=op.forward_inputs[:-1])
     late = tuple(name for name in op.options if name.startswith("grad_") and is_on(name))
-    return replace(op, forward_inputs=(*op.forward_inputs, *added), late_gradients=late)
+    inputs = (*op.forward_inputs, *added)
+    return replace(op, forward_inputs=inputs, late_gradients=late, is_broadcast=is_on("broadcast"))
