@@ -38,8 +38,9 @@ def sinkhorn_node(
     rules: Convention,
     forward: Callable[[Array], Array],
     backward: Backward,
+    solver_error: Backward | None = None,
 ) -> Node:
-    """Sinkhorn, with these passes and the bounds of the convention's."""
+    """Sinkhorn, with these passes. Its bounds are the convention's, and any solver's own error."""
     z, unit = logits.value, tape.precision.function_unit
     steps, floor = 2 * rules.iterations, _REGROWTH * tape.precision.underflow
     p = forward(z)
@@ -67,6 +68,7 @@ def sinkhorn_node(
         if shift_of(rules) == "matrix":  # the largest logit takes the error of all the others
             cancelling = cancelling + (z == top) * cancelling.sum(MATRIX, keepdims=True)
         error = _probe_backward(backward, grad, z, moves, value)
+        error += solver_error(grad.value, z) if solver_error else 0
         return Bounded(value, error + (cancelling + floor) * largest)
 
     return tape.record(result, (logits, pull))

@@ -264,6 +264,8 @@ _FORMULAS = [
             applies=lambda v: v.has_res_logits and not v.runs_sinkhorn and v.get("residual") == "birkhoff"),
     Mistake("iterations", "residual", "the backward pass matches {value} Sinkhorn iterations; the convention has {right.convention.iterations}",
             [(Edit(do.setting, ("backward_iterations",), 1, "gradient"),)], COUNTS, [1], _runs_sinkhorn),
+    Mistake("implicit_gradient", "residual", "the port differentiates the iterations that ran, though its contract says that it differentiates their limit",
+            [(Edit(do.setting, ("limit_gradient",), None, "gradient"),)], applies=lambda v: v.runs_sinkhorn and "implicit_gradient" in v.contract),
     Mistake("sinkhorn_eps", "residual", _sinkhorn_eps_words, _SINKHORN_EPS, EPS, lambda v: [0 if v.get("eps") else 1e-6], _runs_sinkhorn),
     Mistake("sinkhorn_eps", "residual", "the backward pass of the first softmax uses p + eps for p",
             [(Edit(do.setting, ("softmax_with_eps",), True, "gradient"),)], applies=lambda v: v.runs_sinkhorn and bool(entry_eps(v.convention))),

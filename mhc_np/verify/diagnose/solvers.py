@@ -13,7 +13,7 @@ from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.edits import Edit, setting
 from mhc_np.verify.spec.evaluation import values
 from mhc_np.verify.spec.operations import is_gradient
-from mhc_np.verify.spec.other_sinkhorns import LIMIT_GRADIENTS
+from mhc_np.verify.spec.limit_gradient import LIMIT_GRADIENTS
 from mhc_np.verify.spec.variant import Variant
 
 _CASES_TRIED = 8
@@ -86,7 +86,8 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
     """
     first = of_first_output(evidence.failures)
     output = first[0].output
-    if not (evidence.variant.runs_sinkhorn and is_gradient(output)):
+    is_declared = "implicit_gradient" in evidence.variant.contract
+    if is_declared or not (evidence.variant.runs_sinkhorn and is_gradient(output)):
         return None
     for way in LIMIT_GRADIENTS:
         replayed, explained = with_limit_gradient(evidence.variant, way), []
@@ -104,6 +105,7 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
             message = (
                 f"{output} is the gradient of Sinkhorn's limit, and so wrong where Sinkhorn has "
                 "not converged: the port differentiates the limit, and not the iterations that ran"
+                '; if that is meant, give the contract "implicit_gradient"'
             )
             return explaining_all(evidence, Fault("implicit_gradient", message, ("residual",)))
     return None

@@ -140,7 +140,7 @@ def _is_large(case: Case, selection: Selection) -> bool:
 
 
 def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> dict[str, Expected]:
-    """With tolerances that cover each way in which a port may do what it has declared."""
+    """With tolerances that cover each place at which a port may do its declared rounding."""
     usual, *others = (expect(variant.changed(r), inputs, names) for r in readings(variant))
     for other in others:
         for name, (value, error, allowed) in usual.items():

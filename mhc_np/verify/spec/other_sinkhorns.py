@@ -11,18 +11,12 @@ from mhc_np.arrays import Array, Shape
 from mhc_np.conventions import Convention, entry_eps
 from mhc_np.reference.gates import sigmoid
 from mhc_np.reference.residuals import sinkhorn as reference
-from mhc_np.reference.residuals.birkhoff import birkhoff_backward
 from mhc_np.reference.residuals.sinkhorn import COLUMN, ROW, first_axis_as_rows
 from mhc_np.verify.bounds.probing import Backward, tokens_innermost
+from mhc_np.verify.spec.limit_gradient import limit_gradient
 
 _REMEMBERED_VALUES = 2**12
 _FIELDS = "iterations", "first", "start", "guard", "eps"  # of a convention, that Sinkhorn reads
-# The ways in which ports differentiate Sinkhorn's limit, in place of the iterations that ran.
-# All but the first apply the limit's formula, P ⊙ (grad − a1ᵀ − 1bᵀ), to the matrix that the
-# iterations reached. They differ in how they find a and b.
-LIMIT_GRADIENTS = "at the limit", "solved", "solved with sums of 1", "by as many sweeps"
-DECLARED_LIMIT_GRADIENTS = "solved", "at the limit", "by as many sweeps"
-_SINGULAR = 1e-9  # a and b are determined only up to a constant
 
 
 def sinkhorn_passes(
@@ -52,7 +46,7 @@ def sinkhorn_passes(
         return reference.sinkhorn_backward(g, z, backward_rules)
 
     if choices.get("limit_gradient"):
-        return forward, _limit_gradient(choices["limit_gradient"], rules)
+        return forward, limit_gradient(choices["limit_gradient"], rules)
     return forward, backward
 
 
@@ -91,29 +85,3 @@ def _other_backward(g: Array, z: Array, rules: Convention, choices: Mapping[str,
     else:
         g = reference.start_backward(g, z, rules)
     return first_axis_as_rows(g, rules)
-
-
-def _limit_gradient(way: str, rules: Convention) -> Backward:
-    def backward(grad: Array, z: Array) -> Array:
-        grad, z = np.broadcast_arrays(grad, z)
-        n = z.shape[-1]
-        if way == "at the limit":
-            return birkhoff_backward(grad.reshape(-1, n, n), z.reshape(-1, n, n)).reshape(z.shape)
-        p = np.nan_to_num(reference.sinkhorn(z, rules))
-        by_row, by_column = (grad * p).sum(-1)[..., None], (grad * p).sum(-2)[..., None]
-        if way == "by as many sweeps":
-            b = np.zeros_like(by_column)
-            for _ in range(rules.iterations):
-                a = by_row - p @ b
-                b = by_column - p.mT @ a
-        else:
-            rows, columns = (
-                np.eye(n) * (p.sum(axis)[..., None] if way == "solved" else 1) for axis in (-1, -2)
-            )
-            rows, columns = np.broadcast_arrays(rows, columns, p)[:2]
-            system = np.block([[rows, p], [p.mT, columns]])
-            solution = np.linalg.pinv(system, _SINGULAR) @ np.concatenate([by_row, by_column], -2)
-            a, b = solution[..., :n, :], solution[..., n:, :]
-        return p * (grad - a - b.mT)
-
-    return backward

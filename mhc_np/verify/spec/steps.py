@@ -4,6 +4,7 @@ A step reads tensors from the evaluation `e` by name, and stores what it makes t
 that has a name can be edited, so the formulas know nothing of mistakes.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from mhc_np.verify.bounds import probing
 from mhc_np.verify.bounds.arithmetic import EXACT_OPERANDS, Operands
 from mhc_np.verify.bounds.precision import FORMATS, TF32
 from mhc_np.verify.bounds.tape import Node
+from mhc_np.verify.spec.limit_gradient import solver_error
 from mhc_np.verify.spec.other_sinkhorns import sinkhorn_passes
 
 if TYPE_CHECKING:
@@ -246,10 +248,23 @@ def _constrain(e: "Evaluation", z: Node, residual: object) -> None:
     if e.variant.temperature != 1:
         z = tape.scale(z, 1 / e.variant.temperature)
     if residual == "sinkhorn":
-        passes = sinkhorn_passes(e.rules, e.variant.choices)
-        e["h_res"] = probing.sinkhorn_node(tape, tape.reshape(z, e.tokens, n, n), e.rules, *passes)
+        z, passes = tape.reshape(z, e.tokens, n, n), sinkhorn_passes(e.rules, e.variant.choices)
+        e["h_res"] = probing.sinkhorn_node(tape, z, e.rules, *passes, _solver_error(e))
     elif residual == "unconstrained":
         e["h_res"] = tape.reshape(z, e.tokens, n, n)
     else:
         flat = tape.reshape(z, e.tokens, int(np.prod(z.shape[1:])))
         e["h_res"] = probing.residual_node(tape, flat, n, e.rules)
+
+
+def _solver_error(e: "Evaluation") -> probing.Backward | None:
+    """For a port that has declared the gradient of Sinkhorn's limit."""
+    variant, precision = e.variant, e.variant.precision
+    if "implicit_gradient" not in variant.contract or not variant.choices["limit_gradient"]:
+        return None
+    held = precision.held_in("coefficients")
+    usual = precision.dtype if variant.op.has(SINKHORN) else precision.compute_type
+    stored = FORMATS[held if held in FORMATS else usual]
+    return functools.partial(
+        solver_error, rules=e.rules, unit=precision.unit, unit_of_p=stored.unit
+    )

@@ -17,7 +17,6 @@ from mhc_np.verify.bounds.precision import FORMATS, Precision
 from mhc_np.verify.bounds.roundings import Way, check_roundings, ggml_types, ways_of
 from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
-from mhc_np.verify.spec.other_sinkhorns import DECLARED_LIMIT_GRADIENTS
 from mhc_np.verify.spec.steps import (
     AGGREGATE,
     BIRKHOFF,
@@ -69,7 +68,7 @@ class Variant:
     mix_normed: bool = False
 
     contract: frozenset[str] = frozenset()  # of CONTRACTS
-    reading: tuple[Edit, ...] = ()  # how the port does what it has declared: see `readings`
+    reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
@@ -90,8 +89,8 @@ class Variant:
     @property
     def choices(self) -> dict[str, Any]:
         """The settings that are no field of a variant: those of `other_sinkhorns`."""
-        edits = self.reading + self.edits
-        return {edit.sites[0]: edit.value for edit in edits if edit.action is setting}
+        declared = {"limit_gradient": "solved"} if "implicit_gradient" in self.contract else {}
+        return declared | {e.sites[0]: e.value for e in self.edits if e.action is setting}
 
     @property
     def runs_sinkhorn(self) -> bool:
@@ -220,9 +219,9 @@ def intended(
 
 
 def readings(variant: Variant) -> list[Changes]:
-    """The ways in which an honest port may do what it has declared: a rounding, or a solver.
+    """The places at which an honest port may do the rounding that it has declared.
 
-    Each is replayed exactly, so that it widens no tolerance, and a port passes if it matches
+    A rounding is replayed exactly, so that it widens no tolerance, and a port passes if it matches
     any one of these. The first is the usual one.
     """
     precision, op = variant.precision, variant.op
@@ -247,10 +246,7 @@ def readings(variant: Variant) -> list[Changes]:
             norms += rounding(ways_of(narrow), "normalised")
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
-    solvers: list[tuple[Edit, ...]] = [()]
-    if "implicit_gradient" in variant.contract and variant.runs_sinkhorn:
-        solvers = [(Edit(setting, ("limit_gradient",), way),) for way in DECLARED_LIMIT_GRADIENTS]
-    choices = product(solvers, [*weights, ()], [*others, ()], [*norms, ()], seams)
+    choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
     return [{"reading": sum(edits, ())} for edits in choices]
 
 
