@@ -130,7 +130,9 @@ def add_parser(commands: Any) -> None:
             help="warnings, and missing cases or outputs, are faults",
         )
         for name, kind in _OP_OPTIONS.items():
-            parser.add_argument(flag_of(name), dest=name, type=kind, help="for the ops that take it")
+            parser.add_argument(
+                flag_of(name), dest=name, type=kind, help="for the ops that take it"
+            )
         for name in _OP_SWITCHES:
             switch = argparse.BooleanOptionalAction
             parser.add_argument(flag_of(name), action=switch, help="for the ops that take it")
@@ -164,7 +166,9 @@ def _run_verify_model(args: argparse.Namespace) -> int:
     for_ops = ("op", "map", "cases", "require", "parameter_dtype", "contract")
     for name in (*for_ops, *_OP_OPTIONS, *_OP_SWITCHES):
         if name != "iterations" and getattr(args, name) not in (None, []):
-            raise ValueError(f"{flag_of(name)}: is for the dump of one op, and not for --checkpoint")
+            raise ValueError(
+                f"{flag_of(name)}: is for the dump of one op, and not for --checkpoint"
+            )
     if args.plot:
         pictures.check_can_draw(args.plot)
     manifest = find_manifest(args.dump)

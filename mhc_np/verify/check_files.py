@@ -13,6 +13,7 @@ from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.files import names
 from mhc_np.verify.files.manifest import MANIFEST_NAME, Manifest, Settings
 from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.files.saved_failures import recorded_faults
 from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.report import Fault, Report, in_words, list_cases, promote_warnings
@@ -25,7 +26,12 @@ def verify_files(
 ) -> list[Report]:
     """One report for a dump, and for vectors one for each op that has outputs."""
     if manifest is not None and manifest.is_vectors:
-        reports = _verify_vectors(manifest, flags, cases)
+        faults = [] if cases or flags.op else recorded_faults(manifest, flags)
+        reports = (
+            [_replay(manifest, flags, faults)]
+            if faults
+            else _verify_vectors(manifest, flags, cases)
+        )
     elif cases is not None:
         raise ValueError("--cases: expected a folder of vectors, got a dump, which is one case")
     else:
@@ -115,6 +121,24 @@ def _verify_vectors(
         raise FileError(f"{manifest.path}: found no outputs of {settings.op or 'any op'} to check")
     reports[-1].notes += [f"the port wrote no outputs for {', '.join(absent)}"] if absent else []
     return reports
+
+
+def _replay(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
+    """A saved failure is judged afresh. Naming it took other cases, so the names are recorded."""
+    op = manifest.get(manifest.document["recorded"], "op", str)
+    report = conclusion.new_report(variant_of(op, settings))
+    report.faults, unseen = faults, {fault.case for fault in faults}
+    for entry in manifest.get(manifest.document, "cases", list):
+        variant = variant_of(manifest.get(entry, "op", str), settings)
+        conclusion.mark(report, manifest.get(entry, "name", str), "failed")
+        if found := _observe(manifest, entry, variant, settings):
+            variant = conclusion.best_reading(variant, [found])
+            conclusion.finish(report, variant, [found], strict=True, required=())
+            unseen -= set() if found.passes(variant) else {found.case}
+    report.notes.append("the faults are named as `check` found them, until the outputs change")
+    if names := [fault.name for fault in faults if fault.case in unseen]:
+        report.notes.append(f"the files do not show {in_words(names)}: only the port can")
+    return report
 
 
 def _verify_op(

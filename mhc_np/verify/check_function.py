@@ -1,15 +1,18 @@
-"""`check` and `identify`: verifying a function by calling it."""
+"""`check`, `cases` and `identify`: verifying a function by calling it."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mhc_np.conventions import CONVENTIONS, ConventionLike
 from mhc_np.verify.diagnose.conclusion import best_reading, required_outputs
 from mhc_np.verify.diagnose.trial import Trial
+from mhc_np.verify.files.saved_failures import keep_failures
+from mhc_np.verify.files.vectors import settings_of
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Report
-from mhc_np.verify.spec.cases import Case, Selection, kind_of, select_cases
+from mhc_np.verify.spec.cases import Case, Selection, kind_of, select_cases, witness_for
 from mhc_np.verify.spec.steps import SINKHORN
 from mhc_np.verify.spec.variant import intended
 
@@ -89,7 +92,29 @@ def check(
     required = required_outputs(variant, require, backward)
     selection = Selection(cases, streams, widths, tokens, level, seed)
     selected = select_cases(variant, selection, port.abilities)
-    return Trial(port, strict, required, int(seed)).run(selected)
+    trial = Trial(port, strict, required, int(seed))
+    report = trial.run(selected, witness_for(selected))
+    if not report.passed and isinstance(variant.convention.residual, str):
+        settings = settings_of(variant, options, strict)
+        report._failures = keep_failures(report, trial.experiments, selected, settings)
+    return report
+
+
+def cases(op: str, **arguments: Any) -> list[str]:
+    """The names of the cases that `check` would run with these keyword arguments.
+
+    Give them to ``pytest.mark.parametrize``, and then each to `check` as ``cases=[name]``.
+    """
+    given = inspect.signature(check).bind(op, None, **arguments)
+    given.apply_defaults()
+    how = given.arguments
+    declared = "convention", "dtype", "options", "rounding", "parameter_dtype", "contract"
+    variant = intended(op, *(how[name] for name in declared))
+    port = Port(lambda *_: {}, variant, how["framework"], how["device"], how["backward"])
+    selection = Selection(*(how[name] for name in Selection._fields))
+    # A size that the user named keeps its item, which fails if it cannot run.
+    selected = select_cases(variant, selection, port.abilities)
+    return [case.name for case in selected if case.is_named or not case.skip]
 
 
 def identify(

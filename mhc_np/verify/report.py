@@ -1,10 +1,12 @@
 """The result of a verification, for people and as JSON."""
 
 import json
+import os
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 REPORT_VERSION = 1
+_HOW_TO_REPLAY = 'to replay it with no port: report.save("failure"), then mhc-np verify failure'
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,13 @@ class Fault:
     """One thing that is wrong. docs/faults.md lists the names.
 
     `steps` are those that the evidence has not cleared, so the faulty step is among them. An empty
-    tuple makes no claim.
+    tuple makes no claim. `case` is the smallest that shows the fault, if any one case does.
     """
 
     name: str
     message: str
     steps: tuple[str, ...] = ()
+    case: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -161,7 +165,22 @@ class Report(Outcome):
     worst: Worst | None = None
     coverage: Coverage | None = None
     seed: int | None = None
-    contract: list[str] = field(default_factory=list)
+    contract: tuple[str, ...] = ()
+    _failures = cast(Any, None)  # what `save` writes. It is no field, and so no part of the JSON.
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the smallest failing case of each fault as vectors, with the port's outputs.
+
+        ``mhc-np verify FOLDER`` then fails in the same way, with no port. A report that passed
+        writes nothing. The folder must be new or empty, unless you `overwrite` earlier vectors.
+        """
+        if self.passed:
+            return
+        if self._failures is None:
+            raise ValueError(
+                "only a report of `check` can be saved, and none for a constraint of your own"
+            )
+        self._failures.save(self, Path(folder), overwrite)
 
     def __repr__(self) -> str:
         statuses = list(self.cases.values())
@@ -183,6 +202,7 @@ class Report(Outcome):
                     f"hardly checked, with a tolerance as large as the value: {', '.join(loose)}"
                 )
         lines += [f"note: {note}" for note in self.notes]
+        lines += [_HOW_TO_REPLAY] if self._failures and self._failures.calls else []
         seed = "" if self.seed is None else f" (seed {self.seed})"
         return as_text(f"{title}: {outcome} {statuses.count(count)} of {ran} cases{seed}", lines)
 

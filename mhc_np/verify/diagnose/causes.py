@@ -5,20 +5,22 @@ the search starts again on what it leaves, so that one fault does not hide anoth
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from mhc_np.verify.diagnose import noise, places, solvers
-from mhc_np.verify.diagnose.evidence import Evidence, Finding, explaining_all
+from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.naming import find_replay
 from mhc_np.verify.diagnose.overflow import find_overflow
 from mhc_np.verify.diagnose.unknown import describe_unknown
-from mhc_np.verify.judge.observation import Observation, failures_of
+from mhc_np.verify.judge.observation import Failure, Observation, failures_of
 from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.variant import Variant
 
 # Those that are quick and sure come before the replay, and those that say less after it.
 _FINDERS: list[Callable[[Evidence], Finding | None]] = [
+    places.find_wrap,
     places.find_tail,
     noise.find_truncation,
     find_overflow,
@@ -52,8 +54,13 @@ def diagnose(
     while evidence.failures:
         finders = _FINDERS if len(findings) < _MOST_FINDINGS else []
         finding = next(filter(None, (find(evidence) for find in finders)), None)
-        findings.append(finding or explaining_all(evidence, describe_unknown(evidence)))
-        evidence = findings[-1].rest
+        finding = finding or explaining_all(evidence, describe_unknown(evidence))
+        left = {failure.key for failure in finding.rest.failures}
+        case = smallest_case(
+            [f for f in evidence.failures if f.key not in left] or evidence.failures
+        )
+        findings.append(finding._replace(faults=[replace(f, case=case) for f in finding.faults]))
+        evidence = finding.rest
     faults: dict[object, Fault] = {}
     for k, finding in enumerate(findings):
         for fault in finding.faults:  # a later finding of the same name is most likely the same
@@ -61,3 +68,9 @@ def diagnose(
             faults |= {fault: fault} if is_new else {}
     notes = [note for finding in findings for note in finding.notes]
     return Diagnosis(evidence.variant, list(faults.values()), notes)
+
+
+def smallest_case(failures: Sequence[Failure]) -> str:
+    """Of those with gross errors, if any have them, since a slight one may not come again."""
+    smallest = min(failures, key=lambda f: (f.excess.max() < GROSS, f.observation.sizes.values))
+    return smallest.observation.case

@@ -1,10 +1,11 @@
 """From observations to a finished report: the part that every way of verifying shares."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mhc_np.checks import check_choice
-from mhc_np.verify.diagnose.causes import Diagnosis, diagnose
+from mhc_np.verify.diagnose.causes import Diagnosis, diagnose, smallest_case
 from mhc_np.verify.diagnose.evidence import Evidence
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.fitting import Misfit
@@ -29,7 +30,7 @@ def new_report(intended: Variant) -> Report:
         convention=intended.convention,
         dtype=precision.dtype,
         rounding=sorted(precision.rounding),
-        contract=sorted(intended.contract),
+        contract=tuple(sorted(intended.contract)),
     )
 
 
@@ -124,7 +125,7 @@ def explain(
         extra, evidence = (overflow.faults, overflow.rest) if overflow else ([], evidence)
         extra += [describe_unknown(evidence)] if evidence.failures else []
         (report.faults if strict else report.warnings).extend(
-            f for f in extra if f.name not in known
+            replace(f, case=smallest_case(stressed)) for f in extra if f.name not in known
         )
 
 
@@ -141,10 +142,12 @@ def finish(
     strict: bool,
     required: Sequence[str],
     judged_apart: Sequence[str] = (),
+    witnesses: Sequence[Observation] = (),
 ) -> None:
     """Complete a report whose faults have been looked for. Every way of verifying ends here.
 
     `judged_apart` are outputs that were checked, though the observations may lack them.
+    `witnesses` are no cases of the report, and only show that the port gets something right.
     """
     _judge_cases(report, intended, observations, strict)
     # Several calls that make up one case may lack their sums over tokens.
@@ -158,7 +161,9 @@ def finish(
         describe_only(
             report, intended, [o for o in observations if report.cases[o.case] == "failed"]
         )
-    is_any_right = any(o.outputs and o.rows and o.passes(intended) for o in observations)
+    is_any_right = any(
+        o.outputs and o.rows and o.passes(intended) for o in (*observations, *witnesses)
+    )
     if report.passed and not (is_any_right or judged_apart):
         report.faults.append(Fault("nothing_checked", "no output was compared and found right"))
 

@@ -44,7 +44,9 @@ class Experiments:
         inputs: Mapping[str, Array] | None = None,
         case: Case | None = None,
     ) -> Observation | None:
-        """`rerun`, or None if the port raises: such a test shows nothing."""
+        """`rerun`, or None if the call is huge or the port raises: such a test shows nothing."""
+        if (case or self.cases[first]).sizes.is_huge:
+            return None
         try:
             return self.rerun(first, inputs, case)
         except PortError:

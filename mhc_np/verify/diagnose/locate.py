@@ -61,7 +61,12 @@ def _no_scale(inputs: Inputs, inner: Inputs) -> Inputs:
 def _one_stream_a_channel(inputs: Inputs, inner: Inputs) -> Inputs:
     """Each coefficient then shows alone. The logits must no longer depend on x."""
     _, n, width = inner["x"].shape
-    if width <= n or inputs["x"].ndim == 2 or inputs["scale"].any() or any(map(is_gradient, inputs)):
+    if (
+        width <= n
+        or inputs["x"].ndim == 2
+        or inputs["scale"].any()
+        or any(map(is_gradient, inputs))
+    ):
         return {}
     apart = 1.0 * (np.arange(width) % (n + 1) == np.arange(n + 1)[:, None])
     return {"x": apart[None, :n]} | ({"y": apart[None, n]} if "y" in inputs else {})

@@ -1,6 +1,7 @@
 """The faults that show in where the errors lie: `tail`, `size` and `batch_dependent`."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,24 @@ class Tail(NamedTuple):
 
     def _count(self, sizes: Sizes) -> int:
         return sizes.tokens if self.axis == "tokens" else sizes.width
+
+
+def find_wrap(evidence: Evidence) -> Finding | None:
+    """The errors must start at the very token whose offset a 32-bit integer cannot hold."""
+    first = of_first_output(evidence.failures)
+    if not has_tokens(first[0].output) or not all(f.observation.sizes.is_huge for f in first):
+        return None
+    item = int(evidence.variant.precision.dtype[-2:]) // 8
+    for bits, (unit, size) in product((31, 32), (("values", 1), ("bytes", item))):
+        starts = [2**bits / (size * f.observation.sizes._replace(tokens=1).values) for f in first]
+        if all(abs(f.wrong_tokens()[0] - at) < 1 for f, at in zip(first, starts, strict=True)):
+            message = (
+                f"{first[0].output} is wrong from token {first[0].wrong_tokens()[0]} on, in "
+                f"{_cases_of(first)}. There the offset into the streams passes 2^{bits} {unit}, "
+                "where a 32-bit integer wraps"
+            )
+            return explaining_all(evidence, Fault("size", message))
+    return None
 
 
 def find_tail(evidence: Evidence) -> Finding | None:

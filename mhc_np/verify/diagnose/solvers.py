@@ -12,8 +12,8 @@ from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.edits import Edit, setting
 from mhc_np.verify.spec.evaluation import values
-from mhc_np.verify.spec.operations import is_gradient
 from mhc_np.verify.spec.limit_gradient import LIMIT_GRADIENTS
+from mhc_np.verify.spec.operations import is_gradient
 from mhc_np.verify.spec.variant import Variant
 
 _CASES_TRIED = 8

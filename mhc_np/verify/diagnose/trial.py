@@ -34,7 +34,8 @@ class Trial:
     def observations(self) -> list[Observation]:
         return list(self.experiments.cases)
 
-    def run(self, cases: list[Case]) -> Report:
+    def run(self, cases: list[Case], witness: Case | None = None) -> Report:
+        """`witness` is run too, if none of the cases could show the port to be right."""
         report, port, waiting = self.report, self.port, list(cases)
         with Progress(f"checking {report.op}", len(waiting) + 1) as progress:
             try:
@@ -57,8 +58,18 @@ class Trial:
             report.not_checked.append("batch_invariant in batches of another size")
         self._report_calls()
         selected = [o for o, case in self.experiments.cases.items() if case in cases]
-        conclusion.finish(report, port.variant, selected, self.strict, self.required)
+        is_unproven = report.passed and not any(o.rows and o.passes(port.variant) for o in selected)
+        witnesses = self._attempt(witness) if witness and is_unproven else []
+        conclusion.finish(
+            report, port.variant, selected, self.strict, self.required, witnesses=witnesses
+        )
         return report
+
+    def _attempt(self, case: Case) -> list[Observation]:
+        try:
+            return [self.port.run(case)]
+        except PortError:
+            return []
 
     def _run_case(self, case: Case) -> None:
         port, report = self.port, self.report
@@ -112,19 +123,17 @@ class Trial:
             for case in failing
         ):
             return
-        for case in failing[:_MOST_COMPANIONS]:
+        for case in [case for case in failing if not case.sizes.is_huge][:_MOST_COMPANIONS]:
             name = f"size_{case.tokens}x{case.width}"
             plain = replace(case, name=name, values=ORDINARY, layout="", way="", upstream="")
-            try:
-                cases[self.port.run(plain)] = plain
-            except PortError:
-                continue  # then it tells nothing
+            cases |= dict.fromkeys(self._attempt(plain), plain)
 
     def _trusted(self) -> list[Observation]:
         """The observations that a formula could explain, once races and state are ruled out."""
         variant, observations = self.port.variant, self.observations
         usual = [o for o in observations if o.rows and not o.stress]
         failures = failures_of(variant, usual)
+        repeatable = [o for o in usual if not o.sizes.is_huge]
         failing = [o for o in usual if not o.passes(variant)]
         if failures and find_tail(Evidence(variant, usual, failures)):
             # What is never written differs from call to call, and that is no fault of its own.
@@ -132,7 +141,7 @@ class Trial:
             return observations
 
         try:
-            state = self._find_state(usual, failing)
+            state = self._find_state(repeatable, [o for o in failing if o in repeatable])
         except PortError as error:
             state = None
             self._note_error(error, self.experiments.cases[(failing or usual)[0]])
@@ -182,7 +191,9 @@ class Trial:
             groups = [errors for (_, key), errors in self.errors.items() if key == lenient]
             for errors in groups[:_MOST_ERRORS_SHOWN]:
                 cases, (error, *_) = zip(*errors, strict=True)
-                faults.append(Fault(error.fault, f"{error}, in {list_cases([*cases])}"))
+                faults.append(
+                    Fault(error.fault, f"{error}, in {list_cases([*cases])}", case=cases[0])
+                )
             if others := [pair for errors in groups[_MOST_ERRORS_SHOWN:] for pair in errors]:
                 names = list_cases([case for case, _ in others])
                 faults.append(Fault(others[0][1].fault, f"other errors, in {names}"))
@@ -192,10 +203,10 @@ class Trial:
             found += [
                 (Fault("mutates_input", f"{name} is changed by the call"), c) for c in changed_in
             ]
-        for fault, _ in found:
+        for fault, first in found:
             if all(fault.name != other.name for other in report.faults):
                 names = list_cases([case for other, case in found if other.name == fault.name])
-                report.faults.append(Fault(fault.name, f"{fault.message}, in {names}"))
+                report.faults.append(Fault(fault.name, f"{fault.message}, in {names}", case=first))
         for case in {case for _, case in found if report.cases.get(case) != "skipped"}:
             mark(report, case, "failed")
         if port.other_types:

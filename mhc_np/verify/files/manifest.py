@@ -15,7 +15,7 @@ from mhc_np.verify.spec.variant import as_list
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 3  # each has only added keys, so all read alike
 VECTORS_FORMAT = "mhc-np vectors"
-_OTHER_KEYS = "format", "version", "cases_version", "written_by", "cases", "tensors"
+_OTHER_KEYS = "format", "version", "cases_version", "written_by", "cases", "tensors", "recorded"
 _KEYS_OF_A_TENSOR = "file", "dtype", "shape"
 
 

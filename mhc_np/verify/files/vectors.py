@@ -1,7 +1,7 @@
 """Writing the cases, with their expected outputs and tolerances, for ports in other languages."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,8 @@ from mhc_np.verify.spec.operations import OPERATIONS, STATES_FIRST, has_tokens
 from mhc_np.verify.spec.steps import RESIDUAL
 from mhc_np.verify.spec.variant import PROJECTION_ITERATIONS, Variant, intended, readings
 
+Groups = dict[str, dict[str, Array]]
+
 FILE_FORMATS = "npz", "safetensors", "raw"
 _GROUPS = "inputs", "expected", "tolerances", "outputs"
 # Unless a level or cases are named, no larger ones are written.
@@ -54,23 +56,47 @@ def write_vectors(
     overwrite: bool,
 ) -> dict[str, Any]:
     """Returns the manifest."""
-    _check_destination(folder, overwrite)
+    check_destination(folder, overwrite)
     work = list(_plan(ops, settings, selection, small_only))
     entries = []
-    with folder_in_place_of(folder) as unfinished, Progress("writing", len(work)) as progress:
+    with folder_in_place_of(folder) as root, Progress("writing", len(work)) as progress:
         for variant, case in work:
-            entries.append(_write_case(unfinished, file_format, variant, case, settings))
+            order = token_order(case)
+            first_call = order and Order(*(part[: case.tokens] for part in order))
+            groups = arrays_of(variant, make_inputs(case, variant), first_call, settings)
+            entries.append(write_case(root, file_format, variant, case, groups))
             progress.advance()
-        manifest = {
-            "format": VECTORS_FORMAT,
-            "version": MANIFEST_VERSION,
-            "cases_version": CASES_VERSION,
-            "written_by": f"mhc-np {__version__}",
-            **settings_document(settings),
-            "cases": entries,
-        }
-        (unfinished / MANIFEST_NAME).write_text(json.dumps(manifest, indent=1) + "\n", "utf-8")
+        return write_manifest(root, settings, {"cases": entries})
+
+
+def write_manifest(root: Path, settings: Settings, contents: dict[str, Any]) -> dict[str, Any]:
+    manifest = {
+        "format": VECTORS_FORMAT,
+        "version": MANIFEST_VERSION,
+        "cases_version": CASES_VERSION,
+        "written_by": f"mhc-np {__version__}",
+        **settings_document(settings),
+        **contents,
+    }
+    text = json.dumps(manifest, indent=1, default=lambda number: number.item())  # NumPy's
+    (root / MANIFEST_NAME).write_text(text + "\n", "utf-8")
     return manifest
+
+
+def settings_of(variant: Variant, options: Mapping[str, Any] | None, strict: bool) -> Settings:
+    """Those from which `variant_of` gives this variant again."""
+    precision, options = variant.precision, dict(options or {})
+    if "iterations" in variant.op.options:
+        options["iterations"] = variant.convention.iterations
+    return Settings(
+        convention=variant.convention,
+        dtype=precision.dtype,
+        rounding=sorted(precision.rounding),
+        options=options,
+        strict=bool(strict),
+        parameter_dtype=precision.parameter_dtype,
+        contract=sorted(variant.contract),
+    )
 
 
 def variant_of(op: str, settings: Settings) -> Variant:
@@ -99,7 +125,9 @@ def check_settings_apply(ops: list[str], settings: Settings) -> None:
     if any(op.has(RESIDUAL) for op in operations):
         taken.add("iterations")  # through the convention
     for name in (settings.options or {}).keys() - taken:
-        raise ValueError(f"{flag_of(str(name))}: expected an op that takes it, got {', '.join(ops)}")
+        raise ValueError(
+            f"{flag_of(str(name))}: expected an op that takes it, got {', '.join(ops)}"
+        )
     outputs = dict.fromkeys(["all", *(name for op in operations for name in op.all_outputs)])
     for name in settings.require or ():
         check_choice("--require", name, outputs)
@@ -150,13 +178,12 @@ def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> d
 
 
 @quiet
-def _arrays_of(variant: Variant, case: Case, settings: Settings) -> dict[str, dict[str, Array]]:
-    """By group. The outputs are the port's to write, and serve here for their shapes."""
-    op, order = variant.op, token_order(case)
-    drawn = make_inputs(case, variant)
-    inputs = {name: drawn[name] for name in op.inputs}
+def arrays_of(
+    variant: Variant, drawn: Mapping[str, Array], order: Order | None, settings: Settings
+) -> Groups:
+    """One call's arrays, from its distinct tokens. The outputs are the port's to write."""
+    inputs = {name: drawn[name] for name in variant.op.inputs}
     if order is not None:
-        order = Order(*(part[: case.tokens] for part in order))
         inputs = {
             name: a[: order.rows.max() + 1] if has_tokens(name) else a for name, a in inputs.items()
         }
@@ -175,13 +202,13 @@ def _arrays_of(variant: Variant, case: Case, settings: Settings) -> dict[str, di
     }
 
 
-def _write_case(
-    root: Path, file_format: str, variant: Variant, case: Case, settings: Settings
+def write_case(
+    root: Path, file_format: str, variant: Variant, case: Case, groups: Groups
 ) -> dict[str, Any]:
     where = f"{variant.op.name}/{case.name}"
     (root / where).mkdir(parents=True)
     entry: dict[str, Any] = {"op": variant.op.name, "name": case.name, "stress": case.values.stress}
-    for group, arrays in _arrays_of(variant, case, settings).items():
+    for group, arrays in groups.items():
         types = {
             name: "float64" if group in ("expected", "tolerances") else variant.type_of(name)
             for name in arrays
@@ -226,7 +253,7 @@ def _save(root: Path, file_format: str, files: dict[str, str], arrays: dict[str,
     path.write_bytes(import_extra("safetensors.numpy", **extra).save(typed))
 
 
-def _check_destination(folder: Path, overwrite: bool) -> None:
+def check_destination(folder: Path, overwrite: bool) -> None:
     """Even when told to overwrite, replace nothing but vectors and the outputs for them."""
     if not folder.exists():
         return
@@ -236,7 +263,9 @@ def _check_destination(folder: Path, overwrite: bool) -> None:
         raise FileError(f"{folder}: holds the working directory; name a new folder")
     present = {path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
     if present and not overwrite:
-        raise FileError(f"{folder}: is not empty; give --overwrite to replace vectors in it")
+        raise FileError(
+            f"{folder}: is not empty; give --overwrite, or overwrite=True, to replace vectors in it"
+        )
     if (
         folder / MANIFEST_NAME in present
         and (manifest := Manifest(folder / MANIFEST_NAME)).is_vectors

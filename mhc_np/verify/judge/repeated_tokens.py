@@ -1,5 +1,6 @@
 """Judging a large call that repeats a few distinct tokens, without a reference of its size."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -8,13 +9,15 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.files.tensors import widen_bfloat16
 from mhc_np.verify.judge.observation import Observation, Repeats
+from mhc_np.verify.judge.on_device import OnDevice
 from mhc_np.verify.judge.verdict import are_equal, by_row, verdict
 from mhc_np.verify.spec.evaluation import Expected
 from mhc_np.verify.spec.inputs import Order
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
-_CHUNK_VALUES = 2**17
+_CHUNK_VALUES, _CHUNK_VALUES_ON_A_DEVICE = 2**17, 2**21
+Tokens = Array | OnDevice  # a tensor of a call, with the tokens on its first axis
 
 
 def as_floats(array: Array) -> Array:
@@ -24,7 +27,7 @@ def as_floats(array: Array) -> Array:
     return array.astype(np.float64 if array.itemsize == 8 else np.float32)
 
 
-def unsigned(name: str, array: Array, order: Order, tokens: Array) -> Array:
+def unsigned(name: str, array: Tokens, order: Order, tokens: Array) -> Array:
     """Some tokens of a tensor as floats, with their copies' signs taken out of a gradient."""
     floats = as_floats(array[tokens])
     return (floats.T * order.signs[tokens].astype(floats.dtype)).T if is_gradient(name) else floats
@@ -86,11 +89,11 @@ def observe_repeated(
 
 
 def unlike_copies(
-    name: str, array: Array, order: Order, models: Array
+    name: str, array: Tokens, order: Order, models: Array
 ) -> Iterator[tuple[int, Array]]:
     """For each row, a few at a time, the tokens whose values differ from those of its model."""
-    bits = array.view(f"u{array.itemsize}")
-    step = _CHUNK_VALUES // max(array[0].size, 1) + 1
+    chunk = _CHUNK_VALUES_ON_A_DEVICE if isinstance(array, OnDevice) else _CHUNK_VALUES
+    step = chunk // max(math.prod(array.shape[1:]), 1) + 1
     groups = order.signed_rows if is_gradient(name) else 2 * order.rows
     for group in np.unique(groups):
         row, copies = group // 2, np.flatnonzero(groups == group)
@@ -99,6 +102,19 @@ def unlike_copies(
         is_like_model = are_equal(*ends)
         for start in range(0, len(copies), step):
             tokens = copies[start : start + step]
-            differ = (bits[tokens] != bits[copies[0]]).reshape(len(tokens), -1).any(1)
+            differ = _differ(array, tokens, copies[0])
             if differ.any() or not is_like_model:
                 yield row, tokens[differ] if is_like_model else tokens
+
+
+def are_the_same(first: Tokens, second: Tokens) -> bool:
+    """A few tokens at a time, so that no large copy is made."""
+    parts = np.array_split(np.arange(len(first)), math.prod(first.shape) // _CHUNK_VALUES + 1)
+    return first.shape == second.shape and all(are_equal(first[p], second[p]) for p in parts)
+
+
+def _differ(array: Tokens, tokens: Array, model: int) -> Array:
+    if isinstance(array, OnDevice):
+        return array.differ(tokens, model)
+    bits = array.view(f"u{array.itemsize}")
+    return (bits[tokens] != bits[model]).reshape(len(tokens), -1).any(1)

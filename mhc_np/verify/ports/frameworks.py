@@ -1,6 +1,7 @@
 """The tensors and the autograd of NumPy, PyTorch, JAX and MLX, behind one interface."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from mhc_np.arrays import Array, as_float, is_float
 from mhc_np.checks import check_choice
 from mhc_np.extras import import_extra
+from mhc_np.verify.spec.cases import Abilities
+from mhc_np.verify.spec.variant import HUGE
 
 Tensor = Any
 Named = Callable[..., dict[str, Tensor]]  # a port whose outputs have been given their names
@@ -30,12 +33,26 @@ class NumPyFramework:
     def context(self, mode: str = "") -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")
 
-    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
-        """A new contiguous tensor, with its first axis taken in `order`."""
+    def tensor(self, array: Array, dtype: str, order: Array | None = None, axis: int = 0) -> Tensor:
+        """A new contiguous tensor, with its `axis` taken in `order`."""
         if dtype == "bfloat16":
             dtype = import_extra("ml_dtypes", extra="bfloat16", purpose=dtype).bfloat16
         converted = array.astype(dtype, order="C")
-        return converted if order is None else converted[order]
+        return converted if order is None else converted.take(order, axis)
+
+    def take(self, tensor: Tensor, order: Array, axis: int = 0) -> Tensor:
+        """Gather along an axis, on the tensor's device."""
+        return tensor.take(order, axis)
+
+    def is_own(self, tensor: Tensor) -> bool:
+        """Whether it is this framework's tensor, which may lie on a device."""
+        return False
+
+    def memory(self) -> float:
+        """That of the device, in bytes."""
+        if not hasattr(os, "sysconf"):  # on Windows
+            return Abilities().memory
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def full(self, shape: tuple[int, ...], value: float, like: Tensor) -> Tensor:
         return np.full(shape, value, like.dtype)
@@ -84,10 +101,21 @@ class TorchFramework(NumPyFramework):
             stack.enter_context(self.torch.set_grad_enabled(mode != "no_grad"))
         return stack
 
-    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
+    def tensor(self, array: Array, dtype: str, order: Array | None = None, axis: int = 0) -> Tensor:
         torch = self.torch
         tensor = torch.tensor(np.ascontiguousarray(array)).to(getattr(torch, dtype)).to(self.device)
-        return tensor if order is None else tensor[torch.tensor(order, device=self.device)]
+        return tensor if order is None else self.take(tensor, order, axis)
+
+    def take(self, tensor: Tensor, order: Array, axis: int = 0) -> Tensor:
+        return tensor.detach().index_select(axis, self.torch.tensor(order, device=tensor.device))
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return bool(self.torch.is_tensor(tensor))
+
+    def memory(self) -> float:
+        if self.device.type != "cuda":
+            return super().memory()
+        return self.torch.cuda.get_device_properties(self.device).total_memory
 
     def full(self, shape: tuple[int, ...], value: float, like: Tensor) -> Tensor:
         return like.new_full(shape, value)
@@ -103,7 +131,7 @@ class TorchFramework(NumPyFramework):
         return tensor.clone()
 
     def on_host(self, name: str, tensor: Tensor) -> Array:
-        if not self.torch.is_tensor(tensor):
+        if not self.is_own(tensor):
             return super().on_host(name, tensor)
         tensor = tensor.detach().cpu()
         if tensor.dtype == self.torch.bfloat16:
@@ -153,8 +181,18 @@ class JaxFramework(NumPyFramework):
                 "dtype: expected one that JAX keeps, got float64 without jax_enable_x64"
             )
 
-    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
-        return self.jax.device_put(super().tensor(array, dtype, order), self.device)
+    def tensor(self, array: Array, dtype: str, order: Array | None = None, axis: int = 0) -> Tensor:
+        if order is not None and len(order) * array.size > HUGE * array.shape[axis]:
+            return self.take(self.tensor(array, dtype), order, axis)
+        # On the host, where gathering compiles nothing.
+        return self.jax.device_put(super().tensor(array, dtype, order, axis), self.device)
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, self.jax.Array)
+
+    def memory(self) -> float:
+        statistics = getattr(self.device or self.jax.devices()[0], "memory_stats", dict)() or {}
+        return statistics.get("bytes_limit") or super().memory()
 
     def on_host(self, name: str, tensor: Tensor) -> Array:
         return super().on_host(name, self.jax.device_get(tensor))
@@ -192,16 +230,23 @@ class MlxFramework(NumPyFramework):
         stack.enter_context(self.mx.stream(self.device))
         return stack
 
-    def tensor(self, array: Array, dtype: str, order: Array | None = None) -> Tensor:
+    def tensor(self, array: Array, dtype: str, order: Array | None = None, axis: int = 0) -> Tensor:
         wide = "float32" if dtype == "bfloat16" else dtype
-        tensor = self.mx.array(super().tensor(array, wide, order), getattr(self.mx, wide))
-        return tensor.astype(getattr(self.mx, dtype), stream=self.device)
+        tensor = self.mx.array(super().tensor(array, wide), getattr(self.mx, wide))
+        tensor = tensor.astype(getattr(self.mx, dtype), stream=self.device)
+        return tensor if order is None else self.take(tensor, order, axis)
+
+    def take(self, tensor: Tensor, order: Array, axis: int = 0) -> Tensor:
+        return self.mx.take(tensor, self.mx.array(order), axis, stream=self.device)
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, self.mx.array)
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         return self.mx.broadcast_to(tensor, shape)
 
     def on_host(self, name: str, tensor: Tensor) -> Array:
-        if not isinstance(tensor, self.mx.array):
+        if not self.is_own(tensor):
             return super().on_host(name, tensor)
         is_bfloat16 = tensor.dtype == self.mx.bfloat16
         tensor = tensor.view(self.mx.uint16) if is_bfloat16 else tensor

@@ -1,6 +1,7 @@
 """A user's function, wrapped so that it takes float64 arrays and gives an `Observation`."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ import numpy as np
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.verify.judge.observation import Observation
+from mhc_np.verify.judge.on_device import OnDevice
 from mhc_np.verify.judge.repeated_tokens import (
+    are_the_same,
     as_floats,
     observe_repeated,
     unlike_copies,
@@ -98,7 +101,8 @@ class Port:
         if not self.framework.has_views:
             refusals |= dict.fromkeys(LAYOUTS, "the framework has no views")
             refusals["reused_tensors"] = "the framework's tensors cannot be changed"
-        return Abilities(self.backward or self.variant.op.is_backward, LAYOUTS, ways, refusals)
+        has_gradients = self.backward or self.variant.op.is_backward
+        return Abilities(has_gradients, LAYOUTS, ways, refusals, self.framework.memory())
 
     def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
         """The case's values in plain calls, on contiguous tensors."""
@@ -131,9 +135,9 @@ class Port:
                 if order and is_gradient(name):
                     array = np.stack([array, -array], 1).reshape(-1, *array.shape[1:])
                     rows = order.signed_rows
-                if name in STATES_FIRST:
-                    array, rows = (array if rows is None else array[rows]).swapaxes(0, 1), None
-                tensors[name] = self.framework.tensor(array, self.variant.type_of(name), rows)
+                axis, type_name = int(name in STATES_FIRST), self.variant.type_of(name)
+                array = array.swapaxes(0, axis)
+                tensors[name] = self.framework.tensor(array, type_name, rows, axis)
                 if not has_tokens(name) and inputs[name].size <= _KEPT_PARAMETER:
                     self._parameters.append(tensors[name])
         return tensors
@@ -229,15 +233,20 @@ class Port:
     def _read(self, call: Call) -> dict[str, Array]:
         results = {}
         for name, tensor in call.outputs.items():
-            array = self._on_host(name, tensor)
-            self._note_type(name, "bfloat16" if array.dtype == np.uint16 else array.dtype.name)
-            results[name] = _reshaped(name, array, self.variant.shape_of(name, call.case.sizes))
+            results[name] = array = self._readable(name, tensor, call.case)
+            if name not in SPLIT_K or array.dtype != np.float64:  # which the sum of parts has
+                self._note_type(name, "bfloat16" if array.dtype == np.uint16 else array.dtype.name)
         return results
 
-    def _on_host(self, name: str, tensor: Tensor) -> Array:
-        """With the tokens on the first axis."""
-        array = self.framework.on_host(name, tensor)
-        return array.swapaxes(0, 1) if name in STATES_FIRST and array.ndim > 1 else array
+    def _readable(self, name: str, tensor: Tensor, case: Case) -> Any:
+        """In its usual shape with the tokens first. That of a huge call stays on its device."""
+        framework, shape = self.framework, self.variant.shape_of(name, case.sizes)
+        on_host = functools.partial(framework.on_host, name)
+        stays = case.sizes.is_huge and has_channels(name) and framework.is_own(tensor)
+        tensor = tensor if stays else on_host(tensor)
+        tensor = tensor.swapaxes(0, 1) if name in STATES_FIRST and tensor.ndim > 1 else tensor
+        tensor = _reshaped(name, tensor, shape)
+        return OnDevice(tensor, framework.take, on_host) if stays else tensor
 
     def _note_type(self, output: str, type_name: str) -> None:
         """Streams must come back in their type. The rest may also have the type computed with."""
@@ -253,9 +262,9 @@ class Port:
             tensor, given = call.tensors[name], call.inputs[name]
             if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
                 continue
-            array, changed = self._on_host(name, tensor), False
+            array, changed = self._readable(name, tensor, call.case), False
             written = results.get(IN_PLACE.get(name, "")) if self._is_in_place else None
-            if written is not None and are_equal(array, written):
+            if written is not None and are_the_same(array, written):
                 continue
             if has_tokens(name) and call.order and len(array) == len(call.order.rows):
                 rows, firsts, at = np.unique(

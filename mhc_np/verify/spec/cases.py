@@ -19,8 +19,16 @@ from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, only
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.steps import PROJECTION
-from mhc_np.verify.spec.values import BLENDS, CONVERGING, GRADIENTS, ORDINARY, SINGLE, STRESS, Values
-from mhc_np.verify.spec.variant import Sizes, Variant, as_list
+from mhc_np.verify.spec.values import (
+    BLENDS,
+    CONVERGING,
+    GRADIENTS,
+    ORDINARY,
+    SINGLE,
+    STRESS,
+    Values,
+)
+from mhc_np.verify.spec.variant import HUGE, Sizes, Variant, as_list
 
 CASES_VERSION = 3
 LEVELS = "quick", "standard", "thorough"
@@ -32,9 +40,10 @@ _NOT_NAMED = "not among the sizes that were named"
 MOST_STREAMS = 32
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
-MOST_VALUES = 2**29  # of the streams, in one call
-# Below the level "thorough", a size that the user did not name is kept within these.
-_USUAL_VALUES, _USUAL_BYTES = 2**27, 1.2e9
+_MOST_IN_A_WEIGHT = 2**25  # the reference holds several of these in float64
+_SHARE_OF_MEMORY = 0.75  # for a call's tensors, which leaves some for the port's own work
+# A size that the user did not name is kept within these values and bytes.
+_USUAL_LIMITS = {"quick": (HUGE, 1.2e9), "standard": (HUGE, 1.2e9), "thorough": (2**29, math.inf)}
 
 # Each range between two counts at which kernels switch paths has a whole number of tiles, and a
 # ragged one.
@@ -108,6 +117,7 @@ class Abilities(NamedTuple):
     layouts: tuple[str, ...] = ()
     ways: tuple[str, ...] = ()
     refusals: Mapping[str, str] = {}  # from a layout or a way to why its case is skipped
+    memory: float = 2**33  # bytes, on the port's device
 
 
 def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -> list[Case]:
@@ -129,6 +139,17 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     known = dict.fromkeys(name for case in cases for name in (kind_of(case.name), case.name))
     wanted = {check_choice("cases", name, known) for name in as_list("cases", selection.cases)}
     return [case for case in cases if {case.name, kind_of(case.name)} & wanted]
+
+
+def witness_for(cases: list[Case]) -> Case | None:
+    """A mild case at the size of the first that runs, which any right port passes.
+
+    Zero tokens, a stress case or a refused NaN shows nothing right, and could not pass alone.
+    """
+    for case in (case for case in cases if not (case.skip or case.sizes.is_huge)):
+        tokens = case.tokens or case.other_batch
+        return replace(case, values=SINGLE[0]).with_rows(min(tokens, _SMALL_POOL), tokens)
+    return None
 
 
 def kind_of(name: str) -> str:
@@ -264,16 +285,16 @@ class _Plan(NamedTuple):
             return "only Sinkhorn and the simplex are checked with masks"
         logits = variant.layout(case.n).logits
         in_a_token = max(case.n * case.width if op.has_streams else case.width, logits)
-        in_the_weight = logits * case.n * case.width if op.has(PROJECTION) else 0
-        values = max(case.tokens * in_a_token, 16 * in_the_weight)
-        if values > MOST_VALUES:
-            return f"too large for the verifier, whose limit is {MOST_VALUES:,} values in a call"
+        if op.has(PROJECTION) and logits * case.n * case.width > _MOST_IN_A_WEIGHT:
+            return f"too large for the verifier, whose weights have at most {_MOST_IN_A_WEIGHT:,} values"
         in_a_call = sum(math.prod(variant.shape_of(t, case.sizes)) for t in op.inputs + op.outputs)
         by_autograd = self.abilities.gradients and not op.is_backward
         size = in_a_call * int(variant.precision.dtype[-2:]) // 8 * (1 + by_autograd)
-        is_large = values > _USUAL_VALUES or size > _USUAL_BYTES
-        if is_large and self.level != "thorough" and not case.is_named:
+        most_values, most_bytes = _USUAL_LIMITS[self.level]
+        if not case.is_named and (case.tokens * in_a_token > most_values or size > most_bytes):
             return f'too large for the memory of the level "{self.level}"'
+        if size > (room := _SHARE_OF_MEMORY * self.abilities.memory):
+            return f"too large: its tensors take {size / 1e9:.1f} GB, and there is room for {room / 1e9:.1f}"
         return ""
 
 

@@ -30,6 +30,9 @@ from mhc_np.verify.spec.steps import (
 )
 
 CONTRACTS = "contiguous", "nonempty", "in_place", "implicit_gradient", "batch_invariant"
+# A call with more values runs only if the user asks for it. It is then compared on the port's
+# device, and is not repeated for experiments.
+HUGE = 2**27
 PROJECTION_ITERATIONS = 10
 _RELATIVES_EPS = 1e-6
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
@@ -50,6 +53,15 @@ class Sizes(NamedTuple):
     tokens: int
     n: int
     width: int  # C, or the length of a simplex's rows, or else 1
+
+    @property
+    def values(self) -> int:
+        """Of the streams, in a call."""
+        return self.tokens * self.n * self.width
+
+    @property
+    def is_huge(self) -> bool:
+        return self.values > HUGE
 
 
 @dataclass(frozen=True)
