@@ -51,7 +51,7 @@ def test_sizes_and_cases_can_be_restricted_and_skips_are_reported():
     [
         (PORT.aggregate, {"cases": ["width_7"], "widths": [64]}),
         (PORT.aggregate, {"cases": []}),
-        (PORT.aggregate, {"cases": ["tokens_0"]}),
+        (lambda x, h: 2 * PORT.aggregate(x, h), {"cases": ["tokens_0"]}),
         (lambda x, h: {}, {}),
     ],
 )

@@ -26,7 +26,7 @@ _MOST_VALUES = 2**24  # of the streams: a report holds the outputs of such a cal
 
 
 class FailingCall(NamedTuple):
-    """`inputs` has the distinct tokens. `outputs` has all, in `order`, or none if the port raised."""
+    """`inputs` has the distinct tokens. `outputs` has all, in `order`, unless the port raised."""
 
     op: str
     case: Case

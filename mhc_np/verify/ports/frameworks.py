@@ -191,8 +191,8 @@ class JaxFramework(NumPyFramework):
         return isinstance(tensor, self.jax.Array)
 
     def memory(self) -> float:
-        statistics = getattr(self.device or self.jax.devices()[0], "memory_stats", dict)() or {}
-        return statistics.get("bytes_limit") or super().memory()
+        device = self.device if isinstance(self.device, self.jax.Device) else self.jax.devices()[0]
+        return (device.memory_stats() or {}).get("bytes_limit") or super().memory()
 
     def on_host(self, name: str, tensor: Tensor) -> Array:
         return super().on_host(name, self.jax.device_get(tensor))

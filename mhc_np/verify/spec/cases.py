@@ -286,7 +286,7 @@ class _Plan(NamedTuple):
         logits = variant.layout(case.n).logits
         in_a_token = max(case.n * case.width if op.has_streams else case.width, logits)
         if op.has(PROJECTION) and logits * case.n * case.width > _MOST_IN_A_WEIGHT:
-            return f"too large for the verifier, whose weights have at most {_MOST_IN_A_WEIGHT:,} values"
+            return f"too large: the verifier takes weights of up to {_MOST_IN_A_WEIGHT:,} values"
         in_a_call = sum(math.prod(variant.shape_of(t, case.sizes)) for t in op.inputs + op.outputs)
         by_autograd = self.abilities.gradients and not op.is_backward
         size = in_a_call * int(variant.precision.dtype[-2:]) // 8 * (1 + by_autograd)
@@ -294,7 +294,9 @@ class _Plan(NamedTuple):
         if not case.is_named and (case.tokens * in_a_token > most_values or size > most_bytes):
             return f'too large for the memory of the level "{self.level}"'
         if size > (room := _SHARE_OF_MEMORY * self.abilities.memory):
-            return f"too large: its tensors take {size / 1e9:.1f} GB, and there is room for {room / 1e9:.1f}"
+            return (
+                f"too large: it takes {size / 1e9:.1f} GB, and there is room for {room / 1e9:.1f}"
+            )
         return ""
 
 
