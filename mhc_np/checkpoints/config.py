@@ -88,6 +88,27 @@ class Config:
                 return check_integer(f"{self.origin}: {key}", self.values[key], minimum=1)
         return None
 
+    def changed_at(self) -> set[int]:
+        """The layers before which the model changes its streams, two layers to a block."""
+        ids_start_at = 1 if self._model_type() == "hy_v4_flash" else 0
+        # For each key, the distance from an id to the block that gets the changed streams.
+        keys = {
+            "engram_layer_ids": -ids_start_at,
+            "ple_layer_ids": -1,
+            "block_post_layernorm_idx": 1,
+        }
+        layers = set()
+        for key, distance in keys.items():
+            label, ids = f"{self.origin}: {key}", self.values.get(key)
+            for block in ids if isinstance(ids, list) else [] if ids is None else [ids]:
+                layers.add(2 * (check_integer(label, block, minimum=max(-distance, 0)) + distance))
+        return layers
+
+    def sublayer_norm_eps(self) -> float | None:
+        """That of the norms before the sublayers and after the exit, if the config gives it."""
+        stated = [key for key in _NORM if key in self.values]
+        return self._value(stated[-1], "norm_eps") if stated else None
+
     def check_streams(self, n: int) -> None:
         """Raise unless the config agrees with tensors for n streams."""
         for key in _STREAM_KEYS:

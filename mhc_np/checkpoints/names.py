@@ -1,10 +1,17 @@
 """Sorting a checkpoint's tensor names into layers and a head, of the model or of a draft model."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from mhc_np.checkpoints.spellings import HEADS, LAYERS, WRAPPERS, Spelling
+from mhc_np.checkpoints.spellings import (
+    FINAL_NORMS,
+    HEADS,
+    LAYERS,
+    SUBLAYER_NORMS,
+    WRAPPERS,
+    Spelling,
+)
 from mhc_np.files.tensors import FileError, printable
 
 Rename = Callable[[str], str | None]
@@ -41,6 +48,14 @@ def layer_name(index: int) -> str:
 def known_names(stored: Iterable[str], rename: Rename | None) -> dict[str, str]:
     """Pick out the mHC tensors: a map from each one's plain name to its name in the file."""
     known: dict[str, str] = {}
+    for plain, name in plain_names(stored, rename):
+        if _owner_of(plain, None) and known.setdefault(plain, name) != name:
+            raise FileError(f"the tensors {known[plain]} and {name} both stand for {plain}")
+    return known
+
+
+def plain_names(stored: Iterable[str], rename: Rename | None) -> Iterator[tuple[str, str]]:
+    """Each name as the user translates it, without wrappers and ".weight"; and as it is stored."""
     for name in stored:
         renamed = name if rename is None else rename(name)
         if renamed is None:
@@ -48,10 +63,20 @@ def known_names(stored: Iterable[str], rename: Rename | None) -> dict[str, str]:
         if not isinstance(renamed, str):
             raise TypeError(f"names: expected a name or None for {name!r}, got {renamed!r}")
         parts = printable(renamed).removesuffix(".weight").split(".")
-        plain = ".".join(part for part in parts if part not in WRAPPERS)
-        if _owner_of(plain, None) and known.setdefault(plain, name) != name:
-            raise FileError(f"the tensors {known[plain]} and {name} both stand for {plain}")
-    return known
+        yield ".".join(part for part in parts if part not in WRAPPERS), name
+
+
+def norm_names(layer: ModuleNames, at_exit: bool, is_draft: bool) -> list[str]:
+    """Where the weight of this layer's sublayer norm may be, or that of the norm after the exit."""
+    name = next(iter(layer.values()))[0]
+    owner = _owner_of(name, None)
+    if owner is None:
+        return []
+    if at_exit:  # a draft block has its own, and a model's lies beside its blocks
+        place = owner.prefix if is_draft else _BLOCK.split(owner.prefix)[0]
+        return [place + norm for norm in FINAL_NORMS]
+    first = owner.prefix + owner.spelling.stem.format(owner.spelling.sublayers[0])
+    return [owner.prefix + norm for norm in SUBLAYER_NORMS[not name.startswith(first)]]
 
 
 def count_blocks(names: Collection[str]) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,14 +28,20 @@ class Source(NamedTuple):
     names: dict[str, str]  # of the mHC tensors: from each plain name to that in the file
     fetch: Callable[[str], StoredTensor]
     config: Config
+    all_names: Collection[str]  # in the file
 
 
 def open_source(
     source: Any, resources: contextlib.ExitStack, rename: Rename | None = None
 ) -> Source:
     if isinstance(source, Mapping):
-        names = known_names((name for name in source if isinstance(name, str)), rename)
-        return Source(names, lambda name: _from_mapping(printable(name), source[name]), Config())
+        stored = [name for name in source if isinstance(name, str)]
+        return Source(
+            known_names(stored, rename),
+            lambda name: _from_mapping(printable(name), source[name]),
+            Config(),
+            stored,
+        )
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source: expected a path or a mapping, got {type(source).__name__}")
 
@@ -90,7 +96,7 @@ def _open_index(
     names = known_names(file_names, rename)
     for name in names.values():
         file_of(name)
-    return Source(names, fetch, config)
+    return Source(names, fetch, config, file_names)
 
 
 def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
@@ -152,4 +158,4 @@ def _merged(
         first, *others = (file for file, held in files.items() if name in held)
         if others:
             raise FileError(f"{name} is in both {first} and {others[0]}; name one file")
-    return Source(names, tensors.__getitem__, config)
+    return Source(names, tensors.__getitem__, config, tensors)

@@ -68,5 +68,12 @@ HEADS = [
     Spelling("merge_mhc_module.", _PANGU_HEAD),
     Spelling("hyper_connection_mixer.", _QWEN4_EXIT),
 ]
+# The norms before a block's attention and before its MLP. A block that has a pre_mlp_layernorm
+# uses its post_attention_layernorm, if any, on the attention's output.
+SUBLAYER_NORMS = (
+    ("attn_norm", "input_layernorm"),
+    ("ffn_norm", "pre_mlp_layernorm", "post_attention_layernorm"),
+)
+FINAL_NORMS = "norm", "output_norm", "final_layernorm", "shared_head.norm", "nextn.shared_head_norm"
 # What wrappers put into a name: of activation checkpointing, FSDP, torch.compile and NeMo.
 WRAPPERS = "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "_fp32_params"

@@ -1,6 +1,7 @@
 """A checkpoint's parameters as they are stored, before a convention gives them a meaning."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from mhc_np.checkpoints.names import (
     check_part,
     head_names,
     layer_names,
+    norm_names,
+    plain_names,
 )
 from mhc_np.checkpoints.sources import Source, open_source
 from mhc_np.files.tensors import FileError, StoredTensor, printable
@@ -37,10 +40,11 @@ Module = dict[str, Parameter]  # a layer or a head
 class StoredModel:
     """The main model of an opened checkpoint, or its draft `part`."""
 
-    def __init__(self, source: Source, part: str | None) -> None:
+    def __init__(self, source: Source, part: str | None, rename: Rename | None) -> None:
         self.config, self.part, self.source = source.config, part, source
         self.config.check_has_tensors(bool(source.names))
-        self.layers = list(map(self._read, layer_names(source.names, self.config.blocks(), part)))
+        self._rename, self._names = rename, layer_names(source.names, self.config.blocks(), part)
+        self.layers = list(map(self._read, self._names))
         self.is_gated = "down" in self.layers[0]
 
     def head(self) -> Module | None:
@@ -51,10 +55,22 @@ class StoredModel:
             raise FileError(f"{first} and the layers are of two models: one has a gated residual")
         return self._read(names) if names else None
 
+    def norm_weight(self, k: int) -> Array | None:
+        """That of the norm before layer k's sublayer, or for k = the depth, of the final norm."""
+        at_exit = k == len(self.layers)
+        for name in norm_names(self._names[k - at_exit], at_exit, is_draft=bool(self.part)):
+            if name in self._all_names:
+                return _values_of(self.source.fetch(self._all_names[name]))
+        return None
+
+    @functools.cached_property
+    def _all_names(self) -> dict[str, str]:
+        return dict(plain_names(self.source.all_names, self._rename))
+
     def _read(self, module: ModuleNames) -> Module:
         parameters = {}
-        for parameter, plain_names in module.items():
-            names = [self.source.names[name] for name in plain_names]
+        for parameter, plain in module.items():
+            names = [self.source.names[name] for name in plain]
             pieces = list(map(self.source.fetch, names))
             narrowest = next((p for p in pieces if p.type_name not in WIDE_TYPES), pieces[0])
             parameters[parameter] = Parameter(
@@ -76,7 +92,7 @@ def open_model(
         raise TypeError(f"names: expected a function of a name, got {type(names).__name__}")
     check_part(part)
     with contextlib.ExitStack() as resources:
-        yield StoredModel(open_source(source, resources, names), part)
+        yield StoredModel(open_source(source, resources, names), part, names)
 
 
 @quiet

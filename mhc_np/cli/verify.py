@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mhc_np.checkpoints import load_checkpoint
 from mhc_np.cli import pictures, verify_plot
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
@@ -15,7 +14,8 @@ from mhc_np.verify.check_files import find_manifest, verify_files
 from mhc_np.verify.files.manifest import Settings
 from mhc_np.verify.files.vectors import FILE_FORMATS, flag_of, write_vectors
 from mhc_np.verify.model.check import check_model
-from mhc_np.verify.report import REPORT_VERSION, promote_warnings
+from mhc_np.verify.model.reference import open_reference
+from mhc_np.verify.report import REPORT_VERSION
 from mhc_np.verify.spec.cases import LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS
 from mhc_np.verify.spec.variant import CONTRACTS
@@ -63,6 +63,14 @@ def add_parser(commands: Any) -> None:
         help="the dump is the trace of a whole model, whose true parameters are here",
     )
     verify.add_argument("--part", help="of the checkpoint, such as mtp.0 for a draft model")
+    verify.add_argument(
+        "--changed-at",
+        nargs="+",
+        action="extend",
+        type=lambda k: int(k) if k.isdecimal() else k,
+        metavar="K",
+        help="the layers, or exit, before which a model changes its streams on purpose",
+    )
     verify.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw a model's errors against depth"
     )
@@ -141,9 +149,11 @@ def add_parser(commands: Any) -> None:
 def run_verify(args: argparse.Namespace) -> int:
     if args.checkpoint:
         return _run_verify_model(args)
-    if args.plot or args.part:
-        flag = "--plot" if args.plot else "--part"
-        raise ValueError(f"{flag}: expected a --checkpoint, since it is for a whole model")
+    for name in ("plot", "part", "changed_at"):
+        if getattr(args, name):
+            raise ValueError(
+                f"{_flag(name)}: expected a --checkpoint, since it is for a whole model"
+            )
     manifest = find_manifest(args.dump)
     settings = _settings(args, manifest.settings() if manifest else Settings())
     settings.op = args.op or settings.op
@@ -173,19 +183,20 @@ def _run_verify_model(args: argparse.Namespace) -> int:
         pictures.check_can_draw(args.plot)
     manifest = find_manifest(args.dump)
     stated = manifest.settings() if manifest else Settings()
-    checkpoint = load_checkpoint(
-        args.checkpoint, convention=args.convention or stated.convention, part=args.part
-    )
-    settings = _settings(args, Settings(convention=checkpoint.convention).over(stated))
-    report = check_model(
-        args.dump,
-        checkpoint,
-        convention=settings.convention,
-        dtype=settings.dtype,
-        rounding=settings.rounding or (),
-    )
-    if settings.strict:
-        promote_warnings(report)
+    named = args.convention or stated.convention
+    with open_reference(args.checkpoint, named, None, args.part) as reference:
+        settings = _settings(
+            args, Settings(convention=reference.checkpoint.convention).over(stated)
+        )
+        report = check_model(
+            args.dump,
+            reference,
+            convention=settings.convention,
+            dtype=settings.dtype,
+            rounding=settings.rounding or (),
+            strict=bool(settings.strict),
+            changed_at=args.changed_at or (),
+        )
     print(report.to_json() if args.json else report)
     if args.plot:
         verify_plot.draw(report, args.plot)

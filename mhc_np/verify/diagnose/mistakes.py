@@ -137,7 +137,7 @@ def _fixed_weights(kind: str, n: int) -> Any:
     return {"sum": 1.0, "mean": 1 / n, "first": np.eye(n)[0], "last": np.eye(n)[-1]}[kind]
 
 
-def _fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
+def fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
     return do.fill(e, weights, _fixed_weights(kind, e.layout.n))
 
 
@@ -191,7 +191,7 @@ _LOST_PART = (
     "{value[0]} of {value[1]} of a token's values is lost from {sites}, as in a faulty split-K sum"
 )
 _LOST_BLOCK = "{value[0]} of {value[1]} of a token's values is lost from {sites}"
-_EXITS = {
+EXITS = {
     "mean": "the mean of the streams",
     "sum": "the sum of the streams",
     "first": "the first stream",
@@ -279,8 +279,8 @@ _FORMULAS = [
 
     # The aggregation and the output norm.
     Mistake("pre_lag", "aggregate", "u is aggregated with the layer's own h_pre; the convention uses previous_pre", settings(pre_lag=[False]), applies=lambda v: v.has_lag),
-    Mistake("head", "aggregate pre_gate", _about({k: f"the result is {words}, which is not the convention's exit" for k, words in _EXITS.items()}),
-            edit(_fix_weights, "read_weights", *_EXITS), applies=_ends_the_model),
+    Mistake("head", "aggregate pre_gate", _about({k: f"the result is {words}, which is not the convention's exit" for k, words in EXITS.items()}),
+            edit(fix_weights, "read_weights", *EXITS), applies=_ends_the_model),
     Mistake("output_norm", "output_norm", "output_norm_weight is ignored", edit(do.fill, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "output_norm_weight is applied as 1 + output_norm_weight", edit(do.shift, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "the output norm is skipped", settings(output_norm_eps=[None]), applies=_has_output_norm),
@@ -304,7 +304,7 @@ _FORMULAS = [
     Mistake("wiring", "mix post_gate residual", "y is added to every stream as in a plain residual, with no h_post or h_res", both(edit(do.fill, "mix.h_post", 1.0), edit(do.swap, "mixed", "x"))),
     Mistake("wiring", "mix", "the post step is applied twice", edit(_mix_again, "mix.x_next")),
     Mistake("wiring", "mix", "the streams are mixed in place, so each reads the new values of those before it", edit(_mix_in_place, "mix.x_next"), applies=_mixes_streams),
-    Mistake("wiring", "mix", _about({k: f"the streams are replaced by copies of {words}" for k, words in _EXITS.items()}), edit(_collapse, "mix.x_next", *_EXITS)),
+    Mistake("wiring", "mix", _about({k: f"the streams are replaced by copies of {words}" for k, words in EXITS.items()}), edit(_collapse, "mix.x_next", *EXITS)),
     Mistake("missing_parameter", "mix", "the port behaves as if y_bias were 0 throughout: absent, or never loaded", edit(do.fill, "y_bias", 0.0)),
     Mistake("wiring", "mix", "the gradient of h_res is taken with x_next, and not with x", edit(do.swap, "mix.x", "x_next", of="saved"), applies=_mixes_streams),
     Mistake("wiring", "aggregate projection norm mix", "the port reads the old streams, from before the last post step, for {sites}", edit(do.swap, _READERS, "previous_x")),

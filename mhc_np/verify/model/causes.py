@@ -1,115 +1,230 @@
 """Finding why the layers of a model fail, without searching afresh in each of them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mhc_np.arrays import Array
 from mhc_np.verify.diagnose.causes import Diagnosis
 from mhc_np.verify.diagnose.conclusion import diagnose_in_any_reading
-from mhc_np.verify.diagnose.mistakes import mistakes_of
-from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.diagnose.mistake import Mistake
+from mhc_np.verify.diagnose.unknown import describe_errors
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import Observation, failures_of
-from mhc_np.verify.model.report import list_places
-from mhc_np.verify.model.stages import Model, Place, Source
-from mhc_np.verify.model.wiring import Hypothesis, hypotheses
-from mhc_np.verify.report import Fault
-from mhc_np.verify.spec.variant import Changes, readings
+from mhc_np.verify.model.gradients import find_missing_tokens
+from mhc_np.verify.model.loans import lend
+from mhc_np.verify.model.mistakes import LENDER, rare_mistakes, usual_mistakes
+from mhc_np.verify.model.pieces import Piece
+from mhc_np.verify.model.report import label, list_places
+from mhc_np.verify.model.scopes import Scope, excess_by_token, narrower_scopes
+from mhc_np.verify.model.stages import Model, Source
+from mhc_np.verify.report import Fault, in_words
+from mhc_np.verify.spec.edits import Edit
+from mhc_np.verify.spec.operations import has_tokens
+from mhc_np.verify.spec.variant import Variant, readings
 
-MOST_SEARCHES = 4  # each takes seconds at a real width
+MOST_SEARCHES = 4  # layers that get the full search, which takes seconds at a real width
 _LEAST_WRONG_ENTRIES = 8  # fewer could come right by chance under nearly equal parameters
+
+
+class Cause(NamedTuple):
+    """Some faults, and what turns the intended variant of any layer into one that has them."""
+
+    faults: list[Fault]
+    edits: tuple[Edit, ...]
+    changes: Mapping[str, Any] = {}
+    scope: Scope = Scope()
+
+    def applied_to(self, variant: Variant) -> Variant:
+        return variant.changed(self.changes).edited(self.edits)
+
+    def faults_at(self, k: int) -> list[Fault]:
+        distance = getattr(self.edits[-1].value, "distance", 0) if self.edits else 0
+        return [
+            replace(f, message=f.message.replace(LENDER, label(k + distance)) + self.scope.words)
+            for f in self.faults
+        ]
+
+
+class _Doubt(NamedTuple):
+    """A piece that was explained before the later causes were known."""
+
+    piece: Piece
+    faults: list[Fault]
+    causes_known: int
 
 
 class Detective:
     def __init__(self, model: Model) -> None:
         self.model, self.searches = model, 0
-        self.notes: list[str] = []
-        self.reading: Changes = {}  # where the port rounds, once a layer has passed
-        self._patterns: set[Hashable] = set()
-        self._diagnoses: list[Diagnosis] = []
+        self.notes: list[tuple[int, str]] = []  # each with its layer
+        self._causes: list[Cause] = []
+        self._doubts: list[_Doubt] = []
 
-    def explain(self, place: Place, recording: Recording, scan: Scan) -> list[Fault]:
+    def explain(self, piece: Piece, scan: Scan) -> list[Fault]:
         """Nothing if the searches are used up, and no earlier cause fits."""
-        variant, observations = scan.variant, scan.observations()
-        failures = failures_of(variant, observations)
-        worst = max(failures, key=lambda failure: failure.wrong.sum())
-        sample = worst.observation.part(worst.observation.outputs, np.argsort(-worst.excess)[:1])
-
-        possible = []
-        if sum(failure.wrong.sum() for failure in failures) >= _LEAST_WRONG_ENTRIES:
-            possible = list(hypotheses(self.model, place, variant))
-        known = [hypothesis for hypothesis in possible if hypothesis.kind in self._patterns]
-        if faults := self._confirm(known, place, sample, recording):
-            return faults
-        for earlier in self._diagnoses:
-            found = replace(earlier.variant, op=variant.op, precision=variant.precision)
-            applicable = {mistake.name for mistake in mistakes_of(variant)}
-            if all(fault.name in applicable for fault in earlier.faults) and self._confirm(
-                [Hypothesis(earlier.faults[0], found)], place, sample, recording
-            ):
-                return earlier.faults
+        piece = piece.under(scan.variant)
+        excess = excess_by_token(piece, scan.variant)
+        if not (excess > 0).any() and (fault := find_missing_tokens(self.model, piece, scan)):
+            return [fault]
+        if known := self._first_that_fits(reversed(self._causes), piece, scan, excess > 0):
+            return self._accept(known, piece)
+        if not failures_of(scan.variant, scan.observations()):  # only sums over several chunks
+            failure, verdict = scan.sums.failures(scan.variant)[0]
+            return [describe_errors([failure], want=verdict.expected.value)]
         if self.searches >= MOST_SEARCHES:
             return []
+        faults = self._search(piece, scan, excess)
+        if len(self._doubts) < MOST_SEARCHES:
+            self._doubts.append(_Doubt(piece, faults, len(self._causes)))
+        return faults
 
-        usual = [
-            hypothesis._replace(variant=hypothesis.variant.changed(reading))
-            for reading in ([{}] if self.reading else readings(variant))
-            for hypothesis in possible
-            if not hypothesis.is_rare
-        ]
-        rare = [hypothesis for hypothesis in possible if hypothesis.is_rare]
-        if faults := self._confirm(usual, place, sample, recording):
-            rivals = (rival for rival in usual if rival.fault.name != faults[0].name)
-            if other := _first_that_fits(rivals, sample, recording):
-                name, message = other.fault.name, other.fault.message
-                self._note(place, f"another explanation fits as well. {name}: {message}")
-            return faults
+    def name_quickly(self, piece: Piece) -> list[Fault]:
+        """From the usual mistakes alone."""
+        scan = self.scan(piece)
+        cause = self._first_that_fits(self._usual(piece), piece, scan)
+        return cause.faults_at(piece.k) if cause else []
+
+    def revisions(self) -> Iterator[tuple[int, list[Fault], list[Fault]]]:
+        """A layer, its faults, and better ones. The first layers hide much that later ones show."""
+        for piece, faults, causes_known in self._doubts:
+            names = {fault.name for fault in faults}
+            later = [
+                cause
+                for cause in self._causes[causes_known:]
+                if "unknown" in names or names == {fault.name for fault in cause.faults}
+            ]
+            if later:
+                wrong = excess_by_token(piece, piece.variant) > 0
+                if cause := self._first_that_fits(later, piece, self.scan(piece), wrong):
+                    self.notes = [(k, note) for k, note in self.notes if k != piece.k]
+                    yield piece.k, faults, cause.faults_at(piece.k)
+
+    def scan(self, piece: Piece) -> Scan:
+        return Scan(piece, list_places([self.model.place(piece.k)]))
+
+    def _search(self, piece: Piece, scan: Scan, excess: Array) -> list[Fault]:
+        """In all the tokens, and then in those to which the errors are confined."""
+        scopes = [Scope(), *narrower_scopes(excess, self.model.tokens.call)]
+        for scope in scopes:
+            usual = [cause._replace(scope=scope) for cause in self._usual(piece)]
+            if cause := self._first_that_fits(usual, piece, scan):
+                others = (c for c in usual if c.faults[0].name != cause.faults[0].name)
+                if rival := self._first_that_fits(others, piece, scan):
+                    (fault,) = rival.faults_at(piece.k)
+                    self.note(
+                        piece.k, f"another explanation fits as well. {fault.name}: {fault.message}"
+                    )
+                return self._learn(cause, piece)
+
         self.searches += 1
-        diagnosis = diagnose_in_any_reading(variant, observations, None)
-        if diagnosis.is_open:
-            return self._confirm(rare, place, sample, recording) or diagnosis.faults
-        self._remember(place, diagnosis, observations)
-        return diagnosis.faults
+        whole = diagnose_in_any_reading(scan.variant, scan.observations(), None)
+        # Tiles lie within a call, so errors in a trace's last tokens may as well be a call's.
+        call, names = self.model.tokens.call, {fault.name for fault in whole.faults}
+        is_one_call = call is not None and len(np.unique(call)) == 1
+        is_false_tail = "tail" in names and (excess == 0).any() and not is_one_call
+        if not (whole.is_open or is_false_tail):
+            cause = _as_cause(whole, scan.variant, Scope())
+            return (
+                self._learn(cause, piece, whole.notes) if self._fits(cause, piece) else whole.faults
+            )
+        for scope in scopes[1:]:
+            part = self.scan(piece.only(scope.tokens))
+            found = diagnose_in_any_reading(part.variant, part.observations(), None)
+            cause = _as_cause(found, scan.variant, scope)
+            if not found.is_open and self._fits(cause, piece):
+                return self._learn(cause, piece, found.notes)
+        rare = _causes_from(rare_mistakes(self.model.depth), piece.variant)
+        if other := self._first_that_fits(rare, piece, scan):
+            return self._learn(other, piece)
+        if is_false_tail:
+            return [describe_errors(failures_of(scan.variant, scan.observations()))]
+        return whole.faults
 
-    def _confirm(
-        self, possible: Iterable[Hypothesis], place: Place, sample: Observation, whole: Recording
-    ) -> list[Fault]:
-        found = _first_that_fits(possible, sample, whole)
-        if found is None:
-            return []
-        self._patterns.add(found.kind)
-        if place != "exit" and found.fault.name not in ("wiring", "pre_lag"):
-            self._note_source(place, found, sample)
-        return [found.fault]
+    def _usual(self, piece: Piece) -> Iterator[Cause]:
+        model, variant = self.model, piece.variant
+        for reading in readings(variant) if model.reading is None else [{}]:
+            for cause in _causes_from(usual_mistakes(model.depth, model.norm_eps), variant):
+                yield cause._replace(changes=reading)
 
-    def _note(self, place: Place, note: str) -> None:
-        if not any(earlier.endswith(note) for earlier in self.notes):
-            self.notes.append(f"at {list_places([place])}, {note}")
+    def _learn(self, cause: Cause, piece: Piece, notes: Iterable[str] = ()) -> list[Fault]:
+        everywhere = cause._replace(scope=Scope())
+        if cause.scope.tokens is not None and self._fits(everywhere, piece):
+            cause = everywhere
+        self._causes.append(cause)
+        for note in notes:
+            self.note(piece.k, note)
+        return self._accept(cause, piece)
 
-    def _remember(
-        self, place: Place, diagnosis: Diagnosis, observations: Sequence[Observation]
-    ) -> None:
-        for note in diagnosis.notes:
-            self._note(place, note)
-        if diagnosis.faults and all(o.passes(diagnosis.variant) for o in observations):
-            self._diagnoses.append(diagnosis)
-            if place != "exit":
-                found = Hypothesis(diagnosis.faults[0], diagnosis.variant)
-                self._note_source(place, found, observations[0])
-
-    def _note_source(self, k: int, found: Hypothesis, sample: Observation) -> None:
+    def _accept(self, cause: Cause, piece: Piece) -> list[Fault]:
         """Under a lag the next layer uses this one's h_pre, and is not to be blamed for it."""
-        if "weight" in found.variant.op.inputs:
-            parameters = self.model.parameters(k) | dict(found.inputs(sample.positions))
-            self.model.sources = {k: Source(found.variant, parameters)}
+        op = piece.variant.op
+        if "weight" in op.inputs and not op.is_backward:
+            source = Source(cause.applied_to(piece.variant), cause.scope.tokens)
+            self.model.sources = {piece.k: source}
+        return cause.faults_at(piece.k)
+
+    def note(self, k: int, note: str) -> None:
+        if all(note != earlier for _, earlier in self.notes):
+            self.notes.append((k, note))
+
+    def _first_that_fits(
+        self, causes: Iterable[Cause], piece: Piece, scan: Scan, wrong: Array | None = None
+    ) -> Cause | None:
+        """It must reproduce every token. The worst one rules most out cheaply.
+
+        A mask of the `wrong` tokens comes with causes that other layers have borne out.
+        """
+        failures = failures_of(scan.variant, scan.observations())
+        if wrong is None and sum(f.wrong.sum() for f in failures) < _LEAST_WRONG_ENTRIES:
+            return None
+        samples = [
+            f.observation.part(f.observation.outputs, np.argsort(-f.excess)[:1])
+            for f in sorted(failures, key=lambda failure: -failure.wrong.sum())
+            if has_tokens(f.output)
+        ][:1]
+        for cause in causes:
+            variant = cause.applied_to(piece.variant)
+            is_in_scope = wrong is None or cause.scope.covers(wrong)
+            if is_in_scope and self._pass(piece.k, samples, variant) and self._fits(cause, piece):
+                return cause
+        return None
+
+    def _fits(self, cause: Cause, piece: Piece) -> bool:
+        variant, part = cause.applied_to(piece.variant), piece.only(cause.scope.tokens)
+        if part.sums:
+            if lend(self.model, piece.k, variant, np.arange(0)) != {}:
+                return False  # a borrowed tensor passes no gradient back
+            scan = self.scan(part.under(variant))
+            return scan.worst_ratio <= 1 and not scan.sums.failures(scan.variant)
+        return self._pass(piece.k, part.chunks(""), variant)
+
+    def _pass(self, k: int, observations: Iterable[Observation], variant: Variant) -> bool:
+        for observation in (o for o in observations if o.rows):
+            lent = lend(self.model, k, variant, observation.positions)
+            if lent is None:
+                return False
+            if not replace(observation, inputs={**observation.inputs, **lent}).passes(variant):
+                return False
+        return True
 
 
-def _first_that_fits(
-    possible: Iterable[Hypothesis], sample: Observation, whole: Recording
-) -> Hypothesis | None:
-    """It must reproduce every token. The sample rules most out cheaply."""
-    for hypothesis in possible:
-        if hypothesis.reproduces(sample) and all(map(hypothesis.reproduces, whole.chunks(""))):
-            return hypothesis
-    return None
+def _causes_from(mistakes: Iterable[Mistake], variant: Variant) -> Iterator[Cause]:
+    """Each form of these, unless the op is a backward pass, whose forward pass was right."""
+    for mistake in mistakes if not variant.op.is_backward else ():
+        steps = tuple(step for step in variant.op.step_names if step in mistake.steps.split())
+        words = [f'"{word}"' for word in mistake.declaration.split()]
+        advice = f"; if that is meant, declare the rounding {in_words(words)}" if words else ""
+        for form in mistake.usual_forms(variant):
+            if form[-1].of == "tensor":
+                message = mistake.describe(form, variant.edited(form), variant) + advice
+                yield Cause([Fault(mistake.name, message, steps)], form)
+
+
+def _as_cause(diagnosis: Diagnosis, intended: Variant, scope: Scope) -> Cause:
+    found = diagnosis.variant
+    fields = "convention", "temperature", "output_norm_eps", "reading"
+    changes = {name: found.get(name) for name in fields if found.get(name) != intended.get(name)}
+    return Cause(diagnosis.faults, found.edits[len(intended.edits) :], changes, scope)

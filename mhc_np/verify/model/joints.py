@@ -7,6 +7,7 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files.scan import Scan
+from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.stages import Model
 from mhc_np.verify.report import Fault
 
@@ -20,10 +21,12 @@ _ENTRIES: dict[str, Callable[[int], Array]] = {
 
 def check_entry(model: Model) -> Fault | None:
     """The trace must have the input and layer 0."""
-    n = model.layout.n
+    n = model.n
 
     def enters_as(expand: Callable[[Array], Array]) -> bool:
-        return _agree(model, "layers.0.x", lambda tokens: expand(model.rows("input", tokens)))
+        return _agree(
+            model, "layers.0.x", lambda tokens: expand(model.tokens.rows("input", tokens))
+        )
 
     def with_factors(factors: Array) -> Callable[[Array], Array]:
         return lambda h: factors[:, None] * h[:, None]
@@ -37,9 +40,12 @@ def check_entry(model: Model) -> Fault | None:
     return Fault("wiring", f"at the entry, the input {what}; each stream should be a copy of it")
 
 
-def check_handover(model: Model, k: int) -> Fault | None:
-    """Where the trace has the streams both as they leave layer k and as they enter the next."""
-    trace, entering = model.trace, model.entering(k + 1)
+def check_handover(model: Model, k: int, name: Callable[[Piece], list[Fault]]) -> Fault | None:
+    """Where the trace has the streams both as they leave layer k and as they enter the next.
+
+    `name` finds the mistakes that turn an op's result into the one that was recorded.
+    """
+    trace, entering = model.trace, model.key(k + 1, "x")
     if f"layers.{k}.x_next" not in trace or entering not in trace:
         return None
     if _are_the_same(model, entering, f"layers.{k}.x_next"):
@@ -50,38 +56,48 @@ def check_handover(model: Model, k: int) -> Fault | None:
         leaving = f"layers.{other}.x_next"
         if leaving in trace and _are_the_same(model, entering, leaving):
             return Fault("wiring", f"the streams that should be its own come from layer {other}")
-    return Fault("wiring", "the streams that leave it are changed before the next one gets them")
+    for fault in name(mixing_into(model, k, entering)):
+        if fault.name == "wiring":
+            return fault
+    message = "the streams that leave it are changed before the next one gets them"
+    return Fault("wiring", f"{message}; if that is meant, give the next in changed_at")
 
 
 def skipped_after(model: Model, k: int) -> range:
     """The layers after k that are not in the trace because the streams go straight past them."""
     trace = model.trace
     following = next((j for j in trace.layers if j > k), model.depth)
-    entering = model.entering(following)
+    entering = model.key(following, "x")
     if following == k + 1 or entering not in trace:
         return range(0)
-    if f"layers.{k}.x_next" in trace:
-        has_values = any(
-            np.isfinite(model.rows(entering, t)).any() for t in model.chunks_of_tokens()
-        )
-        is_direct = has_values and _are_the_same(model, entering, f"layers.{k}.x_next")
-    else:
-        *_, mixing = model.of_layer(k, entering)
-        scan = Scan(mixing, "handover")
-        is_direct = scan.rows > 0 and scan.worst_ratio <= 1
-    return range(k + 1, following if is_direct else 0)
+    return range(k + 1, following if go_straight(model, k, entering) else 0)
+
+
+def go_straight(model: Model, k: int, entering: str) -> bool:
+    """Whether those streams are the ones that leave layer k."""
+    if model.has(k, "x_next"):
+        has_values = (model.tokens.finite(entering) & model.tokens.present(entering)).any()
+        return bool(has_values) and _are_the_same(model, entering, f"layers.{k}.x_next")
+    scan = Scan(mixing_into(model, k, entering), "handover")
+    return scan.rows > 0 and scan.worst_ratio <= 1
+
+
+def mixing_into(model: Model, k: int, entering: str) -> Piece:
+    """Layer k's last op, with those streams for its result."""
+    *_, mixing = model.of_layer(k, entering)
+    return mixing
 
 
 def _are_the_same(model: Model, name: str, other: str) -> bool:
-    return _agree(model, name, lambda tokens: model.rows(other, tokens))
+    return _agree(model, name, lambda tokens: model.tokens.rows(other, tokens), other)
 
 
 @quiet
-def _agree(model: Model, name: str, expected: Callable[[range], Array]) -> bool:
+def _agree(model: Model, name: str, expected: Callable[[Array], Array], *others: str) -> bool:
     """But for a rounding to the streams' type, and for padding, which holds NaN."""
     spacing = FORMATS[model.dtype].spacing
-    for tokens in model.chunks_of_tokens():
-        got, want = model.rows(name, tokens), expected(tokens)
+    for tokens in model.tokens.chunks(model.tokens.present(name, *others)):
+        got, want = model.tokens.rows(name, tokens), expected(tokens)
         is_close = np.abs(got - want) <= spacing(np.abs(want))
         if not (is_close | ~(np.isfinite(got) | np.isfinite(want))).all():
             return False

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.conventions import Convention, describe
-from mhc_np.verify.model.stages import Place
+from mhc_np.verify.model.pieces import Place
 from mhc_np.verify.report import Fault, Outcome, as_text, in_words
 
 # The messages of these differ from layer to layer, though the cause is likely the same.
-_TOLD_ONCE = "unknown", "low_precision", "wrong_parameters", "overflow", "tail", "early_stop"
+_TOLD_BY_THE_WORST = "unknown", "overflow", "tail", "early_stop", "undefined"
+_TOLD_ONCE = *_TOLD_BY_THE_WORST, "wrong_parameters"
 _MOST_RUNS_SHOWN = 6
 
 
@@ -23,6 +24,7 @@ class Stage:
     status: Literal["passed", "failed", "not checked"] = "not checked"
     ratio: float = 0.0
     faults: list[Fault] = field(default_factory=list)
+    tokens: int = 0  # that were judged
 
     def fail(self, fault: Fault) -> None:
         """For a fault that has no size."""
@@ -41,8 +43,8 @@ class ModelReport(Outcome):
     faults, warnings : list of Fault
         A fault that many layers share is here once.
     stages : list
-        Each has the `layer`, its `status`, its own `faults`, and the `ratio` of its largest error
-        to the tolerance.
+        Each has the `layer`, its `status`, its own `faults`, the `ratio` of its largest error
+        to the tolerance, and the number of `tokens` that were judged.
     not_checked, notes : list of str
     """
 
@@ -66,7 +68,7 @@ class ModelReport(Outcome):
         size = f"{count} layer{'s' * (count != 1)}{' and the exit' * ('exit' in places)}"
         outcome = "passed" if self.passed else "FAILED"
         if self.layer is not None:
-            outcome += " at the exit" if self.layer == "exit" else f" from {_label(self.layer)}"
+            outcome += " at the exit" if self.layer == "exit" else f" from {label(self.layer)}"
         parts = [size, describe(self.convention), self.dtype, *self.rounding]
         return f"{', '.join(parts)}: {outcome}"
 
@@ -75,8 +77,15 @@ class ModelReport(Outcome):
         lines += [self._overview()] if self.layer is not None else []
         lines += [f"warning, {warning.name}: {warning.message}" for warning in self.warnings]
         lines += [f"not checked: {'; '.join(self.not_checked)}"] if self.not_checked else []
-        lines += [f"covered: {self.tokens} tokens"] if self.passed else []
+        lines += [f"covered: {self._coverage()}"] if self.passed else []
         return as_text(self.title, lines + [f"note: {note}" for note in self.notes])
+
+    def _coverage(self) -> str:
+        counts = {s.layer: s.tokens for s in self.stages if s.status != "not checked"}
+        at_exit = counts.pop("exit", None)
+        least = min(counts.values(), default=at_exit)
+        words = f"{least} of " * (least != self.tokens) + f"{self.tokens} tokens"
+        return words + f", and {at_exit} at the exit" * (at_exit not in (None, least))
 
     def _overview(self) -> str:
         judged = [stage for stage in self.stages if stage.status != "not checked"]
@@ -93,27 +102,37 @@ class ModelReport(Outcome):
 
 
 def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
-    """Each cause once, in the words of the first stage that has it."""
-    groups: dict[object, tuple[Fault, list[Place]]] = {}
+    """Each cause once. Errors are quoted from the stage in which they are largest."""
+    groups: dict[object, list[tuple[Stage, Fault]]] = {}
     for stage in stages:
         for fault in stage.faults:
-            kind = fault.name if fault.name in _TOLD_ONCE else fault
-            groups.setdefault(kind, (fault, []))[1].append(stage.layer)
+            kind = fault.name if fault.name in _TOLD_ONCE else (fault.name, fault.message)
+            groups.setdefault(kind, []).append((stage, fault))
     failing = [stage.layer for stage in stages if stage.status == "failed"]
     merged = []
-    for fault, places in groups.values():
-        places = list(dict.fromkeys(places))
-        message = fault.message
-        if places != failing:
-            like = f"; likewise {list_places(places[1:])}" if places[1:] else ""
-            message = f"{message.rstrip('.')} (at {list_places(places[:1])}{like})"
-        merged.append(replace(fault, message=message))
+    for group in groups.values():
+        stage, fault = group[0]
+        places = list(dict.fromkeys(stage.layer for stage, _ in group))
+        where = f"at {list_places(places)}" if places != failing else ""
+        if fault.name in _TOLD_BY_THE_WORST and len(places) > 1:
+            stage, fault = max(group, key=lambda pair: pair[0].ratio)
+            others = list_places([place for place in places if place != stage.layer])
+            where = f"at {list_places([stage.layer])}, the worst; also at {others}"
+        elif where and any(other.message != fault.message for _, other in group):
+            where = f"at {list_places(places[:1])}; likewise {list_places(places[1:] or places)}"
+        message = f"{fault.message.rstrip('.')} ({where})" if where else fault.message
+        steps = tuple(dict.fromkeys(step for _, other in group for step in other.steps))
+        merged.append(Fault(fault.name, message, steps if all(f.steps for _, f in group) else ()))
     return merged
 
 
 def list_places(places: Sequence[Place]) -> str:
     """As in "layers 0 to 13, 20 and the exit"."""
     numbers = [place for place in places if isinstance(place, int)]
+    return list_numbers("layer", numbers, *["the exit"] * ("exit" in places))
+
+
+def list_numbers(noun: str, numbers: Sequence[int], *others: str) -> str:
     runs: list[str] = []
     for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [str(k) for _, k in group]
@@ -121,9 +140,9 @@ def list_places(places: Sequence[Place]) -> str:
     if len(runs) > _MOST_RUNS_SHOWN:
         runs = [*runs[: _MOST_RUNS_SHOWN - 2], "...", runs[-1]]
     if runs:
-        runs[0] = f"layer{'s' * (len(numbers) > 1)} {runs[0]}"
-    return in_words(runs + ["the exit"] * ("exit" in places))
+        runs[0] = f"{noun}{'s' * (len(numbers) > 1)} {runs[0]}"
+    return in_words([*runs, *others])
 
 
-def _label(k: int) -> str:
+def label(k: int) -> str:
     return f"layer {k} ({layer_name(k)})"

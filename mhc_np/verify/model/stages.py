@@ -1,38 +1,42 @@
 """A traced model, cut into ops that can each be judged on the port's own inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.checkpoints import Checkpoint
 from mhc_np.files.tensors import StoredTensor, in_memory
-from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.params import HeadParams
+from mhc_np.relatives import GatedParams
+from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.compare_arrays import as_stored
-from mhc_np.verify.files.recording import Recording, as_floats
-from mhc_np.verify.model.trace import Trace, count_tokens
+from mhc_np.verify.files.recording import as_floats
+from mhc_np.verify.model import ops
+from mhc_np.verify.model.loans import Lent, lend
+from mhc_np.verify.model.pieces import Piece, Place
+from mhc_np.verify.model.reference import Reference
+from mhc_np.verify.model.tokens import Tokens
+from mhc_np.verify.model.trace import Trace
+from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import expect
-from mhc_np.verify.spec.steps import MIX
-from mhc_np.verify.spec.variant import Variant, intended, type_name
+from mhc_np.verify.spec.variant import Variant, readings, type_name
 
-Place = int | Literal["exit"]
-_COEFFICIENTS = "h_pre", "h_post", "h_res"
-_TOKENS_AT_ONCE = 32
+Tensors = dict[str, StoredTensor]
 
 
 class Source(NamedTuple):
-    """How the port computes a layer's h_pre, as far as that is known."""
+    """How the port was found to compute a layer, in the tokens of a mask or in all."""
 
     variant: Variant
-    parameters: Mapping[str, Array]
+    tokens: Array | None
 
 
 class Model:
-    """A trace together with its checkpoint.
+    """A trace together with its checkpoint. The exit counts as layer k = `depth`.
 
     `mixing_rounding` is allowed only to the ops that mix the streams.
     """
@@ -40,155 +44,248 @@ class Model:
     def __init__(
         self,
         trace: Trace,
-        checkpoint: Checkpoint,
+        reference: Reference,
         dtype: Any,
         rounding: Sequence[str],
         mixing_rounding: Sequence[str],
+        changed_at: Collection[int],
     ) -> None:
-        self.trace, self.checkpoint, self.convention = trace, checkpoint, checkpoint.convention
+        layers, self.head, self.convention = reference.checkpoint
+        self.trace, self.reference, self.depth = trace, reference, len(layers)
         self.rounding, self.mixing_rounding = rounding, mixing_rounding
-        self.depth = len(checkpoint.layers)
+        self.changed_at = reference.changed_at | set(changed_at)
         if trace.layers[-1] >= self.depth:
             raise ValueError(
                 f"trace: has layer {trace.layers[-1]}, and the checkpoint has only the layers 0 "
                 f"to {self.depth - 1}"
             )
-        weight, bias, _ = self.parameters(0).values()
-        self.layout: Layout = infer_layout("checkpoint: bias", bias.shape, self.convention)
-        self.width = weight.shape[-1] // self.layout.n
-        first = trace[f"layers.{trace.layers[0]}.x"]
-        self.dtype = type_name(dtype or as_floats(first, None).type_name)
-        self.tokens = count_tokens(first, self.layout.n * self.width)
+        self.is_gated = isinstance(layers[0], GatedParams)
+        self.parameters = functools.lru_cache(2)(self._read_parameters)
+        first = self.parameters(0)
+        if self.is_gated:
+            self.n, length = first["inject"].shape
+        else:
+            self.n = infer_layout("checkpoint: bias", first["bias"].shape, self.convention).n
+            length = first["weight"].shape[-1]
+        self.width = length // self.n
+        x = trace[f"layers.{trace.layers[0]}.x"]
+        self.dtype = type_name(dtype or as_floats(x, None).type_name)
+        self.tokens = Tokens(trace, self.dtype, self.n, self.width)
+        self.reading: tuple[Edit, ...] | None = None  # where the port rounds, once a layer passes
         self.sources: dict[int, Source] = {}  # of the layers that have been found to differ
 
-    def parameters(self, place: Place) -> dict[str, Array]:
-        given = self.checkpoint.head if place == "exit" else self.checkpoint.layers[place]
-        if given is None:
-            raise ValueError("checkpoint: expected a head for this convention's exit, got none")
-        return {
-            name: as_stored(f"checkpoint: {name}", array).read_all().astype(np.float64)
-            for name, array in zip(HeadParams._fields, given, strict=True)
-        }
+    # Names.
 
-    def rows(self, name: str, positions: Sequence[int] | Array) -> Array:
-        """Some tokens of the streams, or of a tensor of one vector for each token."""
-        is_streams = name.endswith((".x", ".x_next"))
-        shape = (self.layout.n, self.width) if is_streams else (self.width,)
-        tensor, each = as_floats(self.trace[name], self.dtype), int(np.prod(shape))
-        if count_tokens(tensor, each) != self.tokens:
-            raise ValueError(
-                f"{tensor.origin}: expected {self.tokens} tokens like the first layer, got the "
-                f"shape {tensor.shape}"
-            )
-        rows = [tensor.read(at * each, (at + 1) * each) for at in positions]
-        return np.array(rows, np.float64).reshape(-1, *shape)
+    def place(self, k: int) -> Place:
+        return "exit" if k == self.depth else k
 
-    def chunks_of_tokens(self) -> Iterator[range]:
-        for start in range(0, self.tokens, _TOKENS_AT_ONCE):
-            yield range(start, min(start + _TOKENS_AT_ONCE, self.tokens))
+    def key(self, k: int, tensor: str) -> str:
+        """The name in the trace. The exit calls its u "out"."""
+        if k < self.depth:
+            return f"layers.{k}.{tensor}"
+        at_exit = {"u": "out", "u_normed": "out_normed", "grad_u": "grad_out"}
+        return f"exit.{at_exit.get(tensor, tensor)}"
 
-    def entering(self, k: int) -> str:
-        """The name of the streams that enter layer k, or the exit after the last layer."""
-        return "exit.x" if k == self.depth else f"layers.{k}.x"
+    def has(self, k: int, tensor: str) -> bool:
+        return self.key(k, tensor) in self.trace
 
     def leaving(self, k: int) -> str | None:
         """The name under which the trace has the streams that leave layer k."""
-        names = f"layers.{k}.x_next", self.entering(k + 1)
+        names = [self.key(k, "x_next")] + [self.key(k + 1, "x")] * (k + 1 not in self.changed_at)
         return next((name for name in names if name in self.trace), None)
 
-    def variant(self, op: str) -> Variant:
-        variant = intended(op, self.convention, self.dtype, None, self.rounding)
-        if not variant.op.has(MIX):
-            return variant
-        return intended(
-            op, self.convention, self.dtype, None, [*self.rounding, *self.mixing_rounding]
+    @property
+    def has_exit(self) -> bool:
+        """A draft model may end with no head of its own."""
+        return self.head is not None or self.convention.exit != "head"
+
+    # Ops.
+
+    def variant(self, k: int, op: str, normed: bool = False) -> Variant:
+        mixes = op.startswith("layer") and op != "layer_pre"
+        rounding = [*self.rounding, *(self.mixing_rounding if mixes else ())]
+        options = {"output_norm_eps": self.norm_eps} if normed else {}
+        variant = ops.variant_of(op, self.convention, self.is_gated, self.dtype, options, rounding)
+        return self._with_reading(
+            variant.changed({"weight_type": self.reference.ggml_types.get(k)})
         )
 
-    def recordings(self, place: Place) -> Iterator[Recording]:
-        return self._of_the_exit() if place == "exit" else self.of_layer(place, self.leaving(place))
+    @property
+    def norm_eps(self) -> float:
+        """That of the sublayers' norms and of the final one."""
+        stated = self.reference.norm_eps()
+        return self.convention.norm_eps if stated is None else stated
 
-    def of_layer(self, k: int, x_next: str | None) -> Iterator[Recording]:
+    def pieces(self, k: int) -> Iterator[Piece]:
+        """Those of the forward pass, in running order."""
+        if k == self.depth:
+            yield from self._collapsing(k, "u")
+        else:
+            yield from self.of_layer(k, self.leaving(k))
+        yield from self._collapsing(k, "u_normed")
+
+    def of_layer(self, k: int, x_next: str | None) -> Iterator[Piece]:
         """Two ops if the trace has the coefficients that join them, and otherwise one."""
-        names = {name: f"layers.{k}.{name}" for name in ("x", "y", "u", *_COEFFICIENTS)}
-        tensors = {name: self.trace[key] for name, key in names.items() if key in self.trace}
-        if x_next:
-            tensors["x_next"] = self.trace[x_next]
-        tensors |= _stored(self.parameters(k))
+        tensors = self.given(k, "x", "y", "u", *ops.COEFFICIENTS) | stored(self.parameters(k))
         if self.convention.pre_lag:
             previous = self.pre_of(k - 1) if "u" in tensors else None
             if previous is None:
                 tensors.pop("u", None)
-            tensors |= _stored(previous or self._exactly(np.zeros(self.layout.n)), "previous_pre")
+            tensors |= lagged(previous or self.fixed_pre(np.zeros(self.n)))
+        leaving = {"x_next": self.tokens.tensor(x_next)} if x_next else {}
+        present = self.tokens.present(*filter(None, [x_next]))
 
-        identity = _stored({"h_res": np.eye(self.layout.n)})
+        identity = stored({"h_res": np.eye(self.n)})
         for_mixing = (identity if self.convention.residual == "identity" else {}) | tensors
-        if {"h_post", "h_res"} <= for_mixing.keys():
-            yield from self._recording(k, "layer_pre", tensors)
-            yield from self._recording(k, "layer_post", for_mixing)
-        else:
-            yield from self._recording(k, "layer", tensors)
+        is_joined = {"h_post", "h_res"} <= for_mixing.keys()
+        if is_joined or not present.all():
+            yield from self.piece(
+                k, self.variant(k, "layer_pre" if is_joined else "layer"), tensors
+            )
+        if leaving or not is_joined:
+            variant = self.variant(k, "layer_post" if is_joined else "layer")
+            for piece in self.piece(k, variant, (for_mixing if is_joined else tensors) | leaving):
+                yield piece.only(present)
 
-    def pre_of(self, k: int) -> dict[str, Array] | None:
-        """Layer k's h_pre, and how far the port's own may be from it. None if it is not known."""
-        n = self.layout.n
-        if k == -1:
-            return self._exactly(np.eye(n)[0])
-        if f"layers.{k}.h_pre" in self.trace:
-            given = as_floats(self.trace[f"layers.{k}.h_pre"], self.dtype).read_all()
-            return self._exactly(given.reshape(-1, n))
-        if k not in self.trace.layers:
-            return None
-        variant, parameters = self.sources.get(k) or (self.variant("layer_pre"), self.parameters(k))
-        found = self._exactly(np.zeros(n))
-        for tokens in self.chunks_of_tokens():
-            x = self.rows(f"layers.{k}.x", tokens)
-            unused = {"y": x[:, 0], "previous_pre": x[..., 0], "pre_error": x[..., 0]}
-            h_pre = expect(variant, {"x": x, **unused, **parameters}, ["h_pre"])["h_pre"]
-            found["h_pre"][tokens], found["pre_error"][tokens] = h_pre.value, h_pre.allowed
-        return found
-
-    def _exactly(self, h_pre: Array) -> dict[str, Array]:
-        zeros = np.zeros((self.tokens, self.layout.n))
-        return {"h_pre": zeros + h_pre, "pre_error": zeros}
-
-    def _of_the_exit(self) -> Iterator[Recording]:
-        if "exit.out" not in self.trace:
-            return
-        x, out, n = self.trace["exit.x"], self.trace["exit.out"], self.layout.n
-        kind = self.convention.exit
+    def exit_inputs(self) -> tuple[str, Tensors] | None:
+        """The exit's op, and its inputs other than x, unless those are not known."""
+        kind, n = self.convention.exit, self.n
         if kind == "head":
-            tensors = {"x": x, "out": out} | _stored(self.parameters("exit"))
-            yield from self._recording("exit", "head", tensors)
-            return
-        even = self._exactly(np.ones(n) / (n if kind == "mean" else 1))
-        if pre := self.pre_of(self.depth - 1) if kind == "last_pre" else even:
-            yield from self._recording("exit", "aggregate", {"x": x, "out": out} | _stored(pre))
+            return "head", stored(self.parameters(self.depth))
+        even = self.fixed_pre(np.ones(n) / (n if kind == "mean" else 1))
+        pre = self.pre_of(self.depth - 1) if kind == "last_pre" else even
+        return ("aggregate", stored(pre)) if pre else None
 
-    def _recording(
-        self, place: Place, op_name: str, tensors: Mapping[str, StoredTensor]
-    ) -> Iterator[Recording]:
+    def given(self, k: int, *names: str) -> Tensors:
+        return {name: self.tokens.tensor(self.key(k, name)) for name in names if self.has(k, name)}
+
+    def piece(self, k: int, variant: Variant, tensors: Tensors) -> Iterator[Piece]:
         """None at all if the trace has none of the op's outputs."""
-        variant = self.variant(op_name)
         op = variant.op
-        if op_name == "layer":
-            op = replace(op, optional_outputs=_COEFFICIENTS)
-        elif place == "exit":
-            op = replace(op, forward_outputs=("out",))
-        if op_name != "layer_post" and "pre_error" in tensors:
+        if "pre_error" in tensors and op.base != "layer_post":
             op = replace(op, forward_inputs=(*op.forward_inputs, "pre_error"))
         own = {name: tensors[name] for name in op.inputs + op.all_outputs if name in tensors}
         if own.keys() & set(op.all_outputs):
             try:
-                names = {name: name for name in own}
-                recording = Recording(replace(variant, op=op), own, names, self.dtype)
+                piece = Piece(k, replace(variant, op=op), own)
             except ValueError as error:
-                where = "the exit" if place == "exit" else f"layer {place}"
+                where = "the exit" if k == self.depth else f"layer {k}"
                 raise ValueError(f"trace: at {where}, {error}") from error
-            yield recording
+            yield piece.under(self._with_reading(piece.variant))
+
+    def _collapsing(self, k: int, output: str) -> Iterator[Piece]:
+        """The op that makes the exit's result, or a layer's u alone."""
+        if not self.has(k, output):
+            return
+        found = self.exit_inputs() if k == self.depth else self._pre_inputs(k)
+        if found is None:
+            return
+        op, tensors = found
+        variant = self.variant(k, op, normed=output == "u_normed")
+        if output == "u_normed":
+            weight = self._required_norm_weight(k)
+            tensors |= stored({"output_norm_weight": weight})
+            if (
+                not self.has(k, "norm_weight")
+                and (FORMATS[self.dtype].round(weight) != weight).any()
+            ):
+                variant = variant.edited([ops.NORM_WEIGHT_MAY_BE_CAST])
+        result = {"out" if k == self.depth else "u": self.tokens.tensor(self.key(k, output))}
+        for piece in self.piece(k, variant, tensors | self.given(k, "x") | result):
+            yield piece.only(self.tokens.present(self.key(k, "x"), self.key(k, output)))
+
+    def _pre_inputs(self, k: int) -> tuple[str, Tensors] | None:
+        tensors = stored(self.parameters(k))
+        if not self.convention.pre_lag:
+            return "layer_pre", tensors
+        return ("layer_pre", tensors | lagged(pre)) if (pre := self.pre_of(k - 1)) else None
+
+    def _with_reading(self, variant: Variant) -> Variant:
+        """Layers whose weights have different types cannot share a reading."""
+        possible, found = readings(variant), {"reading": self.reading}
+        return variant.changed(found if found in possible else possible[0])
+
+    # Parameters.
+
+    def _read_parameters(self, k: int) -> dict[str, Array]:
+        given = self.head if k == self.depth else self.reference.checkpoint.layers[k]
+        if given is None:
+            raise ValueError("checkpoint: expected a head for this convention's exit, got none")
+        names = GatedParams._fields if self.is_gated else HeadParams._fields
+        return {
+            name: as_stored(f"checkpoint: {name}", array).read_all().astype(np.float64)
+            for name, array in zip(names, given, strict=True)
+            if array is not None or not self.is_gated
+        }
+
+    def norm_weight(self, k: int) -> Array | None:
+        """That of the norm which follows u."""
+        if self.has(k, "norm_weight"):
+            weight = as_floats(self.trace[self.key(k, "norm_weight")], self.dtype).read_all()
+        elif (stated := self.reference.norm_weight(k)) is not None:
+            weight = stated
+        else:
+            return None
+        if weight.size != self.width:
+            raise ValueError(
+                f"{self.key(k, 'norm_weight')}: expected shape ({self.width},), got {weight.shape}"
+            )
+        return weight.astype(np.float64).ravel()
+
+    def _required_norm_weight(self, k: int) -> Array:
+        if self.is_gated:
+            raise ValueError(f"{self.key(k, 'u_normed')}: Qwen4 has no norm after u; give u itself")
+        weight = self.norm_weight(k)
+        if weight is None:
+            raise ValueError(
+                f"trace: {self.key(k, 'u_normed')} needs its norm's weight. Give it as "
+                f"{self.key(k, 'norm_weight')}, or give the path of a checkpoint that has it"
+            )
+        return weight
+
+    # Coefficients.
+
+    def pre_of(self, k: int) -> dict[str, Array] | None:
+        """Layer k's h_pre, and how far the port's own may be from it. None if it is not known."""
+        if k == -1:
+            return self.fixed_pre(np.eye(self.n)[0])
+        if k not in self.trace.layers:
+            return None
+        found = self.fixed_pre(np.zeros(self.n))
+        for at in self.tokens.chunks():
+            found["h_pre"][at], found["pre_error"][at] = self.coefficient(k, "h_pre", at)
+        return found
+
+    def fixed_pre(self, h_pre: Array) -> dict[str, Array]:
+        zeros = np.zeros((self.tokens.count, self.n))
+        return {"h_pre": zeros + h_pre, "pre_error": zeros}
+
+    def coefficient(self, k: int, name: str, at: Array) -> Lent:
+        """The h_pre, h_post or h_res that the port had in a traced layer, with its bound."""
+        if self.has(k, name):
+            return Lent(self.tokens.rows(self.key(k, name), at))
+        x = self.tokens.rows(self.key(k, "x"), at)
+        inputs = {"x": x, "y": x[:, 0], "previous_pre": x[..., 0], "pre_error": x[..., 0]}
+        inputs |= {"output_norm_weight": np.ones(self.width), **self.parameters(k)}
+
+        def under(variant: Variant) -> Lent:
+            expected = expect(variant, inputs | (lend(self, k, variant, at) or {}), [name])[name]
+            return Lent(expected.value, expected.allowed)
+
+        source = self.sources.get(k)
+        if source and source.tokens is None:
+            return under(source.variant)
+        right = under(self.variant(k, "layer" if self.is_gated else "layer_pre"))
+        if source is None or source.tokens is None:
+            return right
+        differs, pairs = source.tokens[at], zip(under(source.variant), right, strict=True)
+        return Lent(*(np.where(differs, np.transpose(a), np.transpose(b)).T for a, b in pairs))
 
 
-def _stored(arrays: Mapping[str, Array], pre_as: str = "h_pre") -> dict[str, StoredTensor]:
-    return {
-        pre_as if name == "h_pre" else name: in_memory(name, array)
-        for name, array in arrays.items()
-    }
+def stored(arrays: Mapping[str, Array]) -> Tensors:
+    return {name: in_memory(name, array) for name, array in arrays.items()}
+
+
+def lagged(pre: Mapping[str, Array]) -> Tensors:
+    """One layer's h_pre, as the inputs of the next."""
+    return stored({"previous_pre": pre["h_pre"], "pre_error": pre["pre_error"]})

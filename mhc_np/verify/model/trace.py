@@ -9,16 +9,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from mhc_np.files.tensors import StoredTensor
+from mhc_np.files.tensors import StoredTensor, printable
 from mhc_np.verify.check_files import find_manifest, open_dump
 from mhc_np.verify.compare_arrays import as_stored
-from mhc_np.verify.files.manifest import Settings
+from mhc_np.verify.files.manifest import Manifest, Settings
+from mhc_np.verify.report import in_words
 
-TRACE_VERSION = 1
-_OF_A_LAYER = re.compile(r"layers\.(\d{1,9})\.(?:(attn|ffn)\.)?(x|y|u|h_pre|h_post|h_res|x_next)")
-_OF_THE_MODEL = "input", "exit.x", "exit.out", "version"
+TRACE_VERSION = 2  # which only added names, so version 1 reads alike
+PARAMETER_GRADIENTS = "grad_weight", "grad_bias", "grad_scale"
+_LAYER_KEY = re.compile(r"layers\.(\d{1,9})\.(?:(attn|ffn)\.)?(\w+)")
+_OF_BOTH = "x", "norm_weight", "grad_x", *PARAMETER_GRADIENTS
+_OF_A_LAYER = {"y", "u", "u_normed", "h_pre", "h_post", "h_res", "x_next", *_OF_BOTH}
+_OF_A_LAYER |= {"grad_y", "grad_u", "grad_x_next"}
+_OF_THE_EXIT = "out", "out_normed", "positions", "grad_out", *_OF_BOTH
+_OF_THE_MODEL = "input", "call", "version", *(f"exit.{name}" for name in _OF_THE_EXIT)
+_SETTINGS_OF_ONE_OP = "op", "options", "require", "names", "parameter_dtype"
 
 
 class Trace:
@@ -26,10 +31,12 @@ class Trace:
 
     def __init__(self, source: Any, resources: contextlib.ExitStack) -> None:
         self.settings = Settings()  # those of its manifest
+        self.ignored: list[str] = []  # what it holds that has no effect, in words
         self._fetch: Callable[[str], StoredTensor]
         if isinstance(source, str | os.PathLike):
             manifest = find_manifest(Path(source))
-            self.settings = manifest.settings() if manifest else self.settings
+            if manifest:
+                self._read_manifest(manifest)
             source = open_dump(Path(source), manifest, resources)
             self._fetch = source.__getitem__
         elif isinstance(source, Mapping):
@@ -46,6 +53,16 @@ class Trace:
         numbers = {int(name.split(".")[1]) for name in self._keys if name.startswith("layers.")}
         self.layers = sorted(numbers)
         self._check()
+        if self.unknown_keys:
+            self.ignored.append(f"the trace has {_some(self.unknown_keys)}, which is ignored")
+
+    @property
+    def has_exit(self) -> bool:
+        return "exit.out" in self or "exit.out_normed" in self
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(".grad_" in name for name in self._keys)
 
     def __contains__(self, name: str) -> bool:
         return name in self._keys
@@ -53,9 +70,16 @@ class Trace:
     def __getitem__(self, name: str) -> StoredTensor:
         return self._fetch(self._keys[name])
 
+    def _read_manifest(self, manifest: Manifest) -> None:
+        self.settings, path = manifest.settings(), printable(str(manifest.path))
+        if unknown := manifest.unknown_keys():
+            self.ignored.append(f"{path}: ignored {_some(unknown)}")
+        if unused := [key for key in _SETTINGS_OF_ONE_OP if getattr(self.settings, key)]:
+            self.ignored.append(f"{path}: ignored {_some(unused)}, which only a dump of one op has")
+
     def _add(self, key: Any) -> None:
         name = key
-        if match := _OF_A_LAYER.fullmatch(str(key)):
+        if (match := _LAYER_KEY.fullmatch(str(key))) and match[3] in _OF_A_LAYER:
             number, sublayer, tensor = match.groups()
             k = 2 * int(number) + (sublayer == "ffn") if sublayer else int(number)
             name = f"layers.{k}.{tensor}"
@@ -68,23 +92,27 @@ class Trace:
     def _check(self) -> None:
         if "version" in self:
             version = self["version"].read_all().ravel()
-            if not np.array_equal(version, [TRACE_VERSION]):
+            if version.tolist() not in [[known] for known in range(1, TRACE_VERSION + 1)]:
                 raise ValueError(
-                    f"trace: expected version {TRACE_VERSION}, got {version[:3].tolist()}; "
+                    f"trace: expected version 1 to {TRACE_VERSION}, got {version[:3].tolist()}; "
                     "a newer version needs a newer mhc-np"
                 )
         if not self.layers:
-            got = ", ".join([*self._keys, *self.unknown_keys][:4]) or "nothing"
+            got = printable(", ".join([*self._keys, *self.unknown_keys][:4])) or "nothing"
             raise ValueError(
                 f"trace: expected tensors such as layers.0.x and layers.0.y, got {got}"
             )
         required = [f"layers.{k}.{tensor}" for k in self.layers for tensor in "xy"]
-        for name in required + ["exit.x"] * ("exit.out" in self):
+        for name in required + ["exit.x"] * self.has_exit:
             if name not in self:
                 raise ValueError(
                     f"trace: lacks {name}. Every layer needs its x and its y, and exit.out needs "
                     "exit.x"
                 )
+
+
+def _some(keys: list[str]) -> str:
+    return in_words([repr(key) for key in keys[:6]])
 
 
 def count_tokens(tensor: StoredTensor, values_of_a_token: int) -> int:

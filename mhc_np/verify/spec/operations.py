@@ -48,6 +48,8 @@ _TENSORS = TENSORS | {
     "stored_x_next": TENSORS["x_next"],
     "pre_error": TENSORS["h_pre"],
     "previous_x": TENSORS["x"],
+    "next_x": TENSORS["x"],
+    "next_u": TENSORS["u"],
 }
 # An output's name in the steps, where the op calls it something else.
 _MADE_AS = {"out": "u", "next_pre": "h_pre", "next_post": "h_post", "next_res": "h_res"}

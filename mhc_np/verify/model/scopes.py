@@ -1,0 +1,51 @@
+"""The tokens to which a fault is confined, as when an engine has another kernel for decoding."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.verify.diagnose.evidence import GROSS
+from mhc_np.verify.model.pieces import Piece
+from mhc_np.verify.model.report import list_numbers
+from mhc_np.verify.spec.operations import has_tokens
+from mhc_np.verify.spec.variant import Variant
+
+
+class Scope(NamedTuple):
+    tokens: Array | None = None  # a mask, or None for all
+    words: str = ""  # to append to a message
+
+    def covers(self, wrong: Array) -> bool:
+        return self.tokens is None or bool(wrong.any() and self.tokens[wrong].all())
+
+
+def excess_by_token(piece: Piece, variant: Variant) -> Array:
+    """Each token's largest `Verdict.excess`: 0 if it is right, and NaN if it is not judged."""
+    excess = np.full(piece.sizes.tokens, np.nan)
+    for chunk in piece.chunks(""):
+        excess[chunk.positions] = 0
+        for failure in chunk.part([*filter(has_tokens, chunk.outputs)]).summary(variant).failures:
+            excess[chunk.positions] = np.maximum(excess[chunk.positions], failure.excess)
+    return excess
+
+
+def narrower_scopes(excess: Array, call: Array | None) -> Iterator[Scope]:
+    """The calls that have wrong tokens, and then those tokens alone, if others are right."""
+    wrong, right = excess > 0, excess == 0
+    in_wrong_calls = np.ones_like(wrong) if call is None else np.isin(call, call[wrong])
+    if call is not None and wrong.any() and (right & ~in_wrong_calls).any():
+        yield Scope(in_wrong_calls, f"; only in {_describe_calls(call, in_wrong_calls)}")
+    # Tokens that are chosen for their errors are weak evidence, unless the errors are gross.
+    if wrong.any() and (right & in_wrong_calls).any() and (excess[wrong] > GROSS).all():
+        yield Scope(wrong, f"; only in {list_numbers('token', np.flatnonzero(wrong).tolist())}")
+
+
+def _describe_calls(call: Array, chosen: Array) -> str:
+    numbers, sizes = np.unique(call, return_counts=True)
+    is_chosen = np.isin(numbers, call[chosen])
+    words, own = list_numbers("call", numbers[is_chosen].tolist()), set(sizes[is_chosen].tolist())
+    if len(own) == 1 and own.isdisjoint(sizes[~is_chosen].tolist()):
+        return f"{words}: those of {min(own)} token{'s' * (min(own) > 1)}"
+    return words
