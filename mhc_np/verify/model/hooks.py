@@ -1,4 +1,4 @@
-"""`record`: the trace of a PyTorch model of transformers."""
+"""`record`: the trace of a PyTorch model, from hooks on what each of its modules receives."""
 
 import contextlib
 import functools
@@ -6,38 +6,42 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from mhc_np.checks import check_flag
 from mhc_np.extras import import_extra
+from mhc_np.verify.model.recorded import Calls, Recorded
 
-_SUBLAYERS = ("attn_hc", "self_attn"), ("ffn_hc", "mlp")  # a block's mHC module and its sublayer
+# The modules of a block's two layers: for mHC, for the norm of u, and the sublayer.
+_LAYERS = (
+    ("attn_hc", "input_layernorm", "self_attn"),
+    ("ffn_hc", "post_attention_layernorm", "mlp"),
+)
+_PARAMETERS = {"fn": "weight", "base": "bias", "scale": "scale"}  # by the ends of their names
+_UNDER_AUTOCAST = "normalised", "weight", "logits"
 
 
-class Call(NamedTuple):
-    """One call of a module that serves these layers."""
+class Event(NamedTuple):
+    """A module that serves these layers has got its first argument, or has given its results."""
 
     module: Any
     layers: list[int]
-    argument: Any  # the first
-    results: tuple[Any, ...]
+    tensors: tuple[Any, ...]
 
 
-Hook = Callable[[Call], None]
-
-
-class Recorded(dict[str, Any]):
-    """A trace that also knows what the model was seen to round."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.rounding: list[str] = []
-        self.mixing_rounding: list[str] = []
+Hook = Callable[[Event], None]
 
 
 @contextlib.contextmanager
-def record(model: Any) -> Iterator[dict[str, Any]]:
-    """Capture a trace for `check_model` from transformers' DeepSeek-V4, GLM or Hy4.
+def record(model: Any, *, backward: bool = False) -> Iterator[dict[str, Any]]:
+    """Capture a trace for `check_model` from DeepSeek-V4, GLM or Hy4, of transformers or NeMo.
 
     The trace is a dict of tensors on the CPU, with the tokens of every call of the model on their
     first axis. It is filled, and the hooks are removed, when the ``with`` block ends.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    backward : bool
+        Also capture the gradients of the backward passes that run inside the block.
     """
     torch = import_extra("torch", extra="torch", purpose="verify.record")
     if not isinstance(model, torch.nn.Module):
@@ -48,96 +52,181 @@ def record(model: Any) -> Iterator[dict[str, Any]]:
             "model: expected transformers' DeepSeek-V4, GLM or Hy4, with attn_hc and ffn_hc in its "
             f"layers, got {type(model).__name__}. docs/traces.md shows how to trace any other"
         )
-    recorder = _Recorder()
     with contextlib.ExitStack() as hooks:
+        recorder = _Recorder(Calls(torch, check_flag("backward", backward), hooks))
         for handle in recorder.attach(body):
             hooks.callback(handle.remove)
         yield recorder.trace
-    recorder.trace |= {name: torch.cat(calls) for name, calls in recorder.calls.items()}
+    recorder.trace |= recorder.calls.joined(recorder.trace.rounding)
 
 
 def _has_mhc_blocks(module: Any) -> bool:
-    return any(hasattr(block, "attn_hc") for block in _blocks(module))
+    return any(hasattr(block, "attn_hc") for block in _blocks(module).values())
 
 
-def _blocks(module: Any) -> list[Any]:
-    layers = dict(module.named_children()).get("layers")
-    return list(layers) if isinstance(layers, Iterable) else []
+def _blocks(module: Any) -> dict[int, Any]:
+    """By their index. A pipeline's stage keeps some of them, in a ModuleDict."""
+    layers: Any = dict(module.named_children()).get("layers")
+    if hasattr(layers, "items"):
+        return {int(key): block for key, block in layers.items() if key.isdecimal()}
+    return dict(enumerate(layers)) if isinstance(layers, Iterable) else {}
 
 
 class _Recorder:
     """A module may serve several layers, as by a bug. Its calls then go to them in turn."""
 
-    def __init__(self) -> None:
-        self.trace = Recorded()
-        self.calls: dict[str, list[Any]] = {}
-        self._in_this_call = {"input"}  # a wrapper may look up embeddings before the call
-        self._last_layer = 0
+    def __init__(self, calls: Calls) -> None:
+        self.trace, self.calls = Recorded(), calls
+        self._layer: int | None = None  # that is running
+        self._streams: Any = None  # the latest
+        self._normed: Any = None  # the result of the running layer's norm, or of the final one
+        self._norms: dict[str, Any] = {}  # by the start of their layer's keys
 
     def attach(self, body: Any) -> Iterator[Any]:
         """Yields each hook's handle."""
-        layers_of: dict[tuple[Any, Hook], list[int]] = defaultdict(list)
-        for index, block in enumerate(_blocks(body)):
-            for k, (connection, sublayer) in enumerate(_SUBLAYERS, 2 * index):
-                if hasattr(block, connection):
-                    layers_of[getattr(block, connection), self._keep_connection].append(k)
-                    layers_of[getattr(block, sublayer), self._keep_y].append(k)
-            layers_of[block, self._keep_x_next].append(2 * index + 1)
-        for name, keep in (("embed_tokens", self._keep_input), ("hc_head", self._keep_exit)):
-            if hasattr(body, name):
-                layers_of[getattr(body, name), keep] = []
+        before: dict[tuple[Any, Hook], list[int]] = defaultdict(list)
+        after: dict[tuple[Any, Hook], list[int]] = defaultdict(list)
+        for index, block in _blocks(body).items():
+            before[block, self._note_streams] = []
+            for k, names in enumerate(_LAYERS, 2 * index):
+                connection, norm, sublayer = (getattr(block, name, None) for name in names)
+                if connection is None:
+                    continue
+                self._norms[f"layers.{k}"] = norm
+                before[connection, self._keep_x].append(k)
+                after[connection, self._keep_coefficients].append(k)
+                before[norm, self._keep_u].append(k)
+                after[norm, self._note_normed].append(k)
+                before[sublayer, self._keep_u_normed].append(k)
+                after[sublayer, self._keep_y].append(k)
+            after[block, self._keep_x_next].append(2 * index + 1)
+        embedding, head, norm = (
+            getattr(body, n, None) for n in ("embed_tokens", "hc_head", "norm")
+        )
+        self._norms["exit"] = norm
+        before |= {(head, self._keep_exit_x): [], (norm, self._keep_out): []}
+        after |= {(embedding, self._keep_input): [], (norm, self._note_normed): []}
 
         yield body.register_forward_pre_hook(self._start_call, with_kwargs=True)
-        for (module, hook), layers in layers_of.items():
-            after = functools.partial(_after_forward, hook, layers)
-            yield module.register_forward_hook(after, with_kwargs=True)
+        for (module, hook), layers in before.items():
+            if module is not None:
+                run = functools.partial(self._before, hook, layers)
+                yield module.register_forward_pre_hook(run, with_kwargs=True)
+        for (module, hook), layers in after.items():
+            if module is not None:
+                yield module.register_forward_hook(functools.partial(self._after, hook, layers))
+        yield body.register_forward_hook(self._end_call)
+
+    def _before(self, hook: Hook, layers: list[int], module: Any, args: Any, kwargs: Any) -> Any:
+        name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs), None)
+        argument = args[0] if args else kwargs.get(name)
+        # A recomputation must build the same graph, so this does not wait for an open call.
+        if hook in (self._note_streams, self._keep_u, self._keep_out):
+            argument = self.calls.with_gradient(argument)
+        if self.calls.is_open:
+            hook(Event(module, layers, (argument,)))
+        return ((argument, *args[1:]), kwargs) if args else (args, kwargs | {name: argument})
+
+    def _after(self, hook: Hook, layers: list[int], module: Any, args: Any, result: Any) -> None:
+        if self.calls.is_open:
+            hook(Event(module, layers, result if isinstance(result, tuple) else (result,)))
 
     def _start_call(self, body: Any, args: Any, kwargs: Any) -> None:
-        self._in_this_call = set()
-        if kwargs.get("inputs_embeds") is not None:
-            self._keep("input", kwargs["inputs_embeds"], 1)
+        self.calls.open()
+        self._layer = self._streams = self._normed = None
+        if kwargs.get("inputs_embeds") is not None and kwargs["inputs_embeds"].ndim < 4:
+            self.calls.keep("input", kwargs["inputs_embeds"], 1)
 
-    def _keep_input(self, call: Call) -> None:
-        self._keep("input", call.results[0], 1)
+    def _end_call(self, body: Any, args: Any, result: Any) -> None:
+        """What runs after this is the recomputation of activation checkpointing."""
+        first = result[0] if isinstance(result, tuple) else result
+        final = getattr(result, "last_hidden_state", first)
+        if self._norms["exit"] is not None and self._is_collapsed(final):
+            self.calls.keep("exit.x", self._streams, 2)
+            self._keep_normed("exit", "out_normed", final)
+        self.calls.is_open = False
+        self._streams = self._normed = None
 
-    def _keep_connection(self, call: Call) -> None:
-        x, (h_post, *h_res, u) = call.argument, call.results
-        k = next((k for k in call.layers if f"layers.{k}.x" not in self._in_this_call), None)
+    def _keep_input(self, event: Event) -> None:
+        if self._layer is None:
+            self.calls.keep("input", event.tensors[0], 1)
+
+    def _note_streams(self, event: Event) -> None:
+        self._streams = event.tensors[0]
+
+    def _keep_x(self, event: Event) -> None:
+        (x,) = event.tensors
+        k = next((k for k in event.layers if not self.calls.has(f"layers.{k}.x")), None)
         if k is None:  # it runs once too often, on what the last layer left
-            return self._keep(f"layers.{self._last_layer}.x_next", x, 2)
-        self._last_layer = k
-        for name, tensor, axes in (("x", x, 2), ("u", u, 1), ("h_post", h_post, 1)):
-            self._keep(f"layers.{k}.{name}", tensor, axes)
-        if h_res:
-            self._keep(f"layers.{k}.h_res", h_res[0], 2)
-        if x.element_size() == 2:
-            # DeepSeek-V4's and GLM's blocks mix in the streams' type; Hy4's, with no h_res, do not.
-            self.trace.mixing_rounding = ["coefficients"] if h_res else []
-            if any(parameter.element_size() == 2 for parameter in call.module.parameters()):
-                self.trace.rounding = ["parameters"]
+            return self.calls.keep(f"layers.{self._layer}.x_next", x, 2)
+        self._layer, self._streams, self._normed = k, x, None
+        self.calls.keep(f"layers.{k}.x", x, 2)
+        self._watch_parameters(f"layers.{k}", event.module)
 
-    def _keep_y(self, call: Call) -> None:
-        if self._last_layer in call.layers:
-            self._keep(f"layers.{self._last_layer}.y", call.results[0], 1)
+    def _keep_coefficients(self, event: Event) -> None:
+        """transformers returns (h_post, h_res, u), or for Hy4 (h_post, u); NeMo all three h."""
+        x, (*others, last) = self._streams, event.tensors
+        if self._layer not in event.layers:
+            return
+        names = ("h_pre", "h_post", "h_res") if last.ndim == x.ndim else ("h_post", "h_res")
+        given = dict(zip(names, event.tensors if last.ndim == x.ndim else others, strict=False))
+        for name, tensor in given.items():
+            self.calls.keep(f"layers.{self._layer}.{name}", tensor, 1 + (name == "h_res"))
+        if "h_res" not in given:  # Hy4 mixes in float32, and turns autocast off
+            return
+        if narrow := self.calls.autocast_type(x):
+            self.trace.rounding = [f"{word}:{narrow}" for word in _UNDER_AUTOCAST]
+            self.trace.mixing_rounding = [f"coefficients:{narrow}"]
+        elif x.element_size() == 2 and not self.trace.mixing_rounding:
+            self.trace.mixing_rounding = ["coefficients"]
 
-    def _keep_x_next(self, call: Call) -> None:
-        if self._last_layer in call.layers:  # or else the block has skipped its layers
-            self._keep(f"layers.{self._last_layer}.x_next", call.results[0], 2)
+    def _keep_u(self, event: Event) -> None:
+        if self._layer in event.layers and self._is_collapsed(event.tensors[0]):
+            self.calls.keep(f"layers.{self._layer}.u", event.tensors[0], 1)
 
-    def _keep_exit(self, call: Call) -> None:
-        self._keep("exit.x", call.argument, 2)
-        self._keep("exit.out", call.results[0], 1)
+    def _note_normed(self, event: Event) -> None:
+        is_own = self._layer in event.layers or not event.layers
+        self._normed = event.tensors[0].detach().clone() if is_own else None
 
-    def _keep(self, name: str, tensor: Any, axes: int) -> None:
-        """Only the first time in a call of the model."""
-        if name not in self._in_this_call:
-            self._in_this_call.add(name)
-            tokens = tensor.detach().reshape(-1, *tensor.shape[-axes:])
-            self.calls.setdefault(name, []).append(tokens.to("cpu", copy=True))
+    def _keep_u_normed(self, event: Event) -> None:
+        if self._layer in event.layers and self._norms[f"layers.{self._layer}"] is not None:
+            self._keep_normed(f"layers.{self._layer}", "u_normed", event.tensors[0])
 
+    def _keep_normed(self, layer: str, name: str, received: Any) -> None:
+        """The norm is no part of mHC, so it is judged only if its result is not what goes on."""
+        normed, weight = self._normed, getattr(self._norms[layer], "weight", None)
+        if self.calls.has(f"{layer}.{name}") or not self._is_collapsed(received):
+            return
+        self.calls.keep(f"{layer}.{name}", received, 1)
+        has_input = self.calls.has(f"{layer}.{name.removesuffix('_normed')}")
+        if not (has_input and self.calls.are_equal(normed, received)):
+            self.calls.rerouted[layer] = weight
 
-def _after_forward(
-    hook: Hook, layers: list[int], module: Any, args: Any, kwargs: Any, result: Any
-) -> None:
-    results = result if isinstance(result, tuple) else (result,)
-    hook(Call(module, layers, (*args, *kwargs.values())[0], results))
+    def _keep_y(self, event: Event) -> None:
+        if self._layer in event.layers:
+            self.calls.keep(f"layers.{self._layer}.y", event.tensors[0], 1)
+
+    def _keep_x_next(self, event: Event) -> None:
+        self._streams = event.tensors[0]
+        if self._layer in event.layers:  # or else the block has skipped its layers
+            self.calls.keep(f"layers.{self._layer}.x_next", self._streams, 2)
+
+    def _keep_exit_x(self, event: Event) -> None:
+        self.calls.keep("exit.x", event.tensors[0], 2)
+        self._watch_parameters("exit", event.module)
+
+    def _keep_out(self, event: Event) -> None:
+        if self._is_collapsed(event.tensors[0]):
+            self.calls.keep("exit.x", self._streams, 2)  # if the head was not called
+            self.calls.keep("exit.out", event.tensors[0], 1)
+
+    def _is_collapsed(self, tensor: Any) -> bool:
+        """Whether it has one vector of the streams' width for each token."""
+        shape, streams = getattr(tensor, "shape", ()), getattr(self._streams, "shape", ())
+        return 0 < len(shape) < len(streams) and shape[-1] == streams[-1]
+
+    def _watch_parameters(self, layer: str, module: Any) -> None:
+        for path, parameter in module.named_parameters():
+            ending = path.removesuffix(".weight").rpartition(".")[2].removeprefix("hc_")
+            if ending in _PARAMETERS:
+                self.calls.watch_parameter(f"{layer}.grad_{_PARAMETERS[ending]}", parameter)
