@@ -152,7 +152,7 @@ def run_verify(args: argparse.Namespace) -> int:
     for name in ("plot", "part", "changed_at"):
         if getattr(args, name):
             raise ValueError(
-                f"{_flag(name)}: expected a --checkpoint, since it is for a whole model"
+                f"{flag_of(name)}: expected a --checkpoint, since it is for a whole model"
             )
     manifest = find_manifest(args.dump)
     settings = _settings(args, manifest.settings() if manifest else Settings())

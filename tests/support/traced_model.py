@@ -1,5 +1,6 @@
 """A small engine that traces itself. Each method is a place to plant a bug."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -33,10 +34,11 @@ class Engine:
         h = rng.standard_normal((*self.tokens, width)).astype(self.dtype)
         x, trace = self.enter(h), {"input": h}
         pre = np.broadcast_to(np.eye(4, dtype=np.float32)[0], x.shape[:-1])
+        self.mappings = []
         for k in range(len(self.layers)):
-            z = mhc_np.compute_logits(self.read(k, x, trace), self.params(k), convention=rules)
-            c = mhc_np.constrain(z, convention=rules)
-            u = mhc_np.aggregate(x, pre if rules.pre_lag else c.pre)
+            c = mhc_np.constrain(self.logits(k, self.read(k, x, trace)), convention=rules)
+            self.mappings.append(c)
+            u = self.feed(k, x, mhc_np.aggregate(x, pre if rules.pre_lag else c.pre))
             y = rng.standard_normal(u.shape).astype(self.dtype)
             x_next, pre = self.post(k, x, y, c), c.pre
             optional = {"u": u, "x_next": x_next, "h_pre": c.pre, "h_post": c.post, "h_res": c.res}
@@ -54,6 +56,12 @@ class Engine:
     def params(self, k):
         return self.layers[k]
 
+    def logits(self, k, x):
+        return mhc_np.compute_logits(x, self.params(k), convention=self.rules)
+
+    def feed(self, k, x, u):
+        return u
+
     def post(self, k, x, y, c):
         return mhc_np.layer_post(x, y, c.post, c.res, convention=self.rules)
 
@@ -65,3 +73,38 @@ class Engine:
             return mhc_np.aggregate(x, pre)
         head = self.head if self.rules.exit == "head" else None
         return mhc_np.collapse(x, head, convention=self.rules)
+
+
+CHECKPOINT = random_checkpoint()
+LAYERS = CHECKPOINT.layers
+ALL = "u", "h_post", "h_res", "x_next"
+
+
+def planted(checkpoint=CHECKPOINT, dtype=np.float32, **methods):
+    return type("Faulty", (Engine,), methods)(checkpoint, dtype)
+
+
+def outcome(report):
+    return report.layer, [fault.name for fault in report.faults]
+
+
+def post_at(layer, change):
+    def post(self, k, x, y, c):
+        def right(x, y):
+            return Engine.post(self, k, x, y, c)
+
+        return change(right, x, y).astype(x.dtype) if k == layer else right(x, y)
+
+    return {"post": post}
+
+
+def save_checkpoint(folder, checkpoint, others=(), **config):
+    def named(prefix, params):
+        return dict(zip([f"{prefix}_{p}" for p in ("fn", "base", "scale")], params, strict=True))
+
+    tensors = dict(others) | (named("hc_head", checkpoint.head) if checkpoint.head else {})
+    for k, params in enumerate(checkpoint.layers):
+        tensors |= named(f"layers.{k // 2}.hc_{['attn', 'ffn'][k % 2]}", params)
+    np.savez(folder / "model.npz", **tensors)
+    (folder / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | config))
+    return str(folder / "model.npz")

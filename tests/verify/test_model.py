@@ -10,11 +10,18 @@ import pytest
 import mhc_np
 from mhc_np import CONVENTIONS, verify
 from mhc_np.cli import main
-from support.traced_model import Engine, random_checkpoint
+from support.traced_model import (
+    ALL,
+    CHECKPOINT,
+    LAYERS,
+    Engine,
+    outcome,
+    planted,
+    post_at,
+    random_checkpoint,
+    save_checkpoint,
+)
 
-CHECKPOINT = random_checkpoint()
-LAYERS = CHECKPOINT.layers
-ALL = "u", "h_post", "h_res", "x_next"
 SETUPS = pytest.mark.parametrize(
     ("extras", "dtype"),
     [((), ml_dtypes.bfloat16), pytest.param(ALL, np.float32, marks=pytest.mark.slow)],
@@ -22,26 +29,8 @@ SETUPS = pytest.mark.parametrize(
 )
 
 
-def planted(checkpoint=CHECKPOINT, dtype=np.float32, **methods):
-    return type("Faulty", (Engine,), methods)(checkpoint, dtype)
-
-
-def outcome(report):
-    return report.layer, [fault.name for fault in report.faults]
-
-
 def params_at(layer, change):
     return {"params": lambda self, k: change(LAYERS[k]) if k == layer else LAYERS[k]}
-
-
-def post_at(layer, change):
-    def post(self, k, x, y, c):
-        def right(x, y):
-            return Engine.post(self, k, x, y, c)
-
-        return change(right, x, y).astype(x.dtype) if k == layer else right(x, y)
-
-    return {"post": post}
 
 
 def entry(factors):
@@ -89,6 +78,21 @@ BUGS = {
         "wiring",
         {"read": lambda self, k, x, trace: trace["layers.2.x"] if k == 3 else x},
     ),
+    "fed the mean of the streams": (
+        3,
+        "wiring",
+        {"feed": lambda self, k, x, u: x.astype("f4").mean(-2).astype(x.dtype) if k == 3 else u},
+    ),
+    "reuses the h_post and h_res of the layer before": (
+        3,
+        "wiring",
+        {"post": lambda self, k, x, y, c: Engine.post(self, k, x, y, self.mappings[k - (k == 3)])},
+    ),
+    "go through the head and are copied afresh": (
+        3,
+        "wiring",
+        {"hand_over": lambda self, k, x, z: self.enter(self.leave(z, None)) if k == 3 else z},
+    ),
     "first stream alone": (0, "wiring", entry([1, 0, 0, 0])),
     "divided by n": (0, "wiring", entry([0.25] * 4)),
     "the mean of the streams": (
@@ -109,6 +113,7 @@ BUGS = {
 @pytest.mark.parametrize("words", BUGS)
 def test_each_bug_is_found_at_its_layer_and_named(words, extras, dtype):
     layer, name, methods = BUGS[words]
+    extras += ("u",) * ("fed" in words)
     report = verify.check_model(planted(dtype=dtype, **methods).run(*extras), CHECKPOINT)
     assert outcome(report) == (layer, [name])
     assert words in report.faults[0].message
@@ -123,7 +128,7 @@ def test_an_honest_engine_passes(convention, extras):
     report = verify.check_model(Engine(checkpoint, dtype).run(*extras), checkpoint)
     report.raise_if_failed()
     assert report.layer is None
-    assert report.not_checked == ([] if "u" in extras else ["u of layers 0 to 2"])
+    assert report.not_checked == ["u of layers 0 to 2"] * ("u" not in extras) + ["gradients"]
 
 
 def test_the_report_of_two_swapped_layers():
@@ -132,6 +137,7 @@ def test_the_report_of_two_swapped_layers():
         "6 layers and the exit, deepseek_v4, float32: FAILED from layer 2 (1.attn)",
         "  wrong_parameters: it matches the parameters of layer 3 (1.ffn)",
         "  layers 0 and 1 pass; 2 and 3 fail; the rest pass on their own inputs",
+        "  not checked: gradients",
     ]
 
 
@@ -236,7 +242,7 @@ def test_a_fault_in_a_late_chunk_of_tokens_is_found(monkeypatch):
     monkeypatch.setattr("mhc_np.verify.files.recording.CHUNK_VALUES", 500)
     report = verify.check_model(planted(**post_at(2, spoil)).run(), CHECKPOINT)
     assert report.layer == 2
-    assert "skipped" not in report.faults[0].message
+    assert report.faults[0].message.endswith("; only in token 9")
 
 
 def test_undeclared_rounding_is_named_and_declared_rounding_passes():
@@ -268,7 +274,7 @@ def test_names_by_block_flat_streams_and_a_misspelt_name():
         (lambda t: t.pop("layers.2.y"), "lacks layers.2.y"),
         (lambda t: t.pop("exit.x"), "lacks exit.x"),
         (lambda t: t.clear(), "expected tensors such as layers.0.x"),
-        (lambda t: t.update(version=np.array(2)), "needs a newer mhc-np"),
+        (lambda t: t.update(version=np.array(3)), "needs a newer mhc-np"),
         (lambda t: t.update({"layers.0.ffn.x": t["input"]}), "both mean layers.1.x"),
         (lambda t: t.update({"layers.6.x": t["exit.x"], "layers.6.y": t["input"]}), "0 to 5"),
         (lambda t: t.update({"layers.3.y": t["input"][:1]}), "at layer 3, y: expected shape"),
@@ -292,18 +298,6 @@ def test_ctrl_c_gives_the_layers_so_far():
 
     report = verify.check_model(Interrupting(planted().run()), CHECKPOINT)
     assert (outcome(report), len(report.stages)) == ((None, ["interrupted"]), 3)
-
-
-def save_checkpoint(folder, checkpoint):
-    def named(prefix, params):
-        return dict(zip([f"{prefix}_{p}" for p in ("fn", "base", "scale")], params, strict=True))
-
-    tensors = named("hc_head", checkpoint.head)
-    for k, params in enumerate(checkpoint.layers):
-        tensors |= named(f"layers.{k // 2}.hc_{['attn', 'ffn'][k % 2]}", params)
-    np.savez(folder / "model.npz", **tensors)
-    (folder / "config.json").write_text('{"model_type": "deepseek_v4"}')
-    return str(folder / "model.npz")
 
 
 @pytest.mark.slow

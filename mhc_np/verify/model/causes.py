@@ -90,13 +90,7 @@ class Detective:
     def revisions(self) -> Iterator[tuple[int, list[Fault], list[Fault]]]:
         """A layer, its faults, and better ones. The first layers hide much that later ones show."""
         for piece, faults, causes_known in self._doubts:
-            names = {fault.name for fault in faults}
-            later = [
-                cause
-                for cause in self._causes[causes_known:]
-                if "unknown" in names or names == {fault.name for fault in cause.faults}
-            ]
-            if later:
+            if later := self._causes[causes_known:]:
                 wrong = excess_by_token(piece, piece.variant) > 0
                 if cause := self._first_that_fits(later, piece, self.scan(piece), wrong):
                     self.notes = [(k, note) for k, note in self.notes if k != piece.k]

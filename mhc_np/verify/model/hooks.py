@@ -222,7 +222,7 @@ class _Recorder:
 
     def _is_collapsed(self, tensor: Any) -> bool:
         """Whether it has one vector of the streams' width for each token."""
-        shape, streams = getattr(tensor, "shape", ()), getattr(self._streams, "shape", ())
+        shape, streams = (list(getattr(t, "shape", [])) for t in (tensor, self._streams))
         return 0 < len(shape) < len(streams) and shape[-1] == streams[-1]
 
     def _watch_parameters(self, layer: str, module: Any) -> None:

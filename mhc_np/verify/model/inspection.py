@@ -28,7 +28,8 @@ class Inspection:
         self.stages: dict[int, Stage] = {}
         self.checked: dict[int, set[str]] = defaultdict(set)  # the outputs of each layer
         # Padding is what is not finite on entry. `finite` has the tokens that still are.
-        self.finite: Array = model.tokens.finite(model.key(model.trace.layers[0], "x"))
+        entry = "input" if "input" in model.trace else model.key(model.trace.layers[0], "x")
+        self.finite: Array = model.tokens.finite(entry)
         self.padding = int(np.sum(~self.finite))
 
     def run(self) -> ModelReport:
@@ -117,28 +118,22 @@ class Inspection:
 
     def _check_is_finite(self, stage: Stage, k: int) -> None:
         """An op leaves out the tokens whose inputs are not finite, so none may go unreported."""
-        model = self.model
-        x = model.tokens.finite(model.key(k, "x"))
-        before = self.stages.get(k - 1)
-        is_blamed = before is not None and before.ratio == np.inf  # for the NaN in its x_next
-        lost, names = self.finite & ~x & (not is_blamed), ["x"]
-        self.finite &= x
-        if k < model.depth and not lost.any():
-            lost = self.finite & ~model.tokens.finite(model.key(k, "y"))
-            names = [
-                name
-                for name in ("u", "u_normed", "y")
-                if lost.any()
-                and model.has(k, name)
-                and not model.tokens.finite(model.key(k, name))[lost].all()
-            ]
+        model, tokens = self.model, self.model.tokens
+        total, before = tokens.count - self.padding, self.stages.get(k - 1)
+        if self.padding and not total and not self.stages:
+            stage.fail(Fault("undefined", "every token enters with NaN or infinity"))
+        is_told = before is not None and before.ratio == np.inf  # as the fault of its x_next
+        for name in ("x", "y") if k < model.depth else ("x",):
+            lost = self.finite & ~tokens.finite(model.key(k, name))
             self.finite &= ~lost
-        total = model.tokens.count - self.padding
-        if lost.any():
-            message = f"NaN or infinity appears in {in_words(names)}, in {lost.sum()} of the {total} tokens that were finite on entry"
-            stage.fail(Fault("undefined", message))
-        elif self.padding and not total and not self.stages:
-            stage.fail(Fault("undefined", "x holds NaN or infinity in every token"))
+            if lost.any() and not (name == "x" and is_told):
+                earlier = [u for u in ("u", "u_normed") if name == "y" and model.has(k, u)]
+                names = [u for u in earlier if not tokens.finite(model.key(k, u))[lost].all()]
+                message = (
+                    f"NaN or infinity appears in {in_words([*names, name])}, in {lost.sum()} of "
+                    f"the {total} tokens that were finite on entry"
+                )
+                stage.fail(Fault("undefined", message))
 
     def _check_handover(self, stage: Stage, k: int) -> None:
         model = self.model
@@ -158,45 +153,40 @@ class Inspection:
     def _add_notes(self) -> None:
         notes, count = self.report.notes, self.model.tokens.count
         notes += [f"at {self._list([k])}, {note}" for k, note in self.detective.notes]
-        if unexplained := [
-            k for k, s in self.stages.items() if s.status == "failed" and not s.faults
-        ]:
-            notes.append(
-                f"no cause was looked for in {self._list(unexplained)}, after {MOST_SEARCHES} searches"
-            )
+        failed = [k for k, stage in self.stages.items() if stage.status == "failed"]
+        if unexplained := [k for k in failed if not self.stages[k].faults]:
+            where = self._list(unexplained)
+            notes.append(f"no cause was looked for in {where}, after {MOST_SEARCHES} searches")
         if 0 < self.padding < count:
-            notes.append(
-                f"left out {self.padding} of {count} tokens as padding: they enter with NaN or infinity"
-            )
+            why = "as padding: they enter with NaN or infinity"
+            notes.append(f"left out {self.padding} of {count} tokens {why}")
 
     def _list_unchecked(self) -> list[str]:
         """Fill in the report's list, and return the part of it that `strict` does not excuse."""
         model, unchecked = self.model, self.report.not_checked
-        judged = [k for k, stage in self.stages.items() if stage.status != "not checked"]
-        layers = [k for k in judged if k in model.trace.layers]
+        layers = [k for k in model.trace.layers if k in self.stages]
 
-        def lacking(output: str, among: list[int]) -> list[str]:
-            found = [k for k in among if output not in self.checked[k]]
+        def lacking(output: str) -> list[str]:
+            found = [k for k in layers if output not in self.checked[k]]
             return [f"{output} of {self._list(found)}"] if found else []
 
-        absent = [k for k in range(model.depth + model.has_exit) if k not in judged]
-        required = [self._list(absent)] if absent else []
-        unchecked += required + ["the entry"] * (not self._has_entry())
-        required += lacking("u", layers)
-        unchecked += lacking("u", layers) + lacking("x_next", layers)
+        absent = [k for k in range(model.depth) if k not in self.stages]
+        absent += [model.depth] * (model.has_exit and "out" not in self.checked[model.depth])
+        wholly = [self._list(absent)] if absent else []
+        unchecked += wholly + ["the entry"] * (not self._has_entry())
+        unchecked += lacking("u") + lacking("x_next")
         if changed := [k for k in sorted(model.changed_at) if k and k in self.stages]:
             unchecked.append(f"the change of the streams before {self._list(changed)}")
+        unchecked += self._unchecked_gradients() if model.trace.has_gradients else ["gradients"]
+        return wholly + lacking("u")
 
-        passed = [k for k in judged if self.stages[k].status == "passed"]
-        by_layers: dict[tuple[int, ...], list[str]] = defaultdict(list)
-        for name in expected_gradients(model, 0) if model.trace.has_gradients else ():
-            found = [k for k in passed if name in expected_gradients(model, k)]
-            by_layers[tuple(k for k in found if name not in self.checked[k])].append(name)
-        unchecked += [
-            f"{in_words(names)} of {self._list([*ks])}" for ks, names in by_layers.items() if ks
-        ]
-        unchecked += [] if model.trace.has_gradients else ["gradients"]
-        return required
+    def _unchecked_gradients(self) -> list[str]:
+        by_layers: dict[str, list[str]] = defaultdict(list)
+        for name in expected_gradients(self.model, 0):
+            layers = [k for k in self.stages if name in expected_gradients(self.model, k)]
+            if lacking := [k for k in layers if name not in self.checked[k]]:
+                by_layers[self._list(lacking)].append(name)
+        return [f"{in_words(names)} of {layers}" for layers, names in by_layers.items()]
 
     def _list(self, layers: list[int]) -> str:
         return list_places([self.model.place(k) for k in layers])

@@ -36,7 +36,7 @@ def borrow(e: Evaluation, node: Node, loan: Loan) -> Node:
 
 def lend(model: "Model", k: int, variant: Variant, at: Array) -> dict[str, Array] | None:
     """The inputs that a variant of layer k borrows for some tokens. None if one is not known."""
-    inputs = {}
+    inputs: dict[str, Array] = {}
     for edit in variant.edits:
         for loan in edit.value if type(edit.value) is tuple else [edit.value]:
             if isinstance(loan, Loan):

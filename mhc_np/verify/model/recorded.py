@@ -53,7 +53,7 @@ class Calls:
             self._watched.add((name, id(parameter)))
 
     def with_gradient(self, tensor: Any) -> Any:
-        """A tensor that was detached must still be given its gradient, for the loss of it to show."""
+        """A detached tensor must still be given its gradient, for the loss of it to show."""
         is_wanted = self.backward and self.torch.is_grad_enabled() and self.torch.is_tensor(tensor)
         if is_wanted and tensor.is_floating_point() and not tensor.requires_grad:
             return tensor.detach().requires_grad_().clone()  # a leaf could not be changed in place

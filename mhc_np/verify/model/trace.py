@@ -23,7 +23,7 @@ _OF_A_LAYER = {"y", "u", "u_normed", "h_pre", "h_post", "h_res", "x_next", *_OF_
 _OF_A_LAYER |= {"grad_y", "grad_u", "grad_x_next"}
 _OF_THE_EXIT = "out", "out_normed", "positions", "grad_out", *_OF_BOTH
 _OF_THE_MODEL = "input", "call", "version", *(f"exit.{name}" for name in _OF_THE_EXIT)
-_SETTINGS_OF_ONE_OP = "op", "options", "require", "names", "parameter_dtype"
+_SETTINGS_OF_ONE_OP = "op", "options", "require", "names", "parameter_dtype", "contract"
 
 
 class Trace:
