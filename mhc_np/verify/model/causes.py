@@ -105,7 +105,8 @@ class Detective:
         for scope in scopes:
             usual = [cause._replace(scope=scope) for cause in self._usual(piece)]
             if cause := self._first_that_fits(usual, piece, scan):
-                others = (c for c in usual if c.faults[0].name != cause.faults[0].name)
+                others = [c for c in usual if c.faults[0].message != cause.faults[0].message]
+                others.sort(key=lambda other: other.faults[0].name == cause.faults[0].name)
                 if rival := self._first_that_fits(others, piece, scan):
                     (fault,) = rival.faults_at(piece.k)
                     self.note(

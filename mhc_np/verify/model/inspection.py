@@ -55,6 +55,8 @@ class Inspection:
         report.stages = list(self.stages.values())
         report.layer = next((s.layer for s in report.stages if s.status == "failed"), None)
         report.faults = merge_faults(report.stages) + stopped
+        if report.layer is not None and not report.faults:
+            report.faults.append(Fault("unknown", "some results are wrong"))
         if not report.faults and not any(stage.status == "passed" for stage in report.stages):
             report.faults.append(Fault("nothing_checked", "no output was compared and found right"))
         report.warnings = [Fault("unknown_key", words) for words in model.trace.ignored]
@@ -73,9 +75,9 @@ class Inspection:
         if k == 0 and self._has_entry() and (fault := joints.check_entry(model)):
             stage.fail(fault)
         for piece in model.pieces(k):
-            is_normed = piece.variant.output_norm_eps is not None
-            if not (is_normed and stage.status == "failed" and self.checked[k] & {"u", "out"}):
-                self._judge(stage, piece)
+            self._judge(stage, piece)
+        for piece in model.after_the_norm(k) if stage.status != "failed" else ():
+            self._judge(stage, piece)
         self._check_is_finite(stage, k)
         skipped = range(0)
         if k < model.depth and model.tokens.count:
@@ -94,7 +96,7 @@ class Inspection:
         if not scan.rows:
             return
         self.checked[piece.k].update(set(piece.outputs) - scan.spoilt)
-        if not op.is_backward or not stage.tokens:
+        if not op.is_backward:
             stage.tokens = max(stage.tokens, scan.rows)
         sums = [float(found.ratio.max()) for found in scan.sums.verdicts(scan.variant).values()]
         ratio = max([scan.worst_ratio, *sums])

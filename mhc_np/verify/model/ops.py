@@ -32,15 +32,13 @@ def variant_of(
     options: Mapping[str, Any],
     rounding: Sequence[str],
 ) -> Variant:
-    """`name` is layer, layer_pre or layer_post; or for the exit, head or aggregate."""
+    """`name` is layer, layer_pre, layer_post, head or aggregate."""
     if is_gated and name != "layer_post":
         variant = intended("gated_pre", None, dtype, None, rounding)
         return replace(variant, op=_gated(variant.op, name), convention=convention)
     variant = intended(name, convention, dtype, options, rounding)
     if name == "layer":
         return replace(variant, op=replace(variant.op, optional_outputs=COEFFICIENTS))
-    if name == "aggregate":
-        return replace(variant, op=replace(variant.op, forward_outputs=("out",)))
     return variant
 
 
@@ -57,7 +55,7 @@ def _gated(pre: Operation, name: str) -> Operation:
     if name == "head":
         steps = tuple(step for step in pre.steps if step is not INJECTION_GATE)
         inputs = tuple(name for name in pre.forward_inputs if name != "inject")
-        return replace(pre, steps=steps, forward_inputs=inputs, forward_outputs=("out",))
+        return replace(pre, steps=steps, forward_inputs=inputs)
     return pre
 
 

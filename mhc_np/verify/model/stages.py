@@ -102,13 +102,19 @@ class Model:
     # Ops.
 
     def variant(self, k: int, op: str, normed: bool = False) -> Variant:
-        mixes = op.startswith("layer") and op != "layer_pre"
+        """If it is `normed`, its u or out goes through the norm that follows."""
+        mixes = op in ("layer", "layer_post")
         rounding = [*self.rounding, *(self.mixing_rounding if mixes else ())]
         options = {"output_norm_eps": self.norm_eps} if normed else {}
         variant = ops.variant_of(op, self.convention, self.is_gated, self.dtype, options, rounding)
-        return self._with_reading(
-            variant.changed({"weight_type": self.reference.ggml_types.get(k)})
-        )
+        if k == self.depth:
+            variant = replace(variant, op=replace(variant.op, forward_outputs=("out",)))
+        if normed and not self.has(k, "norm_weight"):
+            weight = self._required_norm_weight(k)
+            if (FORMATS[self.dtype].round(weight) != weight).any():
+                variant = variant.edited([ops.NORM_WEIGHT_MAY_BE_CAST])
+        weight_type = self.reference.ggml_types.get(k)
+        return self._with_reading(variant.changed({"weight_type": weight_type}))
 
     @property
     def norm_eps(self) -> float:
@@ -117,16 +123,30 @@ class Model:
         return self.convention.norm_eps if stated is None else stated
 
     def pieces(self, k: int) -> Iterator[Piece]:
-        """Those of the forward pass, in running order."""
-        if k == self.depth:
-            yield from self._collapsing(k, "u")
-        else:
+        """Those of the forward pass, from x to the streams that leave, or to the exit's result."""
+        if k < self.depth:
             yield from self.of_layer(k, self.leaving(k))
-        yield from self._collapsing(k, "u_normed")
+        elif found := self.exit_inputs():
+            yield from self._collapsing(k, *found, normed=not self.has(k, "u"))
+
+    def after_the_norm(self, k: int) -> Iterator[Piece]:
+        """For a layer with both u and u_normed, and whose u is right: so its h_pre is too."""
+        if not (self.has(k, "u") and self.has(k, "u_normed")):
+            return
+        self._required_norm_weight(k)
+        if k == self.depth and self.convention.exit != "head":
+            found = self.exit_inputs()
+        else:
+            pre = self.pre_of(k - (self.convention.pre_lag and k < self.depth))
+            found = ("aggregate", stored(pre)) if pre else None
+        if found:
+            yield from self._collapsing(k, *found, normed=True)
 
     def of_layer(self, k: int, x_next: str | None) -> Iterator[Piece]:
         """Two ops if the trace has the coefficients that join them, and otherwise one."""
-        tensors = self.given(k, "x", "y", "u", *ops.COEFFICIENTS) | stored(self.parameters(k))
+        normed = self.has(k, "u_normed") and not self.has(k, "u")
+        tensors = self.given(k, "x", "y", *ops.COEFFICIENTS) | stored(self.parameters(k))
+        tensors |= self._collapsed(k, normed)
         if self.convention.pre_lag:
             previous = self.pre_of(k - 1) if "u" in tensors else None
             if previous is None:
@@ -137,15 +157,14 @@ class Model:
 
         identity = stored({"h_res": np.eye(self.n)})
         for_mixing = (identity if self.convention.residual == "identity" else {}) | tensors
-        is_joined = {"h_post", "h_res"} <= for_mixing.keys()
-        if is_joined or not present.all():
-            yield from self.piece(
-                k, self.variant(k, "layer_pre" if is_joined else "layer"), tensors
-            )
-        if leaving or not is_joined:
-            variant = self.variant(k, "layer_post" if is_joined else "layer")
-            for piece in self.piece(k, variant, (for_mixing if is_joined else tensors) | leaving):
-                yield piece.only(present)
+        if {"h_post", "h_res"} <= for_mixing.keys():
+            yield from self.piece(k, self.variant(k, "layer_pre", normed), tensors)
+            last = self.piece(k, self.variant(k, "layer_post"), for_mixing | leaving)
+        else:
+            whole = self.variant(k, "layer", normed)
+            last = self.piece(k, whole, tensors | leaving)
+            yield from self.piece(k, whole, tensors) if not present.all() else ()
+        yield from (piece.only(present) for piece in last)
 
     def exit_inputs(self) -> tuple[str, Tensors] | None:
         """The exit's op, and its inputs other than x, unless those are not known."""
@@ -173,32 +192,18 @@ class Model:
                 raise ValueError(f"trace: at {where}, {error}") from error
             yield piece.under(self._with_reading(piece.variant))
 
-    def _collapsing(self, k: int, output: str) -> Iterator[Piece]:
-        """The op that makes the exit's result, or a layer's u alone."""
-        if not self.has(k, output):
-            return
-        found = self.exit_inputs() if k == self.depth else self._pre_inputs(k)
-        if found is None:
-            return
-        op, tensors = found
-        variant = self.variant(k, op, normed=output == "u_normed")
-        if output == "u_normed":
-            weight = self._required_norm_weight(k)
-            tensors |= stored({"output_norm_weight": weight})
-            if (
-                not self.has(k, "norm_weight")
-                and (FORMATS[self.dtype].round(weight) != weight).any()
-            ):
-                variant = variant.edited([ops.NORM_WEIGHT_MAY_BE_CAST])
-        result = {"out" if k == self.depth else "u": self.tokens.tensor(self.key(k, output))}
-        for piece in self.piece(k, variant, tensors | self.given(k, "x") | result):
-            yield piece.only(self.tokens.present(self.key(k, "x"), self.key(k, output)))
+    def _collapsing(self, k: int, op: str, inputs: Tensors, normed: bool) -> Iterator[Piece]:
+        tensors = inputs | self.given(k, "x") | self._collapsed(k, normed)
+        keys = self.key(k, "x"), self.key(k, "u_normed" if normed else "u")
+        for piece in self.piece(k, self.variant(k, op, normed), tensors):
+            yield piece.only(self.tokens.present(*keys))
 
-    def _pre_inputs(self, k: int) -> tuple[str, Tensors] | None:
-        tensors = stored(self.parameters(k))
-        if not self.convention.pre_lag:
-            return "layer_pre", tensors
-        return ("layer_pre", tensors | lagged(pre)) if (pre := self.pre_of(k - 1)) else None
+    def _collapsed(self, k: int, normed: bool) -> Tensors:
+        """The port's u or out, under the op's name. After the norm it comes with that one's weight."""
+        given = self.given(k, "u_normed" if normed else "u").values()
+        tensors = {"out" if k == self.depth else "u": tensor for tensor in given}
+        weight = {"output_norm_weight": self._required_norm_weight(k)} if normed else {}
+        return tensors | stored(weight)
 
     def _with_reading(self, variant: Variant) -> Variant:
         """Layers whose weights have different types cannot share a reading."""
@@ -249,7 +254,7 @@ class Model:
         """Layer k's h_pre, and how far the port's own may be from it. None if it is not known."""
         if k == -1:
             return self.fixed_pre(np.eye(self.n)[0])
-        if k not in self.trace.layers:
+        if not self.has(k, "x"):
             return None
         found = self.fixed_pre(np.zeros(self.n))
         for at in self.tokens.chunks():
@@ -275,7 +280,8 @@ class Model:
         source = self.sources.get(k)
         if source and source.tokens is None:
             return under(source.variant)
-        right = under(self.variant(k, "layer" if self.is_gated else "layer_pre"))
+        op = "head" if k == self.depth else "layer" if self.is_gated else "layer_pre"
+        right = under(self.variant(k, op))
         if source is None or source.tokens is None:
             return right
         differs, pairs = source.tokens[at], zip(under(source.variant), right, strict=True)
