@@ -13,12 +13,14 @@ pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
-def loaded(name, dtype, folder):
+def loaded(name, dtype, folder, as_held=True):
     import torch
 
     model = tiny_model(name)
     model.save_pretrained(folder)
     model = type(model).from_pretrained(folder, dtype=getattr(torch, dtype))
+    if name == "glm5" and as_held:  # transformers casts GLM's mHC weight as it loads it
+        model.save_pretrained(folder)
     return model.requires_grad_(False)
 
 
@@ -54,12 +56,14 @@ def test_an_unchanged_model_passes(name, dtype, tmp_path):
     verify.check_model(path, tmp_path, rounding=report.rounding).raise_if_failed()
 
 
-def test_a_model_that_is_cast_as_a_whole_fails_unless_that_is_declared(tmp_path):
-    trace = traced(loaded("deepseek_v4", "float32", tmp_path).bfloat16())
+@pytest.mark.parametrize(("name", "word"), [("deepseek_v4", "parameters"), ("glm5", "weight")])
+def test_parameters_that_are_cast_fail_unless_that_is_declared(name, word, tmp_path):
+    model = loaded(name, "bfloat16", tmp_path, as_held=False)
+    trace = traced(model.bfloat16() if word == "parameters" else model)
     report = verify.check_model(trace, tmp_path)
     assert outcome(report) == (0, ["low_precision"]), report
-    assert 'declare the rounding "parameters"' in report.faults[0].message
-    verify.check_model(trace, tmp_path, rounding=["parameters"]).raise_if_failed()
+    assert f'declare the rounding "{word}"' in report.faults[0].message
+    verify.check_model(trace, tmp_path, rounding=[word]).raise_if_failed()
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "glm5", "hy4"])
@@ -327,7 +331,7 @@ def test_a_detached_tensor_fails(path, detach, layer, fault, dtype, tmp_path):
     assert outcome(report) == (layer, [fault]), report
 
 
-# NeMo Automodel keeps its blocks in a ModuleDict, and its mHC module returns the three coefficients.
+# NeMo Automodel keeps its blocks in a ModuleDict, and its mHC module returns all three h.
 
 
 def like_nemo(checkpoint, blocks, read=lambda pre, x: (pre[..., None] * x).sum(-2)):

@@ -289,6 +289,12 @@ def test_a_bad_trace_is_refused_with_its_cause(change, words):
         verify.check_model(trace, CHECKPOINT)
 
 
+def test_a_transposed_weight_in_a_checkpoint_of_ones_own_is_refused_as_that():
+    layers = [params._replace(weight=params.weight.T) for params in LAYERS]
+    with pytest.raises(ValueError, match=r"got \(96, 24\): it is transposed"):
+        verify.check_model(planted().run(), CHECKPOINT._replace(layers=layers))
+
+
 def test_ctrl_c_gives_the_layers_so_far():
     class Interrupting(dict):
         def __getitem__(self, name):

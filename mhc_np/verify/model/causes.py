@@ -36,6 +36,7 @@ class Cause(NamedTuple):
     edits: tuple[Edit, ...]
     changes: Mapping[str, Any] = {}
     scope: Scope = Scope()
+    is_backward: bool = False
 
     def applied_to(self, variant: Variant) -> Variant:
         return variant.changed(self.changes).edited(self.edits)
@@ -122,9 +123,9 @@ class Detective:
         is_false_tail = "tail" in names and (excess == 0).any() and not is_one_call
         if not (whole.is_open or is_false_tail):
             cause = _as_cause(whole, scan.variant, Scope())
-            return (
-                self._learn(cause, piece, whole.notes) if self._fits(cause, piece) else whole.faults
-            )
+            for note in whole.notes:
+                self.note(piece.k, note)
+            return self._learn(cause, piece) if self._fits(cause, piece) else whole.faults
         for scope in scopes[1:]:
             part = self.scan(piece.only(scope.tokens))
             found = diagnose_in_any_reading(part.variant, part.observations(), None)
@@ -180,7 +181,7 @@ class Detective:
             for f in sorted(failures, key=lambda failure: -failure.wrong.sum())
             if has_tokens(f.output)
         ][:1]
-        for cause in causes:
+        for cause in (c for c in causes if c.is_backward == piece.variant.op.is_backward):
             variant = cause.applied_to(piece.variant)
             is_in_scope = wrong is None or cause.scope.covers(wrong)
             if is_in_scope and self._pass(piece.k, samples, variant) and self._fits(cause, piece):
@@ -190,8 +191,6 @@ class Detective:
     def _fits(self, cause: Cause, piece: Piece) -> bool:
         variant, part = cause.applied_to(piece.variant), piece.only(cause.scope.tokens)
         if part.sums:
-            if lend(self.model, piece.k, variant, np.arange(0)) != {}:
-                return False  # a borrowed tensor passes no gradient back
             scan = self.scan(part.under(variant))
             return scan.worst_ratio <= 1 and not scan.sums.failures(scan.variant)
         return self._pass(piece.k, part.chunks(""), variant)
@@ -222,4 +221,5 @@ def _as_cause(diagnosis: Diagnosis, intended: Variant, scope: Scope) -> Cause:
     found = diagnosis.variant
     fields = "convention", "temperature", "output_norm_eps", "reading"
     changes = {name: found.get(name) for name in fields if found.get(name) != intended.get(name)}
-    return Cause(diagnosis.faults, found.edits[len(intended.edits) :], changes, scope)
+    edits = found.edits[len(intended.edits) :]
+    return Cause(diagnosis.faults, edits, changes, scope, found.op.is_backward)

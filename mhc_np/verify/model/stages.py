@@ -66,7 +66,13 @@ class Model:
             self.n, length = first["inject"].shape
         else:
             self.n = infer_layout("checkpoint: bias", first["bias"].shape, self.convention).n
-            length = first["weight"].shape[-1]
+            shape, logits = first["weight"].shape, first["bias"].size
+            if len(shape) != 2 or shape[0] != logits:
+                hint = ": it is transposed" * (shape[1:] == (logits,))
+                raise ValueError(
+                    f"checkpoint: weight: expected shape ({logits}, n·C), got {shape}{hint}"
+                )
+            length = shape[1]
         self.width = length // self.n
         x = trace[f"layers.{trace.layers[0]}.x"]
         self.dtype = type_name(dtype or as_floats(x, None).type_name)
@@ -199,7 +205,7 @@ class Model:
             yield piece.only(self.tokens.present(*keys))
 
     def _collapsed(self, k: int, normed: bool) -> Tensors:
-        """The port's u or out, under the op's name. After the norm it comes with that one's weight."""
+        """The port's u or out, under the op's name, and the weight of any norm that it is after."""
         given = self.given(k, "u_normed" if normed else "u").values()
         tensors = {"out" if k == self.depth else "u": tensor for tensor in given}
         weight = {"output_norm_weight": self._required_norm_weight(k)} if normed else {}
