@@ -8,7 +8,7 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.verify.diagnose.evidence import Evidence
 from mhc_np.verify.diagnose.locate import locate
 from mhc_np.verify.diagnose.words import size_rule
-from mhc_np.verify.judge.observation import Failure, of_first_output
+from mhc_np.verify.judge.observation import Failure, Observation, of_first_output
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
 from mhc_np.verify.spec.cases import kind_of
@@ -26,7 +26,8 @@ _LEAST_TOKENS, _LEAST_SPAN = 3, 100
 
 def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...] = ()) -> Fault:
     """The fault `unknown`, with the steps in which it may lie. `replay` is what matches it."""
-    fault = describe_errors(evidence.failures)
+    mild = [o for o in evidence.observations if o.case == "mild" and o.passes(evidence.variant)]
+    fault = describe_errors(evidence.failures, passing=mild)
     if fault.name != "unknown":
         return fault
     steps = steps or locate(evidence)
@@ -43,16 +44,19 @@ def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...
 
 
 @quiet
-def describe_errors(failures: Sequence[Failure], want: Array | None = None) -> Fault:
+def describe_errors(
+    failures: Sequence[Failure], want: Array | None = None, passing: Sequence[Observation] = ()
+) -> Fault:
     """The errors of the output that is computed first, since later ones may follow from them.
 
-    `want` is the expected value of a lone failure whose observation cannot give it.
+    `want` is the expected value of a lone failure whose observation cannot give it. `passing` are
+    cases of ordinary magnitudes, against which a dependence on scale shows.
     """
     first = of_first_output(failures)
     output, cases = first[0].output, list_cases([f.observation.case for f in first])
     sampled = [f for f in first if not f.observation.is_large] or first[:_LARGE_ONES_SAMPLED]
     got = np.concatenate([f.got[f.wrong] for f in sampled])
-    scale = _dependence_on_scale(sampled) if want is None else ""
+    scale = _dependence_on_scale(sampled, passing) if want is None else ""
     want = np.concatenate(
         [(f.verdict.expected.value if want is None else want)[f.wrong] for f in sampled]
     )
@@ -86,7 +90,7 @@ def _what_is_right(evidence: Evidence) -> str:
     return f"Right: {'; '.join(parts)}." if parts else ""
 
 
-def _dependence_on_scale(failures: Sequence[Failure]) -> str:
+def _dependence_on_scale(failures: Sequence[Failure], passing: Sequence[Observation]) -> str:
     """Whether only the tokens with large values are wrong, or only those with small ones."""
     output, inputs = failures[0].output, failures[0].observation.inputs
     for name in inputs if has_tokens(output) else ():
@@ -97,6 +101,8 @@ def _dependence_on_scale(failures: Sequence[Failure]) -> str:
         sizes = np.concatenate([by_row(np.abs(f.observation.inputs[name])) for f in failures])
         is_wrong = np.concatenate([by_row(f.wrong) for f in failures])[sizes > 0]
         wrong, right = sizes[sizes > 0][is_wrong], sizes[sizes > 0][~is_wrong]
+        others = [by_row(np.abs(o.inputs[name])) for o in passing if name in o.inputs]
+        right = np.concatenate([right, *others])
         if not len(wrong):
             continue
         if np.sum(right > _LEAST_SPAN * wrong.max()) >= _LEAST_TOKENS:

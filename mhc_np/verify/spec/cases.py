@@ -21,7 +21,6 @@ from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.steps import PROJECTION
 from mhc_np.verify.spec.values import (
     BLENDS,
-    CONVERGING,
     GRADIENTS,
     ORDINARY,
     SINGLE,
@@ -67,6 +66,8 @@ _QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates 
 _POOL, _SMALL_POOL = 17, 8
 _ALL_DISTINCT = 129  # the one large count that has no pool, so that rare values come up
 _WIDE_TOKEN = 2**12  # values
+# The gradient of Sinkhorn's limit is sharp only where Sinkhorn converges, as at this deviation.
+_CONVERGING = 0.5
 
 
 @dataclass(frozen=True)
@@ -268,8 +269,8 @@ class _Plan(NamedTuple):
         # Unusual values differ from token to token, so a port for few tokens gets several calls.
         rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
         case = replace(case, width=width).with_rows(rows, tokens)
-        if case.values is ORDINARY and "implicit_gradient" in self.variant.contract:
-            case = replace(case, values=CONVERGING)
+        if case.values in (ORDINARY, *GRADIENTS) and "implicit_gradient" in self.variant.contract:
+            case = replace(case, values=replace(case.values, deviation=_CONVERGING))
         other = min(set(self.counts or (1, 2)) - {0, tokens}, default=0)
         return replace(case, other_batch=other, skip=self._obstacle(case))
 

@@ -69,8 +69,6 @@ class Values:
 
 
 ORDINARY = Values("ordinary")
-# In their place for a port that differentiates Sinkhorn's limit, which is sharp only near it.
-CONVERGING = Values("ordinary", deviation=0.5)
 
 # Each of these has one thing unusual, so that it tells faults apart.
 SINGLE = [
