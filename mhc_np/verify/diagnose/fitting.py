@@ -151,13 +151,10 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
     grid = _limits(form, base, misfit.samples) if mistake.grid is LIMITS else sorted(mistake.grid)
     best = min(grid, key=score)
     if mistake.grid is COUNTS:
-        # From gradients alone, ever higher counts would chase the limit's gradient, in vain.
-        goes_higher = not any(map(is_gradient, misfit.samples[0].outputs))
-        while (
-            goes_higher
-            and best == grid[-1] < _MOST_ITERATIONS
-            and 0 < score(best) < misfit(base) / 2
-        ):
+        # From gradients alone, the highest counts only chase the limit's gradient, and slowly.
+        if best == grid[-1] and score(best) and any(map(is_gradient, misfit.samples[0].outputs)):
+            return tuned(form, base.convention.iterations)
+        while best == grid[-1] < _MOST_ITERATIONS and 0 < score(best) < misfit(base) / 2:
             grid.append(2 * grid[-1])
             best = min(grid, key=score)
         return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))

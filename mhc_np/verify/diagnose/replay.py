@@ -94,6 +94,9 @@ class Search:
             return
         ((found, form),) = replay.made.items()
         misfit, value = Misfit(self.intended, samples_of(self.failures)[:1]), form[-1].value
+        fitted = self.forms[found][0][-1]
+        if found.grid and fitted.action is setting and fitted.sites != form[-1].sites:
+            value = self.intended.get(fitted.sites[0])  # the number was right, and has been undone
         rivals = [{found: tuned(f, value) if found.grid else f} for f in self.forms[found]]
         if form[-1].sites == ("iterations",):
             rivals.append({found: tuned(form, value + 1)})
