@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 
 F32 = np.float32
+# Every kind of values, but no other size: for tests of formulas, which no size can change.
+ONE_SIZE = {"tokens": [16], "widths": [32]}
 
 
 def bf16(array):

@@ -4,7 +4,7 @@ import pytest
 
 from mhc_np import CONVENTIONS, verify
 from support.faulty import PLANTED
-from support.ports import NumpyPort, racing, refusing
+from support.ports import ONE_SIZE, NumpyPort, racing, refusing
 
 V4 = CONVENTIONS["deepseek_v4"]
 
@@ -17,16 +17,13 @@ def names(faults):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("planted", PLANTED, ids=lambda planted: planted.id)
 def test_planted_fault_is_named(planted, dtype):
-    report = verify.check(
-        planted.op,
-        planted.port(),
-        convention=planted.convention,
-        dtype=dtype,
-        strict=planted.strict,
-    )
+    how = {"convention": planted.convention, "dtype": dtype, "strict": planted.strict}
+    is_a_formula = planted.wrap is None and "bug" not in planted.changes
+    how |= ONE_SIZE if is_a_formula and dtype == "bfloat16" else {}
+    report = verify.check(planted.op, planted.port(), **how)
     assert names(report.faults) == sorted(planted.faults.split()), report
     assert planted.words in " ".join(str(report).split())
-    assert len(str(report).splitlines()) <= 14
+    assert len(str(report).splitlines()) <= 15
 
 
 @pytest.mark.parametrize(

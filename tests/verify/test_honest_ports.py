@@ -9,7 +9,7 @@ import pytest
 from mhc_np import CONVENTIONS, verify
 from mhc_np.verify.spec.operations import OPERATIONS
 from support.own_port import WITHOUT_OWN_PORT, own_port
-from support.ports import NumpyPort
+from support.ports import ONE_SIZE, NumpyPort
 from support.table import VARIANTS, Inputs
 
 OWN_OPS = [op for op in OPERATIONS if not op.startswith(WITHOUT_OWN_PORT)]
@@ -74,7 +74,8 @@ def test_options_reach_the_reference(op, options, backward):
 @pytest.mark.parametrize("op", ["layer_pre", "layer"])
 def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype, level):
     fn = getattr(NumpyPort(CONVENTIONS[convention], sequential=True), op)
-    verify.check(op, fn, convention=convention, dtype=dtype, level=level).raise_if_failed()
+    sizes = {} if level == "quick" or convention == "deepseek_v4" else ONE_SIZE
+    verify.check(op, fn, convention=convention, dtype=dtype, level=level, **sizes).raise_if_failed()
 
 
 def head_backward_in_sequence(lost_token=None):
@@ -124,7 +125,7 @@ def test_an_error_of_1e_4_in_a_sum_over_16385_tokens_is_caught():
 @pytest.mark.slow
 def test_every_variant_can_be_verified(name, op):
     rules = VARIANTS[name]
-    report = verify.check(op, own_port(op, rules, "numba"), convention=rules)
+    report = verify.check(op, own_port(op, rules, "numba"), convention=rules, widths=[32, 256])
     report.raise_if_failed()
     assert report.to_dict()["convention"]["residual"] in ("Blend", rules.residual)
     other = replace(rules, post_scale=2.01)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,3 +126,10 @@ def test_a_report_of_compare_has_nothing_to_save(tmp_path):
     z = np.zeros((2, 4, 4), np.float32)
     with pytest.raises(ValueError, match="only a report of `check`"):
         verify.compare("sinkhorn", {"logits": z}, {"h_res": z}, convention=V4).save(tmp_path)
+
+
+def test_a_stored_failure_of_version_3_still_fails_in_the_same_way(run):
+    status, report = replayed(run, Path(__file__).parents[1] / "data" / "vectors-v3")
+    assert (status, report["contract"]) == (1, ["nonempty"])
+    assert [fault["name"] for fault in report["faults"]] == ["iterations"]
+    assert report["worst"]["output"] == "h_res"

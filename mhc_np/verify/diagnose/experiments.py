@@ -13,7 +13,9 @@ from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.spec.cases import Case
 from mhc_np.verify.spec.inputs import make_inputs
 
-_OWN_ROUNDINGS = 1000  # a port with a wrong formula rounds in proportion to its own values
+# The tolerances are for the right formula. A wrong one rounds in proportion to its own terms, which
+# may cancel, so it is allowed this many roundings of a token's largest value.
+_OWN_ROUNDINGS = 1000
 
 
 class Experiments:
@@ -70,7 +72,9 @@ class Experiments:
         if first.passes(variant):
             return not second.passes(variant)
         for name, (got, expected, _) in first.judge(variant).items():
-            room = 2 * expected.allowed + _OWN_ROUNDINGS * variant.precision.unit * np.abs(got)
+            sizes = np.where(np.isfinite(got), np.abs(got), 0)
+            largest = sizes.max(tuple(range(1, got.ndim)), keepdims=True, initial=0)
+            room = 2 * expected.allowed + _OWN_ROUNDINGS * variant.precision.unit * largest
             room = np.maximum(room, FORMATS[variant.type_of(name)].spacing(got))
             other = second.outputs.get(name, got)
             if (np.abs(got - other) > room).any() or (np.isfinite(got) != np.isfinite(other)).any():

@@ -128,8 +128,9 @@ def fit(mistake: Mistake, forms: Sequence[Form], base: Variant, misfit: Misfit) 
         return min(forms, key=rank)
     swept, last = forms, forms[0][-1]
     if last.action is edits.setting and len(forms) > _FORMS_SWEPT:
-        present = base.get(last.sites[0]) or mistake.grid[len(mistake.grid) // 2]
-        ranked = sorted((tuned(form, present) for form in forms), key=rank)
+        present = base.get(last.sites[0])
+        numbers = [present] if present else [number for number in mistake.grid if number]
+        ranked = sorted((min((tuned(f, x) for x in numbers), key=rank) for f in forms), key=rank)
         swept = ranked[:_FORMS_SWEPT] + [form for form in ranked if base.edited(form) == base]
     best = min((_tune(mistake, form, base, misfit) for form in swept), key=rank)
     if last.action is not edits.setting:

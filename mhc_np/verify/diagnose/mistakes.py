@@ -182,15 +182,13 @@ _BLOCKS = 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
 _LOST = [
     (which, parts)
     for parts in (2, 3, 4, 8, 16)
-    for which in ("the last part", "the first part", "all but the first part")
+    for which in ("the last part", "the first part", "all but the first part")[: min(parts, 3)]
 ]
 _LOST_BLOCKS = [
     (which, size) for size in _BLOCKS for which in ("the last block", "all but the first block")
 ]
-_LOST_PART = (
-    "{value[0]} of {value[1]} of a token's values is lost from {sites}, as in a faulty split-K sum"
-)
-_LOST_BLOCK = "{value[0]} of {value[1]} of a token's values is lost from {sites}"
+_LOST_PART = "with a token cut into {value[1]} parts, as in a split-K sum, {value[0]} is lost from {sites}"
+_LOST_BLOCK = "with a token cut into blocks of {value[1]} values, {value[0]} is lost from {sites}"
 _EXITS = {
     "mean": "the mean of the streams",
     "sum": "the sum of the streams",
