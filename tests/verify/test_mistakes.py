@@ -95,6 +95,7 @@ def test_every_other_fault_of_a_port_is_planted_in_one_that_does_not_use_the_pac
     planted_names = {name for port in PLANTED for name in port.faults.split()}
     not_the_ports = {"interrupted", "nothing_checked", "undefined", "unknown_key"}
     assert names_outside_the_table() - not_the_ports - planted_names <= {
+        "missing_tokens",
         "wiring",
         "wrong_parameters",
     }

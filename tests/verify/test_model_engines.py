@@ -1,6 +1,7 @@
 """`check_model` on runs as real engines make them: no bug may pass, and no right run may fail."""
 
 import json
+import runpy
 from pathlib import Path
 
 import gguf
@@ -147,6 +148,25 @@ def test_a_real_llama_cpp_passes_and_fails_once_a_u_is_scaled(name):
     with np.load(trace) as arrays:
         scaled = {**arrays, "layers.0.ffn.u": 1.02 * arrays["layers.0.ffn.u"]}
     assert failing(verify.check_model(scaled, model, rounding=["ggml"])) == [1]
+
+
+@pytest.mark.parametrize("name", ["deepseek41_f32", "deepseek4_q8_0"])
+def test_the_guides_recipe_makes_a_trace_of_llama_cpps_tensors(name, tmp_path):
+    model, theirs = (
+        DATA / "llama_cpp" / f"{name}.gguf",
+        {"exit.x": "h_nextn", "exit.out": "hc_head"},
+    )
+    theirs |= {"layers.0.attn.x": "hc_init", "layers.1.attn.x": "engram_out-1"}
+    for i in range(2):
+        names = ["hc_attn_pre", "attn_out", "hc_attn_post", "hc_ffn_pre", "ffn_out"]
+        ours = ["attn.u", "attn.y", "ffn.x", "ffn.u", "ffn.y"]
+        theirs |= {f"layers.{i}.{a}": f"{b}-{i}" for a, b in zip(ours, names, strict=True)}
+    with np.load(model.with_suffix(".npz")) as arrays:
+        for key, array in arrays.items():
+            array[-1 if key == "exit.out" else slice(None)].tofile(tmp_path / f"{theirs[key]}.bin")
+    recipe = runpy.run_path(str(DATA.parents[1] / "docs" / "examples" / "llama_cpp_trace.py"))
+    report = verify.check_model(recipe["trace_of"](tmp_path, model), model, rounding=["ggml"])
+    assert [stage.status for stage in report.stages] == ["passed"] * (4 if "41" in name else 3)
 
 
 def through(kind):

@@ -128,8 +128,9 @@ def fit(mistake: Mistake, forms: Sequence[Form], base: Variant, misfit: Misfit) 
         return min(forms, key=rank)
     swept, last = forms, forms[0][-1]
     if last.action is edits.setting and len(forms) > _FORMS_SWEPT:
-        present = base.get(last.sites[0]) or mistake.grid[len(mistake.grid) // 2]
-        ranked = sorted((tuned(form, present) for form in forms), key=rank)
+        present = base.get(last.sites[0])
+        numbers = [present] if present else [number for number in mistake.grid if number]
+        ranked = sorted((min((tuned(f, x) for x in numbers), key=rank) for f in forms), key=rank)
         swept = ranked[:_FORMS_SWEPT] + [form for form in ranked if base.edited(form) == base]
     best = min((_tune(mistake, form, base, misfit) for form in swept), key=rank)
     if last.action is not edits.setting:
@@ -151,13 +152,10 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
     grid = _limits(form, base, misfit.samples) if mistake.grid is LIMITS else sorted(mistake.grid)
     best = min(grid, key=score)
     if mistake.grid is COUNTS:
-        # From gradients alone, ever higher counts would chase the limit's gradient, in vain.
-        goes_higher = not any(map(is_gradient, misfit.samples[0].outputs))
-        while (
-            goes_higher
-            and best == grid[-1] < _MOST_ITERATIONS
-            and 0 < score(best) < misfit(base) / 2
-        ):
+        # From gradients alone, the highest counts only chase the limit's gradient, and slowly.
+        if best == grid[-1] and score(best) and any(map(is_gradient, misfit.samples[0].outputs)):
+            return tuned(form, base.convention.iterations)
+        while best == grid[-1] < _MOST_ITERATIONS and 0 < score(best) < misfit(base) / 2:
             grid.append(2 * grid[-1])
             best = min(grid, key=score)
         return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))

@@ -40,6 +40,10 @@ def _has_no_lag(variant: Variant) -> bool:
     return _is_layer(variant) and not variant.has_lag
 
 
+def _has_float_weight(variant: Variant) -> bool:
+    return "float" in (variant.precision.weight_type or "float32")
+
+
 def _borrowing(distance: int, *names: str) -> Form:
     return tuple(Edit(borrow, (name,), Loan(name, distance)) for name in names)
 
@@ -123,7 +127,14 @@ def _as_ggml(type_name: str) -> Mistake:
 def _quantised_weights() -> Iterator[Mistake]:
     def row(what: str, forms: list[Form], declaration: str = "") -> Mistake:
         words = f"the port's weight is the checkpoint's, quantised to {what}"
-        return Mistake("low_precision", "projection", words, forms, declaration=declaration)
+        return Mistake(
+            "low_precision",
+            "projection",
+            words,
+            forms,
+            applies=_has_float_weight,
+            declaration=declaration,
+        )
 
     for name, ways in QUANTISERS.items():
         yield row(name, edit(do.round_to, "weight", *ways), f"weight:{name}")
