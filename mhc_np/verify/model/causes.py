@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
 from mhc_np.verify.diagnose.causes import Diagnosis
 from mhc_np.verify.diagnose.conclusion import diagnose_in_any_reading
 from mhc_np.verify.diagnose.mistake import Mistake
@@ -67,17 +66,16 @@ class Detective:
     def explain(self, piece: Piece, scan: Scan) -> list[Fault]:
         """Nothing if the searches are used up, and no earlier cause fits."""
         piece = piece.under(scan.variant)
-        excess = excess_by_token(piece, scan.variant)
-        if not (excess > 0).any() and (fault := find_missing_tokens(self.model, piece, scan)):
+        if piece.sums and (fault := find_missing_tokens(self.model, piece, scan)):
             return [fault]
-        if known := self._first_that_fits(reversed(self._causes), piece, scan, excess > 0):
+        if known := self._first_that_fits(reversed(self._causes), piece, scan, is_known=True):
             return self._accept(known, piece)
         if not failures_of(scan.variant, scan.observations()):  # only sums over several chunks
             failure, verdict = scan.sums.failures(scan.variant)[0]
             return [describe_errors([failure], want=verdict.expected.value)]
         if self.searches >= MOST_SEARCHES:
             return []
-        faults = self._search(piece, scan, excess)
+        faults = self._search(piece, scan)
         if len(self._doubts) < MOST_SEARCHES:
             self._doubts.append(_Doubt(piece, faults, len(self._causes)))
         return faults
@@ -91,17 +89,18 @@ class Detective:
     def revisions(self) -> Iterator[tuple[int, list[Fault], list[Fault]]]:
         """A layer, its faults, and better ones. The first layers hide much that later ones show."""
         for piece, faults, causes_known in self._doubts:
-            if later := self._causes[causes_known:]:
-                wrong = excess_by_token(piece, piece.variant) > 0
-                if cause := self._first_that_fits(later, piece, self.scan(piece), wrong):
-                    self.notes = [(k, note) for k, note in self.notes if k != piece.k]
-                    yield piece.k, faults, cause.faults_at(piece.k)
+            later = self._causes[causes_known:]
+            cause = later and self._first_that_fits(later, piece, self.scan(piece), is_known=True)
+            if cause:
+                self.notes = [(k, note) for k, note in self.notes if k != piece.k]
+                yield piece.k, faults, cause.faults_at(piece.k)
 
     def scan(self, piece: Piece) -> Scan:
         return Scan(piece, list_places([self.model.place(piece.k)]))
 
-    def _search(self, piece: Piece, scan: Scan, excess: Array) -> list[Fault]:
+    def _search(self, piece: Piece, scan: Scan) -> list[Fault]:
         """In all the tokens, and then in those to which the errors are confined."""
+        excess = excess_by_token(piece, scan.variant)
         scopes = [Scope(), *narrower_scopes(excess, self.model.tokens.call)]
         for scope in scopes:
             usual = [cause._replace(scope=scope) for cause in self._usual(piece)]
@@ -167,14 +166,14 @@ class Detective:
             self.notes.append((k, note))
 
     def _first_that_fits(
-        self, causes: Iterable[Cause], piece: Piece, scan: Scan, wrong: Array | None = None
+        self, causes: Iterable[Cause], piece: Piece, scan: Scan, is_known: bool = False
     ) -> Cause | None:
         """It must reproduce every token. The worst one rules most out cheaply.
 
-        A mask of the `wrong` tokens comes with causes that other layers have borne out.
+        A cause that `is_known` from other layers needs less evidence.
         """
         failures = failures_of(scan.variant, scan.observations())
-        if wrong is None and sum(f.wrong.sum() for f in failures) < _LEAST_WRONG_ENTRIES:
+        if not is_known and sum(f.wrong.sum() for f in failures) < _LEAST_WRONG_ENTRIES:
             return None
         samples = [
             f.observation.part(f.observation.outputs, np.argsort(-f.excess)[:1])
@@ -182,25 +181,32 @@ class Detective:
             if has_tokens(f.output)
         ][:1]
         for cause in (c for c in causes if c.is_backward == piece.variant.op.is_backward):
+            if cause.scope.tokens is not None and not samples:
+                continue  # only sums are wrong, and a scope has none
             variant = cause.applied_to(piece.variant)
-            is_in_scope = wrong is None or cause.scope.covers(wrong)
-            if is_in_scope and self._pass(piece.k, samples, variant) and self._fits(cause, piece):
+            if self._pass(piece.k, samples, variant) and self._fits(cause, piece):
                 return cause
         return None
 
     def _fits(self, cause: Cause, piece: Piece) -> bool:
-        variant, part = cause.applied_to(piece.variant), piece.only(cause.scope.tokens)
-        if part.sums:
-            scan = self.scan(part.under(variant))
+        """The port must have the cause within its scope, and be right outside it."""
+        variant, scope = cause.applied_to(piece.variant), cause.scope.tokens
+        if scope is not None:
+            others = piece.only(~scope).chunks("")
+            is_inside = self._pass(piece.k, piece.only(scope).chunks(""), variant)
+            return is_inside and self._pass(piece.k, others, piece.variant)
+        if piece.sums:
+            scan = self.scan(piece.under(variant))
             return scan.worst_ratio <= 1 and not scan.sums.failures(scan.variant)
-        return self._pass(piece.k, part.chunks(""), variant)
+        return self._pass(piece.k, piece.chunks(""), variant)
 
     def _pass(self, k: int, observations: Iterable[Observation], variant: Variant) -> bool:
         for observation in (o for o in observations if o.rows):
             lent = lend(self.model, k, variant, observation.positions)
             if lent is None:
                 return False
-            if not replace(observation, inputs={**observation.inputs, **lent}).passes(variant):
+            verdicts = replace(observation, inputs={**observation.inputs, **lent}).judge(variant)
+            if any(verdict.wrong.any() for verdict in verdicts.values()):
                 return False
         return True
 

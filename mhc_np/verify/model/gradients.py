@@ -19,7 +19,7 @@ from mhc_np.verify.model.tokens import Tokens
 from mhc_np.verify.model.trace import PARAMETER_GRADIENTS
 from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.evaluation import values
-from mhc_np.verify.spec.operations import is_gradient
+from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
 _RANKS = 2, 3, 4, 8
 _MOST_CALLS = 16  # of which each is tried as the one that is lost
@@ -90,7 +90,7 @@ def find_missing_tokens(model: Model, piece: Piece, scan: Scan) -> Fault | None:
     failures += [failure for failure, _ in scan.sums.failures(scan.variant)]
     wrong = [name for name in piece.sums if any(failure.output == name for failure in failures)]
     shares = dict(_shares(model.tokens))
-    if not wrong or not shares:
+    if not shares or any(has_tokens(failure.output) for failure in failures):
         return None
 
     # Tokens that are in the same shares are summed together, so that one pass serves all shares.

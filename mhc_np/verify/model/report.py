@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mhc_np.checkpoints.names import layer_name
@@ -122,7 +122,8 @@ def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
             where = f"at {list_places(places[:1])}; likewise {list_places(places[1:] or places)}"
         message = f"{fault.message.rstrip('.')} ({where})" if where else fault.message
         steps = tuple(dict.fromkeys(step for _, other in group for step in other.steps))
-        merged.append(Fault(fault.name, message, steps if all(f.steps for _, f in group) else ()))
+        steps = steps if all(other.steps for _, other in group) else ()
+        merged.append(replace(fault, message=message, steps=steps))
     return merged
 
 

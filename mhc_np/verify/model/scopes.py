@@ -7,6 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.verify.diagnose.evidence import GROSS
+from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.report import list_numbers
 from mhc_np.verify.spec.operations import has_tokens
@@ -17,17 +18,14 @@ class Scope(NamedTuple):
     tokens: Array | None = None  # a mask, or None for all
     words: str = ""  # to append to a message
 
-    def covers(self, wrong: Array) -> bool:
-        return self.tokens is None or bool(wrong.any() and self.tokens[wrong].all())
-
 
 def excess_by_token(piece: Piece, variant: Variant) -> Array:
     """Each token's largest `Verdict.excess`: 0 if it is right, and NaN if it is not judged."""
     excess = np.full(piece.sizes.tokens, np.nan)
-    for chunk in piece.chunks(""):
+    for chunk in (chunk for chunk in piece.chunks("") if chunk.rows):
         excess[chunk.positions] = 0
-        for failure in chunk.part([*filter(has_tokens, chunk.outputs)]).summary(variant).failures:
-            excess[chunk.positions] = np.maximum(excess[chunk.positions], failure.excess)
+        for verdict in chunk.part([*filter(has_tokens, chunk.outputs)]).judge(variant).values():
+            excess[chunk.positions] = np.maximum(excess[chunk.positions], by_row(verdict.excess()))
     return excess
 
 
