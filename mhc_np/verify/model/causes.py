@@ -105,13 +105,7 @@ class Detective:
         for scope in scopes:
             usual = [cause._replace(scope=scope) for cause in self._usual(piece)]
             if cause := self._first_that_fits(usual, piece, scan):
-                others = [c for c in usual if c.faults[0].message != cause.faults[0].message]
-                others.sort(key=lambda other: other.faults[0].name == cause.faults[0].name)
-                if rival := self._first_that_fits(others, piece, scan):
-                    (fault,) = rival.faults_at(piece.k)
-                    self.note(
-                        piece.k, f"another explanation fits as well. {fault.name}: {fault.message}"
-                    )
+                self._note_rival(cause, usual, piece, scan)
                 return self._learn(cause, piece)
 
         self.searches += 1
@@ -137,6 +131,15 @@ class Detective:
         if is_false_tail:
             return [describe_errors(failures_of(scan.variant, scan.observations()))]
         return whole.faults
+
+    def _note_rival(self, cause: Cause, possible: list[Cause], piece: Piece, scan: Scan) -> None:
+        """One of another name, if there is one."""
+        (found,) = cause.faults
+        others = [other for other in possible if other.faults[0].message != found.message]
+        others.sort(key=lambda other: other.faults[0].name == found.name)
+        if rival := self._first_that_fits(others, piece, scan):
+            (fault,) = rival.faults_at(piece.k)
+            self.note(piece.k, f"another explanation fits as well. {fault.name}: {fault.message}")
 
     def _usual(self, piece: Piece) -> Iterator[Cause]:
         model, variant = self.model, piece.variant

@@ -22,7 +22,8 @@ class Loan(NamedTuple):
     distance: int = 0
 
     def node(self, e: Evaluation) -> Node:
-        return e.tape.widen_bound(e.tape.constant(e.arrays[str(self)]), e.arrays[f"{self} error"])
+        lent, error = e.tape.constant(e.arrays[str(self)]), e.arrays[f"{self} error"]
+        return e.tape.widen_bound(lent, error) if error.any() else lent
 
 
 class Lent(NamedTuple):
