@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
 import mhc_np
-from mhc_np import CONVENTIONS, Checkpoint, HeadParams, LayerParams
+from mhc_np import CONVENTIONS, Checkpoint, HeadParams, LayerParams, verify
 
 
 def random_checkpoint(convention="deepseek_v4", depth=6, width=24, n=4):
@@ -86,6 +87,15 @@ def planted(checkpoint=CHECKPOINT, dtype=np.float32, **methods):
 
 def outcome(report):
     return report.layer, [fault.name for fault in report.faults]
+
+
+def failing_layers(trace, checkpoint, **options):
+    """With no search for a cause, which takes most of the time."""
+    with mock.patch("mhc_np.verify.model.causes.MOST_SEARCHES", 0):
+        report = verify.check_model(trace, checkpoint, **options)
+    failing = [stage.layer for stage in report.stages if stage.status == "failed"]
+    assert report.passed == (not failing)
+    return failing
 
 
 def post_at(layer, change):

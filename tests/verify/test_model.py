@@ -321,6 +321,9 @@ def test_the_command(tmp_path, capsys):
     assert main([*command, "--op", "layer"]) == main(["verify", trace, "--plot", "a.png"]) == 2
 
 
-def test_a_trace_of_version_1_still_opens():
-    folder = Path(__file__).parents[1] / "data" / "trace-v1"
-    verify.check_model(folder / "trace.npz", folder / "model.npz").raise_if_failed()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_trace_of_each_version_still_opens(version):
+    folder = Path(__file__).parents[1] / "data" / f"trace-v{version}"
+    report = verify.check_model(folder / "trace.npz", folder / "model.npz")
+    assert (report.passed, report.warnings) == (True, []), report
+    assert ("gradients" in report.not_checked) == (version == 1)

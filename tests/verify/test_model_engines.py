@@ -17,6 +17,7 @@ from support.traced_model import (
     ALL,
     CHECKPOINT,
     Engine,
+    failing_layers,
     outcome,
     planted,
     random_checkpoint,
@@ -27,6 +28,10 @@ DATA = Path(__file__).parents[1] / "data"
 BF16 = ml_dtypes.bfloat16
 LAGGED = random_checkpoint("deepseek_v41")
 DTYPES = pytest.mark.parametrize("dtype", [np.float32, BF16])
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def without(trace, *names):
@@ -94,7 +99,7 @@ def with_engram(checkpoint, before, **methods):
     return planted(checkpoint, hand_over=hand_over, **methods)
 
 
-@pytest.mark.parametrize("extras", [("u",), ALL])
+@pytest.mark.parametrize("extras", [slow(("u",)), ALL])
 def test_changed_streams_pass_if_declared_and_the_layers_around_are_still_checked(extras):
     trace = with_engram(LAGGED, 2).run(*extras)
     undeclared = verify.check_model(trace, LAGGED)
@@ -105,7 +110,7 @@ def test_changed_streams_pass_if_declared_and_the_layers_around_are_still_checke
     assert ("x_next of layer 1" in report.not_checked) == ("x_next" not in extras)
     for k in (1, 2):
         scaled = trace | {f"layers.{k}.u": 1.02 * trace[f"layers.{k}.u"]}
-        assert failing(verify.check_model(scaled, LAGGED, changed_at=[2])) == [k]
+        assert failing_layers(scaled, LAGGED, changed_at=[2]) == [k]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +152,7 @@ def test_a_real_llama_cpp_passes_and_fails_once_a_u_is_scaled(name):
     assert all(fault.message.endswith('declare the rounding "ggml"') for fault in undeclared.faults)
     with np.load(trace) as arrays:
         scaled = {**arrays, "layers.0.ffn.u": 1.02 * arrays["layers.0.ffn.u"]}
-    assert failing(verify.check_model(scaled, model, rounding=["ggml"])) == [1]
+    assert failing_layers(scaled, model, rounding=["ggml"]) == [1]
 
 
 @pytest.mark.parametrize("name", ["deepseek41_f32", "deepseek4_q8_0"])
@@ -224,7 +229,7 @@ def test_each_layer_of_a_gguf_file_is_held_to_its_own_weights_type(tmp_path, rng
     assert failing(report) == [0, 1, 3]
     assert all('declare the rounding "ggml"' in fault.message for fault in report.faults)
     trace = like_ggml(checkpoint, [narrow[0], narrow[1], narrow[0], narrow[3]]).run("u")
-    assert failing(verify.check_model(trace, tmp_path, rounding=["ggml"])) == [2]
+    assert failing_layers(trace, tmp_path, rounding=["ggml"]) == [2]
 
 
 @pytest.mark.parametrize(
@@ -265,9 +270,9 @@ def test_an_exit_for_the_last_tokens_is_checked(positions, keys, names, checkpoi
 def test_a_partial_exit_fails_if_it_is_another_tokens():
     trace = planted().run("u")
     first = {name: trace[name][0, 0] for name in ("exit.out", "exit.x")}
-    assert failing(verify.check_model(trace | first, CHECKPOINT)) == [5]
+    assert failing_layers(trace | first, CHECKPOINT) == [5]
     del first["exit.x"]
-    assert failing(verify.check_model(trace | first, CHECKPOINT)) == ["exit"]
+    assert failing_layers(trace | first, CHECKPOINT) == ["exit"]
 
 
 @pytest.mark.parametrize(
@@ -303,8 +308,15 @@ def after_norms(trace, eps, suffix="_normed"):
     return trace
 
 
-@DTYPES
-@pytest.mark.parametrize("model_type", ["deepseek_v4", "deepseek_v41"])
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [
+        ("deepseek_v4", BF16),
+        slow("deepseek_v4", np.float32),
+        slow("deepseek_v41", BF16),
+        slow("deepseek_v41", np.float32),
+    ],
+)
 def test_u_after_the_norm_is_judged_with_the_checkpoints_weight(model_type, dtype, tmp_path):
     norms = zip([*NORM_NAMES, "norm.weight"], NORMS, strict=True)
     config = {"model_type": model_type, "rms_norm_eps": 0.1}
@@ -348,8 +360,10 @@ def prefill_and_decoding(dtype, spoil):
     return engine.run("u"), {"call": np.array([0] * 8 + [1, 2, 3])}
 
 
-@DTYPES
-@pytest.mark.parametrize("has_calls", [True, False])
+@pytest.mark.parametrize(
+    ("has_calls", "dtype"),
+    [(True, np.float32), (False, BF16), slow(True, BF16), slow(False, np.float32)],
+)
 def test_a_transpose_that_is_missing_only_in_decoding_is_named_so(has_calls, dtype):
     trace, calls = prefill_and_decoding(dtype, lambda res: res.mT)
     (fault,) = verify.check_model(trace | calls if has_calls else trace, CHECKPOINT).faults
@@ -406,7 +420,7 @@ def test_a_draft_model_is_checked_as_a_part_with_its_own_norm(tmp_path):
     assert (report.passed, report.not_checked) == (True, ["gradients"])
     np.savez(dump := tmp_path / "trace.npz", **trace)
     assert main(["verify", str(dump), "--checkpoint", path, "--part", "mtp.0", "--strict"]) == 0
-    assert verify.check_model(without(trace, "exit.out_normed"), path).layer == 0
+    assert failing_layers(without(trace, "exit.out_normed"), path) == [0, 1]
     with pytest.raises(ValueError, match="part: expected None with a Checkpoint"):
         verify.check_model(trace, draft, part="mtp.0")
 

@@ -6,7 +6,7 @@ import pytest
 
 import mhc_np
 from mhc_np import verify
-from support.traced_model import Engine, outcome, random_checkpoint
+from support.traced_model import Engine, failing_layers, outcome, random_checkpoint
 
 CHECKPOINT = random_checkpoint(depth=3)
 SUMS = "grad_weight", "grad_bias", "grad_scale"
@@ -51,15 +51,14 @@ def trained(checkpoint=CHECKPOINT, spoil=lambda k, grads: grads, counted=1, at_e
 
 
 @pytest.mark.parametrize("convention", ["deepseek_v4", "deepseek_v41", "glm5", "hy4"])
-def test_right_gradients_pass_and_each_fails_once_it_is_scaled(convention, monkeypatch):
+def test_right_gradients_pass_and_each_fails_once_it_is_scaled(convention):
     checkpoint = random_checkpoint(convention, depth=3)
     trace = trained(checkpoint)
     report = verify.check_model(trace, checkpoint, strict=True)
     assert (report.passed, report.not_checked) == (True, []), report
-    monkeypatch.setattr("mhc_np.verify.model.causes.MOST_SEARCHES", 0)  # only the verdict matters
     for name in ("layers.1.grad_y", "layers.0.grad_x", *(f"layers.2.{name}" for name in SUMS)):
-        report = verify.check_model(trace | {name: 1.01 * trace[name]}, checkpoint)
-        assert (report.passed, report.layer) == (False, int(name.split(".")[1])), name
+        scaled = trace | {name: 1.01 * trace[name]}
+        assert failing_layers(scaled, checkpoint) == [int(name.split(".")[1])], name
 
 
 def test_a_detached_h_res_is_named():
@@ -72,8 +71,7 @@ def test_a_detached_h_res_is_named():
 def test_under_a_lag_a_lost_gradient_of_h_pre_fails_in_the_layer_that_made_it():
     checkpoint = random_checkpoint("deepseek_v41", depth=3)
     trace = trained(checkpoint, lambda k, grads: grads._replace(pre=None) if k == 1 else grads)
-    report = verify.check_model(trace, checkpoint)
-    assert [stage.layer for stage in report.stages if stage.status == "failed"] == [1]
+    assert failing_layers(trace, checkpoint) == [1]
 
 
 @pytest.mark.parametrize("chunk", [2**19, 1000], ids=["one chunk", "several"])
@@ -97,7 +95,7 @@ def test_parameter_gradients_that_lack_a_ranks_tokens_are_named(
     assert f"grad_bias and grad_scale {words}" in report.faults[0].message
 
 
-@pytest.mark.parametrize("chunk", [2**19, 1000], ids=["one chunk", "several"])
+@pytest.mark.parametrize("chunk", [pytest.param(2**19, marks=pytest.mark.slow), 1000])
 def test_other_wrong_sums_are_not_blamed_on_a_rank(chunk, monkeypatch):
     monkeypatch.setattr("mhc_np.verify.files.recording.CHUNK_VALUES", chunk)
     trace = trained()
