@@ -300,6 +300,12 @@ def test_micro_batches_and_recomputation_pass(reentrant, tmp_path):
     assert (report.passed, bool(report.not_checked)) == (True, reentrant), report
 
 
+def test_gradients_that_are_summed_in_16_bits_over_several_calls_are_listed_as_unchecked(tmp_path):
+    trace = trained(loaded("glm5", "bfloat16", tmp_path), [(2, 5), (1, 3)])
+    report = verify.check_model(trace, tmp_path)
+    assert (report.passed, report.not_checked) == (True, ["grad_weight of layers 0 to 5"]), report
+
+
 def test_recording_leaves_the_parameters_gradients_as_they_are(tmp_path):
     import torch
 

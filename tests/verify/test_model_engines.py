@@ -12,7 +12,7 @@ import pytest
 import mhc_np
 from mhc_np import verify
 from mhc_np.cli import main
-from mhc_np.relatives import gated_pre
+from mhc_np.relatives import gated_pre, gated_pre_backward
 from support.traced_model import (
     ALL,
     CHECKPOINT,
@@ -421,6 +421,9 @@ def test_a_draft_model_is_checked_as_a_part_with_its_own_norm(tmp_path):
     np.savez(dump := tmp_path / "trace.npz", **trace)
     assert main(["verify", str(dump), "--checkpoint", path, "--part", "mtp.0", "--strict"]) == 0
     assert failing_layers(without(trace, "exit.out_normed"), path) == [0, 1]
+    headless = without(trace, "exit.out_normed"), draft._replace(head=None)
+    report = verify.check_model(*headless, strict=True)
+    assert (report.passed, "which has no head" in report.not_checked[0]) == (True, True)
     with pytest.raises(ValueError, match="part: expected None with a Checkpoint"):
         verify.check_model(trace, draft, part="mtp.0")
 
@@ -451,6 +454,15 @@ def test_qwen4s_gated_residual_is_checked(extras, tmp_path, rng):
         return trace | {"exit.x": x, "exit.out": gated_pre(x, head, eps)[0]}
 
     verify.check_model(run(), tmp_path, strict=True).raise_if_failed()
+    trace = run()
+    x, grad_x_next = trace["layers.3.x"].reshape(6, 4, 8), np.cos(trace["exit.x"])
+    y, grad_u = trace["layers.3.y"], np.sin(trace["layers.3.u"])
+    grad = grad_u, (grad_x_next * y[:, None]).sum(-1)
+    grad_x = grad_x_next + gated_pre_backward(grad, x, layers[3], 0.1)[0]
+    trace |= {"exit.grad_x": grad_x_next, "layers.3.grad_u": grad_u, "layers.3.grad_x": grad_x}
+    report = verify.check_model(trace, tmp_path)
+    assert (report.passed, report.not_checked[-1]) == (True, "the parameters' gradients")
+    assert failing_layers(trace | {"layers.3.grad_x": grad_x_next}, tmp_path) == [3]
     assert outcome(verify.check_model(run(eps=1e-6), tmp_path)) == (0, ["norm_eps"])
     assert outcome(verify.check_model(run(factor=0), tmp_path)) == (0, ["wiring"])
 

@@ -173,8 +173,10 @@ class Inspection:
             return [f"{output} of {self._list(found)}"] if found else []
 
         absent = [k for k in range(model.depth) if k not in self.stages]
-        absent += [model.depth] * (model.has_exit and "out" not in self.checked[model.depth])
+        at_exit = [model.depth] * ("out" not in self.checked[model.depth])
+        absent += at_exit if model.has_exit else []
         wholly = [self._list(absent)] if absent else []
+        unchecked += ["the exit, which has no head in the checkpoint"] * (not model.has_exit)
         unchecked += wholly + ["the entry"] * (not self._has_entry())
         unchecked += lacking("u") + lacking("x_next")
         if changed := [k for k in sorted(model.changed_at) if k and k in self.stages]:
@@ -188,7 +190,8 @@ class Inspection:
             layers = [k for k in self.stages if name in expected_gradients(self.model, k)]
             if lacking := [k for k in layers if name not in self.checked[k]]:
                 by_layers[self._list(lacking)].append(name)
-        return [f"{in_words(names)} of {layers}" for layers, names in by_layers.items()]
+        unchecked = [f"{in_words(names)} of {layers}" for layers, names in by_layers.items()]
+        return unchecked + ["the parameters' gradients"] * self.model.is_gated
 
     def _list(self, layers: list[int]) -> str:
         return list_places([self.model.place(k) for k in layers])

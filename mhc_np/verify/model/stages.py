@@ -139,7 +139,7 @@ class Model:
         """For a layer with both u and u_normed, and whose u is right: so its h_pre is too."""
         if not (self.has(k, "u") and self.has(k, "u_normed")):
             return
-        self._required_norm_weight(k)
+        self._required_norm_weight(k)  # for its error, before Qwen4 is asked for an h_pre
         if k == self.depth and self.convention.exit != "head":
             found = self.exit_inputs()
         else:
