@@ -34,8 +34,8 @@ def test_the_example_passes_when_it_is_copied(tmp_path):
 
 
 def test_the_kernels_pass_in_float32(liger_layer):
-    how = {"convention": "liger", "framework": "torch", "level": "quick", "backward": True}
-    verify.check("layer", liger_layer, **how).raise_if_failed()
+    how = {"convention": "liger", "framework": "torch", "backward": True}
+    verify.check("layer", liger_layer, cases=["wide_logits", "width_65"], **how).raise_if_failed()
 
 
 def test_they_are_told_from_another_convention(liger_layer):
