@@ -20,6 +20,8 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 _NATIVE_FLOATS = {FLOAT32, FLOAT64}  # and the 16-bit types, once they have been seen
 
+DLPACK_CUDA = 2  # DLPack's number for an NVIDIA GPU
+
 # Turns the argument of a name into a float array: `as_float`, or a GPU's like of it.
 Take = Callable[[str, ArrayLike], Array]
 
@@ -57,7 +59,12 @@ def is_on_device(value: ArrayLike) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return value.is_cuda
-    return hasattr(value, "__cuda_array_interface__")
+    if hasattr(value, "__cuda_array_interface__"):
+        return True
+    try:  # JAX has no such interface in bfloat16
+        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_CUDA
+    except (BufferError, TypeError):  # JAX's arrays, if on several devices or deleted
+        return any(device.platform == "gpu" for device in getattr(value, "devices", tuple)())
 
 
 def compute_type(dtype: DType) -> DType:

@@ -28,7 +28,7 @@ def expand(h: ArrayLike, n: int) -> Array:
     place = open_place("auto", h)
     n, h = check_integer("n", n, minimum=1), check_hidden(h, place)
     *leading, width = h.shape
-    return place.give(place.broadcast(h.reshape(*leading, 1, width), (*leading, n, width)))
+    return place.give(place.expand(h.reshape(-1, width), n).reshape(*leading, n, width))
 
 
 def expand_backward(grad: ArrayLike, h: ArrayLike, n: int) -> Array:

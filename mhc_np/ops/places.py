@@ -42,6 +42,9 @@ class Place(Protocol):
 
     def same_start(self, first: Array, second: Array) -> bool: ...
 
+    def constant(self, array: Array) -> Array:
+        """One of the package's few small tables, to read. A GPU keeps it for all later calls."""
+
     def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
 
     def divide(self, array: Array, divisor: float) -> Array:
@@ -52,6 +55,9 @@ class Place(Protocol):
 
     def sum_to_shape(self, array: Array, shape: Shape) -> Array:
         """The gradient of broadcasting an array of `shape`."""
+
+    def expand(self, h: Array, n: int) -> Array:
+        """From (tokens, C) to n copies, (tokens, n, C)."""
 
     def sum_streams(self, x: Array) -> Array:
         """From (tokens, n, C) to (tokens, C), with bits that do not depend on the batch."""
@@ -76,6 +82,9 @@ class Host:
     def same_start(self, first: Array, second: Array) -> bool:
         return np.may_share_memory(first.ravel()[:1], second.ravel()[:1])
 
+    def constant(self, array: Array) -> Array:
+        return array
+
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
 
@@ -93,6 +102,9 @@ class Host:
         axes = tuple(axis for axis, length in enumerate(padded) if length == 1)
         with np.errstate(all="ignore"):
             return array.sum(axes, dtype=np.float64).astype(array.dtype).reshape(shape)
+
+    def expand(self, h: Array, n: int) -> Array:
+        return np.repeat(h[:, None], n, 1)
 
     @quiet
     def sum_streams(self, x: Array) -> Array:

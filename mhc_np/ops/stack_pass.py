@@ -126,8 +126,9 @@ class Stack:
             return self.previous_pre.values
         if not self.convention.pre_lag:
             return None
-        stream_0 = np.eye(self.streams.n)[0].astype(self.streams.compute_type)
-        return self.streams.coefficients("stream 0", stream_0, self.streams.n).values
+        streams = self.streams
+        stream_0 = streams.place.constant(np.eye(streams.n, dtype=streams.compute_type)[0])
+        return streams.coefficients("stream 0", stream_0, streams.n).values
 
 
 class Recorded(NamedTuple):

@@ -46,8 +46,7 @@ class CudaBackend(Backend):
         return first.device.add(first, second)
 
     def expand(self, h: Any, n: int) -> Any:
-        tokens, width = h.shape
-        return h.device.broadcast(h.reshape(tokens, 1, width), (tokens, n, width))
+        return h.device.expand(h, n)
 
     def clamp(self, z: Any, limit: Any) -> Any:
         if limit is not None:

@@ -40,7 +40,7 @@ def check_streams(n: int) -> None:
 
 def _table(n: int, z: DeviceArray) -> DeviceArray:
     check_streams(n)
-    return z.device.take("permutations", matrices(n).astype(z.dtype))
+    return z.device.constant(matrices(n).astype(z.dtype))
 
 
 @Kernel

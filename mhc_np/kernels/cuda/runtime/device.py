@@ -24,6 +24,7 @@ from mhc_np.kernels.cuda.runtime.compiler import Grid, Kernel
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
 
 _ALIGNMENT = 256  # bytes, as CUDA gives them
+_constants: dict[tuple[Any, ...], Memory] = {}
 
 
 class Borrowed(NamedTuple):
@@ -88,6 +89,12 @@ class Device:
             device.launch(kernel, grid, threads, tuple(moved))
 
         return launch
+
+    def bind(
+        self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]
+    ) -> Callable[[], None]:
+        """That launch, as a function that leaves the host as little as possible to do."""
+        return functools.partial(self.launch, kernel, grid, threads, args)
 
     @staticmethod
     @contextlib.contextmanager
@@ -160,6 +167,14 @@ class Device:
             for start, shape in zip(starts, shapes, strict=True)
         ]
 
+    def constant(self, array: Array) -> DeviceArray:
+        key = type(self), self.ordinal, array.tobytes()
+        if key not in _constants:
+            memory = self.upload(array)
+            self.synchronize()  # so that any stream may read it
+            _constants.setdefault(key, memory)
+        return DeviceArray(self, _constants[key], array.shape, array.dtype)
+
     def full(self, shape: Shape, value: float, dtype: DType) -> DeviceArray:
         return elementwise.fill(self.empty(shape, dtype), value)
 
@@ -179,9 +194,11 @@ class Device:
     def sum_to_shape(self, array: DeviceArray, shape: Shape) -> DeviceArray:
         return elementwise.sum_to_shape(array, shape)
 
+    def expand(self, h: DeviceArray, n: int) -> DeviceArray:
+        return elementwise.expand(h, n)
+
     def sum_streams(self, x: DeviceArray) -> DeviceArray:
-        tokens, _, width = x.shape
-        return elementwise.sum_to_shape(x, (tokens, 1, width)).reshape(tokens, width)
+        return elementwise.sum_streams(x)
 
 
 @functools.lru_cache(maxsize=1024)

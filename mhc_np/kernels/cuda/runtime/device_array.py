@@ -29,10 +29,6 @@ class DeviceArray:
         return DeviceArray(self.device, (address, self.owner), self.shape[1:], self.dtype)
 
     @property
-    def memory(self) -> Memory:
-        return self.address, self.owner
-
-    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 

@@ -6,9 +6,10 @@ from typing import Any
 from numba import cuda
 
 from mhc_np.arrays import DType, Shape, compute_type
-from mhc_np.kernels.cuda.runtime.compiler import Kernel, blocks, device_function
+from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
-from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
+from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.memory import Matrix, load, load_whole, store, store_whole, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
 from mhc_np.kernels.tile.arithmetic import filled
 
@@ -43,6 +44,31 @@ def broadcast(array: DeviceArray, shape: Shape) -> DeviceArray:
     given = (1,) * (len(shape) - array.ndim) + array.shape
     pairs = zip(given, contiguous_steps(given), strict=True)
     return gather(array, shape, tuple(step * (length > 1) for length, step in pairs))
+
+
+def expand(h: DeviceArray, n: int) -> DeviceArray:
+    """From (tokens, C) to n copies, (tokens, n, C). `broadcast` would divide for every entry."""
+    x = h.device.empty((len(h), n, h.shape[1]), h.dtype)
+    _along_each_token(_expand, x, h)
+    return x
+
+
+def sum_streams(x: DeviceArray) -> DeviceArray:
+    """From (tokens, n, C) to (tokens, C)."""
+    total = x.device.empty((len(x), x.shape[2]), x.dtype)
+    _along_each_token(_sum_streams, x, total)
+    return total
+
+
+def _along_each_token(kernel: Kernel, x: DeviceArray, h: DeviceArray) -> None:
+    """A block takes one token, and a thread `span` channels of each of its streams at a time.
+
+    Choosing the span here spares the kernels their checks, which would be most of their work.
+    """
+    (tokens, n, width), itemsize = x.shape, x.dtype.itemsize
+    is_aligned = (x.address | h.address | width * itemsize) % WIDEST == 0
+    span = WIDEST // itemsize if is_aligned else 1
+    kernel((tokens,), threads_for(blocks(width, span)), x, h, Constant(n), Constant(span))
 
 
 def sum_to_shape(array: DeviceArray, shape: Shape) -> DeviceArray:
@@ -108,6 +134,27 @@ def _gather(out: Matrix, source: Matrix, first: int, lengths: Shape, steps: Shap
     index = cuda.grid(1)
     if index < out.shape[1]:
         store(out, (0, index), load(source, (0, first + _offset(index, lengths, steps)), 1, 1))
+
+
+@Kernel
+def _expand(x: Matrix, h: Matrix, n: int, span: int) -> None:
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    while c < x.shape[1]:
+        values = load_whole(h, (t, c), 1, span)
+        for stream in range(n):
+            store_whole(x, (t * n + stream, c), values)
+        c += cuda.blockDim.x * span
+
+
+@Kernel
+def _sum_streams(x: Matrix, h: Matrix, n: int, span: int) -> None:
+    t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
+    while c < x.shape[1]:
+        total = load_whole(x, (t * n, c), 1, span)
+        for stream in range(1, n):
+            total = total + load_whole(x, (t * n + stream, c), 1, span)
+        store_whole(h, (t, c), total)
+        c += cuda.blockDim.x * span
 
 
 @Kernel

@@ -4,6 +4,7 @@ import sys
 from typing import Any, NamedTuple
 
 import numpy as np
+from cuda.core.utils import StridedMemoryView
 
 from mhc_np.arrays import DType, Shape, bfloat16
 from mhc_np.kernels.cuda.runtime.elementwise import contiguous_steps
@@ -28,11 +29,12 @@ class Foreign(NamedTuple):
     shape: Shape
     strides: Shape  # in bytes
     dtype: DType
-    stream: Stream | None  # None: the array is ready, and its owner names no stream
+    stream: Stream | None  # None: its owner names no stream, and the reader need wait for none
     owner: Any  # keeps the address valid
 
 
-def describe(name: str, value: Any) -> Foreign:
+def describe(name: str, value: Any, reader: int = LEGACY_STREAM) -> Foreign:
+    """`reader` is the handle of the stream that will read the array."""
     if hasattr(value, "__cuda_ndarray__"):
         # Numba's array interface calls a broadcast contiguous, and fails on managed views.
         pointer = value.ctypes.data if isinstance(value, np.ndarray) else _numba_pointer(value)
@@ -40,8 +42,9 @@ def describe(name: str, value: Any) -> Foreign:
     if _is_instance(value, "torch", "Tensor"):
         return _describe_tensor(name, value)
 
-    stream = library_stream(value)
-    interface = value.__cuda_array_interface__
+    stream, interface = library_stream(value), _interface_of(value)
+    if stream is None and interface.get("stream") is None and hasattr(value, "__dlpack__"):
+        return _describe_by_dlpack(name, value, reader)
     if interface.get("mask") is not None:
         raise TypeError(f"{name}: expected a plain array, got a masked one; mask logits with -inf")
     # The interface has no name for bfloat16.
@@ -70,7 +73,8 @@ def library_stream(value: Any) -> Stream | None:
 def is_read_only(value: Any) -> bool:
     if hasattr(value, "__cuda_ndarray__") or _is_instance(value, "torch", "Tensor"):
         return False
-    return bool(value.__cuda_array_interface__["data"][1])
+    interface = _interface_of(value)  # not every version of DLPack can say
+    return not interface or bool(interface["data"][1])
 
 
 def numba_stream(array: Any) -> Stream:
@@ -92,6 +96,25 @@ def _describe_tensor(name: str, tensor: Any) -> Foreign:
     stream, tensor = library_stream(tensor), tensor.detach().resolve_neg()
     strides = tuple(dtype.itemsize * step for step in tensor.stride())
     return Foreign(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, stream, tensor)
+
+
+def _describe_by_dlpack(name: str, value: Any, reader: int) -> Foreign:
+    """The owner makes `reader` wait for the values. Those of a JAX array may not be there yet."""
+    try:
+        view = StridedMemoryView.from_dlpack(value, reader)
+    except BufferError as error:
+        raise TypeError(
+            f"{name}: expected an array that lies whole on one GPU, got a {type(value).__name__} "
+            f"that DLPack cannot export ({error})"
+        ) from error
+    steps = view.strides or contiguous_steps(view.shape)
+    strides = tuple(view.dtype.itemsize * step for step in steps)
+    return Foreign(view.ptr, view.shape, strides, view.dtype, None, view)
+
+
+def _interface_of(value: Any) -> dict[str, Any]:
+    """JAX has none for bfloat16, or for an array on several GPUs."""
+    return getattr(value, "__cuda_array_interface__", {})
 
 
 def _numba_pointer(array: Any) -> int:

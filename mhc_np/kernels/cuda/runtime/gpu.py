@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from mhc_np.kernels.cuda.runtime.device import Borrowed, Device
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
 from mhc_np.kernels.cuda.runtime.launching import Launch, check
 from mhc_np.kernels.cuda.runtime.results import Result, as_numba_array, as_numba_stream
+from mhc_np.kernels.cuda.runtime.tables import write_table
 from mhc_np.kernels.runtime.threads import run_unbroken
 
 _HOW_TO_SELECT = "see torch.cuda.set_device or numba.cuda.select_device"
@@ -52,7 +54,11 @@ class Gpu(Device):
             self._enter()
         if nbytes == 0:
             return 0, None
-        buffer = self.pool.allocate(nbytes, stream=self.stream)
+        try:
+            buffer = self.pool.allocate(nbytes, stream=self.stream)
+        except RuntimeError:  # asking first would slow every call
+            self._refuse_capture("this call allocates memory")
+            raise
         return int(buffer.handle), buffer
 
     def upload(self, array: Array) -> Memory:
@@ -94,12 +100,15 @@ class Gpu(Device):
     def borrow(self, name: str, value: Any) -> Borrowed:
         if threading.get_ident() != self.entered_on:
             self._enter()
-        address, shape, strides, dtype, stream, owner = foreign.describe(name, value)
+        address, shape, strides, dtype, stream, owner = foreign.describe(name, value, self.handle)
         if 0 not in shape:
             self._check_address(name, address, dtype)
         if stream is None:  # its owner may reuse the memory at once, on a stream that is unknown
+            self._refuse_capture(f"{name} names no CUDA stream, so this call waits for the GPU")
             self.host_waits = True
         elif stream.handle != self.handle:
+            if not _is_capturing(stream.handle):
+                self._refuse_capture(f"{name} is on a CUDA stream outside the capture")
             self.other_streams[stream.handle] = self.gpu.create_stream(stream)
             self.stream.wait(self.other_streams[stream.handle])
         return Borrowed((address, owner), shape, strides, dtype)
@@ -111,12 +120,18 @@ class Gpu(Device):
         return result
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None:
-        memories = [  # a table of arrays is freed after the launch, in the stream's order
-            self.upload(np.array(unpack(arg)[1], np.uint64)) if type(arg) is list else arg.memory
+        self.bind(kernel, grid, threads, args)()
+
+    def bind(
+        self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]
+    ) -> Callable[[], None]:
+        arrays = [  # the function keeps the tables alive
+            write_table(arg) if type(arg) is list else arg
             for arg in args
             if type(arg) in (DeviceArray, list)
         ]
-        self.prepare(kernel, grid, threads, args)(self, [address for address, _ in memories])
+        launch = self.prepare(kernel, grid, threads, args)
+        return lambda: launch(self, [array.address for array in arrays])
 
     def prepare(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> Launch:
         key = kernel, self.ordinal, unpack(args)[0]
@@ -152,6 +167,14 @@ class Gpu(Device):
                 f"current, got another; {_HOW_TO_SELECT}"
             )
         self.entered_on = threading.get_ident()
+
+    def _refuse_capture(self, reason: str) -> None:
+        """Raise if a CUDA graph is being captured. Nothing has spoiled the capture yet."""
+        if _is_capturing(self.handle):
+            raise RuntimeError(
+                f"backend: 'cuda' cannot be captured in a CUDA graph here, because {reason}; "
+                "make the call outside the capture"
+            ) from None
 
     def _load(self, kernel: Kernel, args: tuple[Any, ...]) -> Any:
         self._enter()  # Numba compiles the functions that a kernel calls for the current GPU
@@ -196,6 +219,11 @@ def _current_gpu(context_handle: int) -> tuple[Any, Any, int, Any, Any]:
     gpu.set_current()
     default = gpu.create_stream(foreign.DEFAULT_STREAM)
     return context, gpu, gpu.device_id, gpu.memory_resource, default
+
+
+def _is_capturing(stream_handle: int) -> bool:
+    status, capture = driver.cuStreamIsCapturing(stream_handle)
+    return not status and capture != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 def _is_pinned(array: Array) -> bool:

@@ -14,11 +14,12 @@ from mhc_np.kernels.cuda.runtime.device import Device
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
 
 _MOST_REPLAYS = 256  # of one step
+_ABSOLUTE = -1  # the last block starts at address 0, so offsets in it are addresses
 
 
 def prepared(step: Callable[..., Any]) -> Callable[..., Any]:
     """For a method of the backend. Arguments and results may be nested tuples."""
-    replays: dict[tuple[Any, ...], _Replay | None] = {}
+    replays: dict[tuple[Any, ...], _Replay] = {}
 
     @functools.wraps(step)
     def run(backend: Any, *args: Any) -> Any:
@@ -30,11 +31,11 @@ def prepared(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(backend, *args)
         form = type(device), device.ordinal, *key
         replay = replays.get(form)
-        if replay is None and form not in replays:
+        if replay is None:
             if len(replays) > _MOST_REPLAYS:
                 replays.clear()
             replay = replays[form] = _record(device, functools.partial(step, backend), args)
-        return step(backend, *args) if replay is None else replay.run(device, arrays)
+        return replay.run(device, arrays)
 
     return run
 
@@ -58,7 +59,7 @@ class _Result(NamedTuple):
 
 
 class _Replay(NamedTuple):
-    """Blocks of memory are numbered: first the arguments', and then those that it allocates."""
+    """Blocks of memory are numbered: the arguments', those that it allocates, and `_ABSOLUTE`."""
 
     allocations: list[int]
     launches: list[tuple[Callable[..., None], list[tuple[int, int]]]]  # with blocks and offsets
@@ -67,7 +68,7 @@ class _Replay(NamedTuple):
 
     def run(self, device: Device, arrays: list[DeviceArray]) -> Any:
         blocks = [(array.address, array.owner) for array in arrays]
-        blocks += map(device.allocate, self.allocations)
+        blocks += *map(device.allocate, self.allocations), (0, None)
         for launch, places in self.launches:
             launch(device, [blocks[block][0] + offset for block, offset in places])
         return _rebuild(self.results, device, arrays, blocks)
@@ -84,14 +85,11 @@ def _rebuild(tree: Any, device: Device, arrays: list[DeviceArray], blocks: list[
     return tuple.__new__(type(tree), [_rebuild(branch, device, arrays, blocks) for branch in tree])
 
 
-class _UploadError(Exception):
-    """A step that uploads an array cannot be replayed."""
-
-
 class _Recorder(Device):
     """Runs nothing. An array's owner is the number of its block, and its address an offset."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self.arguments: list[DeviceArray] = []
         self.allocations: list[int] = []
         self.launches: list[tuple[Any, ...]] = []
@@ -107,8 +105,9 @@ class _Recorder(Device):
     def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None:
         self.launches.append((kernel, grid, threads, args))
 
-    def upload(self, array: Array) -> Memory:
-        raise _UploadError
+    def constant(self, array: Array) -> DeviceArray:
+        address = self.device.constant(array).address
+        return DeviceArray(self, (address, _ABSOLUTE), array.shape, array.dtype)
 
     def result(self, array: DeviceArray) -> _Result | int:
         if array in self.arguments:
@@ -116,13 +115,10 @@ class _Recorder(Device):
         return _Result(array.owner, array.address, array.shape, array.dtype)
 
 
-def _record(device: Device, step: Callable[..., Any], args: tuple[Any, ...]) -> _Replay | None:
-    recorder = _Recorder()
+def _record(device: Device, step: Callable[..., Any], args: tuple[Any, ...]) -> _Replay:
+    recorder = _Recorder(device)
     stand_ins = _map_arrays(recorder.stand_in, args)
-    try:
-        results = _map_arrays(recorder.result, step(*stand_ins))
-    except _UploadError:
-        return None
+    results = _map_arrays(recorder.result, step(*stand_ins))
     launches = [
         (
             device.prepare(*launch),

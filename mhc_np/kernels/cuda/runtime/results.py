@@ -10,12 +10,12 @@ from cuda.bindings import driver
 from cuda.core.utils import StridedMemoryView
 from numba import cuda
 
-from mhc_np.arrays import Array, DType, Shape
+from mhc_np.arrays import DLPACK_CUDA, Array, DType, Shape
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.runtime.elementwise import contiguous_steps
 from mhc_np.kernels.cuda.runtime.foreign import DEFAULT_STREAM, LEGACY_STREAM, Stream, numba_stream
 
-_DLPACK_CUDA, _NO_WAITING = 2, -1
+_NO_WAITING = -1
 
 
 class Result(cuda.devicearray.DeviceNDArray):
@@ -52,7 +52,7 @@ class Result(cuda.devicearray.DeviceNDArray):
         return host
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.gpu_data.context.device.id
+        return DLPACK_CUDA, self.gpu_data.context.device.id
 
     def __dlpack__(self, *, stream: Any = None, dl_device: Any = None, **options: Any) -> Any:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():

@@ -14,6 +14,7 @@ from mhc_np.kernels.tile.llvm import TileType, call_llvm, operation
 WIDEST = 16  # bytes in one access
 _INT16, _INT32, _INT64 = map(ir.IntType, (16, 32, 64))
 _INDEX = types.UniTuple(types.int64, 2)
+_FLOAT16_BITS = types.int16  # see `halves`. Every GPU has instructions that convert these.
 _SHARED_SPACE = 3
 _shared_names = (f"shared_{count}" for count in itertools.count())
 
@@ -100,7 +101,7 @@ class _Window:
             halved = (builder.lshr(unit, _INT32(shift)) for unit in units for shift in (0, 16))
             units = [builder.trunc(half, _INT16) for half in halved]
         if self.itemsize == 2:
-            units = [halves.widen(builder, unit, self.dtype) for unit in units]
+            units = [_widen(builder, unit, self.dtype) for unit in units]
         return self.tile.pack(builder, units)
 
     def as_entries(self, context: Any, value: Any) -> list[Any]:
@@ -108,7 +109,7 @@ class _Window:
         values = self.tile.unpack(context, builder, value, self.tile).ravel()
         entries = [context.cast(builder, entry, self.tile.dtype, wide) for entry in values]
         if self.itemsize == 2:
-            return [halves.narrow(builder, entry, self.dtype) for entry in entries]
+            return [_narrow(builder, entry, self.dtype) for entry in entries]
         return entries
 
     def _as_units(self, entries: list[Any]) -> list[Any]:
@@ -250,6 +251,20 @@ def is_between(low: Any, tile: Any, high: Any) -> Any:
         return builder.and_(builder.fcmp_ordered("<", a, x), builder.fcmp_ordered("<", x, b))
 
     return types.boolean(types.unliteral(low), tile, types.unliteral(high)), codegen
+
+
+def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    if dtype != _FLOAT16_BITS:
+        return halves.widen(builder, stored, dtype)
+    signature = ir.FunctionType(ir.FloatType(), [_INT16])
+    return builder.asm(signature, "cvt.f32.f16 $0, $1;", "=f,h", [stored], side_effect=False)
+
+
+def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
+    if dtype != _FLOAT16_BITS:
+        return halves.narrow(builder, value, dtype)
+    signature = ir.FunctionType(_INT16, [ir.FloatType()])
+    return builder.asm(signature, "cvt.rn.f16.f32 $0, $1;", "=h,f", [value], side_effect=False)
 
 
 def _compute_type(dtype: Any) -> Any:

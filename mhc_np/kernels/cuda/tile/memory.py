@@ -48,7 +48,7 @@ def store(matrix: Matrix, index: Index, tile: Tile) -> None:
 
 @compiled_by(code.load_whole)
 def load_whole(matrix: Matrix, index: Index, rows: int, columns: int) -> Tile:
-    """`load` without its checks, for a workspace that is padded so that tiles fit and align."""
+    """`load` without its checks, for a tile that is known to fit and to be aligned."""
     _assert_whole(matrix, index, rows, columns)
     return load(matrix, index, rows, columns)
 
