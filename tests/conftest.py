@@ -6,14 +6,12 @@ import pytest
 
 import mhc_np
 from mhc_np.ops import backends
-from support.races import watch
+from support import stand_in
 from support.table import BACKENDS
-from support.turns import take_turns
 
-CUDA = [
-    pytest.param("cuda", marks=pytest.mark.simulator, id="simulator"),
-    pytest.param("cuda", marks=pytest.mark.gpu, id="gpu"),
-]
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run the GPU's kernels on the CPU")
 
 
 def pytest_configure():
@@ -26,16 +24,16 @@ def pytest_configure():
 def cuda_setting(request):
     """These tests run only when they are asked for, so they fail where others would skip."""
     markers = {marker.name for marker in request.node.iter_markers()}
-    if not markers & {"simulator", "cubin", "stand_in", "gpu"}:
+    if not markers & {"simulator", "stand_in", "gpu"}:
         return
     if importlib.util.find_spec("numba_cuda") is None:
         pytest.fail("needs numba-cuda: pip install '.[cuda13]'", pytrace=False)
     if ("simulator" in markers) != (os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"):
         pytest.fail("set NUMBA_ENABLE_CUDASIM=1 for -m simulator, and for that alone", False)
-    if "simulator" in markers:
-        monkeypatch = request.getfixturevalue("monkeypatch")
-        take_turns(monkeypatch)
-        watch(monkeypatch)
+    if request.config.getoption("--stand-in"):
+        stand_in.install()
+    elif "stand_in" in markers:
+        pytest.fail("needs the option --stand-in", pytrace=False)
 
 
 @pytest.fixture(autouse=True)
@@ -55,9 +53,9 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=[*BACKENDS, *CUDA])
+@pytest.fixture(params=[*BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")])
 def any_backend(request):
-    """For tests that are small enough to simulate."""
+    """For tests that are small enough for the stand-in driver."""
     return request.param
 
 

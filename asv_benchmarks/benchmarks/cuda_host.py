@@ -1,36 +1,19 @@
 """The time that the host spends in a call on "cuda", before any kernel has run. It needs no GPU.
 
-A stand-in takes the place of NVIDIA's driver: stand_in_driver.c, which allocates with malloc and
+The tests' stand-in takes the place of NVIDIA's driver. It is idle: it allocates with malloc, and
 returns at once from every launch. Everything above the driver is real: this package, cuda-core,
 cuda-bindings, numba-cuda and the compilation of the kernels. A real driver adds its own time.
 It is skipped without a `cuda` extra or a C compiler.
 """
 
-import ctypes
 import importlib.util
 import shutil
-import subprocess
-import tempfile
+import sys
 from pathlib import Path
 
 import mhc_np
 
 from . import common
-
-
-def load_stand_in_driver():
-    """Call it before anything has loaded the real one, and in a process that needs no GPU."""
-    from cuda.bindings import driver
-
-    with tempfile.TemporaryDirectory() as folder:
-        library, source = (
-            Path(folder, "libcuda.so.1"),
-            Path(__file__).with_name("stand_in_driver.c"),
-        )
-        flags = "-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1"
-        version = f"-DDRIVER_VERSION={driver.CUDA_VERSION}"
-        subprocess.run(["cc", *flags, version, source, "-o", library], check=True)
-        return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
 def to_device(array):
@@ -60,7 +43,8 @@ class HostTime:
     def setup(self, name):
         if not (importlib.util.find_spec("numba_cuda") and shutil.which("cc")):
             raise NotImplementedError
-        load_stand_in_driver()
+        sys.path.append(str(Path(__file__).parents[2] / "tests"))
+        importlib.import_module("support.stand_in").set_idle(True)
         self.call = calls()[name]
         self.call()
 

@@ -3,8 +3,8 @@
 import argparse
 import functools
 import importlib.metadata
-import importlib.util
 import platform
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "check-gpu",
         help="check and time every CUDA kernel",
-        description="Run every CUDA kernel against the NumPy reference, in bfloat16 and float32, "
+        description="Hold every CUDA kernel to the verifier, in bfloat16 and float32, "
         "and time it beside a plain copy. Exits 1 if a check fails, and 2 without a GPU.",
     )
     parser.add_argument("--tokens", type=int, default=4096, help="default: %(default)s")
@@ -57,9 +57,12 @@ def run(args: argparse.Namespace) -> int:
     for dtype in (bfloat16(), FLOAT32):
         print(f"\n{tokens} tokens, 4 streams of width {width}, {dtype}:", flush=True)
         cases, clock = gpu_cases.Cases(tokens, width, dtype), KernelClock(device, repeats)
-        for name in gpu_cases.CASES:
-            passed.append(_report(name, functools.partial(clock.watch, cases.check, name)))
-        passed.append(_report("hand-over to PyTorch", functools.partial(_with_pytorch, dtype)))
+        checks = cases.all() | {
+            "expand_backward": functools.partial(_expand_backward, device, cases)
+        }
+        for name, check in checks.items():
+            passed.append(_report(name, functools.partial(clock.watch, check)))
+        passed.append(_report("hand-over to PyTorch", cases.with_pytorch))
         passed.append(_report("timing", functools.partial(clock.print, tokens * 4 * width, dtype)))
 
     failed = passed.count(False)
@@ -75,15 +78,14 @@ class KernelClock:
         self.device, self.repeats = device, repeats
         self.timings: dict[str, tuple[int, float]] = {}  # bytes and seconds
 
-    def watch(self, check: Callable[[str], str], name: str) -> str:
+    def watch(self, check: Callable[[], str]) -> str:
         """Run a check, and then time the kernels that it launched."""
         with self.device.recording() as launches:
-            outcome = check(name)
+            outcome = check()
         for kernel, grid, threads, args in launches:
             size = _bytes_of(args)
             if size > self.timings.get(kernel.name, (0, 0))[0]:
-                launch = functools.partial(kernel, grid, threads, *args)
-                self.timings[kernel.name] = size, self._seconds(launch, args[0].device)
+                self.timings[kernel.name] = size, self._kernel_seconds(kernel, grid, threads, args)
         return outcome
 
     def print(self, values: int, dtype: DType) -> str:
@@ -94,8 +96,18 @@ class KernelClock:
         for name, (size, seconds) in sorted(self.timings.items()):
             share = size / seconds / rate
             print(f"  {name:42}{seconds * 1e6:9.1f}{size / 1e6:9.1f}{share:9.0%}")
-        print("  MB counts each argument once. A kernel of few MB waits for its launch.\n")
+        with self.device.recording() as launches:
+            self.device.full((1,), 0, dtype)
+        least = self._kernel_seconds(*launches[0])
+        print(
+            f"  MB counts each argument once. A launch with no work takes {least * 1e6:.1f} µs.\n"
+        )
         return "ok"
+
+    def _kernel_seconds(self, kernel: Any, grid: Any, threads: int, args: Any) -> float:
+        """The launch is built once, before the clock starts."""
+        device = args[0].device
+        return self._seconds(device.bind(kernel, grid, threads, args), device)
 
     def _seconds(self, launch: Callable[[], None], device: Any) -> float:
         device.synchronize()
@@ -109,7 +121,7 @@ class KernelClock:
 def _bytes_of(args: Any) -> int:
     if isinstance(args, list | tuple):
         return sum(map(_bytes_of, args))
-    return args.size * args.dtype.itemsize if hasattr(args, "memory") else 0
+    return args.size * args.dtype.itemsize if hasattr(args, "address") else 0
 
 
 def _print_versions() -> None:
@@ -123,43 +135,32 @@ def _print_versions() -> None:
 
 def _report(name: str, check: Callable[[], str]) -> bool:
     """The name comes first, so that the output shows where a crash or a hang was."""
+    label = f"  {name:36}"
     if name != "timing":
-        print(f"  {name:34}", end="", flush=True)
+        print(label, end="", flush=True)
     start = time.perf_counter()
     try:
         outcome, passed = check(), True
     except Exception as error:  # whatever it is, the later checks still tell something
         outcome, passed = f"FAILED: {type(error).__name__}: {error}", False
     if name != "timing" or not passed:
-        print(f"{time.perf_counter() - start:5.1f} s  {outcome}", flush=True)
+        again = f"\r{label}" if sys.stdout.isatty() else ""  # the verifier's progress bar erases it
+        print(f"{again}{time.perf_counter() - start:5.1f} s  {outcome}", flush=True)
     return passed
 
 
 def _round_trip(device: Any) -> str:
     values = np.arange(100, dtype=np.float32)
-    return gpu_cases.judge([device.download(device.take("values", values))], [values], 0)
+    return gpu_cases.exactly_equal([device.download(device.take("values", values))], [values])
 
 
 def _fill(device: Any) -> str:
     filled = device.download(device.full((100,), 7, FLOAT32))
-    return gpu_cases.judge([filled], [np.full(100, 7)], 0)
+    return gpu_cases.exactly_equal([filled], [np.full(100, 7, FLOAT32)])
 
 
-def _with_pytorch(dtype: DType) -> str:
-    """A layer on tensors, around a sublayer in PyTorch, on a stream that is not the default."""
-    if importlib.util.find_spec("torch") is None:
-        return "skipped: PyTorch is not installed"
-    torch: Any = importlib.import_module("torch")
-    if not torch.cuda.is_available():
-        return "skipped: this PyTorch cannot use the GPU"
-    x = np.random.default_rng(0).standard_normal((64, 4, 256)).astype(dtype)
-    params = mhc_np.init_params(4, 256, rng=0)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        tensor = torch.tensor(x.astype(np.float32)).to("cuda", getattr(torch, dtype.name))
-        u, (_, h_post, h_res) = mhc_np.layer_pre(tensor, params)
-        y = -torch.from_dlpack(u)
-        fresh = torch.from_dlpack(mhc_np.layer_post(tensor, y, h_post, h_res))
-        mhc_np.layer_post(tensor, y, h_post, h_res, out=tensor)
-        got = [result.float().cpu().numpy() for result in (fresh, tensor)]
-    want = mhc_np.layer(x, params, np.negative, backend="numpy")
-    return gpu_cases.judge(got, [want, want], gpu_cases.tolerance_of(dtype))
+def _expand_backward(device: Any, cases: gpu_cases.Cases) -> str:
+    """It has no `backend=`, so it needs a device array. The host adds in the same order."""
+    grad = cases.normal(np.random.default_rng(0), cases.tokens, gpu_cases.STREAMS, cases.width)
+    got = device.download(device.sum_streams(device.take("grad", grad)))
+    return gpu_cases.exactly_equal([got], [mhc_np.expand_backward(grad, got, gpu_cases.STREAMS)])

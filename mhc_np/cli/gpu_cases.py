@@ -1,141 +1,210 @@
-"""The calls of ``mhc-np check-gpu``, which between them launch every CUDA kernel.
+"""The checks of ``mhc-np check-gpu``, which between them launch every CUDA kernel.
 
-The GPU gets many copies of a few tokens, and the reference gets one. Every copy is judged.
+The verifier judges the kernels. What it has no op for must exactly equal steps that it has
+judged, or the host's result where that is exact.
 """
 
-import math
+import dataclasses
+import importlib
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import mhc_np
-from mhc_np.arrays import FLOAT32, Array, DType
+from mhc_np import verify
+from mhc_np.arrays import Array, DType
+from mhc_np.conventions import ConventionLike
 
-_STREAMS, _DISTINCT_TOKENS, _CONVENTION = 4, 32, "deepseek_v4"
-
-
-class Draw:
-    """Random arguments: the same ones for any number of `copies` of the tokens."""
-
-    def __init__(self, tokens: int, copies: int, width: int, dtype: DType) -> None:
-        self.tokens, self.copies, self.width, self.dtype = tokens, copies, width, dtype
-        self.rng = np.random.default_rng(0)
-
-    def each_token(self, *shape: int, dtype: DType = FLOAT32) -> Array:
-        values = self.rng.standard_normal((self.tokens, *shape)).astype(dtype)
-        return np.tile(values, (self.copies, *[1] * len(shape)))
-
-    def x(self) -> Array:
-        return self.each_token(_STREAMS, self.width, dtype=self.dtype)
-
-    def y(self) -> Array:
-        return self.each_token(self.width, dtype=self.dtype)
-
-    def post(self) -> tuple[Array, ...]:
-        return self.x(), self.y(), self.each_token(_STREAMS), self.each_token(_STREAMS, _STREAMS)
-
-    def params(self, logits: int = 24, scales: int = 3) -> mhc_np.LayerParams:
-        length = _STREAMS * self.width
-        weight = self.rng.standard_normal((logits, length)) / math.sqrt(length)
-        return mhc_np.LayerParams(weight, self.rng.standard_normal(logits), np.ones(scales))
-
-    def like(self, result: Any) -> Any:
-        if isinstance(result, tuple):
-            return tuple(map(self.like, result))
-        return self.each_token(*result.shape[1:], dtype=result.dtype)
+STREAMS, CONVENTION = 4, "deepseek_v4"
+_MOST_TOKENS_TO_COMPARE = 64  # `verify.compare` recomputes every token, which is slow
 
 
-Case = Callable[[Draw, str], Any]  # from the arguments and a backend to the results
+@dataclasses.dataclass(frozen=True)
+class Ports:
+    """The package's functions, with the names and signatures of the verifier's ops."""
+
+    convention: ConventionLike = CONVENTION
+    backend: str = "cuda"
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args, convention=self.convention, backend=self.backend)
+
+    def sinkhorn(self, logits: Array) -> Any:
+        return self._call(mhc_np.sinkhorn, logits)
+
+    def sinkhorn_backward(self, grad: Array, logits: Array) -> Any:
+        return self._call(mhc_np.sinkhorn_backward, grad, logits)
+
+    def aggregate(self, x: Array, h_pre: Array) -> Any:
+        return mhc_np.aggregate(x, h_pre, backend=self.backend)
+
+    def aggregate_backward(self, grad: Array, x: Array, h_pre: Array) -> Any:
+        return mhc_np.aggregate_backward(grad, x, h_pre, backend=self.backend)
+
+    def layer_post(self, *inputs: Array) -> Any:
+        return self._call(mhc_np.layer_post, *inputs)
+
+    def layer_post_backward(self, *inputs: Array) -> Any:
+        return self._call(mhc_np.layer_post_backward, *inputs)
+
+    def layer_pre(self, x: Array, *params: Array) -> Any:
+        u, h = self._call(mhc_np.layer_pre, x, params)
+        return u, h.post, h.res, h.pre
+
+    def layer_pre_backward(
+        self, grad_u: Array, grad_post: Array, grad_res: Array, *inputs: Array
+    ) -> Any:
+        grad, (x, *params) = (grad_u, (None, grad_post, grad_res)), inputs
+        grad_x, grad_params = self._call(mhc_np.layer_pre_backward, grad, x, params)
+        return grad_x, *grad_params
+
+    def post_pre(self, *inputs: Array) -> Any:
+        x_next, u, h = self._call(mhc_np.layer_post_pre, *inputs[:4], inputs[4:])
+        return x_next, u, h.post, h.res, h.pre
+
+    def post_pre_backward(self, grad: Array, grad_u: Array, *inputs: Array) -> Any:
+        grads, post, params = (grad, grad_u, (None, *inputs[:2])), inputs[2:6], inputs[6:]
+        *grad_post, grad_params = self._call(mhc_np.layer_post_pre_backward, grads, *post, params)
+        return *grad_post, *grad_params
+
+    def layer_backward(self, grad_u: Array, grad: Array, x: Array, y: Array, *params: Any) -> Any:
+        def sublayer(u: Array) -> Any:
+            return y, lambda grad_y: (grad_u, grad_y)
+
+        grad_x, grad_params, grad_y = self._call(mhc_np.layer_vjp, x, params, sublayer)[1](grad)
+        return grad_x, grad_y, *grad_params
+
+    def head(self, x: Array, *params: Array) -> Any:
+        return self._call(mhc_np.collapse, x, params)
+
+    def head_backward(self, grad: Array, x: Array, *params: Array) -> Any:
+        grad_x, grad_params = self._call(mhc_np.collapse_backward, grad, x, params)
+        return grad_x, *grad_params
 
 
-def _both_passes(name: str, arguments: Callable[[Draw], tuple[Any, ...]], **options: Any) -> Case:
-    def case(draw: Draw, backend: str) -> Any:
-        args = arguments(draw)
-        result = getattr(mhc_np, name)(*args, backend=backend, **options)
-        backward = getattr(mhc_np, f"{name}_backward")
-        return result, backward(draw.like(result), *args, backend=backend, **options)
-
-    return case
+OPS = [name for name in vars(Ports) if not name.startswith("_") and callable(getattr(Ports, name))]
 
 
-def _constrain(residual: str, res_logits: int) -> Case:
-    rules = mhc_np.Convention(residual=residual)
-    return _both_passes("constrain", lambda d: (d.each_token(8 + res_logits),), convention=rules)
+@dataclasses.dataclass(frozen=True)
+class Cases:
+    """Each check raises if it fails, and otherwise returns what to print."""
+
+    tokens: int
+    width: int
+    dtype: DType
+    backend: str = "cuda"
+
+    def all(self) -> dict[str, Callable[[], str]]:
+        checks = {op: self._op(op, CONVENTION) for op in OPS}
+        for residual in ("unconstrained", "identity", "permutations"):
+            for op in ("layer_pre", "layer_pre_backward"):
+                checks[f"{op}, {residual}"] = self._op(op, mhc_np.Convention(residual=residual))
+        return checks | {
+            "mix_history": lambda: self._verify("aggregate", self._mix_history),
+            "mix_history_backward": lambda: self._verify(
+                "aggregate_backward", self._mix_history_backward
+            ),
+            "a static layer": self.static_layer,
+            "a stack": self.stack,
+        }
+
+    def _op(self, op: str, convention: ConventionLike) -> Callable[[], str]:
+        return lambda: self._verify(op, getattr(Ports(convention, self.backend), op), convention)
+
+    def _verify(self, op: str, port: Any, convention: ConventionLike = CONVENTION) -> str:
+        report = verify.check(
+            op,
+            port,
+            convention=convention,
+            dtype=self.dtype.name,
+            tokens=[self.tokens],
+            widths=[self.width],
+            cases=[f"tokens_{self.tokens}"],
+            level="thorough",  # which allows the largest arrays
+            strict=True,
+        )
+        if any(fault.name == "interrupted" for fault in report.faults):
+            raise KeyboardInterrupt  # which is to stop all the checks, and not only this one
+        report.raise_if_failed()
+        return "ok"
+
+    def _mix_history(self, x: Array, h_pre: Array) -> Array:
+        """With the streams as its states, it is `aggregate`."""
+        return mhc_np.mix_history(x.swapaxes(0, 1), h_pre, backend=self.backend)
+
+    def _mix_history_backward(self, grad: Array, x: Array, h_pre: Array) -> tuple[Array, Array]:
+        history = x.swapaxes(0, 1)
+        grads = mhc_np.mix_history_backward(grad, history, h_pre, backend=self.backend)
+        return grads[0].swapaxes(0, 1), grads[1]
+
+    def static_layer(self) -> str:
+        """To the verifier, it is a layer whose weight is 0."""
+        rng, tokens = np.random.default_rng(0), min(self.tokens, _MOST_TOKENS_TO_COMPARE)
+        grad_u, y = self.normal(rng, 2, tokens, self.width)
+        grad, x = self.normal(rng, 2, tokens, STREAMS, self.width)
+        weight, bias, scale = self._params(rng)
+        ports = Ports(backend=self.backend)
+        grad_x, grad_y, _, grad_bias, _ = ports.layer_backward(grad_u, grad, x, y, None, bias, None)
+        inputs = {"grad_u": grad_u, "grad_x_next": grad, "x": x, "y": y}
+        inputs |= {"weight": 0 * weight, "bias": bias, "scale": scale}
+        outputs = {"grad_x": grad_x, "grad_y": grad_y, "grad_bias": grad_bias}
+        verify.compare("layer_backward", inputs, outputs, convention=CONVENTION).raise_if_failed()
+        return "ok"
+
+    def stack(self) -> str:
+        """Its fused passes against separate layers, which start from the host's `expand`."""
+        rng = np.random.default_rng(0)
+        h, grad = self.normal(rng, 2, self.tokens, self.width)
+        layers = [self._params(rng), self._params(rng)]
+        options: dict[str, Any] = {"backend": self.backend}
+        out, pullback = mhc_np.stack_vjp(h, layers, [_identity_vjp] * 2, **options)
+        grad_h, grad_layers, *_ = pullback(grad)
+
+        x, first = mhc_np.layer_vjp(mhc_np.expand(h, STREAMS), layers[0], _identity_vjp, **options)
+        x, second = mhc_np.layer_vjp(x, layers[1], _identity_vjp, **options)
+        grad_x, grad_second, _ = second(mhc_np.expand(grad, STREAMS))
+        grad_x, grad_first, _ = first(grad_x)
+        sums = [mhc_np.expand_backward(streams, h, STREAMS) for streams in (x, grad_x)]
+        got = out, grad_h, *grad_layers[0], *grad_layers[1]
+        return exactly_equal(got, (*sums, *grad_first, *grad_second))
+
+    def with_pytorch(self) -> str:
+        """A layer on tensors, around a sublayer in PyTorch, on a stream that is not the default."""
+        if importlib.util.find_spec("torch") is None:
+            return "skipped: PyTorch is not installed"
+        torch: Any = importlib.import_module("torch")
+        if not torch.cuda.is_available():
+            return "skipped: this PyTorch cannot use the GPU"
+        rng = np.random.default_rng(0)
+        x, params = self.normal(rng, 64, STREAMS, self.width), self._params(rng)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor = torch.tensor(x.astype(np.float32)).to("cuda", getattr(torch, self.dtype.name))
+            u, (_, h_post, h_res) = mhc_np.layer_pre(tensor, params)
+            y = -torch.from_dlpack(u)
+            fresh = torch.from_dlpack(mhc_np.layer_post(tensor, y, h_post, h_res))
+            mhc_np.layer_post(tensor, y, h_post, h_res, out=tensor)
+            got = [result.float().cpu().numpy().astype(self.dtype) for result in (fresh, tensor)]
+        return exactly_equal(got, [mhc_np.layer(x, params, np.negative, backend="cuda")] * 2)
+
+    def normal(self, rng: np.random.Generator, *shape: int) -> Array:
+        return rng.standard_normal(shape, np.float32).astype(self.dtype)
+
+    def _params(self, rng: np.random.Generator) -> Any:
+        logits, length = STREAMS * (STREAMS + 2), STREAMS * self.width
+        weight = rng.standard_normal((logits, length), np.float32) / length**0.5
+        return mhc_np.LayerParams(
+            weight, rng.standard_normal(logits, np.float32), np.ones(3, np.float32)
+        )
+
+
+def exactly_equal(got: Sequence[Any], want: Sequence[Any]) -> str:
+    for index, (ours, right) in enumerate(zip(got, want, strict=True)):
+        if ours.dtype != right.dtype or not np.array_equal(ours, right):
+            raise AssertionError(f"result {index} differs in {np.sum(ours != right)} entries")
+    return "ok"
 
 
 def _identity_vjp(u: Array) -> tuple[Array, Any]:
     return u, lambda grad_y: (grad_y, None)
-
-
-def _layer(draw: Draw, backend: str, static: bool = False) -> Any:
-    params = draw.params()
-    params = mhc_np.LayerParams(None, params.bias, None) if static else params
-    out, pullback = mhc_np.layer_vjp(
-        draw.x(), params, _identity_vjp, convention=_CONVENTION, backend=backend
-    )
-    return out, pullback(draw.x())
-
-
-def _stack(draw: Draw, backend: str) -> Any:
-    layers, head = [draw.params(), draw.params()], mhc_np.HeadParams._make(draw.params(_STREAMS, 1))
-    out, pullback = mhc_np.stack_vjp(
-        draw.y(), layers, [_identity_vjp] * 2, head=head, convention=_CONVENTION, backend=backend
-    )
-    return out, pullback(draw.y())[0]
-
-
-CASES: dict[str, Case] = {
-    "aggregate": _both_passes("aggregate", lambda d: (d.x(), d.each_token(_STREAMS))),
-    "layer_post": _both_passes("layer_post", Draw.post, convention=_CONVENTION),
-    "sinkhorn": _both_passes("sinkhorn", lambda d: (4 * d.each_token(_STREAMS, _STREAMS),)),
-    "constrain, unconstrained": _constrain("unconstrained", 16),
-    "constrain, identity": _constrain("identity", 0),
-    "constrain, permutations": _constrain("permutations", 24),
-    "layer_pre": _both_passes("layer_pre", lambda d: (d.x(), d.params()), convention=_CONVENTION),
-    "layer_post_pre": _both_passes("layer_post_pre", lambda d: (*d.post(), d.params())),
-    "layer_vjp": _layer,
-    "layer_vjp, static": lambda draw, backend: _layer(draw, backend, static=True),
-    "stack_vjp, with a head": _stack,
-    "mix_history": _both_passes("mix_history", lambda d: ([d.y(), d.y()], d.each_token(2))),
-}
-
-
-class Cases:
-    def __init__(self, tokens: int, width: int, dtype: DType, backend: str = "cuda") -> None:
-        self.distinct, self.width, self.dtype = math.gcd(tokens, _DISTINCT_TOKENS), width, dtype
-        self.copies, self.backend = tokens // self.distinct, backend
-
-    def check(self, name: str) -> str:
-        got, want = (
-            _leaves(CASES[name](Draw(self.distinct, copies, self.width, self.dtype), backend))
-            for copies, backend in ((self.copies, self.backend), (1, "numpy"))
-        )
-        # A result that has no token axis is a sum over the tokens.
-        got = [
-            ours / self.copies if ours.shape == one.shape else ours.reshape(-1, *one.shape)
-            for ours, one in zip(got, want, strict=True)
-        ]
-        return judge(got, want, tolerance_of(self.dtype))
-
-
-def tolerance_of(dtype: DType) -> float:
-    """Of an array's largest entry. In bfloat16, one rounding the other way is up to 2⁻⁷."""
-    return 2**-6 if dtype.itemsize == 2 else 1e-4
-
-
-def judge(got: Sequence[Array], want: Sequence[Array], tolerance: float) -> str:
-    worst = 0.0
-    for index, (ours, right) in enumerate(zip(got, want, strict=True)):
-        right = right.astype(np.float32)
-        error = float(np.abs(ours.astype(np.float32) - right).max() / np.abs(right).max())
-        if not error <= tolerance:
-            raise ArithmeticError(f"result {index} is off by {error:.1e} of its largest entry")
-        worst = max(worst, error)
-    return f"ok, to {worst:.0e}"
-
-
-def _leaves(tree: Any) -> list[Array]:
-    if isinstance(tree, tuple | list):
-        return [leaf for branch in tree for leaf in _leaves(branch)]
-    return [] if tree is None else [tree]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -103,7 +104,13 @@ def test_check_gpu_prints_the_versions_and_says_what_is_missing(monkeypatch, cap
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
 def test_the_cases_of_check_gpu_pass_right_kernels_at_their_real_width(dtype):
     cases = gpu_cases.Cases(256, 4096, np.dtype(dtype), "numba")
-    assert {cases.check(name)[:2] for name in gpu_cases.CASES} == {"ok"}
+    assert {check() for check in cases.all().values()} == {"ok"}
+
+
+def test_ctrl_c_within_the_verifier_stops_check_gpu(monkeypatch):
+    monkeypatch.setattr(mhc_np, "aggregate", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        gpu_cases.Cases(2, 3, np.dtype(np.float32)).all()["aggregate"]()
 
 
 def test_host_arrays_never_touch_cuda():
@@ -129,3 +136,11 @@ def test_host_tensors_are_not_taken_for_device_arrays(framework, dtype):
         tensor = library.device_put(z.astype(dtype), library.devices("cpu")[0])
     assert not is_on_device(tensor)
     assert_same_bits(mhc_np.sinkhorn(tensor), mhc_np.sinkhorn(z))
+
+
+@pytest.mark.peers
+def test_a_deleted_array_of_jaxs_says_so():
+    array = pytest.importorskip("jax.numpy").ones((4, 4))
+    array.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        mhc_np.sinkhorn(array)

@@ -1,286 +1,43 @@
-"""The GPU kernels in Numba's simulator, with every access watched for races."""
-
-from unittest import mock
+"""NUMBA_ENABLE_CUDASIM=1, where the kernels run as Python. It is slow, so the arrays are tiny."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
-from support import races
-from support.compare import (
-    as_float64,
-    assert_close,
-    assert_same_bits,
-    leaves,
-    map_tree,
-    random_like,
-)
+from support.compare import assert_close, assert_same_bits, map_tree
+from support.gpu_ops import GPU_OPS, draw, run
 from support.layouts import strided
-from support.table import CONVENTIONS, CUDA_OPS, VARIANTS, Inputs
+from support.table import Inputs
 
 pytestmark = pytest.mark.simulator
 
-BY_NAME = {op.name: op for op in CUDA_OPS}
-TOLERANCES = {np.float64: 1e-13, np.float32: 5e-6, np.float16: 2**-11 + 5e-6}
-TOLERANCES[ml_dtypes.bfloat16] = 2**-8 + 5e-6
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """So that a few hundred values take several blocks, slices, chunks and windows."""
-    for name, value in [
-        ("logits.SLICE", 128),
-        ("logits_backward.CHUNK", 8),
-        ("history.PIECE", 64),
-        ("residuals.sinkhorn.HISTORY_BYTES", 7 * 2**10),
-    ]:
-        monkeypatch.setattr(f"mhc_np.kernels.cuda.{name}", value)
-
-
-def each_op(*names):
-    return pytest.mark.parametrize(
-        "op", [*map(BY_NAME.get, names or BY_NAME)], ids=names or BY_NAME
-    )
-
-
-def draw(op, inputs, convention="deepseek_v4"):
-    args = op.arguments(inputs)
-    return random_like(op.bind(backend="numpy", convention=convention)[0](*args), inputs.rng), args
-
-
-def run(op, grad, args, backend="cuda", convention="deepseek_v4"):
-    forward, backward = op.bind(backend=backend, convention=convention)
-    return forward(*args), backward(grad, *args)
-
-
-def assert_matches_the_reference(op, inputs, convention="deepseek_v4"):
-    grad, args = draw(op, inputs, convention)
-    before = map_tree(np.copy, (grad, args))
-    got = run(op, grad, args, "cuda", convention)
-    assert_same_bits((grad, args), before)
-    same_type = run(op, grad, args, "numpy", convention)
-    assert [(type(a), a.dtype) for a in leaves(got)] == [
-        (type(a), a.dtype) for a in leaves(same_type)
-    ]
-    want = run(op, *as_float64((grad, args)), "numpy", convention)
-    assert_close(got, want, TOLERANCES[inputs.dtype] * max(op.layers, 1))
-
-
-@each_op()
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_matches_the_reference(op, dtype):
-    assert_matches_the_reference(op, Inputs((3,), 4, 7, dtype))
-
-
-@each_op(*(op.name for op in CUDA_OPS if not op.layers and "-" not in op.name), "collapse-head")
-@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
-def test_16_bit_streams_are_rounded_once(op, dtype):
-    assert_matches_the_reference(op, Inputs((2, 1), 4, 11, dtype))
-
-
-def test_a_whole_layer_in_bfloat16_rounds_where_the_reference_does():
-    grad, args = draw(BY_NAME["layer"], Inputs((3,), 4, 19, ml_dtypes.bfloat16))
-    got, want = (run(BY_NAME["layer"], grad, args, backend) for backend in ("cuda", "numpy"))
-    assert_close(got, want, 2**-7)  # one unit in the last place
-
-
-@pytest.mark.parametrize("name", CONVENTIONS)
-def test_every_convention(name):
-    assert_matches_the_reference(BY_NAME["layer"], Inputs((2,), 3, 5), CONVENTIONS[name])
-
-
-@pytest.mark.parametrize(("n", "width"), [(1, 1), (2, 3), (5, 6), (8, 5)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_other_counts_of_streams(n, width, dtype):
-    assert_matches_the_reference(BY_NAME["layer"], Inputs((2,), n, width + 1, dtype))
-
-
-@pytest.mark.usefixtures("small_blocks")
-@pytest.mark.parametrize(
-    ("name", "tokens", "n", "width"),
-    [
-        ("sinkhorn", 67, 4, 1),
-        ("constrain", 35, 3, 1),
-        ("compute_logits", 35, 2, 133),
-        ("compute_logits", 261, 1, 2),
-        ("compute_logits-static", 131, 2, 1),
-        ("aggregate", 2, 4, 1031),
-        ("layer_post", 2, 3, 1031),
-        ("layer", 9, 4, 131),
-        ("mix_history-shared", 3, 1, 701),
-        ("mix_history-per_sample", 2, 1, 133),
-    ],
-)
-def test_sizes_that_need_several_blocks(name, tokens, n, width):
-    assert_matches_the_reference(BY_NAME[name], Inputs((tokens,), n, width, np.float32))
-
-
-@each_op()
-def test_zero_tokens(op):
-    grad, args = draw(op, Inputs((0,)))
-    assert_close(run(op, grad, args), run(op, grad, args, "numpy"), TOLERANCES[np.float64])
-
-
-@pytest.mark.usefixtures("small_blocks")
-def test_a_token_has_the_same_bits_alone_and_beside_nan():
-    op = BY_NAME["layer"]
-    grad, (x, params) = draw(op, Inputs((6,), 4, 37, np.float32))
-    x[3, 1, 2], x[4, 0, 0] = np.nan, np.inf
-    out, (grad_x, _) = run(op, grad, (x, params))
-    own_out, (own_grad_x, _) = run(op, grad[5], (x[5], params))
-    assert_same_bits((out[5], grad_x[5]), (own_out, own_grad_x))
-    assert np.isnan([out[3:5], grad_x[3:5]]).all()
-    assert np.isfinite([out[:3], grad_x[:3]]).all()
-
-
-@each_op("layer_pre", "layer_post", "collapse-mean", "mix_history-shared", "sinkhorn")
-@pytest.mark.parametrize("layout", [np.asarray, strided, np.asfortranarray])
-def test_device_arrays_choose_the_backend_and_come_back_as_such(op, layout):
-    from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
-
-    grad, args = draw(op, Inputs((2,), 2, 3, np.float32))
-    got = run(op, *map_tree(lambda array: FakeCUDAArray(layout(array)), (grad, args)), "auto")
-    assert_same_bits(map_tree(FakeCUDAArray.copy_to_host, got), run(op, grad, args))
-
-
-def test_coefficients_broadcast_and_their_gradients_are_summed_back():
-    inputs = Inputs((2, 3), 2, 3)
-    args = inputs.x(), inputs.y(), inputs.shared(3, 2), inputs.shared(2, 1, 2, 2)
-    got, want = (run(BY_NAME["layer_post"], args[0], args, name) for name in ("cuda", "numpy"))
-    assert_close(got, want, 1e-13)
-
-
-def test_recomputation_gives_the_same_bits():
-    inputs = Inputs((1,), 2, 3, np.float32)
-    h, layers, f_vjps = inputs.y(), [inputs.params()] * 2, [lambda u: (u, lambda g: (g, None))] * 2
-    results = [
-        mhc_np.stack_vjp(h, layers, f_vjps, recompute=recompute, backend="cuda")[1](h)
-        for recompute in (None, 1)
-    ]
-    assert_same_bits(*results)
-
-
-def test_what_the_kernels_cannot_do_is_refused():
-    from numba import cuda
-
-    with pytest.raises(ValueError, match=r"at most 8 streams.*got 9"):
-        mhc_np.sinkhorn(np.zeros((9, 9)), backend="cuda")
-    with pytest.raises(ValueError, match=r"convention: .*got 1e-60"):
-        mhc_np.sinkhorn([[0]], convention=mhc_np.Convention(guard="add", eps=1e-60), backend="cuda")
-    with pytest.raises(ValueError, match=r"iterations: .*at most 10000, got 10001"):
-        mhc_np.sinkhorn([[0]], 10_001, backend="cuda")
-    with pytest.raises(TypeError, match=r"logits: expected a device array of float64.*int64"):
-        mhc_np.sinkhorn(cuda.to_device(np.zeros((2, 2), np.int64)))
-    with pytest.raises(TypeError, match="logits: expected an array on the CPU"):
-        mhc_np.sinkhorn(cuda.to_device(np.zeros((2, 2))), backend="numba")
-
-
-@pytest.mark.parametrize("barrier", [0, 1])
-@pytest.mark.parametrize(("name", "width"), [("compute_logits", 40), ("mix_history-shared", 200)])
-def test_each_barrier_is_needed_and_its_absence_would_be_seen(barrier, name, width, monkeypatch):
-    monkeypatch.setattr(races, "counts", lambda met: met % 2 != barrier)
-    monkeypatch.setattr(races, "RaceError", mock.Mock(side_effect=races.RaceError))
-    # The threads that are left may fail for want of the one that raised, and hide its error.
-    with pytest.raises((AssertionError, KeyError)):
-        run(BY_NAME[name], *draw(BY_NAME[name], Inputs((1,), 4, width, np.float32)))
-    assert races.RaceError.called
-
-
-@pytest.mark.parametrize("name", ["hy4", "mhc_lite"])
-@pytest.mark.parametrize("n", [1, 3, 4])
-@each_op("layer", "layer-static", "constrain")
-def test_the_other_named_residuals(op, n, name):
-    rules = VARIANTS[name]
-    assert_matches_the_reference(op, Inputs((3,), n, 5, convention=rules), rules)
-
-
-@pytest.mark.parametrize("name", ["hy4", "mhc_lite", "unconstrained", "magi2"])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_logit_takes_its_whole_token_under_each_residual(name, bad):
-    rules = (VARIANTS | CONVENTIONS)[name]
-    grad, (z,) = draw(BY_NAME["constrain"], Inputs((3,), 3, convention=rules), rules)
-    z[1, -1] = bad
-    for array in leaves(run(BY_NAME["constrain"], grad, (z,), "cuda", rules)):
-        assert np.isnan(array[1]).all()
-        assert np.isfinite(array[::2]).all()
-
 
 @pytest.mark.parametrize(
-    ("name", "n", "words"),
+    ("name", "convention", "dtype", "tolerance"),
     [
-        ("birkhoff", 4, "the residual 'birkhoff'"),
-        ("blend", 4, "the residual 'Blend'"),
-        ("clamped", 4, "res_clamp or gate_clamp"),
-        ("mhc_lite", 6, "the residual 'permutations' with more than 5 streams"),
+        ("layer_post_pre", "deepseek_v4", np.float32, 5e-6),
+        ("layer", "mhc_lite", np.float64, 1e-13),
+        ("layer-static", "hy4", np.float64, 1e-13),
+        ("collapse-head", "plain", np.float64, 1e-13),
+        ("layer_post", "plain", ml_dtypes.bfloat16, 2**-7),
+        ("mix_history-per_sample", "plain", np.float16, 2**-10),
     ],
 )
-def test_a_variant_without_a_kernel_is_refused_by_name(name, n, words):
-    z = np.zeros(Inputs(n=n, convention=VARIANTS[name]).m)
-    options = {"convention": VARIANTS[name], "backend": "cuda"}
-    with pytest.raises(ValueError, match=f"'cuda' has no kernel for {words}"):
-        mhc_np.constrain(z, **options)
-    with pytest.raises(ValueError, match=f"'cuda' has no kernel for {words}"):
-        mhc_np.constrain_backward(None, z, **options)
+def test_matches_the_reference(name, convention, dtype, tolerance):
+    op, inputs = GPU_OPS[name], Inputs((2,), 2, 3, dtype, convention=mhc_np.CONVENTIONS[convention])
+    case = draw(op, inputs, convention)
+    got, want = (run(op, *case, backend, convention) for backend in ("cuda", "numpy"))
+    assert_close(got, want, tolerance)
 
 
-def test_every_step_has_a_kernel():
-    from mhc_np.backend import Backend
-    from mhc_np.kernels.cuda.backend import CudaBackend
-
-    composites = {"constrain", "constrain_backward", "head", "head_backward"}
-    composites |= {"post_collapse", "coefficients_backward", "route_pre"}
-    optional = {"recycling", "small_layer"}
-    inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
-    # `clamp` refuses before its backward pass could run.
-    public = {name for name in inherited if name[0] != "_"}
-    assert public == composites | optional | {"clamp_backward"}
-
-
-@pytest.mark.usefixtures("small_blocks")
-@pytest.mark.parametrize(("n", "width"), [(4, 261), (5, 7)], ids=["fused", "too_many_to_fuse"])
-def test_device_streams_are_written_in_place(n, width):
+@pytest.mark.parametrize("layout", [np.asarray, strided])
+def test_device_arrays_choose_the_backend_and_come_back_as_such(layout):
     from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
 
-    x, *others = BY_NAME["layer_post_pre"].arguments(Inputs((5,), n, width, np.float32))
-    want = mhc_np.layer_post_pre(x, *others, backend="cuda")
-    for first_out in (0, 1, 5):  # on x itself, overlapping it, and apart from it
-        memory = np.concatenate([x, x])
-        out = FakeCUDAArray(memory[first_out : first_out + 5])
-        got = mhc_np.layer_post_pre(FakeCUDAArray(memory[:5]), *others, out=out)
-        assert got[0] is out
-        assert_same_bits(map_tree(FakeCUDAArray.copy_to_host, got), want)
-
-
-def test_a_refused_convention_leaves_out_as_it_was():
-    from numba import cuda
-
-    x, *others = BY_NAME["layer_post_pre"].arguments(Inputs())
-    on_device = cuda.to_device(x)
-    for rules in (VARIANTS["clamped"], VARIANTS["birkhoff"], mhc_np.Convention(iterations=10**5)):
-        with pytest.raises(ValueError, match="'cuda'"):
-            mhc_np.layer_post_pre(on_device, *others, out=on_device, convention=rules)
-    assert_same_bits(on_device.copy_to_host(), x)
-
-
-@pytest.mark.parametrize("name", ["exp_add", "exp_max"])
-@pytest.mark.parametrize("offset", [0, -60, 400])
-def test_a_start_at_exp_under_a_guard(name, offset):
-    grad, (z,) = draw(BY_NAME["sinkhorn"], Inputs())
-    got, want = (
-        run(BY_NAME["sinkhorn"], grad, (z + offset,), backend, VARIANTS[name])
-        for backend in ("cuda", "numpy")
-    )
-    assert_close(got, want, 1e-12)
-
-
-def test_check_gpu_passes_and_times_every_kernel(capsys, monkeypatch):
-    from mhc_np.cli import main
-    from support.dry_device import all_kernels
-
-    # So that a few tokens need both stages of a sum, as the real number does.
-    monkeypatch.setattr("mhc_np.kernels.cuda.logits_backward.CHUNK", 4)
-    monkeypatch.setattr("mhc_np.kernels.cuda.runtime.elementwise._SHORT_SUM", 4)
-    assert main(["check-gpu", "--tokens", "6", "--width", "2", "--repeats", "1"]) == 0
-    for part in capsys.readouterr().out.split("streams of width")[1:]:
-        assert [kernel.name for kernel in all_kernels() if f" {kernel.name} " not in part] == []
+    inputs = Inputs((2,), 2, 4, np.float32)
+    host = inputs.x(), inputs.y()
+    grad, h = (FakeCUDAArray(layout(array)) for array in host)
+    got = mhc_np.expand(h, 2), mhc_np.expand_backward(grad, h, 2)
+    want = mhc_np.expand(host[1], 2), mhc_np.expand_backward(*host, 2)
+    assert_same_bits(map_tree(FakeCUDAArray.copy_to_host, got), want)

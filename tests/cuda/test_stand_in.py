@@ -1,112 +1,141 @@
-"""The host's side of "cuda", on the benchmarks' stand-in for the driver. No kernel runs.
+"""What only the stand-in driver can show: that it catches planted faults, and what kernels cost."""
 
-Each test has a process of its own, so that the stand-in meets no real driver.
-"""
+import functools
+import itertools
+import re
+from unittest import mock
 
-import textwrap
-from pathlib import Path
-
+import ml_dtypes
+import numpy as np
 import pytest
 
-from support.processes import python
+import mhc_np
+from mhc_np.cli import gpu_cases, main
+from support import stand_in
+from support.gpu_libraries import Numba
+from support.gpu_ops import GPU_OPS, all_kernels, draw, run
+from support.table import Inputs
 
 pytestmark = pytest.mark.stand_in
 
-PRELUDE = f"""
-import ctypes, struct, sys, ml_dtypes, numpy as np, mhc_np
-sys.path.insert(0, {str(Path(__file__).parents[2] / "asv_benchmarks")!r})
-from benchmarks.cuda_host import load_stand_in_driver, to_device
-stand_in = load_stand_in_driver()
 
-def exported(array):
-    '''From the DLTensor in its capsule: the address, device, type code, bits and shape.'''
-    capsule, open_capsule = array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
-    open_capsule.restype = ctypes.c_void_p
-    open_capsule.argtypes = ctypes.py_object, ctypes.c_char_p
-    raw = ctypes.string_at(open_capsule(capsule, b"dltensor"), 48)
-    data, kind, _, ndim, code, bits, _, shape, _, offset = struct.unpack("QiiiBBHQQQ", raw)
-    return data + offset, kind, code, bits, tuple((ctypes.c_int64 * ndim).from_address(shape))
+@pytest.fixture
+def plant(monkeypatch):
+    """A function that changes the PTX of a kernel, for the rest of the test."""
+    from mhc_np.kernels.cuda.runtime import device, gpu
 
-def address(array):
-    return array.device_ctypes_pointer.value
-"""
-CUDA, FLOAT, BFLOAT = 2, 2, 4  # in DLPack
+    def plant(kernel, pattern, replacement):
+        def read_changed(name, ptx, driver):
+            if name == kernel:
+                ptx, count = re.subn(pattern, replacement, ptx)
+                assert count
+            return stand_in.ptx.read_kernel(name, ptx, driver)
 
+        monkeypatch.setattr(stand_in, "read_kernel", read_changed)
 
-def run(code):
-    assert python(PRELUDE + textwrap.dedent(code) + "print('done')").endswith("done")
+    monkeypatch.setattr(gpu, "_loaded", {})
+    with device.Device.recording():  # or launches that are already prepared would be replayed
+        yield plant
 
 
-def test_results_of_every_type_and_their_views_are_exported():
-    run(f"""
-        for dtype, code, bits in [
-            (np.float64, {FLOAT}, 64), (np.float32, {FLOAT}, 32),
-            (np.float16, {FLOAT}, 16), (ml_dtypes.bfloat16, {BFLOAT}, 16),
-        ]:
-            x = mhc_np.expand(to_device(np.zeros((1, 6), dtype)), 2)
-            first, second = x.reshape(12).split(8)
-            for view, skipped, shape in [
-                (x, 0, (1, 2, 6)), (x.squeeze(), 0, (2, 6)), (x.view(dtype), 0, (1, 2, 6)),
-                (x.ravel(), 0, (12,)), (x[0, 1], 6, (6,)), (first, 0, (8,)), (second, 8, (4,)),
-            ]:
-                want = address(x) + skipped * bits // 8, {CUDA}, code, bits, shape
-                assert exported(view) == want, (dtype, shape)
-            empty = mhc_np.expand(to_device(np.zeros((1, 6), dtype))[:0], 2)
-            assert exported(empty)[1:] == ({CUDA}, code, bits, (0, 2, 6))
-    """)
+def fault_in(name, capfd, width=200):
+    op = GPU_OPS[name]
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_LAUNCH_FAILED"):
+        run(op, *draw(op, Inputs((2,), 4, width, np.float32)))
+    return capfd.readouterr().err
 
 
-def test_a_result_is_the_array_that_numba_would_have_made():
-    run("""
-        from numba import cuda
-        for shape in [(3, 2, 5), (0, 2, 5)]:
-            ours = mhc_np.expand(cuda.device_array((shape[0], 5), np.float32), 2)
-            theirs = cuda.device_array(shape, np.float32)
-            differing = {name for name in vars(theirs) if vars(ours)[name] != vars(theirs)[name]}
-            assert differing <= {"gpu_data", "_dummy"}, differing
-            assert (ours.flags, ours.copy_to_host().shape) == (theirs.flags, shape)
-    """)
+@pytest.mark.parametrize("missing", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("compute_logits", "logits.sum_slice"), ("mix_history-shared", "history.backward")],
+)
+def test_a_missing_barrier(missing, name, kernel, plant, capfd):
+    """Each kernel has two: one after shared memory is written, and one after it is read."""
+    keeps = itertools.cycle([missing != 0, missing != 1])
+    plant(kernel, r"bar\.sync\s+0;", lambda barrier: barrier[0] * next(keeps))
+    assert f"a race in shared memory in {kernel}" in fault_in(name, capfd)
 
 
-def test_a_prepared_launch_passes_each_calls_own_arguments_and_stream():
-    run("""
-        from numba import cuda
-        ctypes.c_int.in_dll(stand_in, "parameters_to_keep").value = 9
-        for tokens, width, handle in [(3, 8, 0), (70, 5000, 0x7700), (3, 8, 0), (3, 8, 0x9900)]:
-            x, h_pre = map(to_device, (np.zeros((tokens, 4, width)), np.zeros((tokens, 4))))
-            u = mhc_np.aggregate(x.bind(cuda.external_stream(handle)) if handle else x, h_pre)
-            launch = (ctypes.c_uint64 * 7).in_dll(stand_in, "last_launch")
-            *grid, threads, rows, planes, stream = launch
-            assert (grid, rows, planes, stream) == ([tokens, 1, 1], 1, 1, handle or 1)
-            assert threads == (32 if width == 8 else 128)
-            assert list((ctypes.c_uint64 * 9).in_dll(stand_in, "last_parameters")) == [
-                address(u), tokens, width, address(x), 4 * tokens, width, address(h_pre), tokens, 4
-            ]
-    """)
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "fault"),
+    [
+        (r"(ld\.global\.v4.*\[%rd\d+)\]", r"\1+4]", "a misaligned access"),
+        (r"(st\.global\.v4\S+\s+\[%rd\d+)\]", r"\1+16]", "a write out of bounds"),
+        (r"(ld\.global\.v4.*\[%rd\d+)\]", r"\1+-16]", "a read out of bounds"),
+        (r"%ctaid\.x", "0", "a race in global memory"),
+    ],
+    ids=["misaligned_load", "write_past_the_end", "read_before_the_start", "two_blocks_one_token"],
+)
+def test_a_wrong_address(pattern, replacement, fault, plant, capfd):
+    plant("mixing.aggregate", pattern, replacement)
+    assert f"{fault} in mixing.aggregate" in fault_in("aggregate", capfd)
 
 
-def test_out_may_overlap_x_and_may_not_be_strided():
-    run("""
-        x, y, post, res = map(to_device, map(np.zeros, [(6, 4, 8), (6, 8), (6, 4), (6, 4, 4)]))
-        assert mhc_np.layer_post(x, y, post, res, out=x) is x
-        part = x[1:4]
-        assert mhc_np.layer_post(x[:3], y[:3], post[:3], res[:3], out=part) is part
-        try:
-            mhc_np.layer_post(x[::2], y[:3], post[:3], res[:3], out=x[::2])
-        except ValueError as error:
-            assert "out: expected a C-contiguous device array" in str(error)
-        else:
-            raise AssertionError("a strided out was taken")
-    """)
+def test_a_barrier_that_some_threads_miss(plant, capfd):
+    plant("mixing.aggregate", r"ret;", "setp.lt.u32 %p0, %tid.x, 32; @%p0 bar.sync 0; ret;")
+    assert "a barrier or shuffle that some threads miss" in fault_in("aggregate", capfd)
 
 
-def test_check_gpu_fails_where_kernels_do_nothing():
-    run("""
-        import contextlib, io
-        from mhc_np.cli import main
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            assert main(["check-gpu"]) == 1
-        *_, gpu, _, copy, launch = output.getvalue().splitlines()
-        assert gpu.startswith("stand-in, compute capability 9.0") and "ok" in copy
-        assert "launch one kernel" in launch and "FAILED" in launch
-    """)
+@pytest.mark.parametrize(("known", "unknown"), [("fma.rn", "fma.rz"), ("%tid.x", "%tid.y")])
+def test_what_it_does_not_know_is_refused(known, unknown, plant):
+    plant("mixing.aggregate", known, unknown)
+    with pytest.raises(NotImplementedError, match=unknown):
+        mhc_np.aggregate(np.ones((4, 8), np.float32), np.ones(4), backend="cuda")
+
+
+def test_check_gpu_passes_and_times_every_kernel(capsys):
+    # More than 128 tokens, so that sums have both of their stages.
+    assert main(["check-gpu", "--tokens", "133", "--width", "75", "--repeats", "1"]) == 0
+    _, *parts = capsys.readouterr().out.split("streams of width")
+    missing = [[k.name for k in all_kernels() if f" {k.name} " not in part] for part in parts]
+    assert missing == [[], []]
+
+
+def test_check_gpu_fails_where_kernels_do_nothing(plant, capsys):
+    plant("elementwise.fill", r"st\.global.*;", "")
+    assert main(["check-gpu"]) == 1
+    *_, gpu, _, copy, launch = capsys.readouterr().out.splitlines()
+    assert gpu.startswith("stand-in, compute capability 8.0")
+    assert re.search(r"copy.* ok", copy)
+    assert re.search(r"launch one kernel.* FAILED", launch)
+
+
+@pytest.mark.parametrize(
+    ("check", "kernel", "pattern", "replacement"),
+    [
+        ("layer_post", "mixing.layer_post", r"fma\.rn(\S+\s+\S+ \S+ \S+), \S+;", r"mul\1;"),
+        ("mix_history", "history.forward", r"fma\.rn(\S+\s+\S+ \S+ \S+), \S+;", r"mul\1;"),
+        ("a static layer", "elementwise.gather", r"st\.global.*;", ""),
+        ("a stack", "elementwise.expand", r"st\.global.*;", ""),
+    ],
+)
+def test_the_cases_of_check_gpu_fail_a_wrong_kernel(check, kernel, pattern, replacement, plant):
+    plant(kernel, pattern, replacement)
+    with pytest.raises(AssertionError, match=r"FAILED|differs"):
+        gpu_cases.Cases(5, 24, np.dtype(np.float32)).all()[check]()
+
+
+def test_check_gpu_builds_a_launch_once_for_all_its_repeats(monkeypatch):
+    from mhc_np.cli.check_gpu import KernelClock
+    from mhc_np.kernels.cuda.runtime import gpu
+
+    monkeypatch.setattr(gpu, "Launch", mock.Mock(wraps=gpu.Launch))
+    device, before = gpu.Gpu(None), stand_in.instruction_count()
+    fill = functools.partial(device.full, (5,), 1, np.dtype(np.float32))
+    fill()
+    once = stand_in.instruction_count() - before
+    KernelClock(device, repeats=7).watch(fill)
+    assert (gpu.Launch.call_count, stand_in.instruction_count() - before) == (3, 9 * once)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("n", "width"), [(4, 4096), (4, 4099), (4, 256), (2, 4096)])
+def test_expand_and_its_backward_pass_take_under_10_instructions_a_value(n, width, dtype):
+    h = Numba().upload(Inputs(width=width, dtype=dtype).y())
+    start = stand_in.instruction_count()
+    x = mhc_np.expand(h, n)
+    middle = stand_in.instruction_count()
+    mhc_np.expand_backward(x, h, n)
+    assert 0 < middle - start < 10 * x.size
+    assert 0 < stand_in.instruction_count() - middle < 10 * x.size

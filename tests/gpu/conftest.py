@@ -5,23 +5,27 @@ import mhc_np
 from support.gpu_libraries import CuPy, Numba, PyTorch
 
 
-@pytest.fixture(scope="session", autouse=True)
-def real_gpu():
+@pytest.fixture(autouse=True)
+def some_gpu(cuda_setting):
     """These tests are run on purpose, so a missing GPU is a failure and not a skip."""
-    from numba import config
-
-    if config.ENABLE_CUDASIM:
-        pytest.fail("these tests need a real GPU: unset NUMBA_ENABLE_CUDASIM", pytrace=False)
     try:
         mhc_np.sinkhorn(np.zeros((0, 4, 4)), backend="cuda")
         return
     except RuntimeError as error:
         reason = str(error)
-    pytest.fail(f"these tests need a real GPU. {reason}", pytrace=False)
+    pytest.fail(f"these tests need a GPU, or --stand-in. {reason}", pytrace=False)
+
+
+@pytest.fixture
+def real_gpu(request):
+    if request.config.getoption("--stand-in"):
+        pytest.skip("the stand-in cannot run other libraries' kernels")
 
 
 @pytest.fixture(params=[Numba, CuPy, PyTorch])
 def library(request):
+    if request.param is not Numba:
+        request.getfixturevalue("real_gpu")
     return request.param()
 
 
@@ -31,5 +35,5 @@ def numba():
 
 
 @pytest.fixture
-def pytorch():
+def pytorch(real_gpu):
     return PyTorch()

@@ -6,7 +6,7 @@ import pytest
 import mhc_np
 from support.compare import assert_close, assert_same_bits, leaves, map_tree
 from support.gpu_libraries import to_host
-from support.gpu_ops import GPU_OPS, draw, every_dtype, every_op, run
+from support.gpu_ops import GPU_OPS, draw, every_dtype, every_op, run, with_heavy
 from support.table import Inputs
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +18,7 @@ HUGE = 2**31
 
 @every_op
 @every_dtype
-@pytest.mark.parametrize("width", [149, 1056])
+@pytest.mark.parametrize("width", with_heavy([149, 1056], heavy=[1056]))
 def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype, width):
     tokens = 137
     grad, args = draw(op, Inputs((tokens,), 4, width, dtype, deviation=30))
@@ -30,6 +30,7 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype, width):
                 assert_same_bits(got, want[part])
 
 
+@pytest.mark.heavy
 @every_op
 @every_dtype
 def test_all_results_have_the_same_bits_on_every_run(op, dtype):
@@ -44,6 +45,7 @@ def identity_layer(grad, x, params):
     return out, pullback(grad)[:2]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["layer", "aggregate", "layer_post", "mix_history-shared"])
 def test_streams_of_more_than_2_to_the_31_values(name, numba):
     """A short batch, repeated, gives its own results again and again. This takes about 20 GB."""

@@ -1,6 +1,8 @@
 """Device arrays of Numba, CuPy and PyTorch, as arguments and as results."""
 
+import ctypes
 import gc
+import struct
 
 import ml_dtypes
 import numpy as np
@@ -8,11 +10,13 @@ import pytest
 
 import mhc_np
 from support.compare import assert_same_bits, leaves, map_tree
-from support.gpu_libraries import to_host
+from support.gpu_libraries import LikeJax, to_host
 from support.gpu_ops import GPU_OPS, draw, every_dtype, every_op, run
 from support.table import Inputs
 
 pytestmark = pytest.mark.gpu
+
+CUDA, FLOAT, BFLOAT = 2, 2, 4  # in DLPack
 
 
 @pytest.fixture
@@ -112,7 +116,7 @@ def test_managed_and_pinned_memory(numba):
 
 
 def test_results_outlive_their_inputs_and_the_original_array(library):
-    z = Inputs((4096,), dtype=np.float32).logits(4, 4)
+    z = Inputs((512,), dtype=np.float32).logits(4, 4)
     want = mhc_np.sinkhorn(z, backend="cuda")
     adopted = library.adopt(mhc_np.sinkhorn(library.upload(z)))
     gc.collect()
@@ -142,6 +146,85 @@ def test_dlpack_refuses_another_device(numba):
     assert "dltensor" in repr(result.__dlpack__(dl_device=result.__dlpack_device__()))
     with pytest.raises(BufferError, match="dl_device"):
         result.__dlpack__(dl_device=(1, 0))
+
+
+def exported(array):
+    """From the DLTensor in its capsule: the address, device, type code, bits and shape."""
+    capsule, open_capsule = array.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+    open_capsule.restype = ctypes.c_void_p
+    open_capsule.argtypes = ctypes.py_object, ctypes.c_char_p
+    raw = ctypes.string_at(open_capsule(capsule, b"dltensor"), 48)
+    data, kind, _, ndim, code, bits, _, shape, _, offset = struct.unpack("QiiiBBHQQQ", raw)
+    return data + offset, kind, code, bits, tuple((ctypes.c_int64 * ndim).from_address(shape))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+def test_results_of_every_type_and_their_views_are_exported(dtype, numba):
+    h = numba.upload(np.zeros((1, 6), dtype))
+    x, size = mhc_np.expand(h, 2), h.dtype.itemsize
+    kind = CUDA, BFLOAT if dtype is ml_dtypes.bfloat16 else FLOAT, 8 * size
+    first, second = x.reshape(12).split(8)
+    for view, skipped, shape in [
+        (x, 0, (1, 2, 6)),
+        (x.squeeze(), 0, (2, 6)),
+        (x.view(dtype), 0, (1, 2, 6)),
+        (x.ravel(), 0, (12,)),
+        (x[0, 1], 6, (6,)),
+        (first, 0, (8,)),
+        (second, 8, (4,)),
+    ]:
+        assert exported(view) == (numba.address(x) + skipped * size, *kind, shape)
+    assert exported(mhc_np.expand(h[:0], 2))[1:] == (*kind, (0, 2, 6))
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 5), (0, 2, 5)])
+def test_a_result_is_the_array_that_numba_would_have_made(shape, numba):
+    ours = mhc_np.expand(numba.cuda.device_array((shape[0], 5), np.float32), 2)
+    theirs = numba.cuda.device_array(shape, np.float32)
+    differing = {name for name in vars(theirs) if vars(ours)[name] != vars(theirs)[name]}
+    assert differing <= {"gpu_data", "_dummy"}
+    assert (ours.flags, ours.copy_to_host().shape) == (theirs.flags, shape)
+
+
+def test_a_strided_out_is_refused(numba):
+    x, *others = map_tree(numba.upload, GPU_OPS["layer_post"].arguments(Inputs((6,))))
+    with pytest.raises(ValueError, match="out: expected a C-contiguous device array"):
+        mhc_np.layer_post(x[::2], *(array[:3] for array in others), out=x[::2])
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    "index", [np.s_[:], np.s_[1:, :, ::2], np.s_[:0]], ids=["all", "part", "empty"]
+)
+def test_an_array_is_taken_through_dlpack(index, dtype, numba):
+    x = Inputs((3,), 4, 16, dtype).x()
+    got = mhc_np.collapse(LikeJax(numba.upload(x)[index]))
+    assert_same_bits(to_host(got), mhc_np.collapse(x[index], backend="cuda"))
+
+
+@every_dtype
+def test_what_dlpack_does_not_allow_is_refused(dtype, numba):
+    host = GPU_OPS["layer_post"].arguments(Inputs(dtype=dtype))
+    x, y, *coefficients = map_tree(numba.upload, host)
+    with pytest.raises(ValueError, match="out: expected a writable array"):
+        mhc_np.layer_post(x, y, *coefficients, out=LikeJax(x))
+    with pytest.raises(TypeError, match="x: expected an array on the CPU, got one on a GPU"):
+        mhc_np.collapse(LikeJax(x), backend="numpy")
+    with pytest.raises(
+        TypeError, match=r"x: expected an array that lies whole on one GPU.*sharded"
+    ):
+        mhc_np.collapse(LikeJax(x, is_sharded=True))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_jaxs_own_arrays(dtype, real_gpu, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this JAX cannot use the GPU")
+    x = Inputs((300,), 4, 64, dtype).x()
+    got = jax.dlpack.from_dlpack(mhc_np.collapse(-jax.numpy.asarray(x)))
+    assert_same_bits(np.asarray(got), mhc_np.collapse(-x, backend="cuda"))
 
 
 def test_transposed_and_expanded_tensors(pytorch):

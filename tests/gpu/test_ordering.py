@@ -4,15 +4,18 @@ A test stalls a stream before it writes an input, so a kernel that failed to wai
 Its kernels have run before, because compiling would outlast the stall.
 """
 
+import contextlib
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
 from support.compare import assert_same_bits, map_tree
-from support.gpu_libraries import stall, to_host
+from support.gpu_libraries import LikeJax, stall, to_host
+from support.gpu_ops import GPU_OPS, draw, every_op, run
 from support.table import Inputs
 
 pytestmark = pytest.mark.gpu
@@ -52,18 +55,37 @@ def test_work_takes_its_place_in_the_callers_stream(case, library):
         assert_same_bits(library.download(library.adopt(result)), want)
 
 
-def test_a_call_does_not_wait_for_the_gpu(case, library):
+@pytest.fixture
+def identity_sublayers(monkeypatch):
+    """The table's own are NumPy's, which would wait for their input."""
+    monkeypatch.setattr("support.table.tanh_vjp", lambda u: (u, lambda grad_y: (grad_y, None)))
+
+
+def assert_does_not_wait(op, inputs, convention, library):
     from cuda.bindings import driver
 
-    x, h_pre, want = case
+    host = draw(op, inputs, convention)
     with library.side_stream() as stream:
-        args = map_tree(library.upload, (x, h_pre))
-        mhc_np.aggregate(*args)
+        device = map_tree(library.upload, host)
+        want = map_tree(to_host, run(op, *device, "auto", convention))
         gc.collect()  # freeing one of Numba's arrays may wait for the whole GPU
         stall(stream)
-        result = mhc_np.aggregate(*args)
+        results = run(op, *device, "auto", convention)
         assert driver.cuStreamQuery(stream) == (driver.CUresult.CUDA_ERROR_NOT_READY,)
-        assert_same_bits(to_host(result), want)
+        assert_same_bits(map_tree(to_host, results), want)
+
+
+@pytest.mark.usefixtures("identity_sublayers")
+@every_op
+def test_a_call_does_not_wait_for_the_gpu(op, library):
+    assert_does_not_wait(op, Inputs(dtype=np.float32), "deepseek_v4", library)
+
+
+@pytest.mark.usefixtures("identity_sublayers")
+@pytest.mark.parametrize("name", ["hy4", "mhc_lite"])
+def test_a_layer_with_another_residual_does_not_wait(name, library):
+    inputs = Inputs(dtype=np.float32, convention=mhc_np.CONVENTIONS[name])
+    assert_does_not_wait(GPU_OPS["layer"], inputs, name, library)
 
 
 @pytest.mark.parametrize("stalled", ["ours", "theirs"])
@@ -112,6 +134,24 @@ def test_an_array_of_an_unknown_library(names_its_stream, case, numba):
         result = mhc_np.aggregate(Unknown(values, stream if names_its_stream else None), weights)
         numba.assign(values, zeros)
     assert_same_bits(to_host(result), want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("reader", ["default", "side"])
+def test_an_array_like_jaxs_is_read_once_it_is_ready(reader, dtype, numba):
+    """As the first array it is read on the default stream, and otherwise on that of the first."""
+    inputs = Inputs((30,), 4, 64, dtype)
+    x, h_pre, grad = inputs.x(), inputs.coefficients(4), inputs.y()
+    want = mhc_np.aggregate_backward(grad, x, h_pre, backend="cuda")
+    with numba.side_stream():
+        device = map_tree(numba.upload, [grad, x, h_pre])
+    position = 1 if reader == "default" else 0
+    with numba.side_stream() as stream:
+        late, values = blank_and_values(numba, (grad, x)[position])
+        device[position] = LikeJax(late)
+        stall(stream)
+        numba.assign(late, values)
+    assert_same_bits(map_tree(to_host, mhc_np.aggregate_backward(*device)), want)
 
 
 def test_results_of_results_keep_their_stream_alive(numba):
@@ -164,7 +204,7 @@ def test_many_threads_at_once():
 def test_memory_is_returned_by_a_thread_that_never_used_the_gpu(numba):
     from cuda import core
 
-    z = numba.upload(np.zeros((2**16, 4, 4), np.float32))
+    z = numba.upload(np.zeros((2**10, 4, 4), np.float32))
     pool = core.Device().memory_resource.attributes
     gc.collect()
     numba.cuda.synchronize()
@@ -189,3 +229,41 @@ def test_a_second_gpu(numba):
             pullback(x)
     with pytest.raises(ValueError, match="x: expected an array on the current GPU, 0, got one on"):
         layer_vjp(there, params)
+
+
+@contextlib.contextmanager
+def capturing(stream):
+    """Gives a list, which afterwards holds the graph."""
+    from cuda.bindings import driver
+
+    graphs, mode = [], driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+    gc.collect()  # freeing one of Numba's arrays would spoil the capture
+    assert driver.cuStreamBeginCapture(stream, mode) == (0,)
+    try:
+        yield graphs
+    finally:
+        status, graph = driver.cuStreamEndCapture(stream)
+    assert status == 0
+    graphs.append(graph)
+
+
+def test_a_graph_takes_a_call_with_out_and_survives_those_that_are_refused(library, numba):
+    from cuda.bindings import driver
+
+    host = GPU_OPS["layer_post"].arguments(Inputs(dtype=np.float32))
+    want, outside = mhc_np.layer_post(*host, backend="cuda"), numba.upload(host[1])
+    with library.side_stream() as stream:
+        x, y, *others = map_tree(library.upload, host)
+        with capturing(stream) as graphs:
+            for reason, given, out in [
+                ("this call allocates memory", y, None),
+                ("this call allocates memory", host[1], x),
+                ("y names no CUDA stream", Unknown(outside, None), x),
+                ("y is on a CUDA stream outside the capture", outside, x),
+            ]:
+                with pytest.raises(RuntimeError, match=f"in a CUDA graph here, because {reason}"):
+                    mhc_np.layer_post(x, given, *others, out=out)
+            mhc_np.layer_post(x, y, *others, out=x)
+        assert_same_bits(library.download(x), host[0])
+        assert driver.cuGraphLaunch(driver.cuGraphInstantiate(*graphs, 0)[1], stream) == (0,)
+        assert_same_bits(library.download(x), want)

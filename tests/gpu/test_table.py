@@ -6,7 +6,7 @@ import pytest
 
 import mhc_np
 from support.compare import as_float64, assert_close, assert_same_bits, leaves, map_tree
-from support.gpu_ops import GPU_OPS, draw, every_op, run
+from support.gpu_ops import GPU_OPS, draw, every_op, run, with_heavy
 from support.table import CONVENTIONS, LAYER_OPS, Inputs
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +20,7 @@ SIZES = [(tokens, 19) for tokens in TOKENS] + [(7, width) for width in WIDTHS]
 full_precision = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-13)], ids=["float32", "float64"]
 )
-every_n = pytest.mark.parametrize("n", [4, 1, 2, 3, 8])
+every_n = pytest.mark.parametrize("n", with_heavy([4, 1, 2, 3, 8], heavy=[1, 2, 3, 8]))
 
 
 def assert_matches(op, inputs, tolerance, convention="deepseek_v4"):
@@ -31,12 +31,12 @@ def assert_matches(op, inputs, tolerance, convention="deepseek_v4"):
     assert_close(got, want, tolerance * max(op.layers, 1), floor=1)
 
 
-@every_op
+@pytest.mark.parametrize("name", with_heavy(GPU_OPS, heavy=["stack-plain", "stack_streams"]))
 @full_precision
 @every_n
-def test_awkward_sizes(op, n, dtype, tolerance):
+def test_awkward_sizes(name, n, dtype, tolerance):
     for tokens, width in SIZES:
-        assert_matches(op, Inputs((tokens,), n, width, dtype, deviation=2), tolerance)
+        assert_matches(GPU_OPS[name], Inputs((tokens,), n, width, dtype, deviation=2), tolerance)
 
 
 @pytest.mark.parametrize("op", LAYER_OPS, ids=lambda op: op.name)
@@ -49,7 +49,9 @@ def test_every_convention(op, n, dtype, tolerance):
 
 @pytest.mark.parametrize("name", [name for name, op in GPU_OPS.items() if not op.layers])
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16], ids=["bfloat16", "float16"])
-@pytest.mark.parametrize(("n", "width"), [(4, 70), (4, 1032), (3, 37), (8, 36)])
+@pytest.mark.parametrize(
+    ("n", "width"), [(4, 70), (4, 1032), (3, 37), pytest.param(8, 36, marks=pytest.mark.heavy)]
+)
 def test_16_bit_streams_are_rounded_once(name, dtype, n, width):
     op = GPU_OPS[name]
     grad, args = draw(op, Inputs((7,), n, width, dtype, deviation=2))

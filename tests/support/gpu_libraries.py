@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -105,6 +106,33 @@ class PyTorch:
         stream = self.torch.cuda.Stream()
         with self.torch.cuda.stream(stream):
             yield stream.cuda_stream
+
+
+class LikeJax:
+    """A Numba array that shows only what an array of JAX's shows on a GPU."""
+
+    def __init__(self, array, is_sharded=False):
+        from mhc_np.kernels.cuda.runtime.results import _as_result
+
+        self.result, self.is_sharded = _as_result(array[:]), is_sharded
+        if array.dtype != ml_dtypes.bfloat16 and not is_sharded:
+            interface = array.__cuda_array_interface__
+            read_only = interface["data"][0], True
+            self.__cuda_array_interface__ = interface | {"data": read_only, "stream": None}
+
+    def __array__(self, dtype=None, copy=None):
+        return to_host(self.result)
+
+    def __dlpack__(self, **options):
+        return self.result.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        if self.is_sharded:
+            raise BufferError("it is sharded")
+        return self.result.__dlpack_device__()
+
+    def devices(self):
+        return [SimpleNamespace(platform="gpu")]
 
 
 def stall(stream):
