@@ -126,6 +126,8 @@ def test_a_bad_logit_takes_its_whole_token_under_each_residual(name, bad):
         ("birkhoff", 4, "the residual 'birkhoff'"),
         ("blend", 4, "the residual 'Blend'"),
         ("clamped", 4, "res_clamp or gate_clamp"),
+        ("motif3", 4, "res_clamp or gate_clamp"),
+        ("xing4", 4, "res_clamp or gate_clamp"),
         ("mhc_lite", 6, "the residual 'permutations' with more than 5 streams"),
     ],
 )

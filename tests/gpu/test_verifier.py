@@ -7,6 +7,7 @@ import pytest
 import mhc_np
 from mhc_np import CONVENTIONS, verify
 from mhc_np.cli.gpu_cases import OPS, Ports
+from mhc_np.conventions import has_clamps
 from support.gpu_ops import every_dtype
 
 pytestmark = pytest.mark.gpu
@@ -44,7 +45,7 @@ def test_the_doubly_stochastic_projection(name, sizes):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("op", ["sinkhorn", "sinkhorn_backward", "layer_pre", "layer_backward"])
-@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("convention", [k for k, c in CONVENTIONS.items() if not has_clamps(c)])
 def test_every_convention(op, convention):
     check(op, replace(CONVENTIONS[convention], pre_lag=False))
 
