@@ -22,6 +22,7 @@ pytestmark = pytest.mark.simulator
         ("collapse-head", "plain", np.float64, 1e-13),
         ("layer_post", "plain", ml_dtypes.bfloat16, 2**-7),
         ("mix_history-per_sample", "plain", np.float16, 2**-10),
+        ("mix_history-per_token", "plain", np.float32, 5e-6),
     ],
 )
 def test_matches_the_reference(name, convention, dtype, tolerance):

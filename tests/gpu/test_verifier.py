@@ -43,11 +43,19 @@ def test_the_doubly_stochastic_projection(name, sizes):
     verify.check(name, port, strict=True, **sizes).raise_if_failed()
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("op", ["sinkhorn", "sinkhorn_backward", "layer_pre", "layer_backward"])
-@pytest.mark.parametrize("convention", [k for k, c in CONVENTIONS.items() if not has_clamps(c)])
-def test_every_convention(op, convention):
-    check(op, replace(CONVENTIONS[convention], pre_lag=False))
+@pytest.mark.parametrize("name", CONVENTIONS)
+@every_size
+def test_every_convention(op, name, sizes):
+    """The kernels have no clamps, so motif3 and xing4 are held to the rest of their rules."""
+    check(op, replace(CONVENTIONS[name], pre_lag=False, res_clamp=None, gate_clamp=None), **sizes)
+
+
+@pytest.mark.parametrize("op", ["layer_pre", "layer_pre_backward", "post_pre", "layer_backward"])
+@pytest.mark.parametrize("name", [name for name, c in CONVENTIONS.items() if has_clamps(c)])
+def test_a_convention_with_clamps_is_refused(op, name):
+    with pytest.raises(AssertionError, match=r"no\s+kernel\s+for\s+res_clamp"):
+        check(op, name, **SMALL)
 
 
 @pytest.mark.heavy
