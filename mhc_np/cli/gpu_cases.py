@@ -166,7 +166,7 @@ class Cases:
         x, second = mhc_np.layer_vjp(x, layers[1], _identity_vjp, **options)
         grad_x, grad_second, _ = second(mhc_np.expand(grad, STREAMS))
         grad_x, grad_first, _ = first(grad_x)
-        sums = [mhc_np.expand_backward(streams, h, STREAMS) for streams in (x, grad_x)]
+        sums = [mhc_np.collapse(streams, **options) for streams in (x, grad_x)]
         got = out, grad_h, *grad_layers[0], *grad_layers[1]
         return exactly_equal(got, (*sums, *grad_first, *grad_second))
 

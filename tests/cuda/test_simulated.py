@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mhc_np
+from mhc_np.cli import gpu_cases, main
 from support.compare import assert_close, assert_same_bits, map_tree
 from support.gpu_ops import GPU_OPS, draw, run
 from support.layouts import strided
@@ -42,3 +43,10 @@ def test_device_arrays_choose_the_backend_and_come_back_as_such(layout):
     got = mhc_np.expand(h, 2), mhc_np.expand_backward(grad, h, 2)
     want = mhc_np.expand(host[1], 2), mhc_np.expand_backward(*host, 2)
     assert_same_bits(map_tree(FakeCUDAArray.copy_to_host, got), want)
+
+
+def test_check_gpu_passes_and_times_kernels(monkeypatch, capsys):
+    """Only the stack's case runs, since it launches most kernels and the others take long."""
+    monkeypatch.setattr(gpu_cases.Cases, "all", lambda cases: {"a stack": cases.stack})
+    assert main(["check-gpu", "--tokens", "2", "--width", "3", "--repeats", "1"]) == 0
+    assert capsys.readouterr().out.count(" mixing.layer_post ") == 2
