@@ -7,13 +7,12 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import magnitude
 from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.diagnose.evidence import Evidence, Finding
 from mhc_np.verify.diagnose.places import find_tail
-from mhc_np.verify.diagnose.scene import Finding, Scene
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
-from mhc_np.verify.spec import steps
-from mhc_np.verify.spec.evaluation import values
+from mhc_np.verify.spec.evaluation import sites_of, values
 from mhc_np.verify.spec.variant import Variant
 
 _EXP_RANGE = 80  # float32's exp overflows at 88
@@ -25,16 +24,17 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
     """The rows on which naive code overflows or divides 0 by 0, by what is special about them."""
     op, inputs, found = variant.op, observation.inputs, {}
     if op.has_streams:
-        largest = by_row(np.abs(inputs["x"]))
+        x = inputs[op.forward_inputs[0]]
+        largest = by_row(np.abs(x))
         float16 = FORMATS["float16"].largest
-        streams = np.maximum(largest, by_row(np.abs(inputs.get("y", inputs["x"]))))
+        streams = np.maximum(largest, by_row(np.abs(inputs.get("y", x))))
         found["activations that float16 cannot hold"] = streams > float16 / 8
-    if op.has(steps.NORM, steps.PROJECTION) or variant.output_norm_eps is not None:
+    if op.has_norm or variant.output_norm_eps is not None:
         found["an all-zero token"] = largest == 0
         is_float16 = variant.precision.dtype == "float16"
-        squares = (inputs["x"] ** 2).sum((1, 2))
+        squares = (x**2).sum((1, 2))
         found["huge activations"] = squares > float16 if is_float16 else largest > _HUGE_IN_FLOAT32
-    if op.has(steps.LOGITS) or "logits" in op.forward_inputs:
+    if "logits" in sites_of(variant):
         z = values(variant, inputs, ["logits"])["logits"] / variant.temperature
         found["masked logits"] = by_row(np.isinf(z))
         z = np.where(np.isinf(z), 0, z)
@@ -49,13 +49,13 @@ def hazardous(variant: Variant, observation: Observation) -> Array:
     return np.any([nothing, *hazards(variant, observation).values()], axis=0)
 
 
-def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
+def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | None:
     """Account for the errors on hazardous tokens, if some are not finite and no others are."""
-    if not finite_too and not _not_finite(scene.failures):
+    if not finite_too and not _not_finite(evidence.failures):
         return None
-    variant, inside, outside = scene.variant, [], []
-    explained = {o: hazardous(variant, o) for o in {f.observation for f in scene.failures}}
-    for failure in scene.failures:
+    variant, inside, outside = evidence.variant, [], []
+    explained = {o: hazardous(variant, o) for o in {f.observation for f in evidence.failures}}
+    for failure in evidence.failures:
         region = failure.entries_of(explained[failure.observation])
         inside.append(failure.outside(~region))
         outside.append(failure.outside(region))
@@ -63,7 +63,7 @@ def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
 
     shown = _not_finite(inside) or (inside if finite_too else [])
     elsewhere = _not_finite(outside)
-    if not shown or (elsewhere and not find_tail(scene._replace(failures=elsewhere))):
+    if not shown or (elsewhere and not find_tail(evidence._replace(failures=elsewhere))):
         return None
     causes = [
         cause
@@ -75,7 +75,7 @@ def find_overflow(scene: Scene, finite_too: bool = False) -> Finding | None:
     cases = list_cases([failure.observation.case for failure in shown])
     message = f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}"
     return Finding(
-        [Fault("overflow", message)], scene._replace(failures=outside, explained=explained)
+        [Fault("overflow", message)], evidence._replace(failures=outside, explained=explained)
     )
 
 
