@@ -4,15 +4,27 @@ from dataclasses import replace
 
 import pytest
 
-import mhc_np
 from mhc_np import CONVENTIONS, verify
-from mhc_np.cli.gpu_cases import OPS, Ports
+from mhc_np.cli.gpu_cases import Ports
 from mhc_np.conventions import has_clamps
+from mhc_np.verify.spec.operations import OPERATIONS
 from support.gpu_ops import every_dtype
+from support.own_port import WITHOUT_OWN_PORT, own_port
 
 pytestmark = pytest.mark.gpu
 
-every_op = pytest.mark.parametrize("op", OPS)
+WITHOUT_KERNELS = (
+    "project_simplex",
+    "project_identity_preserving",
+    "project_birkhoff",
+    "gated_pre",
+    "attend_history",
+    "tanh_pre",
+    *WITHOUT_OWN_PORT,
+)
+every_op = pytest.mark.parametrize(
+    "op", [op for op in OPERATIONS if not op.startswith(WITHOUT_KERNELS)]
+)
 # Unless it is told the sizes, the verifier goes on to real ones.
 SMALL = {"tokens": [33], "widths": [24], "level": "quick"}
 every_size = pytest.mark.parametrize(
@@ -21,7 +33,8 @@ every_size = pytest.mark.parametrize(
 
 
 def check(op, convention, **options):
-    port = getattr(Ports(convention), op)
+    """`Ports` comes first, because it reaches the fused kernels."""
+    port = getattr(Ports(convention), op, None) or own_port(op, convention, "cuda")
     verify.check(op, port, convention=convention, strict=True, **options).raise_if_failed()
 
 
@@ -29,18 +42,7 @@ def check(op, convention, **options):
 @every_size
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
 def test_every_op(op, dtype, sizes):
-    check(op, "deepseek_v4", dtype=dtype, **sizes)
-
-
-@pytest.mark.parametrize(
-    "name", ["project_doubly_stochastic", "project_doubly_stochastic_backward"]
-)
-@every_size
-def test_the_doubly_stochastic_projection(name, sizes):
-    def port(*args):
-        return getattr(mhc_np, name)(*args, backend="cuda")
-
-    verify.check(name, port, strict=True, **sizes).raise_if_failed()
+    check(op, None if op.startswith("project_") else "deepseek_v4", dtype=dtype, **sizes)
 
 
 @pytest.mark.parametrize("op", ["sinkhorn", "sinkhorn_backward", "layer_pre", "layer_backward"])
