@@ -27,11 +27,13 @@ def find_replay(evidence: Evidence) -> Finding | None:
     faults = []
     for mistake in sorted(replay.made, key=list(search.forms).index):
         message = _words(search, mistake, replay.made)
-        message += f"; only where {replay.path}" if replay.path else ""
+        message += f"; of the sizes tried, only where {replay.path}" if replay.path else ""
         alike = [mistake, *(rival for made in rivals for rival in made)]
         steps = {step for m in alike for step in m.steps.split() or locate(mended)}
         in_order = tuple(step for step in evidence.variant.op.step_names if step in steps)
-        if mistake.name == "unknown":
+        if mistake.name == "unknown" and replay.path:
+            faults.append(Fault("size", f"the port matches the reference if {message}", in_order))
+        elif mistake.name == "unknown":
             match = f"The port matches the reference if {message}."
             faults.append(describe_unknown(mended, match, in_order))
         else:
@@ -79,13 +81,11 @@ def _notes(search: Search, replay: Replay, rivals: list[Made]) -> list[str]:
 def _advice(search: Search, mistake: Mistake, replay: Replay) -> str:
     """How to declare a rounding that was replayed, if the port then passes."""
     precision, edit = search.intended.precision, replay.made[mistake][-1]
-    if edit.action is round_to and edit.value not in (precision.dtype, "TF32"):
-        if mistake.declaration in ("weight", "parameters"):
-            return f"; if the parameters are {edit.value}, give that as the parameter_dtype"
-        if edit.sites[0].startswith("output.") and not precision.has_16_bits:
-            return f"; if the streams are {edit.value}, give that as the dtype"
-        return ""  # every declaration rounds to the streams' type
-    new = [word for word in mistake.declaration.split() if word not in precision.rounding]
+    is_typed = edit.action is round_to and edit.value not in (precision.dtype, "TF32")
+    if is_typed and edit.sites[0].startswith("output.") and not precision.has_16_bits:
+        return f"; if the streams are {edit.value}, give that as the dtype"
+    words = [word + f":{edit.value}" * is_typed for word in mistake.declaration.split()]
+    new = [word for word in words if word not in precision.rounding]
     others = search.variant_with({m: form for m, form in replay.made.items() if m is not mistake})
     declared = others.changed({"rounding": precision.rounding | set(new)})
     if new and any(
