@@ -1,15 +1,18 @@
-"""`check` and `identify`: verifying a function by calling it."""
+"""`check`, `cases` and `identify`: verifying a function by calling it."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mhc_np.conventions import CONVENTIONS, ConventionLike
 from mhc_np.verify.diagnose.conclusion import best_reading, required_outputs
 from mhc_np.verify.diagnose.trial import Trial
+from mhc_np.verify.files.saved_failures import keep_failures
+from mhc_np.verify.files.vectors import settings_of
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Report
-from mhc_np.verify.spec.cases import Case, Selection, kind_of, select_cases
+from mhc_np.verify.spec.cases import Case, Selection, kind_of, select_cases, witness_for
 from mhc_np.verify.spec.steps import SINKHORN
 from mhc_np.verify.spec.variant import intended
 
@@ -34,6 +37,7 @@ def check(
     parameter_dtype: Any = None,
     require: Iterable[str] | str = (),
     seed: int = 0,
+    contract: Iterable[str] = (),
 ) -> Report:
     """Run a port on the test cases, and say what is wrong with it.
 
@@ -75,17 +79,42 @@ def check(
         The outputs that must be checked in every case.
     seed : int
         Another seed draws other values, and other sizes for the combinations.
+    contract : sequence of str
+        What `fn` need not do, or promises: ``"contiguous"``, ``"nonempty"``, ``"in_place"``,
+        ``"implicit_gradient"`` or ``"batch_invariant"``. docs/verifying.md defines them.
 
     Returns
     -------
     Report
     """
-    variant = intended(op, convention, dtype, options, rounding, parameter_dtype)
+    variant = intended(op, convention, dtype, options, rounding, parameter_dtype, contract)
     port = Port(fn, variant, framework, device, backward)
     required = required_outputs(variant, require, backward)
     selection = Selection(cases, streams, widths, tokens, level, seed)
     selected = select_cases(variant, selection, port.abilities)
-    return Trial(port, strict, required, int(seed)).run(selected)
+    trial = Trial(port, strict, required, int(seed))
+    report = trial.run(selected, witness_for(selected))
+    if not report.passed and isinstance(variant.convention.residual, str):
+        settings = settings_of(variant, options, strict)
+        report._failures = keep_failures(report, trial.experiments, selected, settings)
+    return report
+
+
+def cases(op: str, **arguments: Any) -> list[str]:
+    """The names of the cases that `check` would run with these keyword arguments.
+
+    Give them to ``pytest.mark.parametrize``, and then each to `check` as ``cases=[name]``.
+    """
+    given = inspect.signature(check).bind(op, None, **arguments)
+    given.apply_defaults()
+    how = given.arguments
+    declared = "convention", "dtype", "options", "rounding", "parameter_dtype", "contract"
+    variant = intended(op, *(how[name] for name in declared))
+    port = Port(lambda *_: {}, variant, how["framework"], how["device"], how["backward"])
+    selection = Selection(*(how[name] for name in Selection._fields))
+    # A size that the user named keeps its item, which fails if it cannot run.
+    selected = select_cases(variant, selection, port.abilities)
+    return [case.name for case in selected if case.is_named or not case.skip]
 
 
 def identify(
@@ -107,6 +136,7 @@ def identify(
     parameter_dtype: Any = None,
     require: Iterable[str] | str = (),
     seed: int = 0,
+    contract: Iterable[str] = (),
 ) -> list[str]:
     """The names of the conventions whose values `fn` matches. The arguments are those of `check`.
 
@@ -114,7 +144,7 @@ def identify(
     `check` also tries large sizes and other ways of calling.
     """
     selection = Selection(*map(_listed, (cases, streams, widths, tokens, level, seed)))
-    rounding, require = _listed(rounding), _listed(require)
+    rounding, require, contract = map(_listed, (rounding, require, contract))
     matches: list[str] = []
     seen: dict[object, Observation | PortError] = {}
 
@@ -137,7 +167,7 @@ def identify(
         return found.passes(port.variant)
 
     for name, rules in CONVENTIONS.items():
-        variant = intended(op, name, dtype, options, rounding, parameter_dtype)
+        variant = intended(op, name, dtype, options, rounding, parameter_dtype, contract)
         # A kernel that is given parameters of another size may read past their end, so other
         # residuals are tried only while nothing has matched.
         if rules.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):

@@ -14,6 +14,7 @@ from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Fault, Report, in_words, list_cases
 from mhc_np.verify.spec.cases import Case, is_ordinary
 from mhc_np.verify.spec.values import ORDINARY
+from mhc_np.verify.spec.variant import Sizes
 
 _MOST_ERRORS_SHOWN = 4
 _CASES_TO_CHOOSE_A_READING = 4
@@ -27,12 +28,14 @@ class Trial:
         self.experiments = Experiments(port)
         self.errors: dict[tuple[str, bool], list[tuple[str, PortError]]] = {}
         self.findings: list[tuple[Fault, Observation]] = []  # of the tests of calling
+        self._sizes_compared: set[Sizes] = set()
 
     @property
     def observations(self) -> list[Observation]:
         return list(self.experiments.cases)
 
-    def run(self, cases: list[Case]) -> Report:
+    def run(self, cases: list[Case], witness: Case | None = None) -> Report:
+        """`witness` is run too, if none of the cases could show the port to be right."""
         report, port, waiting = self.report, self.port, list(cases)
         with Progress(f"checking {report.op}", len(waiting) + 1) as progress:
             try:
@@ -51,15 +54,27 @@ class Trial:
             names = list_cases([case.name for case in lacking])
             message = f"a size that was asked for did not run, in {names}: {lacking[0].skip}"
             report.faults.append(Fault("nothing_checked", message))
+        if "batch_invariant" in report.contract and not any(c.other_batch for c in cases):
+            report.not_checked.append("batch_invariant in batches of another size")
         self._report_calls()
         selected = [o for o, case in self.experiments.cases.items() if case in cases]
-        conclusion.finish(report, port.variant, selected, self.strict, self.required)
+        is_unproven = report.passed and not any(o.rows and o.passes(port.variant) for o in selected)
+        witnesses = self._attempt(witness) if witness and is_unproven else []
+        conclusion.finish(
+            report, port.variant, selected, self.strict, self.required, witnesses=witnesses
+        )
         return report
+
+    def _attempt(self, case: Case) -> list[Observation]:
+        try:
+            return [self.port.run(case)]
+        except PortError:
+            return []
 
     def _run_case(self, case: Case) -> None:
         port, report = self.port, self.report
-        if reason := case.skip or port.obstacle(case):
-            return skip(report, case.name, reason)
+        if case.skip:
+            return skip(report, case.name, case.skip)
         try:
             observation = port.run(case)
             observation.summary(port.variant)  # now, so that Ctrl-C finds it done
@@ -68,6 +83,8 @@ class Trial:
                 port.variant = conclusion.best_reading(port.variant, self.observations)
             if case.layout or case.way:
                 self._call_in_other_ways(case, observation)
+            if "batch_invariant" in port.variant.contract:
+                self._call_in_another_batch(observation)
         except PortError as error:
             error.is_fair = case.values.stress or case.tokens == 0
             self._note_error(error, case)
@@ -81,6 +98,15 @@ class Trial:
             elif case.name.startswith("nan_token"):  # an error is a right answer to NaN
                 del self.experiments.cases[baseline]
                 skip(self.report, case.name, "the port refuses NaN")
+
+    def _call_in_another_batch(self, first: Observation) -> None:
+        """Once for each size, and only where the result is right but for its last bits."""
+        if first.sizes in self._sizes_compared or first not in self.experiments.cases:
+            return
+        if first.rows and first.passes(self.port.variant):
+            self._sizes_compared.add(first.sizes)
+            if fault := calling.find_other_bits(self.experiments, first):
+                self.findings.append((fault, first))
 
     def _note_error(self, error: PortError, case: Case) -> None:
         """A port may fairly refuse some inputs. That is only a warning."""
@@ -97,19 +123,17 @@ class Trial:
             for case in failing
         ):
             return
-        for case in failing[:_MOST_COMPANIONS]:
+        for case in [case for case in failing if not case.sizes.is_huge][:_MOST_COMPANIONS]:
             name = f"size_{case.tokens}x{case.width}"
             plain = replace(case, name=name, values=ORDINARY, layout="", way="", upstream="")
-            try:
-                cases[self.port.run(plain)] = plain
-            except PortError:
-                continue  # then it tells nothing
+            cases |= dict.fromkeys(self._attempt(plain), plain)
 
     def _trusted(self) -> list[Observation]:
         """The observations that a formula could explain, once races and state are ruled out."""
         variant, observations = self.port.variant, self.observations
         usual = [o for o in observations if o.rows and not o.stress]
         failures = failures_of(variant, usual)
+        repeatable = [o for o in usual if not o.sizes.is_huge]
         failing = [o for o in usual if not o.passes(variant)]
         if failures and find_tail(Evidence(variant, usual, failures)):
             # What is never written differs from call to call, and that is no fault of its own.
@@ -117,7 +141,7 @@ class Trial:
             return observations
 
         try:
-            state = self._find_state(usual, failing)
+            state = self._find_state(repeatable, [o for o in failing if o in repeatable])
         except PortError as error:
             state = None
             self._note_error(error, self.experiments.cases[(failing or usual)[0]])
@@ -167,7 +191,9 @@ class Trial:
             groups = [errors for (_, key), errors in self.errors.items() if key == lenient]
             for errors in groups[:_MOST_ERRORS_SHOWN]:
                 cases, (error, *_) = zip(*errors, strict=True)
-                faults.append(Fault(error.fault, f"{error}, in {list_cases([*cases])}"))
+                faults.append(
+                    Fault(error.fault, f"{error}, in {list_cases([*cases])}", case=cases[0])
+                )
             if others := [pair for errors in groups[_MOST_ERRORS_SHOWN:] for pair in errors]:
                 names = list_cases([case for case, _ in others])
                 faults.append(Fault(others[0][1].fault, f"other errors, in {names}"))
@@ -177,10 +203,10 @@ class Trial:
             found += [
                 (Fault("mutates_input", f"{name} is changed by the call"), c) for c in changed_in
             ]
-        for fault, _ in found:
+        for fault, first in found:
             if all(fault.name != other.name for other in report.faults):
                 names = list_cases([case for other, case in found if other.name == fault.name])
-                report.faults.append(Fault(fault.name, f"{fault.message}, in {names}"))
+                report.faults.append(Fault(fault.name, f"{fault.message}, in {names}", case=first))
         for case in {case for _, case in found if report.cases.get(case) != "skipped"}:
             mark(report, case, "failed")
         if port.other_types:

@@ -8,7 +8,7 @@ factor at a time. The combinations after them cover every pair of classes.
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,20 +19,31 @@ from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, only
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.steps import PROJECTION
-from mhc_np.verify.spec.values import BLENDS, GRADIENTS, ORDINARY, SINGLE, STRESS, Values
-from mhc_np.verify.spec.variant import Sizes, Variant, as_list
+from mhc_np.verify.spec.values import (
+    BLENDS,
+    CONVERGING,
+    GRADIENTS,
+    ORDINARY,
+    SINGLE,
+    STRESS,
+    Values,
+)
+from mhc_np.verify.spec.variant import HUGE, Sizes, Variant, as_list
 
 CASES_VERSION = 3
 LEVELS = "quick", "standard", "thorough"
 LAYOUTS = "views", "permuted", "strided", "broadcast"
 WAYS = "repeat", "held_results", "interleaved", "reused_tensors", "autograd_modes", "nan_token"
+BY_CONTRACT = "left out by the contract"
+_NOT_NAMED = "not among the sizes that were named"
 
 MOST_STREAMS = 32
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
-MOST_VALUES = 2**29  # of the streams, in one call
-# Below the level "thorough", a size that the user did not name is kept within these.
-_USUAL_VALUES, _USUAL_BYTES = 2**27, 1.2e9
+_MOST_IN_A_WEIGHT = 2**25  # the reference holds several of these in float64
+_SHARE_OF_MEMORY = 0.75  # for a call's tensors, which leaves some for the port's own work
+# A size that the user did not name is kept within these values and bytes.
+_USUAL_LIMITS = {"quick": (HUGE, 1.2e9), "standard": (HUGE, 1.2e9), "thorough": (2**29, math.inf)}
 
 # Each range between two counts at which kernels switch paths has a whole number of tiles, and a
 # ragged one.
@@ -71,6 +82,7 @@ class Case:
     seed: int = 0
     distinct: int = 0  # tokens, if that is another number than `tokens`
     is_named: bool = False  # the user asked for this size, so the report cannot pass without it
+    other_batch: int = 0  # the smallest other token count that the port supports, if it has one
     skip: str = ""  # why it cannot run
 
     @property
@@ -104,7 +116,8 @@ class Abilities(NamedTuple):
     gradients: bool = False
     layouts: tuple[str, ...] = ()
     ways: tuple[str, ...] = ()
-    has_views: bool = False  # without them the single cases are skipped, and no pairs are made
+    refusals: Mapping[str, str] = {}  # from a layout or a way to why its case is skipped
+    memory: float = 2**33  # bytes, on the port's device
 
 
 def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -> list[Case]:
@@ -126,6 +139,17 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     known = dict.fromkeys(name for case in cases for name in (kind_of(case.name), case.name))
     wanted = {check_choice("cases", name, known) for name in as_list("cases", selection.cases)}
     return [case for case in cases if {case.name, kind_of(case.name)} & wanted]
+
+
+def witness_for(cases: list[Case]) -> Case | None:
+    """A mild case at the size of the first that runs, which any right port passes.
+
+    Zero tokens, a stress case or a refused NaN shows nothing right, and could not pass alone.
+    """
+    for case in (case for case in cases if not (case.skip or case.sizes.is_huge)):
+        tokens = case.tokens or case.other_batch
+        return replace(case, values=SINGLE[0]).with_rows(min(tokens, _SMALL_POOL), tokens)
+    return None
 
 
 def kind_of(name: str) -> str:
@@ -176,10 +200,10 @@ class _Plan(NamedTuple):
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
             usual_counts -= set(_COUNTS_AT_NARROW_WIDTHS_ONLY)
         for t in sorted({*usual_counts, *counts}):
-            skip = "not among the token counts" if counts and t not in counts else ""
+            skip = _NOT_NAMED if counts and t not in counts else ""
             yield Case(f"tokens_{t}", tokens=t, is_named=t in counts, skip=skip)
         for c in sorted({*_WIDTHS, *widths}) if op.has_width else ():
-            skip = "not among the widths" if widths and c not in widths else ""
+            skip = _NOT_NAMED if widths and c not in widths else ""
             yield Case(f"width_{c}", tokens=4, width=c, is_named=c in widths, skip=skip)
 
         sizes = [(t, c) for c in widths for t in (67, 1024) if c != usual_width]
@@ -209,19 +233,14 @@ class _Plan(NamedTuple):
         # The rows of a simplex are never as long as a model is wide.
         usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
         widths = _as_classes(self.widths) or usual_widths
-        layouts = [name for name in self.abilities.layouts if op.has_streams or name != "broadcast"]
-        ways = [
-            way
-            for way in self.abilities.ways
-            if self.abilities.has_views or way != "reused_tensors"
-        ]
+        calls = [c for c in self._of_calling() if c.name not in self.abilities.refusals]
         blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]
         factors = (
             tokens,
             widths,
             (*blends, ORDINARY),
-            ("", *layouts * self.abilities.has_views),
-            ("", *ways),
+            ("", *(case.layout for case in calls if case.layout)),
+            ("", *(case.way for case in calls if case.way)),
             ("", *self._upstream()),
         )
         cases = []
@@ -249,26 +268,35 @@ class _Plan(NamedTuple):
         # Unusual values differ from token to token, so a port for few tokens gets several calls.
         rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
         case = replace(case, width=width).with_rows(rows, tokens)
-        return replace(case, skip=self._obstacle(case))
+        if case.values is ORDINARY and "implicit_gradient" in self.variant.contract:
+            case = replace(case, values=CONVERGING)
+        other = min(set(self.counts or (1, 2)) - {0, tokens}, default=0)
+        return replace(case, other_batch=other, skip=self._obstacle(case))
 
     def _obstacle(self, case: Case) -> str:
         variant, op = self.variant, self.variant.op
+        if reason := self.abilities.refusals.get(case.layout or case.way):
+            return reason
+        if not case.tokens and "nonempty" in variant.contract:
+            return BY_CONTRACT
         if _is_beyond_its_type(case.values, variant):
             return f"beyond the range of {variant.precision.dtype}"
         if "masks" in case.values.patterns and not (variant.runs_sinkhorn or op.is_simplex):
             return "only Sinkhorn and the simplex are checked with masks"
         logits = variant.layout(case.n).logits
         in_a_token = max(case.n * case.width if op.has_streams else case.width, logits)
-        in_the_weight = logits * case.n * case.width if op.has(PROJECTION) else 0
-        values = max(case.tokens * in_a_token, 16 * in_the_weight)
-        if values > MOST_VALUES:
-            return f"too large for the verifier, whose limit is {MOST_VALUES:,} values in a call"
+        if op.has(PROJECTION) and logits * case.n * case.width > _MOST_IN_A_WEIGHT:
+            return f"too large: the verifier takes weights of up to {_MOST_IN_A_WEIGHT:,} values"
         in_a_call = sum(math.prod(variant.shape_of(t, case.sizes)) for t in op.inputs + op.outputs)
         by_autograd = self.abilities.gradients and not op.is_backward
         size = in_a_call * int(variant.precision.dtype[-2:]) // 8 * (1 + by_autograd)
-        is_large = values > _USUAL_VALUES or size > _USUAL_BYTES
-        if is_large and self.level != "thorough" and not case.is_named:
+        most_values, most_bytes = _USUAL_LIMITS[self.level]
+        if not case.is_named and (case.tokens * in_a_token > most_values or size > most_bytes):
             return f'too large for the memory of the level "{self.level}"'
+        if size > (room := _SHARE_OF_MEMORY * self.abilities.memory):
+            return (
+                f"too large: it takes {size / 1e9:.1f} GB, and there is room for {room / 1e9:.1f}"
+            )
         return ""
 
 

@@ -29,6 +29,10 @@ from mhc_np.verify.spec.steps import (
     SINKHORN,
 )
 
+CONTRACTS = "contiguous", "nonempty", "in_place", "implicit_gradient", "batch_invariant"
+# A call with more values runs only if the user asks for it. It is then compared on the port's
+# device, and is not repeated for experiments.
+HUGE = 2**27
 PROJECTION_ITERATIONS = 10
 _RELATIVES_EPS = 1e-6
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
@@ -50,6 +54,15 @@ class Sizes(NamedTuple):
     n: int
     width: int  # C, or the length of a simplex's rows, or else 1
 
+    @property
+    def values(self) -> int:
+        """Of the streams, in a call."""
+        return self.tokens * self.n * self.width
+
+    @property
+    def is_huge(self) -> bool:
+        return self.values > HUGE
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -66,6 +79,7 @@ class Variant:
     score_scale: float = 1.0
     mix_normed: bool = False
 
+    contract: frozenset[str] = frozenset()  # of CONTRACTS
     reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
@@ -87,7 +101,8 @@ class Variant:
     @property
     def choices(self) -> dict[str, Any]:
         """The settings that are no field of a variant: those of `other_sinkhorns`."""
-        return {edit.sites[0]: edit.value for edit in self.edits if edit.action is setting}
+        declared = {"limit_gradient": "solved"} if "implicit_gradient" in self.contract else {}
+        return declared | {e.sites[0]: e.value for e in self.edits if e.action is setting}
 
     @property
     def runs_sinkhorn(self) -> bool:
@@ -147,6 +162,8 @@ class Variant:
 
     def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
         shape = inputs[self.op.forward_inputs[0]].shape
+        if self.op.is_broadcast:
+            return Sizes(shape[0], self._streams_of_parameters(inputs), shape[1])
         if self.op.has_streams:
             return Sizes(*shape)
         if self.op.is_simplex:
@@ -154,6 +171,12 @@ class Variant:
         if self.op.has(LOGITS):
             return Sizes(shape[0], infer_layout("mixes", shape, self.convention).n, 1)
         return Sizes(shape[0], shape[1], 1)
+
+    def _streams_of_parameters(self, inputs: Mapping[str, Array]) -> int:
+        if "h_pre" in inputs:
+            return inputs["h_pre"].shape[1]
+        logits = len(inputs["bias" if "bias" in inputs else "weight"])
+        return infer_layout("bias", (logits,), self.convention).n
 
 
 def intended(
@@ -163,6 +186,7 @@ def intended(
     options: Mapping[str, Any] | None,
     rounding: Iterable[str],
     parameter_dtype: Any = None,
+    contract: Iterable[str] = (),
 ) -> Variant:
     """What the user says the port computes, from arguments not yet checked."""
     operation = OPERATIONS[check_choice("op", op, OPERATIONS)]
@@ -201,6 +225,7 @@ def intended(
         check_integer("rank", given.get("rank", Variant.rank), minimum=1),
         check_number("score_scale", given.get("score_scale", Variant.score_scale)),
         check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
+        frozenset(check_choice("contract", w, CONTRACTS) for w in as_list("contract", contract)),
     )
     return variant.changed(readings(variant)[0])
 
@@ -281,4 +306,5 @@ def _with_added_inputs(op: Operation, rules: Convention, options: Changes) -> Op
     if "norm_weight" in op.own_options and "norm_weight" in options and not is_on("norm_weight"):
         op = replace(op, forward_inputs=op.forward_inputs[:-1])
     late = tuple(name for name in op.options if name.startswith("grad_") and is_on(name))
-    return replace(op, forward_inputs=(*op.forward_inputs, *added), late_gradients=late)
+    inputs = (*op.forward_inputs, *added)
+    return replace(op, forward_inputs=inputs, late_gradients=late, is_broadcast=is_on("broadcast"))
