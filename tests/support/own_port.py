@@ -52,6 +52,15 @@ def own_port(op, convention, backend, **options):
         grad_x, *grads = layer_pre_backward(grad_u, grad_post, grad_res, x_next, *params)
         return *m.layer_post_backward(grad_x_next + grad_x, x, y, h_post, h_res, **k), *grads
 
+    def post_aggregate(x, y, h_post, h_res, h_pre):
+        x_next = m.layer_post(x, y, h_post, h_res, **k)
+        return x_next, m.aggregate(x_next, h_pre, backend=backend)
+
+    def post_aggregate_backward(grad_x_next, grad_u, x, y, h_post, h_res, h_pre):
+        x_next = m.layer_post(x, y, h_post, h_res, **k)
+        grad_x, grad_pre = m.aggregate_backward(grad_u, x_next, h_pre, backend=backend)
+        return *m.layer_post_backward(grad_x_next + grad_x, x, y, h_post, h_res, **k), grad_pre
+
     def head_backward(grad, x, *head):
         grad_x, grads = m.collapse_backward(grad, x, head, **k)
         return grad_x, *grads
