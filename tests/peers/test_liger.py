@@ -47,6 +47,7 @@ def test_they_are_told_from_another_convention(liger_layer):
 @pytest.mark.usefixtures("liger_layer")
 def test_an_autotuned_product_in_bfloat16_is_pytorchs():
     import torch
+
     from support.triton_product import product
 
     a, b = torch.randint(-50, 50, (2, 16, 16), generator=torch.manual_seed(0)).bfloat16()

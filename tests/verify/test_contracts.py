@@ -22,7 +22,7 @@ def names(report):
 
 
 def test_a_wrong_word_gets_the_right_ones():
-    with pytest.raises(ValueError, match="contract: .*contiguous.*batch_invariant.*'dense'"):
+    with pytest.raises(ValueError, match=r"contract: .*contiguous.*batch_invariant.*'dense'"):
         check("aggregate", PORT.aggregate, "dense")
 
 

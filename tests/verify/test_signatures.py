@@ -116,5 +116,5 @@ def test_a_dump_of_a_first_layer_is_read(run, tmp_path):
 
 @pytest.mark.parametrize("op", ["layer_post", "post_pre", "head"])
 def test_other_ops_refuse_the_option(op):
-    with pytest.raises(ValueError, match="options: .*got 'broadcast'"):
+    with pytest.raises(ValueError, match=r"options: .*got 'broadcast'"):
         check(op, print, options=BROADCAST)

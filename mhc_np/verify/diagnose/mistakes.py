@@ -187,7 +187,9 @@ _LOST = [
 _LOST_BLOCKS = [
     (which, size) for size in _BLOCKS for which in ("the last block", "all but the first block")
 ]
-_LOST_PART = "with a token cut into {value[1]} parts, as in a split-K sum, {value[0]} is lost from {sites}"
+_LOST_PART = (
+    "with a token cut into {value[1]} parts, as in a split-K sum, {value[0]} is lost from {sites}"
+)
 _LOST_BLOCK = "with a token cut into blocks of {value[1]} values, {value[0]} is lost from {sites}"
 _EXITS = {
     "mean": "the mean of the streams",
