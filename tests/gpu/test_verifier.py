@@ -1,16 +1,13 @@
-"""The verifier on every operation that has GPU kernels."""
+"""The verifier on every operation that has GPU kernels. `check-gpu` runs one large case of each."""
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
+from mhc_np.cli.gpu_cases import Ports
 from mhc_np.conventions import has_clamps
-from mhc_np.verify.spec.cases import Case
-from mhc_np.verify.spec.inputs import make_inputs
 from mhc_np.verify.spec.operations import OPERATIONS
-from mhc_np.verify.spec.variant import intended
 from support.gpu_ops import every_dtype
 from support.own_port import WITHOUT_OWN_PORT, own_port
 
@@ -20,56 +17,52 @@ WITHOUT_KERNELS = (
     "project_simplex",
     "project_identity_preserving",
     "project_birkhoff",
+    "gated_pre",
+    "attend_history",
+    "tanh_pre",
     *WITHOUT_OWN_PORT,
 )
 every_op = pytest.mark.parametrize(
     "op", [op for op in OPERATIONS if not op.startswith(WITHOUT_KERNELS)]
 )
-
-TOKENS, WIDTH = 2051, 4096
-
-
-def convention_for(op):
-    return None if op.startswith("project_") else "deepseek_v4"
+# Unless it is told the sizes, the verifier goes on to real ones.
+SMALL = {"tokens": [33], "widths": [24], "level": "quick"}
+every_size = pytest.mark.parametrize(
+    "sizes", [pytest.param(SMALL, id="small"), pytest.param({}, marks=pytest.mark.heavy, id="all")]
+)
 
 
 def check(op, convention, **options):
-    fn = own_port(op, convention, "cuda")
-    verify.check(op, fn, convention=convention, strict=True, **options).raise_if_failed()
+    """`Ports` comes first, because it reaches the fused kernels."""
+    port = getattr(Ports(convention), op, None) or own_port(op, convention, "cuda")
+    verify.check(op, port, convention=convention, strict=True, **options).raise_if_failed()
 
 
 @every_op
+@every_size
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
-def test_every_case(op, dtype):
-    check(op, convention_for(op), dtype=dtype)
+def test_every_op(op, dtype, sizes):
+    check(op, None if op.startswith("project_") else "deepseek_v4", dtype=dtype, **sizes)
 
 
-@pytest.mark.parametrize("op", ["sinkhorn", "layer_pre", "layer"])
-@pytest.mark.parametrize("backward", ["", "_backward"])
-@pytest.mark.parametrize("convention", [k for k, c in CONVENTIONS.items() if not has_clamps(c)])
-def test_every_convention(op, backward, convention):
-    rules = CONVENTIONS[convention]
-    check(op + backward, replace(rules, pre_lag=False) if op == "layer" else rules)
+@pytest.mark.parametrize("op", ["sinkhorn", "sinkhorn_backward", "layer_pre", "layer_backward"])
+@pytest.mark.parametrize("name", CONVENTIONS)
+@every_size
+def test_every_convention(op, name, sizes):
+    """The kernels have no clamps, so motif3 and xing4 are held to the rest of their rules."""
+    check(op, replace(CONVENTIONS[name], pre_lag=False, res_clamp=None, gate_clamp=None), **sizes)
 
 
-@pytest.mark.parametrize("op", ["layer", "layer_backward"])
+@pytest.mark.parametrize("op", ["layer_pre", "layer_pre_backward", "post_pre", "layer_backward"])
+@pytest.mark.parametrize("name", [name for name, c in CONVENTIONS.items() if has_clamps(c)])
+def test_a_convention_with_clamps_is_refused(op, name):
+    with pytest.raises(AssertionError, match=r"no\s+kernel\s+for\s+res_clamp"):
+        check(op, name, **SMALL)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("op", ["post_pre", "layer_backward"])
 @every_dtype
 @pytest.mark.parametrize("n", [1, 2, 3, 8])
 def test_other_numbers_of_streams(op, dtype, n):
     check(op, "deepseek_v4", dtype=dtype, streams=[n])
-
-
-@every_op
-@every_dtype
-def test_thousands_of_tokens_at_a_real_width(op, dtype):
-    convention = convention_for(op)
-    variant = intended(op, convention, dtype.__name__, None, ())
-    drawn = make_inputs(Case("real_size", tokens=TOKENS, width=WIDTH), variant)
-    inputs = {name: drawn.pop(name).astype(variant.type_of(name)) for name in variant.op.inputs}
-    outputs = own_port(op, convention, "cuda")(*inputs.values())
-    if not isinstance(outputs, dict):
-        arrays = [outputs] if isinstance(outputs, np.ndarray) else outputs
-        outputs = dict(zip(variant.op.all_outputs, arrays, strict=False))
-    report = verify.compare(op, inputs, outputs, convention=convention)
-    report.raise_if_failed()
-    assert not report.not_checked
