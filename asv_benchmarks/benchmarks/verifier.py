@@ -26,13 +26,19 @@ def layer_backward(grad_u, grad_x_next, x, y, *params):
     return grad_x, grad_y[0], *grad_params
 
 
+def layer_pre(x, *params):
+    u, h = mhc_np.layer_pre(x, mhc_np.LayerParams(*params), convention=CONVENTION, backend="numba")
+    return u, h.post, h.res
+
+
 class Check:
-    """Of an honest `layer_backward` in float32."""
+    """Of an honest port in float32. A standard check of `layer_pre` should take under 5 s."""
 
     ARGUMENTS = {  # noqa: RUF012
-        "quick": {"level": "quick"},
-        "standard": {},
-        "standard, C = 7168": {"widths": [7168]},
+        "quick": (layer_backward, {"level": "quick"}),
+        "standard": (layer_backward, {}),
+        "standard, C = 7168": (layer_backward, {"widths": [7168]}),
+        "standard, layer_pre": (layer_pre, {}),
     }
     param_names = ("level",)
     params = (list(ARGUMENTS),)
@@ -40,7 +46,8 @@ class Check:
 
     def setup(self, level):
         mhc_np.set_num_threads(common.THREADS)
-        verify.check("layer_backward", layer_backward, convention=CONVENTION, cases=["mild"])
+        self.port, self.how = self.ARGUMENTS[level]
+        verify.check(self.port.__name__, self.port, convention=CONVENTION, cases=["mild"])
 
     @common.with_unit("seconds")
     def track_time(self, level):
@@ -48,20 +55,19 @@ class Check:
 
         def timed(*args):
             start = time.perf_counter()
-            results = layer_backward(*args)
+            results = self.port(*args)
             in_the_port.append(time.perf_counter() - start)
             return results
 
         start = time.perf_counter()
-        self._check(timed, level)
+        self._check(timed)
         return time.perf_counter() - start - sum(in_the_port)
 
     def peakmem_check(self, level):
-        self._check(layer_backward, level)
+        self._check(self.port)
 
-    def _check(self, fn, level):
-        how = {"convention": CONVENTION, **self.ARGUMENTS[level]}
-        verify.check("layer_backward", fn, **how).raise_if_failed()
+    def _check(self, fn):
+        verify.check(self.port.__name__, fn, convention=CONVENTION, **self.how).raise_if_failed()
 
 
 class Model:
