@@ -6,6 +6,7 @@ import pytest
 
 from mhc_np import CONVENTIONS, verify
 from support.autograd_port import AutogradPort
+from support.ports import FEW_SIZES
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -16,7 +17,7 @@ OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "la
 @pytest.mark.parametrize(
     ("op", "convention", "sizes"),
     [(op, "deepseek_v4", {}) for op in OPS]
-    + [("layer", c, {"widths": [24]}) for c in CONVENTIONS if not CONVENTIONS[c].res_clamp]
+    + [("layer", c, FEW_SIZES) for c in CONVENTIONS]
     + [("sinkhorn", "plain", {})],
 )
 def test_torch_ports_pass(op, convention, sizes, style, dtype):

@@ -32,6 +32,10 @@ class Planted(NamedTuple):
         return self.wrap(fn) if self.wrap else fn
 
     @property
+    def needs_sizes(self):
+        return not {"size", "tail", "raised", "unknown"}.isdisjoint(self.faults.split())
+
+    @property
     def id(self):
         return "-".join([self.faults.replace(" ", "+"), self.op, *map(str, self.changes.values())])
 

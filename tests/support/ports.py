@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 
 F32 = np.float32
-# Every kind of values, but no other size: for tests of formulas, which no size can change.
+# For tests of what no size can change. They keep every kind of values and every way of calling.
 ONE_SIZE = {"tokens": [16], "widths": [32]}
+FEW_SIZES = {"tokens": [1, 16, 65], "widths": [32, 129]}
 
 
 def bf16(array):

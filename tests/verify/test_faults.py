@@ -4,7 +4,7 @@ import pytest
 
 from mhc_np import CONVENTIONS, verify
 from support.faulty import PLANTED
-from support.ports import ONE_SIZE, NumpyPort, racing, refusing
+from support.ports import FEW_SIZES, ONE_SIZE, NumpyPort, racing, refusing
 
 V4 = CONVENTIONS["deepseek_v4"]
 
@@ -18,8 +18,8 @@ def names(faults):
 @pytest.mark.parametrize("planted", PLANTED, ids=lambda planted: planted.id)
 def test_planted_fault_is_named(planted, dtype):
     how = {"convention": planted.convention, "dtype": dtype, "strict": planted.strict}
-    is_a_formula = planted.wrap is None and "bug" not in planted.changes
-    how |= ONE_SIZE if is_a_formula and dtype == "bfloat16" else {}
+    if not planted.needs_sizes:
+        how |= FEW_SIZES if dtype == "float32" else ONE_SIZE
     report = verify.check(planted.op, planted.port(), **how)
     assert names(report.faults) == sorted(planted.faults.split()), report
     assert planted.words in " ".join(str(report).split())

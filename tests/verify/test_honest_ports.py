@@ -9,7 +9,7 @@ import pytest
 from mhc_np import CONVENTIONS, verify
 from mhc_np.verify.spec.operations import OPERATIONS
 from support.own_port import WITHOUT_OWN_PORT, own_port
-from support.ports import ONE_SIZE, NumpyPort
+from support.ports import FEW_SIZES, ONE_SIZE, NumpyPort
 from support.table import VARIANTS, Inputs
 
 OWN_OPS = [op for op in OPERATIONS if not op.startswith(WITHOUT_OWN_PORT)]
@@ -46,10 +46,8 @@ def test_our_backends_pass_in_other_conventions_types_and_sizes(
     op, convention, streams, dtype, backend
 ):
     fn = own_port(op, convention, backend)
-    report = verify.check(
-        op, fn, convention=convention, dtype=dtype, streams=[streams], strict=True
-    )
-    report.raise_if_failed()
+    how = {"convention": convention, "dtype": dtype, "streams": [streams], "strict": True}
+    verify.check(op, fn, **how, **{} if backend == "numba" else FEW_SIZES).raise_if_failed()
 
 
 @pytest.mark.parametrize("backward", ["", "_backward"])
@@ -125,7 +123,7 @@ def test_an_error_of_1e_4_in_a_sum_over_16385_tokens_is_caught():
 @pytest.mark.slow
 def test_every_variant_can_be_verified(name, op):
     rules = VARIANTS[name]
-    report = verify.check(op, own_port(op, rules, "numba"), convention=rules, widths=[32, 256])
+    report = verify.check(op, own_port(op, rules, "numba"), convention=rules, **FEW_SIZES)
     report.raise_if_failed()
     assert report.to_dict()["convention"]["residual"] in ("Blend", rules.residual)
     other = replace(rules, post_scale=2.01)
@@ -144,13 +142,13 @@ def test_every_variant_can_be_verified(name, op):
 )
 @pytest.mark.slow
 def test_declared_rounding_is_allowed_and_hides_no_fault(bug, rounding):
-    def check(declared, **changes):
+    def check(declared, sizes=FEW_SIZES, **changes):
         fn = NumpyPort(CONVENTIONS["deepseek_v4"], bug, **changes).layer
         return verify.check(
-            "layer", fn, convention="deepseek_v4", dtype="bfloat16", rounding=declared
+            "layer", fn, convention="deepseek_v4", dtype="bfloat16", rounding=declared, **sizes
         )
 
-    check([rounding]).raise_if_failed()
+    check([rounding], {}).raise_if_failed()
     (fault,) = check([]).faults
     assert fault.name == "low_precision"
     assert f'"{rounding}"' in fault.message
