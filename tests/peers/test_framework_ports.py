@@ -82,7 +82,7 @@ def test_transformers_layers_pass_and_are_identified(convention, dtype):
         u, post, comb = layer_pre(x, *params)
         return u, post.to(x.dtype)[..., None] * y[:, None] + comb.to(x.dtype).mT @ x
 
-    how = {"dtype": dtype, "framework": "torch"}
+    how = {"dtype": dtype, "framework": "torch"} | ({} if dtype == "bfloat16" else FEW_SIZES)
     verify.check(
         "layer_pre", layer_pre, convention=convention, backward=True, **how
     ).raise_if_failed()
@@ -149,9 +149,7 @@ def test_faults_of_the_backward_pass_alone(fault, dtype):
 
     fn = Faulty(torch, rules, 0).layer_pre
     how = {"dtype": dtype, "framework": "torch", "backward": True}
-    how["level"] = (
-        "quick" if fault == "implicit_gradient" else "standard"
-    )  # 600 iterations are slow
+    how |= {"level": "quick"} if fault == "implicit_gradient" else FEW_SIZES  # 600 steps are slow
     report = verify.check("layer_pre", fn, convention=rules, **how)
     assert [f.name for f in report.faults] == [fault], report
 

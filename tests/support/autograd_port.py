@@ -6,6 +6,10 @@ from itertools import permutations
 import numpy as np
 
 
+def clamped(z, limit):
+    return z if limit is None else z.clip(-limit, limit)
+
+
 class AutogradPort:
     """`style` 0 normalises first and multiplies matrices. 1 does neither, and works in logs."""
 
@@ -20,10 +24,11 @@ class AutogradPort:
         return array if array.dtype == self.xp.float64 else self.cast(array, self.xp.float32)
 
     def sigmoid(self, z):
+        z = clamped(z, self.rules.gate_clamp)
         return z.sigmoid() if self.is_torch else sys.modules["jax"].nn.sigmoid(z)
 
     def sinkhorn(self, z):
-        xp, rules, z = self.xp, self.rules, self.wide(z)
+        xp, rules, z = self.xp, self.rules, clamped(self.wide(z), self.rules.res_clamp)
         axes = (-1, -2) if rules.first == "row" else (-2, -1)
 
         def in_logs(z, axis):
@@ -36,9 +41,8 @@ class AutogradPort:
 
         if self.style and rules.guard == "none":
             return xp.exp(self.repeat(rules.iterations, in_logs, axes, z))
-        p = xp.exp(
-            z - xp.amax(z, axes if rules.start == "matrix_shift" else axes[0], keepdims=True)
-        )
+        top = xp.amax(z, axes if rules.start == "matrix_shift" else axes[0], keepdims=True)
+        p = xp.exp(z if rules.start == "exp" else z - top)
         softmax = rules.start == "softmax"
         p = p / p.sum(axes[0], keepdims=True) + rules.eps if softmax else divide(p, axes[0])
         return self.repeat(rules.iterations - 1, divide, axes, divide(p, axes[1]))
@@ -65,7 +69,7 @@ class AutogradPort:
     def split_sinkhorn(self, mixes, bias, scale):
         xp, n, mixes = self.xp, 4, self.wide(mixes)
         pre = self.sigmoid(mixes[:, :n] * scale[0] + bias[:n]) + self.rules.pre_eps
-        post = 2 * self.sigmoid(mixes[:, n : 2 * n] * scale[1] + bias[n : 2 * n])
+        post = self.rules.post_scale * self.sigmoid(mixes[:, n : 2 * n] * scale[1] + bias[n : 2 * n])
         post = post + self.rules.post_eps
         if self.rules.residual == "identity":
             return pre, post, xp.eye(n) + xp.zeros((len(mixes), 1, 1))
