@@ -6,6 +6,7 @@ import pytest
 
 from mhc_np import CONVENTIONS, verify
 from support.autograd_port import AutogradPort
+from support.ports import FEW_SIZES
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -16,7 +17,7 @@ OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "la
 @pytest.mark.parametrize(
     ("op", "convention", "sizes"),
     [(op, "deepseek_v4", {}) for op in OPS]
-    + [("layer", c, {"widths": [24]}) for c in CONVENTIONS if not CONVENTIONS[c].res_clamp]
+    + [("layer", c, FEW_SIZES) for c in CONVENTIONS]
     + [("sinkhorn", "plain", {})],
 )
 def test_torch_ports_pass(op, convention, sizes, style, dtype):
@@ -81,7 +82,7 @@ def test_transformers_layers_pass_and_are_identified(convention, dtype):
         u, post, comb = layer_pre(x, *params)
         return u, post.to(x.dtype)[..., None] * y[:, None] + comb.to(x.dtype).mT @ x
 
-    how = {"dtype": dtype, "framework": "torch"}
+    how = {"dtype": dtype, "framework": "torch"} | ({} if dtype == "bfloat16" else FEW_SIZES)
     verify.check(
         "layer_pre", layer_pre, convention=convention, backward=True, **how
     ).raise_if_failed()
@@ -148,9 +149,7 @@ def test_faults_of_the_backward_pass_alone(fault, dtype):
 
     fn = Faulty(torch, rules, 0).layer_pre
     how = {"dtype": dtype, "framework": "torch", "backward": True}
-    how["level"] = (
-        "quick" if fault == "implicit_gradient" else "standard"
-    )  # 600 iterations are slow
+    how |= {"level": "quick"} if fault == "implicit_gradient" else FEW_SIZES  # 600 steps are slow
     report = verify.check("layer_pre", fn, convention=rules, **how)
     assert [f.name for f in report.faults] == [fault], report
 
