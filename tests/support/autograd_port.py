@@ -69,7 +69,9 @@ class AutogradPort:
     def split_sinkhorn(self, mixes, bias, scale):
         xp, n, mixes = self.xp, 4, self.wide(mixes)
         pre = self.sigmoid(mixes[:, :n] * scale[0] + bias[:n]) + self.rules.pre_eps
-        post = self.rules.post_scale * self.sigmoid(mixes[:, n : 2 * n] * scale[1] + bias[n : 2 * n])
+        post = self.rules.post_scale * self.sigmoid(
+            mixes[:, n : 2 * n] * scale[1] + bias[n : 2 * n]
+        )
         post = post + self.rules.post_eps
         if self.rules.residual == "identity":
             return pre, post, xp.eye(n) + xp.zeros((len(mixes), 1, 1))
