@@ -33,7 +33,9 @@ class Planted(NamedTuple):
 
     @property
     def needs_sizes(self):
-        return not {"size", "tail", "raised", "unknown"}.isdisjoint(self.faults.split())
+        return not {"size", "tail", "raised", "unknown", "missing_output"}.isdisjoint(
+            self.faults.split()
+        )
 
     @property
     def id(self):
@@ -88,11 +90,11 @@ PLANTED = [
     Planted("unknown", "layer_pre", {}, "h_res is wrong", wrap=lambda fn: off_by(fn, 2, 1e-4)),
     Planted("unknown", "split_sinkhorn", {}, "h_post is wrong", wrap=lambda fn: off_by(fn, 1, 1e-4, True)),
     Planted("size", "aggregate", {}, 'starts at token 2048', wrap=zero_from(2048)),
-    Planted("size", "layer_post", {}, "widths 5120, 7168", wrap=zero_from(5000, -1)),
-    Planted("size", "aggregate", {}, "token counts 512, 1024", wrap=where_size(lambda t, n, c: t % 512 == 0)),
-    Planted("size", "aggregate", {}, "259 × 4 × 4096", wrap=where_size(lambda t, n, c: t * c > 10**6)),
-    Planted("size", "head", {}, "right at 1", wrap=where_size(lambda t, n, c: t > 1, lambda a: a[:, ::-1] * 1.5)),
-    Planted("size", "sinkhorn", {}, "token counts 1, and", wrap=where_size(lambda t, n, c: t == 1)),
+    Planted("size", "layer_post", {}, "where C ≥ 5120", wrap=zero_from(5000, -1)),
+    Planted("size", "aggregate", {}, "where tokens is a multiple of 512", wrap=where_size(lambda t, n, c: t % 512 == 0)),
+    Planted("size", "aggregate", {}, "where tokens · C ≥", wrap=where_size(lambda t, n, c: t * c > 10**6)),
+    Planted("size", "head", {}, "where tokens ≥ 2", wrap=where_size(lambda t, n, c: t > 1, lambda a: a[:, ::-1] * 1.5)),
+    Planted("size", "sinkhorn", {}, "where tokens = 1", wrap=where_size(lambda t, n, c: t == 1)),
     Planted("clamp", "layer_pre", {"res_clamp": 20}, "res logits to ±20"),
     Planted("clamp", "split_sinkhorn", {"gate_clamp": 15}, "pre logits and the post logits to ±15"),
     Planted("clamp", "aggregate", {}, "x to ±655", wrap=on_input(0, lambda x: x.astype("f4").clip(-65504, 65504))),
@@ -102,7 +104,7 @@ PLANTED = [
     Planted("missing_parameter", "layer_pre", {}, "no bias", wrap=on_input(2, np.zeros_like)),
     Planted("head", "head", {}, "the sum of", wrap=on_result(lambda _, x, *p: x.astype("f4").sum(1))),
     Planted("temperature", "layer_pre", {"bug": "exp2"}, "temperature 1.44"),
-    Planted("early_stop", "sinkhorn", {"bug": "stops_together"}, "stops once"),
+    Planted("early_stop batch_dependent", "sinkhorn", {"bug": "stops_together"}, "stops once"),
     Planted("early_stop", "layer_pre", {"bug": "stops_alone"}, "stops once"),
     Planted("threshold", "project_simplex", {"bug": "one_too_few"}, "and not to 1"),
     Planted("zero_gradient", "sinkhorn_backward", {}, wrap=on_result(lambda g, *_: 0 * g)),

@@ -13,7 +13,7 @@ from mhc_np.verify.diagnose.overflow import find_overflow
 from mhc_np.verify.diagnose.unknown import describe_errors, describe_unknown
 from mhc_np.verify.judge.observation import Observation, failures_of, of_first_output
 from mhc_np.verify.report import Coverage, Fault, Report, list_cases, promote_warnings, worst_entry
-from mhc_np.verify.spec.cases import values_name
+from mhc_np.verify.spec.cases import is_combination
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.variant import Variant, as_list, readings
 
@@ -88,7 +88,7 @@ def _judge_cases(
         mark(report, o.case, "passed" if o.passes(intended) else "warned" if lenient else "failed")
     if failures := failures_of(intended, [o for o in observations if strict or not o.stress]):
         first = of_first_output(failures)
-        plain = [f for f in first if f.observation.case.startswith(values_name(f.observation.case))]
+        plain = [f for f in first if not is_combination(f.observation.case)]
         worst = max(plain or first, key=lambda f: f.excess.clip(max=1e3).mean() * f.wrong.mean())
         observation = worst.observation
         report.worst = worst_entry(

@@ -10,6 +10,7 @@ from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.mistake import COUNTS, LIMITS, Form, Mistake, tuned
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.spec import edits
+from mhc_np.verify.spec.cases import is_combination
 from mhc_np.verify.spec.evaluation import output_rounding, values
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant
@@ -37,6 +38,8 @@ def samples_of(failures: Sequence[Failure]) -> list[Observation]:
         (f for f in failures if f.observation.sizes.width < too_wide),
         key=lambda f: -np.log1p(np.fmin(f.excess, _HOPELESS)).mean() * f.wrong.mean(),
     )
+    # A combination has many extreme values at once, on which too many mistakes look alike.
+    worst_first = [f for f in worst_first if not is_combination(f.observation.case)] or worst_first
     worst_by_output = {failure.output: failure for failure in reversed(worst_first)}
     usual = worst_first[len(worst_first) // 2]
     chosen = [worst_first[0], usual, *worst_by_output.values(), *worst_first]

@@ -11,7 +11,7 @@ from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining
 from mhc_np.verify.diagnose.locate import locate
 from mhc_np.verify.diagnose.noise import could_be_rounding, is_noise
 from mhc_np.verify.diagnose.words import size_rule
-from mhc_np.verify.judge.observation import Failure, Observation, of_first_output
+from mhc_np.verify.judge.observation import Failure, Observation, of_first_output, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
 from mhc_np.verify.spec.cases import is_ordinary, values_name
@@ -70,6 +70,22 @@ def find_wrap(evidence: Evidence) -> Finding | None:
 
 
 def find_tail(evidence: Evidence) -> Finding | None:
+    """It must account for all the errors, or else for all those that are not finite."""
+    if fault := _tail_of(evidence):
+        return explaining_all(evidence, fault)
+    not_finite = remaining([f.outside(np.isfinite(f.got)) for f in evidence.failures])
+    if not (not_finite and (fault := _tail_of(evidence._replace(failures=not_finite)))):
+        return None
+    explained = dict(evidence.explained)
+    for failure in not_finite:
+        rows = by_row(failure.wrong) if has_tokens(failure.output) else np.array(False)
+        explained[failure.observation] = rows | explained.get(failure.observation, False)
+    rest = evidence._replace(explained=explained)
+    failing = dict.fromkeys(failure.observation for failure in evidence.failures)
+    return Finding([fault], rest._replace(failures=rest.failures_under(rest.variant, failing)))
+
+
+def _tail_of(evidence: Evidence) -> Fault | None:
     axes = ["tokens", "channels"] if evidence.variant.op.has_width else ["tokens"]
     output = evidence.failures[0].output
     for tail in (Tail(axis, tile) for axis in axes for tile in (None, *_TILES)):
@@ -83,7 +99,7 @@ def find_tail(evidence: Evidence) -> Finding | None:
                 where = f"a count of {tail.axis} that is no multiple of {tail.tile}"
             cases, start = _cases_of(evidence.failures), _where_it_starts(evidence.failures)
             message = f"{output} is wrong only for {where}, in {cases}{start}"
-            return explaining_all(evidence, Fault("tail", message))
+            return Fault("tail", message)
     return None
 
 
@@ -142,7 +158,11 @@ def find_size(evidence: Evidence) -> Finding | None:
     gross = [failure for failure in evidence.failures if failure.excess.max() > GROSS]
     if not (right and rule and gross):
         return None
-    samples = sorted(gross, key=lambda failure: failure.observation.sizes[::-1])[:_CASES_TRIED]
+    # The smallest, but first those that can be tried again in batches of a size that is right.
+    widths = {o.sizes[1:] for o in right}
+    samples = sorted(
+        gross, key=lambda f: (f.observation.sizes[1:] not in widths, f.observation.sizes[::-1])
+    )[:_CASES_TRIED]
     if all(map(could_be_rounding, samples)) and is_noise(evidence, samples) is not False:
         return None
     in_batches = _is_right_in_batches(evidence, samples, right)

@@ -137,7 +137,10 @@ class Search:
                         return replays[-1]
             if not replays:
                 break
-            best = min(replays, key=lambda replay: (not replay.is_believed, misfit(replay.variant)))
+            best = min(
+                replays,
+                key=lambda r: (not r.is_believed, misfit(r.variant), len(r.left + r.spoilt)),
+            )
             made, believed = best.made, best if best.is_believed else believed
             counterexamples = best.left + ([] if best.path else best.spoilt)
             if not counterexamples:
@@ -220,8 +223,8 @@ class Search:
 
     def _simplified(self, replay: Replay) -> Replay:
         """Undo each mistake, and each setting within one, that the match does not need."""
-        made = replay.made
-        for mistake, whole in replay.made.items():
+        made = self._without_patches(replay)
+        for mistake, whole in dict(made).items():
             for undone in [whole, *((edit,) for edit in whole if edit.action is setting)]:
                 form = tuple(edit for edit in made.get(mistake, ()) if edit not in undone)
                 simpler = {m: f for m, f in (made | {mistake: form}).items() if f}
@@ -232,6 +235,21 @@ class Search:
             return replay._replace(made=made)
         simple = self._try(made)
         return simple if simple.is_believed and len(simple.left) <= len(replay.left) else replay
+
+    def _without_patches(self, replay: Replay) -> Made:
+        """One mistake may only make up for another's number, which a better fit would get right."""
+        made = replay.made
+        for patch in sorted(replay.made, key=lambda mistake: mistake.name != "unknown"):
+            others = {m: form for m, form in made.items() if m is not patch}
+            left = self._try_on(others, self.first_cases).left if others else []
+            for mistake in (m for m in others if m.grid and left):
+                base = self.variant_with({m: f for m, f in others.items() if m is not mistake})
+                misfit = Misfit(replay.variant, samples_of(left) + samples_of(self.failures)[:1])
+                refitted = others | {mistake: fit(mistake, self.forms[mistake], base, misfit)}
+                if self.is_as_good(refitted, replay):
+                    made = refitted
+                    break
+        return made
 
     def _failures_under(self, variant: Variant, cases: Sequence[Observation]) -> list[Failure]:
         return self._of_this_pass(self.evidence.failures_under(variant, cases))

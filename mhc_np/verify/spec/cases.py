@@ -165,6 +165,10 @@ def values_name(case: str) -> str:
     return combination[1] if combination else kind_of(case)
 
 
+def is_combination(case: str) -> bool:
+    return case[:1].isdigit()
+
+
 def is_ordinary(case: str) -> bool:
     """Whether the case has ordinary values, so that only its size tells it from the others."""
     return values_name(case) == ORDINARY.name
