@@ -104,7 +104,7 @@ PLANTED = [
     Planted("missing_parameter", "layer_pre", {}, "no bias", wrap=on_input(2, np.zeros_like)),
     Planted("head", "head", {}, "the sum of", wrap=on_result(lambda _, x, *p: x.astype("f4").sum(1))),
     Planted("temperature", "layer_pre", {"bug": "exp2"}, "temperature 1.44"),
-    Planted("early_stop batch_dependent", "sinkhorn", {"bug": "stops_together"}, "stops once"),
+    Planted("early_stop", "sinkhorn", {"bug": "stops_together"}, "stops once"),
     Planted("early_stop", "layer_pre", {"bug": "stops_alone"}, "stops once"),
     Planted("threshold", "project_simplex", {"bug": "one_too_few"}, "and not to 1"),
     Planted("zero_gradient", "sinkhorn_backward", {}, wrap=on_result(lambda g, *_: 0 * g)),

@@ -12,7 +12,7 @@ from mhc_np.verify.diagnose.places import find_tail
 from mhc_np.verify.judge.observation import Observation, failures_of
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Fault, Report, in_words, list_cases
-from mhc_np.verify.spec.cases import Case, is_ordinary
+from mhc_np.verify.spec.cases import Case, is_combination, is_ordinary
 from mhc_np.verify.spec.values import ORDINARY
 from mhc_np.verify.spec.variant import Sizes
 
@@ -81,7 +81,10 @@ class Trial:
             self.experiments.cases[observation] = case
             if len(self.experiments.cases) <= _CASES_TO_CHOOSE_A_READING:
                 port.variant = conclusion.best_reading(port.variant, self.observations)
-            if case.layout or case.way:
+            # Where the plain call is wrong, no tolerance says how far another may be from it. So
+            # only the cases of one factor, with their mild values, go on.
+            is_telling = observation.passes(port.variant) or not is_combination(case.name)
+            if (case.layout or case.way) and is_telling:
                 self._call_in_other_ways(case, observation)
             if "batch_invariant" in port.variant.contract:
                 self._call_in_another_batch(observation)

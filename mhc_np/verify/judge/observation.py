@@ -165,7 +165,9 @@ class Failure(NamedTuple):
         copies = observation.copies
         if copies is None:
             return np.unique(observation.positions[rows])
-        known = copies.wrong if copies.variant == self.variant else copies.like_their_row
+        # If only entries that are not finite are in question, other copies may be wrong otherwise.
+        is_as_judged = copies.variant == self.variant and np.isfinite(self.got[self.wrong]).any()
+        known = copies.wrong if is_as_judged else copies.like_their_row
         tokens = np.flatnonzero(known[self.output] & rows[copies.order])
         return np.union1d(tokens % observation.sizes.tokens, observation.positions[rows])
 
