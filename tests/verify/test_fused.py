@@ -79,7 +79,7 @@ def test_split_k_parts_count_by_their_sum(parts, tmp_path):
         ("no_output_gain", "output_norm", "output_norm_weight is ignored"),
         ("no_gain", "norm_weight", "norm_weight is ignored"),
         ("no_y_bias", "missing_parameter", "y_bias were 0"),
-        ("lost_part", "norm_divisor", "first 75%"),
+        ("lost_part", "wiring", "the last part is lost"),
         ("old_streams", "wiring", "reads the old streams"),
     ],
 )

@@ -43,7 +43,7 @@ HOSTS = [
 def some_form(mistake, variant):
     """One that changes the variant, or None."""
     forms = mistake.usual_forms(variant)
-    if mistake.grid and not forms:
+    if mistake.grid is LIMITS or (mistake.grid and not forms):
         value = 0.25 if mistake.grid is LIMITS else mistake.grid[2]
         forms = [tuned(forms_of(mistake, variant)[0], value)]
     return next((f for f in forms if variant.op.is_backward or f[-1].of == "tensor"), None)
@@ -52,9 +52,15 @@ def some_form(mistake, variant):
 def planted(mistake):
     for op, convention, options in HOSTS:
         dtype = "bfloat16" if op == "post_pre" else "float32"
-        variant = intended(op, convention, dtype, options, ())
+        contract = ["implicit_gradient"] * (mistake.name == "implicit_gradient")
+        variant = intended(op, convention, dtype, options, (), contract=contract)
         if forms_of(mistake, variant) and (form := some_form(mistake, variant)):
-            how = {"convention": convention, "options": options, "dtype": dtype}
+            how = {
+                "convention": convention,
+                "options": options,
+                "dtype": dtype,
+                "contract": contract,
+            }
             return op, how, variant.edited(form)
     raise AssertionError(f"no host for {mistake}")
 

@@ -23,6 +23,7 @@ _FORMS_SWEPT = 2  # of a setting: sweeping the grid for every form would be slow
 _WORTH_REFINING = 0.9  # of the misfit without the mistake
 _SECANT_STEPS, _NARROWING_STEPS = 4, 24
 _QUANTILES = 0.03, 0.25, 0.5, 0.75, 0.97
+_LIMITS_OF_LOGITS = 10.0, 15.0, 20.0, 30.0
 _LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24
 _SAMPLE_CASES, _SAMPLE_ROWS, _WIDE_SAMPLE_ROWS = 3, 6, 2
 _WIDE = 1024  # channels
@@ -163,7 +164,7 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
             best = min(grid, key=score)
         return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))
 
-    if mistake.grid is LIMITS and score(best) > _WORTH_REFINING * misfit(base):
+    if mistake.grid is LIMITS and score(best) >= misfit(base):
         return tuned(form, best)
     start = best
     for _ in range(_SECANT_STEPS):
@@ -212,4 +213,6 @@ def _limits(form: Form, base: Variant, samples: Sequence[Observation]) -> list[f
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
     if not len(sizes):
         return [1.0]
-    return sorted({sizes.min() / 10, *np.quantile(sizes, _QUANTILES).tolist(), sizes.max() * 10})
+    low, high = sizes.min() / 10, sizes.max()
+    usual = [limit for limit in _LIMITS_OF_LOGITS + _LIMITS_OF_TYPES if low < limit < high]
+    return sorted({low, *np.quantile(sizes, _QUANTILES).tolist(), *usual, 10 * high})

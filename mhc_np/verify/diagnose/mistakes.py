@@ -273,7 +273,7 @@ _FORMULAS = [
     Mistake("unconstrained", "residual", "h_res is computed as {value!r}; it should be {right.convention.residual!r}",
             lambda v: settings(residual=["sinkhorn" if v.get("residual") == "unconstrained" else "unconstrained"]), applies=lambda v: v.op.has(RESIDUAL) and _has_square_logits(v)),
     Mistake("temperature", "residual logits", "the res logits are divided by a temperature {value:g}; it should be temperature {right.temperature:g}",
-            settings(temperature=FITTED), (0.05, 0.1, 0.5, 1, 2, 10), lambda v: [v.temperature / 2], lambda v: v.has_res_logits and v.get("residual") != "unconstrained"),
+            settings(temperature=FITTED), (0.05, 0.1, 0.5, np.log(2), 1, 1 / np.log(2), 2, 10), lambda v: [v.temperature / 2], lambda v: v.has_res_logits and v.get("residual") != "unconstrained"),
     Mistake("zero_gradient", "residual mix", "no gradient passes through the residual constraint", edit(do.scale, "residual.h_res", 0, of="gradient"), applies=_has_res_logits),
     Mistake("transposed", "residual mix", "{sites} is transposed", edit(do.transpose, "residual.h_res, z_res", of="gradient"), applies=_has_square_logits),
 

@@ -162,7 +162,7 @@ def _shaped(
         return 0.5 * normal * _within(case.values.y_magnitude, _stream_range(variant))
     if name == "h_res" and variant.convention.residual == "identity":
         return np.eye(case.n) + 0 * normal
-    return _coefficients(name, normal, case)
+    return _coefficients(name, normal, case, variant)
 
 
 def _by_token(
@@ -214,9 +214,10 @@ def _upstream(normal: Array, case: Case, variant: Variant) -> Array:
     return (normal.T * _by_token(case, case.values.gradients, _GRADIENT_MAGNITUDES, limits)).T
 
 
-def _coefficients(name: str, normal: Array, case: Case) -> Array:
+def _coefficients(name: str, normal: Array, case: Case, variant: Variant) -> Array:
     if "signed_coefficients" in case.values.patterns:
-        return 3 * normal
+        could_overflow = case.values.every_magnitude and variant.precision.dtype == "float16"
+        return (0.5 if could_overflow else 3) * normal
     gates = 1 / (1 + np.exp(-2 * normal))
     if "small_coefficients" in case.values.patterns:
         return ((0.5 + gates).T * np.geomspace(1e-8, 1e-2, case.rows)).T
