@@ -208,7 +208,7 @@ def test_vectors_are_small_unless_a_level_is_named_and_large_ones_find_a_size(tm
 
     answer(large, FirstTile(V4))
     status, output = run("verify", large)
-    assert (status, "size: u is wrong at the token counts 2055," in output) == (1, True), output
+    assert (status, "size: u is wrong where tokens ≥ 2055," in output) == (1, True), output
 
 
 @pytest.mark.parametrize("name", ["hy4", "mhc_lite", "deepseek_v41"])

@@ -29,6 +29,7 @@ from mhc_np.verify.spec.cases import (
     Abilities,
     Case,
     Selection,
+    is_combination,
     kind_of,
     select_cases,
 )
@@ -44,6 +45,7 @@ FILE_FORMATS = "npz", "safetensors", "raw"
 _GROUPS = "inputs", "expected", "tolerances", "outputs"
 # Unless a level or cases are named, no larger ones are written.
 _MOST_VALUES, _MOST_TOKENS_AT_A_NAMED_WIDTH = 2**16, 33
+_MOST_VALUES_OF_A_COMBINATION = 2**14
 
 
 def write_vectors(
@@ -164,7 +166,8 @@ def _plan(
 def _is_large(case: Case, selection: Selection) -> bool:
     if selection.tokens or (selection.widths and case.tokens <= _MOST_TOKENS_AT_A_NAMED_WIDTH):
         return False
-    return max(case.tokens, case.rows) * case.n * case.width > _MOST_VALUES
+    most = _MOST_VALUES_OF_A_COMBINATION if is_combination(case.name) else _MOST_VALUES
+    return max(case.tokens, case.rows) * case.n * case.width > most
 
 
 def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> dict[str, Expected]:
