@@ -19,7 +19,7 @@ PORT = NumpyPort(V4)
 
 def cases_of(op, **selection):
     variant = intended(op, V4, "bfloat16", None, ())
-    return select_cases(variant, Selection(**selection), Abilities(True, LAYOUTS, WAYS, True))
+    return select_cases(variant, Selection(**selection), Abilities(True, LAYOUTS, WAYS))
 
 
 def test_every_class_of_a_factor_meets_every_class_of_each_other():

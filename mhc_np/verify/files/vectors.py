@@ -45,7 +45,7 @@ FILE_FORMATS = "npz", "safetensors", "raw"
 _GROUPS = "inputs", "expected", "tolerances", "outputs"
 # Unless a level or cases are named, no larger ones are written.
 _MOST_VALUES, _MOST_TOKENS_AT_A_NAMED_WIDTH = 2**16, 33
-_MOST_VALUES_OF_A_COMBINATION = 2**14
+_MOST_VALUES_OF_A_COMBINATION = 2**13
 
 
 def write_vectors(
