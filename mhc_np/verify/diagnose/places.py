@@ -23,6 +23,7 @@ from mhc_np.verify.spec.variant import Sizes, Variant
 _TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
 _SUM_OVER_CHANNELS = PROJECTION, STREAM_NORM
 _CASES_TRIED = 3
+_LEAST_RIGHT_TOKENS = 4  # at the sizes with no tail: fewer could be right by chance
 _LEAST_WRONG_ROWS = 0.25  # for a size to be blamed with no experiment: fewer may be rare values
 
 
@@ -134,8 +135,9 @@ def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
     ]
     if shows:
         has_room = any((judged(o) < tail.start(o.sizes)).any() for o in observed)
-    else:
-        has_room = len(exposed) < len(observed)
+    else:  # whole cases must be right, and on the values on which the others are wrong
+        right = [o for o in observed if o not in exposed and is_ordinary(o.case)]
+        has_room = sum(o.rows for o in right) >= _LEAST_RIGHT_TOKENS
     if not has_room or not failing.issuperset(o for o in exposed if is_ordinary(o.case)):
         return False
     covered = [
