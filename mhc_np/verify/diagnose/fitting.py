@@ -11,7 +11,7 @@ from mhc_np.verify.diagnose.mistake import COUNTS, LIMITS, Form, Mistake, tuned
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.spec import edits
 from mhc_np.verify.spec.cases import is_combination
-from mhc_np.verify.spec.evaluation import output_rounding, values
+from mhc_np.verify.spec.evaluation import Evaluation, output_rounding, values
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant
 
@@ -23,6 +23,7 @@ _FORMS_SWEPT = 2  # of a setting: sweeping the grid for every form would be slow
 _WORTH_REFINING = 0.9  # of the misfit without the mistake
 _SECANT_STEPS, _NARROWING_STEPS = 4, 24
 _QUANTILES = 0.03, 0.25, 0.5, 0.75, 0.97
+_LEAST_SPARED = 0.01  # of the values, by a limit that is a real one
 _LIMITS_OF_LOGITS = 10.0, 15.0, 20.0, 30.0
 _LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24
 _SAMPLE_CASES, _SAMPLE_ROWS, _WIDE_SAMPLE_ROWS = 3, 6, 2
@@ -200,19 +201,30 @@ def _narrow(
 @quiet
 def _limits(form: Form, base: Variant, samples: Sequence[Observation]) -> list[float]:
     """Limits that would touch some of the edited tensors' values, and leave others."""
-    seen: list[Array] = []
-
-    def watch(e: object, node: Node, value: None) -> Node:
-        seen.append(np.abs(node.value).ravel())
-        return node
-
-    watching = base.edited([form[-1]._replace(action=watch)])
-    for observation in samples:
-        values(watching, observation.inputs, observation.outputs)
-    sizes = np.concatenate([[], *seen])
+    sizes = np.abs(_before_and_after(tuned(form, 1.0), base, samples)[0])
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
     if not len(sizes):
         return [1.0]
     low, high = sizes.min() / 10, sizes.max()
     usual = [limit for limit in _LIMITS_OF_LOGITS + _LIMITS_OF_TYPES if low < limit < high]
     return sorted({low, *np.quantile(sizes, _QUANTILES).tolist(), *usual, 10 * high})
+
+
+def spares_some(form: Form, base: Variant, cases: Sequence[Observation]) -> bool:
+    """Whether the form leaves a fair share of the tensor's nonzero values as they are."""
+    before, after = _before_and_after(form, base, cases)
+    return bool(np.sum((before == after) & (before != 0)) > _LEAST_SPARED * len(before))
+
+
+def _before_and_after(form: Form, base: Variant, cases: Sequence[Observation]) -> Array:
+    """The values that the form's last edit meets in these cases, and what it would make of them."""
+    seen = [np.zeros((2, 0))]
+
+    def watch(e: Evaluation, node: Node, value: float) -> Node:
+        seen.append(np.stack([node.value, form[-1].action(e, node, value).value]).reshape(2, -1))
+        return node
+
+    watching = base.edited([form[-1]._replace(action=watch)])
+    for observation in cases:
+        values(watching, observation.inputs, observation.outputs)
+    return np.concatenate(seen, axis=1)

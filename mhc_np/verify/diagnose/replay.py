@@ -8,9 +8,11 @@ port takes the faulty path.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from mhc_np.conventions import CONVENTIONS
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence
-from mhc_np.verify.diagnose.fitting import Misfit, fit, samples_of
+from mhc_np.verify.diagnose.fitting import Misfit, fit, samples_of, spares_some
 from mhc_np.verify.diagnose.locate import upstream_steps
 from mhc_np.verify.diagnose.mistake import LIMITS, Form, Mistake, forms_of, tuned
 from mhc_np.verify.diagnose.mistakes import mistakes_of
@@ -190,14 +192,11 @@ class Search:
         mended = [failure for key, failure in before.items() if key not in after]
         spoilt = [f for f in after.values() if f.observation.is_right(f.output, self.intended)]
 
-        # What is left of an output must be another path's: a near miss is no replay.
-        whole = [
-            failure
-            for output in dict.fromkeys(f.output for f in mended)
-            if size_rule(_sizes(mended, output), _sizes(left, output)) is not None
-            for failure in mended
-            if failure.output == output
-        ]
+        whole = [failure for failure in mended if _is_mended(failure.output, mended, left)]
+        # An output that the mistakes change and yet leave wrong speaks against them.
+        changed = [f for f in left if not np.allclose(f.excess, before[f.key].excess, rtol=1e-3)]
+        if not all(_is_mended(output, mended, left) for output in {f.output for f in changed}):
+            whole = []
         path = size_rule(_sizes(mended), _sizes(spoilt)) if mended else None
         is_believed = bool(whole) and path is not None and self._comes_closer(variant, whole)
         if left or spoilt:
@@ -213,11 +212,14 @@ class Search:
         return misfit(variant) <= misfit(self.intended) / 2
 
     def _has_real_limits(self, replay: Replay) -> bool:
-        """A limit that could as well be far larger or smaller only stands for lost values."""
-        return not any(
+        """A limit only stands for lost values if it spares none, or could as well be far off."""
+        limits = {mistake: form for mistake, form in replay.made.items() if mistake.grid is LIMITS}
+        failing = list(dict.fromkeys(f.observation for f in self.failures))[:_FIRST_CASES]
+        return all(
+            spares_some(form, self.intended, failing) for form in limits.values()
+        ) and not any(
             self.is_as_good(replay.made | {mistake: tuned(form, form[-1].value * factor)}, replay)
-            for mistake, form in replay.made.items()
-            if mistake.grid is LIMITS
+            for mistake, form in limits.items()
             for factor in (_FAR, 1 / _FAR)
         )
 
@@ -265,3 +267,9 @@ def _complexity(mistake: Mistake) -> tuple[bool, ...]:
 
 def _sizes(failures: Sequence[Failure], output: str | None = None) -> set[Sizes]:
     return {f.observation.sizes for f in failures if output in (None, f.output)}
+
+
+def _is_mended(output: str, mended: Sequence[Failure], left: Sequence[Failure]) -> bool:
+    """A near miss is no replay: what is left of an output must be the lesser part, on one path."""
+    right, wrong = (_sizes(failures, output) for failures in (mended, left))
+    return len(right) > len(wrong) and size_rule(right, wrong, most_conditions=1) is not None

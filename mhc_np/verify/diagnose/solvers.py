@@ -20,6 +20,7 @@ _CASES_TRIED = 8
 _MOST_COUNTS = 200  # of iterations at which a port may have stopped
 _NEAR_CONVERGENCE = 0.15  # the largest distance of a sum from 1
 _UNCONVERGED = 0.01  # the least relative error of a token that shows the limit's gradient
+_LEAST_EXPLAINED, _SHARE_EXPLAINED = 8, 0.6  # of such tokens: a few can match by chance
 _BESIDE_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"  # and not after it
 
 
@@ -101,7 +102,7 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
                 before > _UNCONVERGED * by_row(np.abs(expected.value))
             )
             explained += list((after < before / 10)[is_far])
-        if len(explained) >= 4 and np.mean(explained) >= 0.6:
+        if sum(explained) >= _LEAST_EXPLAINED and np.mean(explained) >= _SHARE_EXPLAINED:
             message = (
                 f"{output} is the gradient of Sinkhorn's limit, and so wrong where Sinkhorn has "
                 "not converged: the port differentiates the limit, and not the iterations that ran"

@@ -51,7 +51,9 @@ def site_words(sites: Sequence[str], of: str = "tensor") -> str:
     return f"the gradient of {names}" if of == "gradient" else names
 
 
-def size_rule(wrong: Collection[Sizes], right: Collection[Sizes]) -> str | None:
+def size_rule(
+    wrong: Collection[Sizes], right: Collection[Sizes], most_conditions: int = _MOST_CONDITIONS
+) -> str | None:
     """Words for the simplest condition on sizes that all `wrong` ones meet, and no `right` one.
 
     None if there is no such condition, and so no dispatch on size could tell them apart. With no
@@ -68,7 +70,7 @@ def size_rule(wrong: Collection[Sizes], right: Collection[Sizes]) -> str | None:
         if name in ("tokens", "C"):
             fails[f"{name} is a multiple of {tiles.min()}"] = other % tiles.min() > 0
             fails[f"{name} is no multiple of {2 * tiles.max()}"] = other % (2 * tiles.max()) == 0
-    for count in range(_MOST_CONDITIONS + 1):
+    for count in range(most_conditions + 1):
         for chosen in combinations(fails, count):
             if np.all(sum((fails[words] for words in chosen), np.zeros(len(others)))):
                 return " and ".join(chosen)
