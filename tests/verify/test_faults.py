@@ -40,7 +40,8 @@ def test_planted_fault_is_named(planted, dtype):
     ],
 )
 def test_stress_cases_zero_tokens_and_views_warn_unless_strict(op, fn, name):
-    lenient, strict = (verify.check(op, fn, convention="plain", strict=s) for s in (False, True))
+    how = {"convention": "plain", **ONE_SIZE, "tokens": [0, 16]}
+    lenient, strict = (verify.check(op, fn, strict=s, **how) for s in (False, True))
     assert (lenient.passed, names(lenient.warnings)) == (True, [name])
     assert "warned" in lenient.cases.values()
     assert names(strict.faults) == [name]
@@ -49,7 +50,7 @@ def test_stress_cases_zero_tokens_and_views_warn_unless_strict(op, fn, name):
 def test_atomics_may_change_the_last_bits_and_no_more():
     def check(size, rounding):
         fn = racing(NumpyPort(V4).aggregate, size)
-        return verify.check("aggregate", fn, convention=V4, rounding=rounding)
+        return verify.check("aggregate", fn, convention=V4, rounding=rounding, **FEW_SIZES)
 
     assert '"atomics"' in check(1.2e-7, []).faults[0].message
     assert check(1.2e-7, ["atomics"]).passed

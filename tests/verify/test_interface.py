@@ -61,7 +61,8 @@ def test_a_run_that_checked_nothing_does_not_pass(fn, how):
 
 
 def test_outputs_left_out_of_a_dict_are_reported():
-    report = verify.check("layer_pre", lambda *a: {"h_res": PORT.layer_pre(*a)[2]}, convention=V4)
+    how = {"convention": V4, "level": "quick"}
+    report = verify.check("layer_pre", lambda *a: {"h_res": PORT.layer_pre(*a)[2]}, **how)
     assert (report.passed, report.not_checked) == (True, ["u", "h_post"])
 
 

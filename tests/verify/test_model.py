@@ -173,6 +173,7 @@ def test_different_faults_say_where_they_are():
     assert second.message.endswith("(at layer 4)")
 
 
+@pytest.mark.slow
 def test_searches_are_limited_and_the_other_layers_still_fail():
     checkpoint = random_checkpoint(depth=8, width=4)
     noisy = planted(checkpoint, post=lambda self, *a: Engine.post(self, *a)[..., ::-1, :])
@@ -182,6 +183,7 @@ def test_searches_are_limited_and_the_other_layers_still_fail():
     assert "no cause was looked for in layers 4 to 7" in report.notes[-1]
 
 
+@pytest.mark.slow
 def test_under_a_lag_the_next_layer_is_not_blamed_and_a_missing_lag_is_named():
     checkpoint = random_checkpoint("deepseek_v41")
     swapped = planted(checkpoint, params=lambda self, k: checkpoint.layers[4 if k == 2 else k])

@@ -317,6 +317,7 @@ def after_norms(trace, eps, suffix="_normed"):
         slow("deepseek_v41", np.float32),
     ],
 )
+@pytest.mark.slow
 def test_u_after_the_norm_is_judged_with_the_checkpoints_weight(model_type, dtype, tmp_path):
     norms = zip([*NORM_NAMES, "norm.weight"], NORMS, strict=True)
     config = {"model_type": model_type, "rms_norm_eps": 0.1}
@@ -364,6 +365,7 @@ def prefill_and_decoding(dtype, spoil):
     ("has_calls", "dtype"),
     [(True, np.float32), (False, BF16), slow(True, BF16), slow(False, np.float32)],
 )
+@pytest.mark.slow
 def test_a_transpose_that_is_missing_only_in_decoding_is_named_so(has_calls, dtype):
     trace, calls = prefill_and_decoding(dtype, lambda res: res.mT)
     (fault,) = verify.check_model(trace | calls if has_calls else trace, CHECKPOINT).faults
@@ -429,6 +431,7 @@ def test_a_draft_model_is_checked_as_a_part_with_its_own_norm(tmp_path):
 
 
 @pytest.mark.parametrize("extras", [(), ("h_post",)])
+@pytest.mark.slow
 def test_qwen4s_gated_residual_is_checked(extras, tmp_path, rng):
     shapes = {"hc_norm": 32, "input_mix_weight_down": (3, 32), "input_mix_weight_up": (32, 3)}
     modules = [f"layers.{i}.{sub}_hyper_connection" for i in range(2) for sub in ("attn", "mlp")]

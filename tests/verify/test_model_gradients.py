@@ -51,6 +51,7 @@ def trained(checkpoint=CHECKPOINT, spoil=lambda k, grads: grads, counted=1, at_e
 
 
 @pytest.mark.parametrize("convention", ["deepseek_v4", "deepseek_v41", "glm5", "hy4"])
+@pytest.mark.slow
 def test_right_gradients_pass_and_each_fails_once_it_is_scaled(convention):
     checkpoint = random_checkpoint(convention, depth=3)
     trace = trained(checkpoint)
@@ -83,6 +84,7 @@ def test_under_a_lag_a_lost_gradient_of_h_pre_fails_in_the_layer_that_made_it():
         (np.arange(12) > 4, {"call": np.arange(12) // 5}, "lacks call 0"),
     ],
 )
+@pytest.mark.slow
 def test_parameter_gradients_that_lack_a_ranks_tokens_are_named(
     counted, keys, words, chunk, monkeypatch
 ):

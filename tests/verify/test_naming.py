@@ -63,6 +63,7 @@ def test_a_rounding_is_advised_only_if_the_port_then_passes():
     assert verify.check("layer_pre", fn, rounding=["weight"], **how).passed
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_wrong_in_one_part_is_placed_in_words():
     def fn(*args):
         grad_x, grad_weight, *others = honest_port.layer_pre_backward(*args)

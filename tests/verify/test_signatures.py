@@ -88,6 +88,7 @@ def test_every_op_that_starts_a_layer_takes_one_stream(op):
     check(op, fn, **how).raise_if_failed()
 
 
+@pytest.mark.slow
 def test_the_gradient_of_the_one_stream_is_the_sum_over_its_copies():
     def backward(reduce):
         def fn(grad_u, grad_post, grad_res, x, *params):
