@@ -72,7 +72,7 @@ def test_options_reach_the_reference(op, options, backward):
 @pytest.mark.parametrize("op", ["layer_pre", "layer"])
 def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype, level):
     fn = getattr(NumpyPort(CONVENTIONS[convention], sequential=True), op)
-    sizes = {} if level == "quick" or convention == "deepseek_v4" else ONE_SIZE
+    sizes = {} if level == "quick" or (op, convention) == ("layer_pre", "deepseek_v4") else ONE_SIZE
     verify.check(op, fn, convention=convention, dtype=dtype, level=level, **sizes).raise_if_failed()
 
 

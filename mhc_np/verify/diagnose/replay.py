@@ -148,7 +148,9 @@ class Search:
             if not counterexamples:
                 break
             samples = samples_of(counterexamples) + samples[:1]
-        return believed
+        # Some of the mistakes may only chase another fault that has no name.
+        alone = (self._try({m: form}) for m, form in made.items() if {m: form} not in tried)
+        return believed or next((replay for replay in alone if replay.is_believed), None)
 
     def _candidates(self, made: Made, misfit: Misfit) -> Iterator[Made]:
         """`made`, with one mistake added or refitted. A match comes as soon as it is found."""
