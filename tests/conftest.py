@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     # For the workers of -n: BLAS threads that outnumber the cores spin, and slow all tests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's
     os.environ["TRITON_INTERPRET"] = "1"  # which must be set before anything imports Triton
 
 

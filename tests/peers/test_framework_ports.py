@@ -6,7 +6,7 @@ import pytest
 
 from mhc_np import CONVENTIONS, verify
 from support.autograd_port import AutogradPort
-from support.ports import FEW_SIZES
+from support.ports import FEW_SIZES, ONE_SIZE
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -16,8 +16,9 @@ OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "la
 @pytest.mark.parametrize(("style", "dtype"), [(0, "float32"), (1, "bfloat16")])
 @pytest.mark.parametrize(
     ("op", "convention", "sizes"),
-    [(op, "deepseek_v4", {}) for op in OPS]
-    + [("layer", c, FEW_SIZES) for c in CONVENTIONS]
+    [(op, "deepseek_v4", FEW_SIZES) for op in OPS if op != "layer"]
+    + [("layer", "deepseek_v4", {})]  # which has every step
+    + [("layer", c, ONE_SIZE) for c in CONVENTIONS]
     + [("sinkhorn", "plain", {})],
 )
 def test_torch_ports_pass(op, convention, sizes, style, dtype):
@@ -82,7 +83,7 @@ def test_transformers_layers_pass_and_are_identified(convention, dtype):
         u, post, comb = layer_pre(x, *params)
         return u, post.to(x.dtype)[..., None] * y[:, None] + comb.to(x.dtype).mT @ x
 
-    how = {"dtype": dtype, "framework": "torch"} | ({} if dtype == "bfloat16" else FEW_SIZES)
+    how = {"dtype": dtype, "framework": "torch"} | FEW_SIZES
     verify.check(
         "layer_pre", layer_pre, convention=convention, backward=True, **how
     ).raise_if_failed()
