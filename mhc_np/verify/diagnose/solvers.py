@@ -16,11 +16,11 @@ from mhc_np.verify.spec.limit_gradient import LIMIT_GRADIENTS
 from mhc_np.verify.spec.operations import is_gradient
 from mhc_np.verify.spec.variant import Variant
 
-_CASES_TRIED = 8
+_CASES_TRIED, _CASES_FOR_THE_LIMIT = 8, 48  # few tokens of a case are far enough off to show it
 _MOST_COUNTS = 200  # of iterations at which a port may have stopped
 _NEAR_CONVERGENCE = 0.15  # the largest distance of a sum from 1
 _UNCONVERGED = 0.01  # the least relative error of a token that shows the limit's gradient
-_LEAST_EXPLAINED, _SHARE_EXPLAINED = 8, 0.6  # of such tokens: a few can match by chance
+_LEAST_EXPLAINED, _SHARE_EXPLAINED = 5, 0.6  # of such tokens: a few can match by chance
 _BESIDE_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"  # and not after it
 
 
@@ -92,7 +92,7 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
         return None
     for way in LIMIT_GRADIENTS:
         replayed, explained = with_limit_gradient(evidence.variant, way), []
-        for failure in _a_few(first):
+        for failure in _a_few(first, _CASES_FOR_THE_LIMIT):
             got, expected, _ = failure.verdict
             replay = values(replayed, failure.observation.inputs, [output])[output]
             before, after = (
@@ -141,8 +141,8 @@ def find_threshold(evidence: Evidence) -> Finding | None:
     return explaining_all(evidence, Fault("threshold", message, ("simplex",)))
 
 
-def _a_few(failures: list[Failure]) -> list[Failure]:
+def _a_few(failures: list[Failure], count: int = _CASES_TRIED) -> list[Failure]:
     """Spread over the small cases, where there are any."""
     finite = [f for f in failures if np.isfinite(f.got).all()] or failures
     small = [f for f in finite if not f.observation.is_large] or finite[:3]
-    return small[:: -(-len(small) // _CASES_TRIED)]
+    return small[:: -(-len(small) // count)]
