@@ -20,7 +20,7 @@ _CASES_TRIED, _CASES_FOR_THE_LIMIT = 8, 48  # few tokens of a case are far enoug
 _MOST_COUNTS = 200  # of iterations at which a port may have stopped
 _NEAR_CONVERGENCE = 0.15  # the largest distance of a sum from 1
 _UNCONVERGED = 0.01  # the least relative error of a token that shows the limit's gradient
-_LEAST_EXPLAINED, _SHARE_EXPLAINED = 5, 0.6  # of such tokens: a few can match by chance
+_LEAST_EXPLAINED, _SHARE_EXPLAINED = 5, 0.55  # of such tokens: a few can match by chance
 _BESIDE_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"  # and not after it
 
 
