@@ -1,7 +1,8 @@
 """The steps of the layer as a backend offers them, and the composites that chain them.
 
 `Backend` itself is the backend "numpy": each step runs its reference. The kernels subclass it. They
-override the steps that they make faster, and the composites that they fuse into one pass.
+override the steps that they make faster, and the composites that they fuse into one pass. Any step
+or composite that a CPU backend leaves to this class works together with those that it overrides.
 
 All arrays are checked and C-contiguous, with one token axis. Streams and their gradients may have
 16 bits, and results of that kind take the type of x.
@@ -13,11 +14,11 @@ replaces. A backend is free to return another array.
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array, DType, Shape, cast, quiet, widen
+from mhc_np.arrays import Array, cast, quiet, widen
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
@@ -27,10 +28,35 @@ from mhc_np.reference.logits import LOGITS
 from mhc_np.reference.mixing import AGGREGATE, LAYER_POST
 from mhc_np.reference.residuals import RESIDUAL, sinkhorn
 
-# x feeds three steps, so its gradient is a sum of up to three terms. A backend may keep a term in
-# any form until `add_terms`: kernels keep its factors, and so write and round the sum only once.
+Factor = Any  # an array of the backend's own kind, on the host or on a GPU
+
+
+class Aggregated(NamedTuple):
+    """The term of the gradient of x that comes through u, as its factors."""
+
+    h_pre: Factor
+    grad_u: Factor
+
+    def multiply(self) -> Array:
+        return self.h_pre[:, :, None] * widen(self.grad_u)[:, None]
+
+
+class Mixed(NamedTuple):
+    """The term that comes through h_res, as its factors. `transpose` is the convention's."""
+
+    h_res: Factor
+    grad_x_next: Factor
+    transpose: bool
+
+    def multiply(self) -> Array:
+        matrix = self.h_res if self.transpose else self.h_res.swapaxes(1, 2)
+        return matrix @ widen(self.grad_x_next)
+
+
+# x feeds three steps, so its gradient is a sum of up to three terms. Kernels keep a term's factors,
+# and so write and round the sum only once. Whatever takes terms must take all three forms.
 # `alone` tells a backward pass that no other term will join the one that it returns.
-Term = Any
+Term = Array | Aggregated | Mixed
 # What a backend keeps from `compute_logits` to spare its backward pass some work, or None.
 Saved = Any
 
@@ -78,15 +104,6 @@ class Downstream(NamedTuple):
     params: Any
     previous_pre: Array | None
     earlier_y: Array | None  # of the sublayer's output in the layer before
-
-
-class SmallLayer(Protocol):
-    """A layer for streams of one shape and type. y must have that type too."""
-
-    def pre(self, x: Array, params: Params) -> tuple[Array, Array, Array] | None:
-        """u, h_post and h_res, or None if some token needs more care."""
-
-    def post(self, x: Array, y: Array, h_post: Array, h_res: Array) -> Array: ...
 
 
 class Backend:
@@ -178,10 +195,9 @@ class Backend:
         aggregated, grad_h_pre = AGGREGATE.run_backward(grad_u, post.x, h_pre)
         return [mixed, aggregated], Mappings(grad_h_pre, grad_h_post, grad_h_res)
 
-    @quiet
     def add_terms(self, x: Array, terms: Sequence[Term]) -> Array:
         """The gradient of x, from at most one term of each step."""
-        return cast(functools.reduce(np.add, terms), x.dtype)
+        return cast(sum_terms(terms), x.dtype)
 
     # Steps outside the layer.
 
@@ -192,12 +208,6 @@ class Backend:
     def recycling(self) -> contextlib.AbstractContextManager[None]:
         """Around many layers: meanwhile, the backend may keep dead arrays' memory for new ones."""
         return contextlib.nullcontext()
-
-    def small_layer(
-        self, convention: Convention, layout: Layout, shape: Shape, dtype: DType
-    ) -> SmallLayer | None:
-        """A quicker way through a layer on such streams, if the backend has one."""
-        return None
 
     def expand(self, h: Array, n: int) -> Array:
         """n copies of h as streams, for this backend alone to read."""
@@ -327,6 +337,13 @@ class Backend:
         grad_clamped = self.pre_gate_backward(grad_h_pre, clamped, convention)
         grad_z = self.clamp_backward(grad_clamped, z, convention.gate_clamp)
         return self.compute_logits_backward(grad_z, x, params, convention, saved, [direct])
+
+
+@quiet
+def sum_terms(terms: Sequence[Term]) -> Array:
+    """Their sum, in the type that is computed with."""
+    arrays = (term.multiply() if isinstance(term, tuple) else widen(term) for term in terms)
+    return functools.reduce(np.add, arrays)
 
 
 def _has_invalid_logit(z: Array) -> Array:

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.ops import backends
 from support import stand_in
 from support.table import BACKENDS
 
@@ -35,13 +34,6 @@ def cuda_setting(request):
         stand_in.install()
     elif "stand_in" in markers:
         pytest.fail("needs the option --stand-in", pytrace=False)
-
-
-@pytest.fixture(autouse=True)
-def auto_as_in_a_new_process(monkeypatch):
-    """Or what "auto" runs would depend on the tests before, and compile kernels for every size."""
-    monkeypatch.setattr(backends, "_kernels", None)
-    monkeypatch.setattr(backends, "_reference_work", 0)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The choice of a backend."""
+"""The choice of a backend, which depends on the call's arguments alone."""
 
 import functools
 import importlib
@@ -12,54 +12,40 @@ from mhc_np.backend import Backend
 from mhc_np.checks import check_choice
 from mhc_np.conventions import Convention
 from mhc_np.kernels.runtime.threads import run_unbroken
-from mhc_np.layout import Layout
 
 REFERENCE = Backend()
 _NAMES = "auto", "numpy", "numba", "cuda"
 
-# Below this much work NumPy takes a few milliseconds, and loading the kernels does not pay.
-AUTO_THRESHOLD = 2**20
-_LEAST_WORK = 10_000  # that a call counts as, for the time of its Python
+# "auto" spares a toy the wait for the compiler. These are the least sizes that are no toy.
+REAL_WIDTH = 512  # channels, at any number of tokens
+MANY_VALUES = 2**17  # of narrower streams
+MANY_STEPS = 2**20  # of a residual: its logits, times the normalisations that each goes through
 
 _kernels: Backend | None = None  # once they are loaded
-_reference_work = 0  # that "auto" has run without them
 _has_warned = False
 
 
-def select_backend(name: str, first: Array, work: int | None) -> Backend:
-    """`first` has been taken by its `Place`.
-
-    `work` counts stream values, plus `residual_work`. It is None if the kernels would be no faster.
-    """
-    global _reference_work
+def select_backend(name: str, first: Array, wants_kernels: bool) -> Backend:
+    """The backend of that name. `first` has been taken by its `Place`; "auto" follows the flag."""
     if not isinstance(first, np.ndarray):
         return _load_gpu_kernels()
     if check_choice("backend", name, _NAMES) == "numba":
         return _kernels or _load_kernels()
-    if name == "numpy" or work is None:
+    if name == "numpy" or not wants_kernels:
         return REFERENCE
-    if _kernels is None:
-        _reference_work += max(work, _LEAST_WORK)
-        if _reference_work >= AUTO_THRESHOLD and not _has_warned:
-            _try_kernels()
+    if _kernels is None and not _has_warned:
+        _try_kernels()
     return _kernels or REFERENCE
 
 
-def loaded_kernels(name: str, first: Array) -> Backend | None:
-    """What `select_backend` will choose for any work, if that is known without counting it."""
-    if type(first) is not np.ndarray:
-        return _load_gpu_kernels()
-    wants_kernels = type(name) is str and name in ("auto", "numba")
-    return _kernels if wants_kernels else None
+def select_for_streams(name: str, x: Array, n: int) -> Backend:
+    """Every function of the same n streams gets the same backend, so their results fit together."""
+    tokens, _, width = x.shape
+    return select_backend(name, x, width >= REAL_WIDTH or tokens * n * width >= MANY_VALUES)
 
 
-def sinkhorn_work(entries: int, convention: Convention) -> int:
-    return entries * convention.iterations * 2
-
-
-def residual_work(tokens: int, layout: Layout, convention: Convention) -> int:
-    logits = tokens * (layout.res.stop - layout.res.start)
-    return sinkhorn_work(logits, convention) if convention.residual == "sinkhorn" else logits
+def has_many_steps(logits: int, convention: Convention, is_sinkhorn: bool) -> bool:
+    return logits * (2 * convention.iterations if is_sinkhorn else 1) >= MANY_STEPS
 
 
 @functools.cache

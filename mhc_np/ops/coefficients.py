@@ -3,9 +3,10 @@
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, as_computed
-from mhc_np.backend import Params
-from mhc_np.conventions import ConventionLike, as_convention
-from mhc_np.ops.backends import residual_work, select_backend
+from mhc_np.backend import Backend, Params
+from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.layout import Layout
+from mhc_np.ops.backends import has_many_steps, select_backend, select_for_streams
 from mhc_np.ops.inputs import (
     as_gradient,
     as_mappings_gradient,
@@ -44,7 +45,7 @@ def compute_logits(
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
     weight, bias, scale = streams.params(params, layout_of(streams.n, rules))
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     if weight is None or scale is None:
         return streams.place.give(bias.copy())
     z, _ = chosen.compute_logits(streams.values, Params(weight, bias, scale), rules)
@@ -68,7 +69,7 @@ def compute_logits_backward(
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
     weight, bias, scale = streams.params(params, layout_of(streams.n, rules))
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     x, place = streams.values, streams.place
     if weight is None or scale is None:
         grad_bias = place.give(as_gradient("grad", grad, bias.shape, bias.dtype, place).copy())
@@ -104,7 +105,7 @@ def constrain(
     z, rules = as_computed("logits", logits, place.take), as_convention(convention)
     layout = infer_layout("logits", z.shape, rules)
     rows = z.reshape(-1, layout.logits)
-    chosen = select_backend(backend, z, residual_work(len(rows), layout, rules))
+    chosen = _select_for_logits(backend, rows, layout, rules)
     return restore_mappings(chosen.constrain(rows, layout, rules), z.shape[:-1])
 
 
@@ -122,6 +123,12 @@ def constrain_backward(
     layout = infer_layout("logits", z.shape, rules)
     rows = z.reshape(-1, layout.logits)
     grad = as_mappings_gradient("grad", grad, z.shape[:-1], layout.n, z.dtype, place)
-    chosen = select_backend(backend, z, residual_work(len(rows), layout, rules))
+    chosen = _select_for_logits(backend, rows, layout, rules)
     grad_logits = chosen.constrain_backward(grad, rows, layout, rules)
     return place.give(grad_logits.reshape(z.shape))
+
+
+def _select_for_logits(name: str, rows: Array, layout: Layout, convention: Convention) -> Backend:
+    logits = len(rows) * (layout.res.stop - layout.res.start)
+    is_sinkhorn = convention.residual == "sinkhorn"
+    return select_backend(name, rows, has_many_steps(logits, convention, is_sinkhorn))

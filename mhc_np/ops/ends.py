@@ -7,7 +7,7 @@ from mhc_np.arrays import Array, ArrayLike, cast, compute_type
 from mhc_np.backend import Backend, Post
 from mhc_np.checks import check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention
-from mhc_np.ops.backends import select_backend
+from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.inputs import Streams, as_gradient, open_streams
 from mhc_np.ops.places import Place, give_all, open_place, place_of
 from mhc_np.params import HeadParams
@@ -157,7 +157,7 @@ def _start(
             "convention: expected the exit 'sum', 'mean' or 'head', got 'last_pre'; "
             "use aggregate with the last layer's h_pre"
         )
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     return streams, Exit(chosen, rules, streams, head)
 
 

@@ -22,7 +22,7 @@ from mhc_np.arrays import (
 )
 from mhc_np.checks import check_choice, check_integer, check_number
 from mhc_np.ops import projections
-from mhc_np.ops.backends import select_backend
+from mhc_np.ops.backends import MANY_VALUES, select_backend
 from mhc_np.ops.inputs import as_gradient
 from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.reference import history as reference
@@ -208,7 +208,7 @@ def _by_token(states: list[Array]) -> list[Array]:
 
 
 def _mix(states: list[Array], weights: Array, backend: str) -> Array:
-    chosen = select_backend(backend, weights, len(states) * states[0].size)
+    chosen = select_backend(backend, weights, len(states) * states[0].size >= MANY_VALUES)
     return chosen.mix_history(*_by_sample(states, weights)).reshape(states[0].shape)
 
 
@@ -217,7 +217,7 @@ def _mix_backward(
 ) -> tuple[Array, Array]:
     first, (rows, weight_rows) = states[0], _by_sample(states, weights)
     grad = as_gradient("grad", grad, first.shape, first.dtype, place_of(first))
-    chosen = select_backend(backend, weights, len(states) * first.size)
+    chosen = select_backend(backend, weights, len(states) * first.size >= MANY_VALUES)
     grad_states, grad_weights = chosen.mix_history_backward(
         grad.reshape(rows[0].shape), rows, weight_rows
     )

@@ -82,8 +82,8 @@ class Streams:
         return self.place.give(self.place.sum_to_shape(grad, coefficients.given_shape))
 
     def params(self, params: Any, layout: Layout, name: str = "params") -> LayerParams:
-        shapes = shapes_of(layout, self.width)
-        if self.place is HOST and are_ready(params, shapes, self.compute_type):
+        shapes = _shapes_of(layout, self.width)
+        if self.place is HOST and _are_ready(params, shapes, self.compute_type):
             return params
         weight, bias, scale = as_tuple(name, params, LayerParams._fields)
         bias = self._parameter(name, "bias", bias, layout)
@@ -103,7 +103,7 @@ class Streams:
         return as_shaped(f"{owner}.{field}", value, shape, dtype, meaning, self.place.take)
 
 
-def are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
+def _are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
     """Whether the checks would change nothing. For one token they would take too long."""
     if type(params) is not LayerParams:
         return False
@@ -117,7 +117,7 @@ def are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def shapes_of(layout: Layout, width: int) -> list[Shape]:
+def _shapes_of(layout: Layout, width: int) -> list[Shape]:
     return [TENSORS[name].shape(layout, width) for name in LayerParams._fields]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from mhc_np.arrays import Array, ArrayLike, Shape, widen
 from mhc_np.backend import Upstream
 from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.destination import Destination
 from mhc_np.ops.inputs import (
     Coefficients,
@@ -21,11 +22,9 @@ from mhc_np.ops.layer_pass import (
     call_sublayer_vjp,
     check_callable,
     check_previous_pre,
-    select_layer_backend,
 )
 from mhc_np.ops.mixing import check_post, give_post_gradients
 from mhc_np.ops.places import give_all
-from mhc_np.ops.small_layer import try_small_layer
 from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of
 
@@ -191,10 +190,7 @@ def layer(
     x_next : (..., n, C) array
     """
     check_callable("f", f)
-    rules = _without_lag(convention)
-    if (x_next := try_small_layer(x, params, f, rules, backend)) is not None:
-        return x_next
-    streams = open_streams(x, backend)
+    rules, streams = _without_lag(convention), open_streams(x, backend)
     run = _start(streams, params, rules, backend)
     y = streams.vector("f(u)", f(streams.restore(run.pre(streams.values))))
     return streams.restore(run.backend.layer_post(run.post(y), run.convention))
@@ -274,7 +270,7 @@ def _start(
 ) -> LayerPass:
     layout = layout_of(streams.n, convention)
     params = streams.params(params, layout)
-    chosen = select_layer_backend(backend, streams, layout, convention)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     previous_pre = None if previous is None else previous.values
     return LayerPass(chosen, convention, layout, params, previous_pre)
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast
-from mhc_np.backend import Backend, Downstream, Layer, Post, Upstream
+from mhc_np.backend import Backend, Downstream, Layer, Post, Term, Upstream
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
-from mhc_np.ops.backends import loaded_kernels, residual_work, select_backend
 from mhc_np.ops.inputs import Coefficients, Streams, as_tuple
 from mhc_np.ops.places import place_of
 from mhc_np.params import LayerParams, Mappings
@@ -114,7 +113,7 @@ class LayerPass:
         grad_pre, grad_previous = backend.route_pre(grad_applied, grad.pre, rules)
         return *self._back_from_mappings(grad._replace(pre=grad_pre), [term]), grad_previous
 
-    def _back_from_mappings(self, grad: Mappings, terms: list[Any]) -> tuple[Array, Any]:
+    def _back_from_mappings(self, grad: Mappings, terms: list[Term]) -> tuple[Array, Any]:
         backend, rules = self.backend, self.convention
         grad_z = backend.constrain_backward(grad, self.logits, self.layout, rules)
         if self.params is None:
@@ -130,16 +129,6 @@ class LayerPass:
         if self.previous_pre is None:
             return self.each_token(self.mappings.pre)
         return self.previous_pre
-
-
-def select_layer_backend(
-    name: str, streams: Streams, layout: Layout, convention: Convention, layers: int = 1
-) -> Backend:
-    if loaded := loaded_kernels(name, streams.values):
-        return loaded
-    tokens = len(streams.values)
-    work = tokens * streams.n * streams.width + residual_work(tokens, layout, convention)
-    return select_backend(name, streams.values, layers * work)
 
 
 def call_sublayer_vjp(

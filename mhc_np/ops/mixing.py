@@ -3,7 +3,7 @@
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Post
 from mhc_np.conventions import ConventionLike, as_convention
-from mhc_np.ops.backends import select_backend
+from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.destination import Destination
 from mhc_np.ops.inputs import Coefficients, Streams, open_streams
 
@@ -24,7 +24,7 @@ def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array
     """
     streams = open_streams(x, backend)
     pre = streams.coefficients("h_pre", h_pre, streams.n)
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     return streams.restore(chosen.aggregate(streams.values, pre.values))
 
 
@@ -40,7 +40,7 @@ def aggregate_backward(
     streams = open_streams(x, backend)
     pre = streams.coefficients("h_pre", h_pre, streams.n)
     grad = streams.gradient("grad", grad, streams.width)
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     term, grad_pre = chosen.aggregate_backward(grad, streams.values, pre.values, alone=True)
     grad_x = chosen.add_terms(streams.values, [term])
     return streams.restore(grad_x), streams.sum_back(grad_pre, pre)
@@ -79,7 +79,7 @@ def layer_post(
     """
     streams, rules = open_streams(x, backend), as_convention(convention)
     post, *_ = check_post(streams, y, h_post, h_res)
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     destination = Destination(out, streams, *post[1:])
     return destination.give(chosen.layer_post(post, rules, destination.direct))
 
@@ -103,7 +103,7 @@ def layer_post_backward(
     streams, rules = open_streams(x, backend), as_convention(convention)
     post, given_post, given_res = check_post(streams, y, h_post, h_res)
     grad = streams.gradient("grad", grad, streams.n, streams.width)
-    chosen = select_backend(backend, streams.values, streams.values.size)
+    chosen = select_for_streams(backend, streams.values, streams.n)
     return give_post_gradients(
         streams, chosen.layer_post_backward(grad, post, rules), given_post, given_res
     )

@@ -6,7 +6,7 @@ from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Backend
 from mhc_np.checks import check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention, remembered
-from mhc_np.ops.backends import select_backend, sinkhorn_work
+from mhc_np.ops.backends import has_many_steps, select_backend
 from mhc_np.ops.inputs import as_gradient, as_square
 from mhc_np.ops.places import open_place, place_of
 
@@ -92,8 +92,8 @@ def _with_iterations(convention: Convention, iterations: int) -> Convention:
 
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:
-    is_large = z.shape[-1] >= _LARGE_MATRIX
-    return select_backend(name, z, None if is_large else sinkhorn_work(z.size, convention))
+    is_small = z.shape[-1] < _LARGE_MATRIX
+    return select_backend(name, z, is_small and has_many_steps(z.size, convention, True))
 
 
 def _one_token_axis(matrices: Array) -> Array:

@@ -12,6 +12,7 @@ from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Downstream, Post, Upstream
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.conventions import Convention, ConventionLike, as_convention, residual_name
+from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.ends import Exit, check_hidden
 from mhc_np.ops.inputs import Streams, as_tuple, infer_layout, open_streams
 from mhc_np.ops.layer_pass import (
@@ -21,7 +22,6 @@ from mhc_np.ops.layer_pass import (
     call_sublayer_vjp,
     check_callable,
     check_previous_pre,
-    select_layer_backend,
 )
 from mhc_np.ops.places import give_all, open_place
 from mhc_np.params import LayerParams
@@ -57,7 +57,7 @@ class Stack:
             for index, params in enumerate(layers)
         ]
         self.previous_pre = check_previous_pre(streams, previous_pre, convention)
-        self.backend = select_layer_backend(backend, streams, self.layout, convention, len(layers))
+        self.backend = select_for_streams(backend, streams.values, streams.n)
 
     @classmethod
     def from_hidden(

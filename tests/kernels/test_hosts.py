@@ -120,7 +120,7 @@ def test_every_operation_works_where_numba_fails_to_import(error, tmp_path):
             out = forward(*args)
             return out, backward(out, *args)
 
-        backends.AUTO_THRESHOLD = 0
+        backends.MANY_VALUES = backends.MANY_STEPS = 0
         for op in OPS:
             assert_same_bits(run(op, "auto"), run(op, "numpy"))
         (warning,) = caught

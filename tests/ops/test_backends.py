@@ -6,7 +6,8 @@ import pytest
 import mhc_np
 from mhc_np.backend import Backend
 from mhc_np.ops import backends
-from support.processes import python
+from support.compare import assert_same_bits
+from support.table import OPS, Inputs
 
 
 @pytest.fixture
@@ -19,6 +20,7 @@ def loads(monkeypatch):
         backends._kernels = Backend()
         return backends._kernels
 
+    monkeypatch.setattr(backends, "_kernels", None)
     monkeypatch.setattr(backends, "_load_kernels", load)
     return loads
 
@@ -38,44 +40,34 @@ def test_auto_weighs_the_matrices_and_their_iterations(shape, iterations, takes_
     assert bool(loads) == takes_kernels
 
 
-@pytest.mark.parametrize(("depth", "takes_kernels"), [(1, False), (5, True)])
-def test_auto_weighs_all_the_layers_of_a_stack(depth, takes_kernels, loads):
-    h = np.ones((64, 1024), np.float32)  # in four streams, a quarter of a million values
-    mhc_np.stack(h, [mhc_np.init_params(4, 1024, rng=0)] * depth, [np.tanh] * depth)
-    assert bool(loads) == takes_kernels
+@pytest.mark.parametrize(
+    ("tokens", "width", "takes_kernels"),
+    [(1, 511, False), (1, 512, True), (511, 64, False), (512, 64, True)],
+)
+def test_every_function_of_the_streams_chooses_alike(tokens, width, takes_kernels, loads):
+    x, params = np.ones((tokens, 4, width), np.float32), mhc_np.init_params(4, width, rng=0)
+    for call in (
+        lambda: mhc_np.layer(x, params, np.tanh),
+        lambda: mhc_np.compute_logits(x, params),
+        lambda: mhc_np.layer_post(x, x[:, 0], np.ones(4), np.eye(4)),
+        lambda: mhc_np.collapse(x),
+        lambda: mhc_np.stack(x[:, 0], [params] * 3, [np.tanh] * 3),
+    ):
+        backends._kernels = None
+        call()
+        assert (backends._kernels is not None) == takes_kernels
 
 
-def test_about_a_hundred_small_calls_load_the_kernels_once(loads):
-    counts = []
-    for _ in range(120):
-        mhc_np.sinkhorn([[0]], backend="numpy")  # which does not count
+def test_no_number_of_toy_calls_loads_the_kernels(loads):
+    for _ in range(200):
         mhc_np.sinkhorn([[0]])
-        counts.append(len(loads))
-    assert (counts[99], counts[-1]) == (0, 1)
+    assert not loads
 
 
-def test_once_they_are_loaded_every_call_takes_them_unless_numpy_is_faster(loads):
-    z = np.zeros((1, 1))
-    kernels = backends.select_backend("numba", z, 0)
-    assert backends.select_backend("auto", z, 0) is kernels
-    assert backends.select_backend("auto", z, None) is backends.REFERENCE
-    assert backends.select_backend("numpy", z, 2**30) is backends.REFERENCE
-
-
-def test_the_verifier_takes_the_change_of_backend_for_no_fault():
-    """A port that calls this package gets other last bits from some call on."""
-    output = python("""
-        import sys, mhc_np
-        from mhc_np import verify
-        from mhc_np.ops import backends
-
-        def check(**options):
-            return verify.check("sinkhorn", mhc_np.sinkhorn, convention="plain", **options)
-
-        for cases in (["repeat"], ["views"], ["held_results"], ["reused_tensors"]):
-            for calls_left in range(1, 6):
-                backends._kernels = None
-                backends._reference_work = backends.AUTO_THRESHOLD - calls_left * 10_000
-                print(*[fault.name for fault in check(cases=cases).faults])
-    """)
-    assert output.split() == []
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if "backend" in op.options], ids=lambda op: op.name
+)
+def test_a_toy_call_has_the_references_bits_after_the_kernels_have_run(op):
+    args = op.arguments(Inputs((3,), 4, 19, np.float32))
+    results = {name: op.bind(backend=name)[0](*args) for name in ("numba", "auto", "numpy")}
+    assert_same_bits(results["auto"], results["numpy"])

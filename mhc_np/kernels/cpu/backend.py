@@ -2,24 +2,43 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
-from mhc_np.conventions import Convention, built_in_residual, has_clamps
+from mhc_np.conventions import Convention, built_in_residual, has_clamps, remembered
 from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
-from mhc_np.kernels.cpu.few_tokens import small_layer
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
 from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from mhc_np.kernels.cpu.tokens import cut, over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
 
-_RESIDUALS = {"sinkhorn": sinkhorn, "permutations": permutations}
-# The others are slow on few tokens at a time, and a user's may not be safe among threads.
-_RESIDUALS_BY_BLOCK = {*_RESIDUALS, "identity", "unconstrained"}
 _COLLAPSED_VALUES = 2**19  # of the last streams at a time, which then stay in the cache
+
+
+class _Support(NamedTuple):
+    """What the kernels can do of a convention. The rest is left to the steps of `Backend`."""
+
+    residual: ModuleType | None  # its kernels
+    gates_in_pass: bool  # the gates of the forward pass are right, which knows no clamps
+    sinkhorn_in_pass: bool  # so is Sinkhorn on its logits
+    backward_by_block: bool  # the residual is quick on a few tokens, and safe among threads
+
+
+@remembered
+def _support(convention: Convention) -> _Support:
+    name = built_in_residual(convention)
+    kernels = {"sinkhorn": sinkhorn, "permutations": permutations}.get(name)
+    return _Support(
+        residual=kernels,
+        gates_in_pass=convention.gate_clamp is None,
+        sinkhorn_in_pass=kernels is sinkhorn and not has_clamps(convention),
+        backward_by_block=kernels is not None or name in ("identity", "unconstrained"),
+    )
 
 
 class CpuBackend(Backend):
@@ -29,7 +48,6 @@ class CpuBackend(Backend):
     aggregate = staticmethod(mixing.aggregate)
     layer_post = staticmethod(mixing.layer_post)
     recycling = staticmethod(recycling)
-    small_layer = staticmethod(small_layer)
     expand = staticmethod(mixing.expand)
     aggregate_backward = staticmethod(mixing_backward.aggregate_backward)
     layer_post_backward = staticmethod(mixing_backward.layer_post_backward)
@@ -51,20 +69,20 @@ class CpuBackend(Backend):
         out: Array | None = None,
     ) -> tuple[Array, Params]:
         if saved is None:
-            _, saved = self.compute_logits(x, params, convention)
+            _, saved = logits.compute_logits(x, params, convention)
         upstream = partial(cut, (grad, tuple(terms)))
         grad_x, grad_params, _ = logits_backward.gradients(upstream, x, params, saved, out)
         return grad_x, grad_params
 
     def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
-        if kernels := _RESIDUALS.get(built_in_residual(convention)):
+        if kernels := _support(convention).residual:
             return kernels.forward(z, layout, convention)
         return super().residual(z, layout, convention)
 
     def residual_backward(
         self, grad: Array, z: Array, layout: Layout, convention: Convention
     ) -> Array:
-        if kernels := _RESIDUALS.get(built_in_residual(convention)):
+        if kernels := _support(convention).residual:
             return kernels.backward(grad, z, layout, convention)
         return super().residual_backward(grad, z, layout, convention)
 
@@ -77,11 +95,21 @@ class CpuBackend(Backend):
         layout: Layout,
         convention: Convention,
         previous_pre: Array | None,
-        first_writes: mixing.Mixing | None = None,
+    ) -> tuple[Array, Saved, Mappings, Array]:
+        return self._forward_pass(x, params, layout, convention, previous_pre, None)
+
+    def _forward_pass(
+        self,
+        x: Array,
+        params: Params,
+        layout: Layout,
+        convention: Convention,
+        previous_pre: Array | None,
+        first_writes: mixing.Mixing | None,
     ) -> tuple[Array, Saved, Mappings, Array]:
         forward = logits.pass_for(x, params, convention)
         (z, saved, h_pre, h_post, u), invalid = forward.run(x, params, previous_pre, first_writes)
-        if built_in_residual(convention) == "sinkhorn" and not (invalid or has_clamps(convention)):
+        if _support(convention).sinkhorn_in_pass and not invalid:
             h_res, was_hard = sinkhorn.forward_and_effort(z, layout, convention)
             if not was_hard:
                 return z, saved, Mappings(h_pre, h_post, h_res), u
@@ -104,7 +132,7 @@ class CpuBackend(Backend):
     ) -> tuple[Array, Array, Saved, Mappings, Array]:
         x = empty(post.x.shape, post.x.dtype) if out is None else out
         written = mixing.mixing_of(post, convention)
-        return x, *self.layer_pre(x, params, layout, convention, previous_pre, written)
+        return x, *self._forward_pass(x, params, layout, convention, previous_pre, written)
 
     def post_collapse(
         self,
@@ -123,7 +151,7 @@ class CpuBackend(Backend):
         return out
 
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
-        if convention.gate_clamp is not None:
+        if not _support(convention).gates_in_pass:
             return super().head(x, params, convention)
         return logits.pass_for(x, params, convention).run(x, params)[0].u
 
@@ -137,7 +165,7 @@ class CpuBackend(Backend):
         earlier_post: Array | None,
         out: Array | None,
     ) -> Downstream:
-        if built_in_residual(convention) not in _RESIDUALS_BY_BLOCK:
+        if layer.saved is None or not _support(convention).backward_by_block:
             return super().layer_backward(
                 grads, layer, params, layout, convention, earlier_post, out
             )

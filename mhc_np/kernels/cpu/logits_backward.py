@@ -5,12 +5,12 @@ of blocks, and the chunks' sums are added in order, so no result depends on the 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array, cast
-from mhc_np.backend import Params
+from mhc_np.backend import Params, Term
 from mhc_np.kernels.cpu.logits import ROOT, R, part_of
 from mhc_np.kernels.cpu.mixing import Mixing, safe_in_place, stored
 from mhc_np.kernels.cpu.mixing_backward import as_mixing
@@ -35,7 +35,7 @@ BLOCK_VALUES = 2**20  # of the streams, in a block
 BLOCKS_IN_A_CHUNK = 3
 
 # From a block's first token and its end, the gradient of its logits and the other terms of x's.
-Upstream = Callable[[int, int], tuple[Array, Sequence[Any]]]
+Upstream = Callable[[int, int], tuple[Array, Sequence[Term]]]
 
 
 class _Sums(NamedTuple):

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import Array, cast, compute_type
-from mhc_np.backend import Post
+from mhc_np.backend import Aggregated, Mixed, Post, Term, sum_terms
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, aggregate, mix, stored, stream
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, zeros
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
-from mhc_np.kernels.terms import Aggregated, Mixed
 from mhc_np.kernels.tile.arithmetic import fma
 from mhc_np.kernels.tile.halves import bits
 from mhc_np.params import Mappings
@@ -22,7 +21,7 @@ _SUM_LENGTH = 256  # vectors. Longer sums are cut into pieces, to keep them accu
 
 def mixing_backward(
     grad: Array, grad_u: Array, post: Post, h_pre: Array, convention: Convention
-) -> tuple[list[Any], Mappings]:
+) -> tuple[list[Term], Mappings]:
     dots = _all_dots(grad, grad_u, post.x, post.y, convention.transpose)
     return [Mixed(post.h_res, grad, convention.transpose), Aggregated(h_pre, grad_u)], dots
 
@@ -30,7 +29,7 @@ def mixing_backward(
 # Either half alone waits for memory, so it takes the same kernel and drops what it does not need.
 
 
-def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Any, Array]:
+def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Term, Array]:
     return Aggregated(h_pre, grad), _all_dots(x, grad, x, grad, False).pre
 
 
@@ -44,19 +43,29 @@ def layer_post_backward(
     return grad_x, grad_y, dots.post, dots.res
 
 
-def add_terms(x: Array, terms: Sequence[Any]) -> Array:
+def add_terms(x: Array, terms: Sequence[Term]) -> Array:
     return mix(x, as_mixing(stored(x), terms), None)
 
 
-def as_mixing(x: Array, terms: Sequence[Any]) -> Mixing:
-    """A term that is not there is 0 times the other. With neither, both are 0 times `stored` x."""
-    by_kind, dtype = {type(term): term for term in terms}, compute_type(x.dtype)
+def as_mixing(x: Array, terms: Sequence[Term]) -> Mixing:
+    """The sum of the terms, for a kernel to compute.
+
+    A term that is not there is 0 times the other. With neither, both are 0 times `stored` x.
+    """
+    dtype = compute_type(x.dtype)
+    mixed = next((term for term in terms if isinstance(term, Mixed)), None)
+    aggregated = next((term for term in terms if isinstance(term, Aggregated)), None)
+    if len(terms) > bool(mixed) + bool(aggregated):  # some are not factors, so NumPy adds them all
+        total = sum_terms(terms)
+        identity = np.tile(np.eye(total.shape[1], dtype=dtype), (len(total), 1, 1))
+        mixed, aggregated = Mixed(identity, total, False), None
+
     matrix, streams, transposed = np.empty((0, 0, 0), dtype), x, False
-    if mixed := by_kind.get(Mixed):
+    if mixed:
         matrix, streams, transposed = mixed.h_res, stored(mixed.grad_x_next), not mixed.transpose
     tokens, rows, width = streams.shape
     gate, vector = np.empty((0, 0), dtype), streams.reshape(tokens, rows * width)
-    if aggregated := by_kind.get(Aggregated):
+    if aggregated:
         gate, vector = aggregated.h_pre, bits(aggregated.grad_u)
         streams = streams if mixed else vector[:, None]
     return Mixing(matrix, streams, gate, vector, transposed)

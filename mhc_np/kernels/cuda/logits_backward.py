@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from mhc_np.arrays import compute_type
+from mhc_np.backend import Aggregated, Mixed
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.logits import RUN, TEAM, Projection, compute_logits, logit_group, part_of
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
@@ -21,7 +22,6 @@ from mhc_np.kernels.cuda.tile.memory import (
     zeros,
 )
 from mhc_np.kernels.cuda.tile.reductions import threads_for
-from mhc_np.kernels.terms import Aggregated, Mixed
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
 from mhc_np.kernels.tile.arithmetic import Tile, absolute, add_product, fma, if_above, maximum, sqrt
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from numba import cuda
 
+from mhc_np.backend import Aggregated, Mixed
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.limits import check_streams
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks
@@ -12,7 +13,6 @@ from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.tile.llvm import WIDEST
 from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
-from mhc_np.kernels.terms import Aggregated, Mixed
 from mhc_np.kernels.tile.arithmetic import Tile, add_product, portable
 from mhc_np.params import Mappings
 

@@ -44,17 +44,13 @@ class Kernel:
         self._entry_points: dict[tuple[object, ...], Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self.entry_point(args)(*args)
-
-    def entry_point(self, args: tuple[Any, ...]) -> Callable[..., Any]:
-        """The code for arguments of these types. It does not check them."""
         if not self._form_readers:
             self._form_readers = [*map(_form_reader, args)]
         key = tuple(map(operator.call, self._form_readers, args))
         entry_point = self._entry_points.get(key)
         if entry_point is None:
             entry_point = self._entry_points[key] = run_unbroken(lambda: self._compile(args))
-        return entry_point
+        return entry_point(*args)
 
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         with global_compiler_lock:
@@ -63,19 +59,6 @@ class Kernel:
                 self._dispatcher = jit(self._function)
                 replace_cache(self._dispatcher, partial(CacheEntry, self._function))
             return self._dispatcher.compile(tuple(_type_of(arg) for arg in args))
-
-
-class FixedTypes:
-    """A kernel for a caller whose arguments never change type. Only the first call looks."""
-
-    call: Callable[..., Any]
-
-    def __init__(self, kernel: Kernel) -> None:
-        def first_call(*args: Any) -> Any:
-            self.call = kernel.entry_point(args)
-            return self.call(*args)
-
-        self.call = first_call
 
 
 def _form_reader(arg: Any) -> Callable[[Any], object]:

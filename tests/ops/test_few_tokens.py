@@ -1,11 +1,10 @@
-"""`layer` takes a shorter way on few tokens. Nothing but its speed may show that."""
+"""`layer` called again and again on few tokens. What it remembers of a call must not show."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.ops.small_layer import try_small_layer
 from support.compare import assert_same_bits
 from support.table import Inputs
 
@@ -19,14 +18,12 @@ def in_two_halves(x, params, f, convention="plain"):
 @pytest.mark.parametrize("name", ["plain", "deepseek_v4"])
 @pytest.mark.parametrize("leading", [(), (1,), (12,), (2, 3)])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, ml_dtypes.bfloat16])
-def test_it_is_taken_and_has_the_bits_of_the_two_halves(name, leading, dtype):
+def test_it_has_the_bits_of_the_two_halves(name, leading, dtype):
     inputs = Inputs(leading, 4, 37, dtype)
     for _ in range(2):
         x, params = inputs.x(), inputs.params()
         want = in_two_halves(x, params, np.tanh, name)
-        assert_same_bits(
-            try_small_layer(x, params, np.tanh, mhc_np.CONVENTIONS[name], "auto"), want
-        )
+        assert_same_bits(mhc_np.layer(x, params, np.tanh, convention=name, backend="numba"), want)
 
 
 @pytest.mark.parametrize(
