@@ -1,6 +1,13 @@
 """Manifold-Constrained Hyper-Connections (mHC), forward and backward, in NumPy and Numba.
 
-The public interface is the names in ``__all__``. The modules that define them may change.
+A token's state x is n streams of width C. A layer computes logits z from x, and from them three
+sets of coefficients: h_pre reads the streams into the sublayer's input u, h_post writes its output
+y back, and h_res mixes the streams. A `Convention` fixes the details on which implementations
+differ.
+
+The public interface is the names in ``__all__``. The modules that define them may change. To read
+the source, begin with ``paper.py``, which is the whole method in one file. Then ``reference/``
+defines each step, ``backend.py`` chains the steps, and ``ops/`` has the public functions.
 """
 
 import importlib

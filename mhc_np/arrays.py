@@ -1,4 +1,7 @@
-"""From whatever the user passed to contiguous NumPy arrays of a known type and shape."""
+"""Converts whatever the user passed to contiguous NumPy arrays of a known type and shape.
+
+The `name` that many functions take is that of the user's argument, for error messages.
+"""
 
 import functools
 import sys
@@ -18,11 +21,12 @@ Shape = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-_NATIVE_FLOATS = {FLOAT32, FLOAT64}  # and the 16-bit types, once they have been seen
+# The types that `as_float` passes through unchanged. It adds a 16-bit type on first seeing it.
+_NATIVE_FLOATS = {FLOAT32, FLOAT64}
 
 DLPACK_CUDA = 2  # DLPack's number for an NVIDIA GPU
 
-# Turns the argument of a name into a float array: `as_float`, or a GPU's like of it.
+# ``take(name, value)`` makes a float array of an argument: `as_float`, or its GPU counterpart.
 Take = Callable[[str, ArrayLike], Array]
 
 P = ParamSpec("P")
@@ -30,7 +34,7 @@ R = TypeVar("R")
 
 
 def quiet(function: Callable[P, R]) -> Callable[P, R]:
-    """Run without NumPy's floating-point warnings: masks and NaN tokens are valid input."""
+    """Silence NumPy's floating-point warnings in `function`: masks and NaN are valid input."""
 
     @functools.wraps(function)
     def quietly(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -41,17 +45,19 @@ def quiet(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def is_float(dtype: DType) -> bool:
+    """True for float16, bfloat16, float32 and float64."""
     return dtype.char in "efd" or dtype.name == "bfloat16"
 
 
 def bfloat16() -> DType:
+    """The bfloat16 type, which needs the optional package ml_dtypes."""
     return np.dtype(
         import_extra("ml_dtypes", extra="bfloat16", purpose="A bfloat16 tensor").bfloat16
     )
 
 
 def is_on_device(value: ArrayLike) -> bool:
-    """Whether `value` lies on an NVIDIA GPU."""
+    """True if `value` is an array, of any library, that lies on an NVIDIA GPU."""
     if type(value) is np.ndarray:
         return False
     if hasattr(value, "__cuda_ndarray__"):
@@ -61,7 +67,7 @@ def is_on_device(value: ArrayLike) -> bool:
         return value.is_cuda
     if hasattr(value, "__cuda_array_interface__"):
         return True
-    try:  # JAX has no such interface in bfloat16
+    try:  # JAX's bfloat16 arrays have no __cuda_array_interface__
         return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_CUDA
     except (BufferError, TypeError):  # JAX's arrays, if on several devices or deleted
         return any(device.platform == "gpu" for device in getattr(value, "devices", tuple)())
@@ -81,11 +87,15 @@ def cast(array: Array, dtype: DType) -> Array:
 
 
 def widen(array: Array) -> Array:
+    """Convert a 16-bit array to float32. Any other array is returned as it is."""
     return cast(array, FLOAT32) if array.dtype.itemsize == 2 else array
 
 
 def as_float(name: str, value: ArrayLike) -> Array:
-    """Return `value` as an aligned, C-contiguous float array in native byte order."""
+    """Return `value` as an aligned, C-contiguous float array in native byte order.
+
+    Integers, lists and tuples become float64. Float arrays keep their type.
+    """
     if type(value) is np.ndarray and value.dtype in _NATIVE_FLOATS:
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
@@ -125,7 +135,7 @@ def as_shaped(
 
 
 def as_writable(name: str, value: ArrayLike) -> Array:
-    """A view of a NumPy array or a PyTorch tensor, through which to write it."""
+    """Return a writable NumPy view of `value`, which must be an array or a PyTorch tensor."""
     torch = sys.modules.get("torch")
     if not isinstance(value, (np.ndarray, torch.Tensor) if torch else np.ndarray):
         raise TypeError(f"{name}: expected an array to write into, got {type(value).__name__}")
@@ -138,12 +148,13 @@ def as_writable(name: str, value: ArrayLike) -> Array:
 
 
 def check_outside_autograd(name: str, value: ArrayLike) -> None:
-    """PyTorch would not know that such a tensor had been written."""
+    """Refuse to write into a tensor that requires grad: PyTorch would not notice the write."""
     if getattr(value, "requires_grad", False):
         raise ValueError(f"{name}: expected a tensor outside autograd, got one that requires grad")
 
 
 def _as_numpy(name: str, value: ArrayLike) -> Array:
+    """Convert a value on the CPU to a NumPy array, without a copy where that is possible."""
     if is_on_device(value):
         raise TypeError(
             f"{name}: expected an array on the CPU, got one on a GPU; only the backend 'cuda' "

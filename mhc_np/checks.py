@@ -31,7 +31,7 @@ def check_integer(name: str, value: object, *, minimum: int) -> int:
 def check_number(
     name: str, value: object, *, positive: bool = False, maximum: float = math.inf
 ) -> float:
-    """Return `value` as a finite float that is not negative."""
+    """Return `value` as a finite float from 0 to `maximum`. With `positive`, 0 is refused too."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}: expected a number, got {value!r}")
     try:

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
-import numpy as np
+from mhc_np.checks import check_choice, check_flag, check_integer, check_number
 
-from mhc_np.checks import check_choice, check_integer, check_number
-
-# Each is a module in reference/residuals.
+# The built-in residual constraints. Each is a module in reference/residuals.
 RESIDUALS = "sinkhorn", "unconstrained", "identity", "permutations", "birkhoff"
 
 _CHOICES = {
@@ -18,7 +16,8 @@ _CHOICES = {
     "guard": ("none", "add", "max"),
     "exit": ("sum", "mean", "head", "last_pre"),
 }
-_RESIDUAL_METHODS = "logit_count", "forward", "backward"
+_RESIDUAL_METHODS = "logit_count", "forward", "backward"  # which a user's constraint must have
+_CACHE_SIZE = 256  # bounds the memory of a program that makes a new Convention for every call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +57,7 @@ class Convention:
     exit : {"sum", "mean", "head", "last_pre"}
         How the streams become one after the last layer.
     post_eps : float
-        Is added to h_post.
+        The constant added to h_post.
     res_clamp, gate_clamp : float or None
         The res logits, or the pre and post logits, are first clamped to ± this.
     head_eps_inside : bool
@@ -96,13 +95,10 @@ class Convention:
             if getattr(self, name) is not None:
                 store(self, name, check_number(name, getattr(self, name), positive=True))
         for name in ("transpose", "norm_eps_inside", "pre_lag", "head_eps_inside"):
-            value = getattr(self, name)
-            if not isinstance(value, bool | np.bool_):
-                raise TypeError(f"{name}: expected True or False, got {value!r}")
-            store(self, name, bool(value))
+            store(self, name, check_flag(name, getattr(self, name)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older pickle lacks the newer fields, and gets their defaults."""
+        """Restore a pickled convention. Fields that an older pickle lacks get their defaults."""
         vars(self).update({item.name: item.default for item in fields(self)} | state)
 
 
@@ -155,6 +151,7 @@ R = TypeVar("R")
 
 
 def as_convention(convention: ConventionLike) -> Convention:
+    """Return the `Convention` that the user gave, as an object or by name."""
     if type(convention) is str and convention in CONVENTIONS:
         return CONVENTIONS[convention]
     if isinstance(convention, Convention):
@@ -165,7 +162,7 @@ def as_convention(convention: ConventionLike) -> Convention:
 
 
 def remembered(function: Callable[..., R]) -> Callable[..., R]:
-    """Cache ``function(convention, *args)`` for each `Convention` object.
+    """Cache ``function(convention, *args)``, keyed on the identity of the convention.
 
     Hashing all of a convention's fields is slow, and a user's residual may not be comparable.
     """
@@ -175,35 +172,38 @@ def remembered(function: Callable[..., R]) -> Callable[..., R]:
         key = id(convention), args
         entry = results.get(key)
         if entry is None:
-            if len(results) > 256:
+            if len(results) > _CACHE_SIZE:
                 results.clear()
-            entry = results[key] = convention, function(convention, *args)  # keeps the id in use
+            # Holding the convention keeps another object from getting its id.
+            entry = results[key] = convention, function(convention, *args)
         return entry[1]
 
     return lookup
 
 
 def residual_name(residual: object) -> str:
+    """The name of a built-in residual constraint, or the class name of a user's."""
     return residual if isinstance(residual, str) else type(residual).__name__
 
 
 def built_in_residual(convention: Convention) -> str:
-    """Its name, or "" for a user's own."""
+    """The name of the convention's residual constraint, or "" if it is a user's object."""
     return convention.residual if isinstance(convention.residual, str) else ""
 
 
 def plain_fields(convention: Convention) -> dict[str, Any]:
-    """For messages and JSON. A user's own residual becomes the name of its class."""
+    """The fields as a dict for messages and JSON, with the residual constraint as its name."""
     return vars(convention) | {"residual": residual_name(convention.residual)}
 
 
 def differences(convention: Convention, base: Convention) -> dict[str, object]:
+    """The `plain_fields` of `convention` that differ from those of `base`."""
     theirs = plain_fields(base)
     return {key: value for key, value in plain_fields(convention).items() if value != theirs[key]}
 
 
 def describe(convention: Convention) -> str:
-    """The nearest name, with the fields that differ from it."""
+    """Describe a convention by the nearest named one, as in "plain with iterations=10"."""
     name = min(CONVENTIONS, key=lambda name: len(differences(convention, CONVENTIONS[name])))
     changes = [f"{k}={v}" for k, v in differences(convention, CONVENTIONS[name]).items()]
     return f"{name} with {', '.join(changes)}" if changes else name
@@ -214,19 +214,20 @@ def has_clamps(convention: Convention) -> bool:
 
 
 def active_guard(convention: Convention) -> str:
-    """The guard, or "none" if its eps is 0."""
+    """The guard that takes effect in Sinkhorn: the convention's, or "none" if its eps is 0."""
     return convention.guard if convention.eps > 0 else "none"
 
 
 def entry_eps(convention: Convention) -> float:
-    """What Sinkhorn adds to every entry after its first normalisation."""
+    """The eps that Sinkhorn adds to every entry after its first normalisation."""
     return convention.eps if convention.start == "softmax" else 0.0
 
 
 def shift_of(convention: Convention) -> Literal["row", "matrix", "none"]:
-    """Whose maximum Sinkhorn subtracts before exp, where "row" means the first axis.
+    """Which maximum Sinkhorn subtracts before exp: each row's, the whole matrix's, or none.
 
-    Without a guard every shift cancels, and that of the rows keeps the most range.
+    "Row" means the axis that is normalised first. Without a guard every shift cancels, so the rows'
+    is used, since it best avoids underflow.
     """
     if active_guard(convention) == "none" or convention.start in ("shift", "softmax"):
         return "row"

@@ -1,7 +1,6 @@
 """Measures of a model's stability, in NumPy alone and in float64."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -38,10 +37,11 @@ class Gains(NamedTuple):
     Attributes
     ----------
     forward, backward : (L,) array
-        Of each layer's own matrix.
+        The gains of each layer's own matrix.
     composite_forward, composite_backward : (L,) array
-        Of the product from the first layer up to each. The last is the whole stack's. With
-        `to_end`, of the product from each layer to the last, and the first is the whole stack's.
+        The gains of the product from the first layer up to each, so the last entry is the whole
+        stack's. With `to_end` the product runs from each layer to the last, and the first entry is
+        the whole stack's.
     """
 
     forward: Array
@@ -91,18 +91,18 @@ def iterations_needed(
     is undefined. The guard ``"add"`` keeps the sums about eps below 1 for ever.
     """
     z, tolerance = _as_matrices("logits", logits), check_number("tolerance", tolerance)
-    rules = replace(as_convention(convention), iterations=check_integer("limit", limit, minimum=1))
+    convention, limit = as_convention(convention), check_integer("limit", limit, minimum=1)
     needed = np.full(z.shape[:-2], np.inf)
-    log_p = start(first_axis_as_rows(clamp(z, rules.res_clamp), rules), rules)
-    for count in range(1, rules.iterations + 1):
-        log_p, _ = normalise(log_p, COLUMN, rules)
+    log_p = start(first_axis_as_rows(clamp(z, convention.res_clamp), convention), convention)
+    for count in range(1, limit + 1):
+        log_p, _ = normalise(log_p, COLUMN, convention)
         p = np.exp(log_p)
         error = np.maximum(_sum_error(p, ROW), _sum_error(p, COLUMN))
         needed[np.isinf(needed) & (error <= tolerance)] = count
         needed[np.isnan(error)] = np.nan
         if not np.isinf(needed).any():
             break
-        log_p, _ = normalise(log_p, ROW, rules)
+        log_p, _ = normalise(log_p, ROW, convention)
     return needed
 
 
@@ -110,20 +110,21 @@ def iterations_needed(
 def gains(h_res: Sequence[ArrayLike], *, convention: ConventionLike, to_end: bool = False) -> Gains:
     """How much the mixing can amplify a signal (the paper's "Amax gain"), averaged over tokens.
 
-    Forward, the largest row sum of the matrix that is applied, in absolute value; backward, the
-    largest column sum. The convention says whether that matrix is h_res or its transpose. A matrix
-    with negative entries can amplify far more than this: see `spectral_norms`.
+    The forward gain is the largest absolute value among the row sums of the matrix that is
+    applied, and the backward gain is the same for its column sums. The convention says whether that
+    matrix is h_res or its transpose. A matrix with negative entries can amplify far more than its
+    gains: see `spectral_norms`.
 
     Parameters
     ----------
     h_res : sequence of (..., n, n) arrays
-        Each layer's, in the order in which they run. Leading axes broadcast.
+        One for each layer, in the order in which they run. Leading axes broadcast.
     convention : str or Convention
     to_end : bool
         Whether the composite is the product from each layer to the last, as in the paper's
         figures 3b and 7b, and not from the first layer to each.
     """
-    applied = _applied("h_res", h_res, convention)
+    applied = _applied_matrices("h_res", h_res, convention)
     products = _products(applied, to_end)
     return Gains(
         *(
@@ -154,7 +155,9 @@ def spectral_norms(
     -------
     (L,) array
     """
-    return _singular_values(_products(_applied("matrices", matrices, convention), to_end), 0)
+    return _singular_values(
+        _products(_applied_matrices("matrices", matrices, convention), to_end), 0
+    )
 
 
 @quiet
@@ -176,7 +179,9 @@ def second_singular_values(h_res: Sequence[ArrayLike], *, convention: Convention
     -------
     (L,) array
     """
-    return _singular_values(_products(_applied("h_res", h_res, convention), to_end=False), 1)
+    return _singular_values(
+        _products(_applied_matrices("h_res", h_res, convention), to_end=False), 1
+    )
 
 
 def saturated_gates(
@@ -186,21 +191,22 @@ def saturated_gates(
 
     Such a gate has a slope below `margin`, and hardly learns.
     """
-    rules, margin = as_convention(convention), check_number("margin", margin, maximum=0.5)
+    convention, margin = as_convention(convention), check_number("margin", margin, maximum=0.5)
     pre, post, _ = as_tuple("mappings", mappings, Mappings._fields)
-    pre = cast(as_float("mappings.pre", pre), FLOAT64) - rules.pre_eps
-    post = cast(as_float("mappings.post", post), FLOAT64) - rules.post_eps
+    pre = cast(as_float("mappings.pre", pre), FLOAT64) - convention.pre_eps
+    post = cast(as_float("mappings.post", post), FLOAT64) - convention.post_eps
     return (
         np.minimum(pre, 1 - pre) <= margin,
-        np.minimum(post, rules.post_scale - post) <= margin * rules.post_scale,
+        np.minimum(post, convention.post_scale - post) <= margin * convention.post_scale,
     )
 
 
 @quiet
 def stream_distances(x: ArrayLike) -> Array:
-    """(n, n): the distance between each two streams over all tokens, relative to a typical norm.
+    """The distance between each pair of streams over all tokens, as an (n, n) array.
 
-    It is 0 for streams that are copies, and about 1.41 for unrelated ones.
+    It is relative to the streams' root mean square norm: 0 for copies, and about 1.41 for unrelated
+    streams.
     """
     streams = cast(Streams(x).values, FLOAT64).swapaxes(0, 1)
     distances = np.array([[np.linalg.norm(a - b) for b in streams] for a in streams])
@@ -215,7 +221,7 @@ def trace(
     *,
     convention: ConventionLike = "plain",
 ) -> list[LayerTrace]:
-    """Run the layers as `stack` does, and record what the measures above need of each."""
+    """Run the layers as `stack` does, and return a `LayerTrace` of each for the other measures."""
     model = Stack.from_hidden(h, layers, "fs", fs, convention, "numpy")
     n, call, traces = model.layout.n, model.call_sublayers(fs), []
 
@@ -233,8 +239,10 @@ def trace(
     return traces
 
 
-def _applied(name: str, h_res: Sequence[ArrayLike], convention: ConventionLike) -> list[Array]:
-    """The matrix that each layer applies."""
+def _applied_matrices(
+    name: str, h_res: Sequence[ArrayLike], convention: ConventionLike
+) -> list[Array]:
+    """The matrix that each layer applies: its checked h_res, or the transpose."""
     transpose = as_convention(convention).transpose
     matrices = [_as_matrices(f"{name}[{k}]", layer) for k, layer in enumerate(h_res)]
     shapes = [matrix.shape for matrix in matrices]
@@ -256,7 +264,10 @@ def _products(applied: list[Array], to_end: bool) -> list[Array]:
 
 
 def _singular_values(products: list[Array], index: int) -> Array:
-    """The mean over tokens of each product's singular value of that rank, or NaN if it has none."""
+    """For each product, the mean over tokens of its singular value at `index`, largest first.
+
+    The mean is NaN if the product is not finite, or has too few singular values.
+    """
     return np.array(
         [
             np.linalg.svdvals(product)[..., index].mean()

@@ -5,6 +5,7 @@ from types import ModuleType
 
 
 def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, or raise an error that says `purpose` needs it and `extra` installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

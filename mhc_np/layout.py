@@ -1,7 +1,7 @@
-"""Where each logit lies in z = [pre: n | post: n | res: k]. No other module knows this.
+"""Where each logit lies in z = [pre: n | post: n | res: k].
 
-The residual constraint decides k. A head has the first part alone. Each part that is there has one
-entry in the scale.
+pre, post and res are the "parts" of z, and the residual constraint decides k. A head has only the
+pre part. The parameter `scale` has one entry for each part that is present.
 """
 
 import functools
@@ -16,7 +16,10 @@ PARTS = "pre", "post", "res"
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """`sizes` has the number of logits in each part, for `n` streams. Equal ones are identical."""
+    """The layout of the logits for `n` streams. `sizes` counts the logits in each part.
+
+    Get one from `of_layer` or `of_head`. They cache, so that layouts can be compared by identity.
+    """
 
     n: int
     sizes: tuple[int, ...]
@@ -33,10 +36,12 @@ class Layout:
 
     @functools.cached_property
     def logits(self) -> int:
+        """The number of logits, m."""
         return sum(self.sizes)
 
     @property
     def scales(self) -> int:
+        """The number of entries in `scale`."""
         return len(self.sizes)
 
     @property
@@ -63,6 +68,7 @@ class Layout:
 
 
 def join(pre: Array, post: Array, res: Array) -> Array:
+    """Concatenate the three parts along the last axis, in the order of z."""
     return np.concatenate([pre, post, res], axis=-1)
 
 
@@ -73,7 +79,7 @@ def part_of(logit: int, n: int) -> int:
 
 @functools.cache
 def parts_of(logits: int, n: int) -> Array:
-    """`part_of` each of that many logits."""
+    """`part_of` for each of the first `logits` logits, as a read-only array."""
     parts = np.array([part_of(logit, n) for logit in range(logits)])
     parts.flags.writeable = False
     return parts

@@ -110,7 +110,7 @@ def layer_backward(
     f_backward: Callable[[Array, Array], Array],
     c: Convention = PLAIN,
 ) -> tuple[Array, Params]:
-    """``f_backward(grad_y, u)`` gives the gradient of the sublayer's input u."""
+    """The backward pass of `layer`. ``f_backward(grad_y, u)`` must give the gradient of u."""
     z, n = logits(x, params, c), x.shape[1]
     h_pre, h_post, h_res = constrain(z, n, c)
     u = np.einsum("tj,tjc->tc", h_pre, x)

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from mhc_np.arrays import Array, ArrayLike, as_computed, as_shaped
-from mhc_np.layout import join
 
 
 class LayerParams(NamedTuple):
@@ -42,7 +43,7 @@ class LayerParams(NamedTuple):
         res = as_computed("res", res)
         shape = res.shape if res.ndim == 1 else (n, n)
         res = as_shaped("res", res, shape, pre.dtype, "(n, n) for the n of pre, or one axis")
-        return cls(None, join(pre, post, res.ravel()), None)
+        return cls(None, np.concatenate([pre, post, res.ravel()]), None)
 
 
 class HeadParams(NamedTuple):
@@ -70,7 +71,8 @@ class Mappings(NamedTuple):
     post : (..., n) array
         h_post, the weight of the sublayer's output in each stream.
     res : (..., n, n) array
-        h_res as the constraint left it, whatever the convention's `transpose`.
+        h_res, the matrix that mixes the streams. It is stored as the constraint gave it, even if
+        the convention applies its transpose.
     """
 
     pre: Array

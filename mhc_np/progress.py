@@ -4,23 +4,23 @@ import sys
 import time
 from typing import Self
 
-_WIDTH = 30
+_WIDTH = 30  # characters
 _PATIENCE = 0.5  # seconds; shorter work shows no bar
 
 
 class Progress:
-    """As a context manager it erases itself at the end, however that comes."""
+    """A progress bar. Use it in a ``with`` block, which erases it on any exit."""
 
     def __init__(self, label: str, total: int = 1) -> None:
         self.label, self.total, self.done = label, total, 0
-        self._start, self._drawn = time.monotonic(), 0
+        self._start, self._drawn_length = time.monotonic(), 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._drawn:
-            print(f"\r{' ' * self._drawn}\r", end="", file=sys.stderr, flush=True)
+        if self._drawn_length:
+            print(f"\r{' ' * self._drawn_length}\r", end="", file=sys.stderr, flush=True)
 
     def advance(self) -> None:
         self.show(self.done + 1, self.total)
@@ -30,5 +30,5 @@ class Progress:
         if sys.stderr and sys.stderr.isatty() and time.monotonic() - self._start > _PATIENCE:
             filled = _WIDTH * done // max(total, 1)
             line = f"{self.label} [{'#' * filled:.<{_WIDTH}}] {done}/{total}"
-            print(f"\r{line:{self._drawn}}", end="", file=sys.stderr, flush=True)
-            self._drawn = max(self._drawn, len(line))
+            print(f"\r{line:{self._drawn_length}}", end="", file=sys.stderr, flush=True)
+            self._drawn_length = max(self._drawn_length, len(line))

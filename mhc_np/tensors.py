@@ -8,13 +8,18 @@ from mhc_np.layout import Layout
 
 
 class Kind(Enum):
+    """The role of a tensor, which decides its type and whether it has a token axis."""
+
     STREAM = "a row of C values, or n of them, for each token; may have 16 bits"
     COEFFICIENT = "a few numbers for each token, in the type computed with"
     PARAMETER = "shared by all tokens, in the type computed with"
 
 
 class Tensor(NamedTuple):
-    """`axes` leaves out the token axis. C is the width, and m the number of logits."""
+    """A tensor's kind, and the names of its axes without the token axis.
+
+    n is the number of streams, C their width, and m the number of logits.
+    """
 
     kind: Kind
     axes: tuple[str, ...]
@@ -25,6 +30,7 @@ class Tensor(NamedTuple):
 
 
 def axis_lengths(layout: Layout, width: int) -> dict[str, int]:
+    """The length of each axis that a `Tensor` can name."""
     return {
         "n": layout.n,
         "C": width,

@@ -1,4 +1,4 @@
-"""The argument `out`: the user's own memory for the new streams."""
+"""Handles the argument `out`, the user's own memory for the new streams."""
 
 from typing import Any
 
@@ -7,10 +7,12 @@ from mhc_np.ops.inputs import Streams
 
 
 class Destination:
-    """`direct` is `out` as a backend may write to it, or None if the result must be copied there.
+    """Checks `out`, and decides whether a backend may write straight into it.
 
-    A kernel may overwrite x with the streams that follow from it. Any other overlap with what it
-    reads, which is x and `others`, would change its input.
+    If it may, `direct` is that memory. Otherwise `direct` is None, and `give` copies the result.
+
+    A kernel may overwrite x itself with the new streams. But `out` must not overlap x in any other
+    way, nor any of the `others` that the kernel reads, or the kernel would change its own input.
     """
 
     def __init__(self, out: Any, streams: Streams, *others: Array | None) -> None:
@@ -30,7 +32,7 @@ class Destination:
                 self.direct = memory.reshape(x.shape)
 
     def give(self, result: Array) -> Array:
-        """The result as the user gets it: `out` itself, if there is one."""
+        """Return the result as the user gets it: written to `out`, if there is one."""
         if self.out is None:
             return self.streams.restore(result)
         if result is not self.direct:

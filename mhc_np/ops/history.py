@@ -1,4 +1,4 @@
-"""Mixing a window of earlier states, oldest first."""
+"""The public functions that mix a history: a window of H earlier states, oldest first."""
 
 import math
 from collections import deque
@@ -66,7 +66,7 @@ def mix_history_backward(
     grad_states, grad_weights = _mix_backward(
         grad, states, _check_weights(weights, states), backend
     )
-    return as_given(grad_states, history), place.give(grad_weights)
+    return restore_history(grad_states, history), place.give(grad_weights)
 
 
 def history_skip(
@@ -114,7 +114,7 @@ def history_skip(
         mixed = mix_history_matrix([widen(state) for state in window], weights)
         with np.errstate(all="ignore"):
             return cast(widen(x) + mixed, x.dtype)
-    return _mix([x, *window], _with_one_for_x(weights), backend)
+    return _mix([x, *window], _prepend_weight_of_x(weights), backend)
 
 
 def history_skip_backward(
@@ -157,7 +157,7 @@ def history_skip_backward(
     if count < len(states):
         older = np.zeros((len(states) - count, *x.shape), x.dtype)
         grad_states = np.concatenate([older, grad_states])
-    return cast(grad, x.dtype).copy(), as_given(grad_states, history), grad_logits
+    return cast(grad, x.dtype).copy(), restore_history(grad_states, history), grad_logits
 
 
 @quiet
@@ -190,7 +190,7 @@ def mix_history_matrix_backward(
     grad_weights : (C, C, H) array
     """
     grad_states, grad_weights = _mix_matrix_backward(grad, *_check_matrix(history, weights))
-    return as_given(grad_states, history), grad_weights
+    return restore_history(grad_states, history), grad_weights
 
 
 @quiet
@@ -204,6 +204,7 @@ def _mix_matrix_backward(
 
 
 def _by_token(states: list[Array]) -> list[Array]:
+    """Reshape each state to (tokens, C), and widen it if it has 16 bits."""
     return [widen(state).reshape(-1, state.shape[-1]) for state in states]
 
 
@@ -225,7 +226,10 @@ def _mix_backward(
 
 
 def _by_sample(states: list[Array], weights: Array) -> tuple[list[Array], Array]:
-    """States as (samples, length) and weights as (samples, H): a sample for each row of weights."""
+    """Reshape the states to (samples, length), and the weights to (samples, H).
+
+    A sample is the part of a state that shares one row of weights.
+    """
     samples, length = math.prod(weights.shape[:-1]), math.prod(states[0].shape[weights.ndim - 1 :])
     rows = [state.reshape(samples, length) for state in states]
     return rows, weights.reshape(samples, len(states))
@@ -235,8 +239,8 @@ def _is_sequence(history: History) -> bool:
     return isinstance(history, list | tuple | deque)
 
 
-def as_given(grad_states: Array, history: History) -> History:
-    """The states' gradients as a list if `history` is a sequence, and otherwise as one array."""
+def restore_history(grad_states: Array, history: History) -> History:
+    """Return the states' gradients in the form of `history`: as a list, or as one array."""
     give = place_of(grad_states).give
     if _is_sequence(history):
         return [give(grad_states[h, ...]) for h in range(len(grad_states))]
@@ -244,11 +248,12 @@ def as_given(grad_states: Array, history: History) -> History:
 
 
 def _open_place(backend: str, history: History) -> Place:
+    """The place of the call, which its first state decides."""
     return open_place(backend, history[0] if _is_sequence(history) and history else history)
 
 
 def _check_states(history: History, place: Place, x: Array | None = None) -> list[Array]:
-    """The states, each like x or, without an x, like the first."""
+    """Return the history as a list of arrays, each shaped like x or, without x, like the first."""
     if not _is_sequence(history):
         array = place.take("history", history)
         if array.ndim == 0:
@@ -270,7 +275,7 @@ def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
 
 
 def _check_leading_axes(name: str, shape: Shape, state: Shape, count: int | None = None) -> None:
-    """`shape` must be some first axes of a state and then H, which is `count` if that is given."""
+    """Check that `shape` is some first axes of a state and then H, which must equal any `count`."""
     if shape and shape[:-1] == state[: len(shape) - 1] and count in (None, shape[-1]):
         return
     last = "H" if count is None else count
@@ -281,6 +286,7 @@ def _check_leading_axes(name: str, shape: Shape, state: Shape, count: int | None
 
 
 def check_states_with_channels(history: History) -> list[Array]:
+    """Return the history as a list of (..., C) arrays on the host."""
     states = _check_states(history, HOST)
     shape = states[0].shape
     if not shape or shape[-1] == 0:
@@ -298,7 +304,7 @@ def _check_matrix(history: History, weights: ArrayLike) -> tuple[list[Array], Ar
 def _check_skip(
     x: ArrayLike, history: History, logits: ArrayLike, constraint: str, backend: str
 ) -> tuple[Array, list[Array], Array, int]:
-    """x, the states, the logits in float64, and the size of the window."""
+    """Check the arrays of `history_skip`. Returns x, the states, float64 logits, and its K."""
     check_choice("backend", backend, ("auto", "numpy", "numba"))  # projections run on the host
     x, z = as_float("x", x), cast(as_float("logits", logits), FLOAT64)
     if constraint != "matrix":
@@ -312,14 +318,18 @@ def _check_skip(
     return x, states, z, min(len(states), z.shape[-1])
 
 
-def _with_one_for_x(weights: Array) -> Array:
+def _prepend_weight_of_x(weights: Array) -> Array:
+    """Put a weight of 1 first, so that x can be mixed in as one more state."""
     return np.concatenate([np.ones_like(weights[..., :1]), weights], axis=-1)
 
 
 def _choose_projection(
     constraint: str, epsilon: float, temperature: float, method: str | None, iterations: int
 ) -> tuple[Callable[..., Array], Callable[..., Array]]:
-    """The projection and its backward pass. Options are checked even if the history is empty."""
+    """Return the constraint's projection and its backward pass, with the options bound.
+
+    The options are checked here, since with an empty history the projection is never called.
+    """
     check_choice("constraint", constraint, ("simplex", "identity", "matrix"))
     check_number("epsilon", epsilon, maximum=1)
     check_integer("iterations", iterations, minimum=1)
@@ -345,4 +355,5 @@ def _choose_projection(
 
 
 def _check_method(method: str | None, methods: tuple[str, ...]) -> str:
+    """Return `method`, or for None the default, which is the first of `methods`."""
     return methods[0] if method is None else check_choice("method", method, methods)

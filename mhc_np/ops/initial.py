@@ -12,6 +12,10 @@ from mhc_np.layout import join
 from mhc_np.params import LayerParams
 from mhc_np.reference.residuals import layout_of, residual_of
 
+_INITIAL_SCALE = 0.01  # the paper's
+# A single stream would need an h_pre of 1, which a sigmoid reaches only when it is saturated.
+_LARGEST_PRE = 0.95
+
 
 def init_params(
     n: int,
@@ -43,10 +47,10 @@ def init_params(
     n = check_integer("n", n, minimum=1)
     width = check_integer("width", width, minimum=1)
     layer_index = check_integer("layer_index", layer_index, minimum=0)
-    rules = as_convention(convention)
-    layout = layout_of(n, rules)
+    convention = as_convention(convention)
+    layout = layout_of(n, convention)
     try:
-        # NumPy knows that name only once ml_dtypes has been imported.
+        # NumPy knows the name "bfloat16" only once ml_dtypes has been imported.
         result_type = bfloat16() if str(dtype) == "bfloat16" else np.dtype(dtype)
     except TypeError as error:
         raise TypeError(f"dtype: expected a float type, got {dtype!r}") from error
@@ -58,10 +62,9 @@ def init_params(
         raise type(error)(f"rng: expected a Generator, a seed or None, got {rng!r}") from error
 
     identity = np.eye(n)
-    # A single stream would need a gate of 1, which a sigmoid reaches only when saturated.
-    pre = np.minimum(0.5 * identity[layer_index % n] + 0.5 / n, 0.95)
+    pre = np.minimum(0.5 * identity[layer_index % n] + 0.5 / n, _LARGEST_PRE)
     res = 0.9 * identity + 0.1 / n
-    bias = join(np.log(pre / (1 - pre)), np.zeros(n), residual_of(rules).initial_logits(res))
+    bias = join(np.log(pre / (1 - pre)), np.zeros(n), residual_of(convention).initial_logits(res))
     weight = generator.standard_normal((len(bias), n * width)) / np.sqrt(n * width)
-    scale = np.full(layout.scales, 0.01)
+    scale = np.full(layout.scales, _INITIAL_SCALE)
     return LayerParams(*(cast(array, result_type) for array in (weight, bias, scale)))

@@ -1,4 +1,4 @@
-"""Projections of logits onto mixing weights."""
+"""The public projections, which turn logits into mixing weights that meet a constraint."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -14,9 +14,12 @@ from mhc_np.ops.sinkhorn import iterate, iterate_backward
 from mhc_np.reference import projections as reference
 from mhc_np.reference.residuals.birkhoff import birkhoff, birkhoff_backward
 
+# The default method of each projection comes first.
 SIMPLEX_METHODS = "euclidean", "softmax"
 IDENTITY_METHODS = "clamp", "euclidean", "softmax"
 _BLOCK_VALUES = 2**15  # temporaries of this size stay in the cache
+# NumPy is slow along a short contiguous axis, so rows up to this long are stored column by column.
+_SHORT_ROW = 64
 
 
 def project_simplex(
@@ -33,7 +36,7 @@ def project_simplex(
     temperature : float
         Near 0 the result is one-hot, and when high it is 1/H.
     method : {"euclidean", "softmax"}
-        ``"softmax"`` gives softmax(s) instead.
+        ``"softmax"`` gives softmax(logits / temperature) instead.
 
     Returns
     -------
@@ -132,8 +135,8 @@ def project_doubly_stochastic(
         Columns sum to 1, and rows as nearly as the iterations allow.
     """
     place = open_place(backend, logits)
-    z, rules = _check_matrices(logits, place), Convention(iterations=iterations)
-    weights = iterate(_divide(z, _check_temperature(temperature)), rules, backend)
+    z, convention = _check_matrices(logits, place), Convention(iterations=iterations)
+    weights = iterate(_divide(z, _check_temperature(temperature)), convention, backend)
     return place.give(cast(weights, z.dtype))
 
 
@@ -152,8 +155,8 @@ def project_doubly_stochastic_backward(
     grad_logits : (..., n, n) array
     """
     place, temperature = open_place(backend, logits), _check_temperature(temperature)
-    z, rules = _check_matrices(logits, place), Convention(iterations=iterations)
-    grad_s = iterate_backward(grad, _divide(z, temperature), rules, backend)
+    z, convention = _check_matrices(logits, place), Convention(iterations=iterations)
+    grad_s = iterate_backward(grad, _divide(z, temperature), convention, backend)
     return place.give(cast(_divide(grad_s, temperature), z.dtype))
 
 
@@ -174,7 +177,7 @@ def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
         logits / temperature spans more than a million.
     """
     z, temperature = _check_matrices(logits), _check_temperature(temperature)
-    return cast(birkhoff(_matrices(z) / temperature), z.dtype).reshape(z.shape)
+    return cast(birkhoff(_as_float64_batch(z) / temperature), z.dtype).reshape(z.shape)
 
 
 @quiet
@@ -189,7 +192,7 @@ def project_birkhoff_backward(
     """
     z, temperature = _check_matrices(logits), _check_temperature(temperature)
     grad = as_gradient("grad", grad, z.shape, z.dtype)
-    grad_s = birkhoff_backward(_matrices(grad), _matrices(z) / temperature)
+    grad_s = birkhoff_backward(_as_float64_batch(grad), _as_float64_batch(z) / temperature)
     return cast(grad_s / temperature, z.dtype).reshape(z.shape)
 
 
@@ -197,7 +200,7 @@ def project_birkhoff_backward(
 def project_matrix_mixing(
     logits: ArrayLike, iterations: int = 10, temperature: float = 1.0
 ) -> Array:
-    """Weights for `mix_history_matrix`.
+    """Project logits onto weights that mix both channels and states, for `mix_history_matrix`.
 
     From exp(logits / temperature), each iteration makes every output channel's weights sum to 1
     over (input, state), and then every input channel's over (output, state).
@@ -213,7 +216,7 @@ def project_matrix_mixing(
     -------
     weights : (C, C, H) array
     """
-    z = _check_cube(logits)
+    z = _check_mixing_logits(logits)
     options = _check_iterations(iterations), _check_temperature(temperature)
     return cast(reference.matrix_mixing(cast(z, FLOAT64), *options), z.dtype)
 
@@ -228,7 +231,7 @@ def project_matrix_mixing_backward(
     -------
     grad_logits : (C, C, H) array
     """
-    z = _check_cube(logits)
+    z = _check_mixing_logits(logits)
     options = _check_iterations(iterations), _check_temperature(temperature)
     grad = as_gradient("grad", grad, z.shape, FLOAT64)
     return cast(reference.matrix_mixing_backward(grad, cast(z, FLOAT64), *options), z.dtype)
@@ -237,6 +240,7 @@ def project_matrix_mixing_backward(
 def check_identity_options(
     epsilon: float, temperature: float, method: str
 ) -> tuple[float, float, str]:
+    """Check and return the options of `project_identity_preserving`."""
     return (
         check_number("epsilon", epsilon, maximum=1),
         _check_temperature(temperature),
@@ -269,30 +273,32 @@ def _check_matrices(logits: ArrayLike, place: Place = HOST) -> Array:
     return check_square("logits", z)
 
 
-def _check_cube(logits: ArrayLike) -> Array:
+def _check_mixing_logits(logits: ArrayLike) -> Array:
     z = as_computed("logits", logits)
     if z.ndim != 3 or z.shape[0] != z.shape[1] or z.size == 0:
         raise ValueError(f"logits: expected shape (C, C, H) with C, H >= 1, got {z.shape}")
     return z
 
 
-def _matrices(array: Array) -> Array:
+def _as_float64_batch(array: Array) -> Array:
     return cast(array, FLOAT64).reshape(-1, *array.shape[-2:])
 
 
 def _divide(array: Array, temperature: float) -> Array:
-    """In float64: a rounded quotient of large logits would lose their differences."""
+    """Divide by the temperature in float64, so that large logits keep their differences."""
     return array if temperature == 1 else place_of(array).divide(array, temperature)
 
 
 @quiet
 def _by_blocks(function: Callable[..., Array], *arrays: Array) -> Array:
-    """Apply a function of float64 rows, and round its result to the type of the arrays."""
+    """Apply `function` to the arrays' rows, a block at a time and in float64.
+
+    The result has the shape and the type of the first array.
+    """
     out, entries = np.empty_like(arrays[0]), arrays[0].shape[-1]
     out_rows, *rows = (array.reshape(-1, entries) for array in (out, *arrays))
     step = _BLOCK_VALUES // entries + 1
-    # NumPy is slow along a short contiguous axis, so short rows are stored column by column.
-    order: Literal["C", "F"] = "F" if entries <= 64 else "C"
+    order: Literal["C", "F"] = "F" if entries <= _SHORT_ROW else "C"
     for start in range(0, len(out_rows), step):
         block = slice(start, start + step)
         out_rows[block] = function(*(array[block].astype(FLOAT64, order) for array in rows))

@@ -1,36 +1,37 @@
-"""A start near Sinkhorn's limit, for logits so far apart that the limit is nearly a permutation.
+"""Finds a starting point for `birkhoff` when the logits are far apart.
 
-A constant added to a row or a column does not change the limit. The constants here come from the
-assignment problem, which is what remains of the limit as the logits grow.
+Sinkhorn's limit is then nearly a permutation. A constant added to a row or a column does not change
+the limit, so such shifts can bring the logits close to it. The shifts here come from the assignment
+problem, which is what remains of the limit as the logits grow.
 """
 
 import numpy as np
 
 from mhc_np.arrays import Array
 
-# A constant as large as this leaves the logits that it is added to ten decimal places.
+# After a shift this large, a float64 logit still has ten correct decimal places.
 LARGEST_SHIFT = 1e6
 _UNDERFLOW = 1000.0  # exp of minus this is 0, with room for the steps that follow
 
 
-def balanced(s: Array) -> Array:
+def balance(s: Array) -> Array:
     """Shift the rows and columns of (tokens, n, n) logits <= 0, to within a few log n of the limit.
 
     A matrix is NaN if its best permutation needs a mask, or a logit below −LARGEST_SHIFT.
     """
     tokens, n = np.arange(len(s))[:, None], s.shape[-1]
-    # At this cost, a mask is dearer than any permutation that is accepted, even after the shifts.
+    # Capped here, a mask still costs more than any accepted permutation, even after the shifts.
     cost, row_of = _assign(np.fmin(-s, 2 * n * LARGEST_SHIFT))
     possible = (s[tokens, row_of, np.arange(n)] >= -LARGEST_SHIFT).all(1)
 
     result = np.empty_like(s)
-    result[tokens, row_of] = -_centred(cost[tokens, row_of])
+    result[tokens, row_of] = -_centre(cost[tokens, row_of])
     result[~possible | np.isnan(s).any((1, 2))] = np.nan
     return result
 
 
 def _assign(cost: Array) -> tuple[Array, Array]:
-    """The Hungarian method, on finite costs >= 0.
+    """Find the cheapest permutation by the Hungarian method, for finite costs >= 0.
 
     Returns the costs, shifted so that they stay >= 0 and the cheapest permutation costs 0, and the
     row that this permutation gives to each column.
@@ -74,10 +75,10 @@ def _cheapest_path(cost: Array, row_of: Array, row: int) -> tuple[Array, Array, 
         distance[token] = np.minimum(onward, distance[token])
 
 
-def _centred(cost: Array) -> Array:
+def _centre(cost: Array) -> Array:
     """Spread the cost of each cycle over its entries, for costs >= 0 with a diagonal of 0.
 
-    The assignment may leave at 0 an entry that only dear permutations use, and Newton's method
+    The assignment may leave at 0 an entry that only costly permutations use, and Newton's method
     would lower it by just 1 a step. Each column's distances to and from the others (Floyd and
     Warshall) are shifts that keep the costs >= 0. Their mean gives every entry at least 1/n of
     its cheapest cycle, so an entry that no permutation can use ends with a weight of exactly 0.

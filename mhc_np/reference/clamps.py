@@ -8,12 +8,15 @@ from mhc_np.layout import Layout, parts_of
 
 
 def clamp(z: Array, limit: Array | float | None) -> Array:
-    """To ±limit, or not at all for None."""
+    """Clamp z to ±limit. A limit of None leaves it as it is."""
     return z if limit is None else np.clip(z, -limit, limit).astype(z.dtype, copy=False)
 
 
 def clamp_backward(grad: Array, z: Array, limit: Array | float | None) -> Array:
-    """A logit exactly at the limit keeps its gradient, as in PyTorch. NaN stays NaN."""
+    """Zero the gradient of each logit that lies beyond the limit.
+
+    A logit exactly at the limit keeps its gradient, as in PyTorch. A NaN gradient stays NaN.
+    """
     if limit is None:
         return grad
     return np.where((np.abs(z) > limit) & ~np.isnan(grad), 0, grad)

@@ -1,4 +1,4 @@
-"""What keeps the formulas right from 1e-30 to 1e30, where floats underflow or overflow.
+"""Helpers that keep the formulas right for values from 1e-30 to 1e30.
 
 None of this changes a result on ordinary inputs. "Range" in docs/arrays.md states the promise.
 """
@@ -16,7 +16,7 @@ from mhc_np.conventions import Convention
 TINY = 1e-5
 # The squares of a smaller norm have lost their digits even in float64.
 SMALLEST_FLOAT64_NORM = 1e-154
-# exp of this is finite in float64, and beside it no eps shows in a sum.
+# exp of this is finite in float64, and so large that adding an eps to it changes nothing.
 LARGEST_EXPONENT = 300.0
 
 Forward = Callable[[Array, Array, Array, Convention], Array]
@@ -25,22 +25,25 @@ Backward = Callable[[Array, Array, Array, Array, Convention], Gradients]
 
 
 def mean_square(v: Array) -> Array:
-    """Of each row, in float64. An overflow gives NaN: v / inf would pass for a token of zeros."""
+    """The mean square of each row, in float64.
+
+    An overflow gives NaN, because v / inf would look like a valid token of zeros.
+    """
     return overflow_as_nan(np.square(v, dtype=np.float64).mean(-1, keepdims=True))
 
 
-def trusted_norm(r: Array, mean_square: Array) -> Array:
-    """r, or NaN where it rests on squares that have underflowed."""
+def underflowed_norm_as_nan(r: Array, mean_square: Array) -> Array:
+    """Replace the norm r by NaN where it was computed from squares that underflowed."""
     return np.where((r < SMALLEST_FLOAT64_NORM) & (mean_square > 0), np.nan, r)
 
 
 def overflow_as_nan(values: Array) -> Array:
-    """A logit that overflows to −inf must not pass for a mask."""
+    """Replace infinities by NaN, so that an overflow to −inf is not mistaken for a mask."""
     return np.where(np.isinf(values), np.nan, values)
 
 
-def below_overflow_of_exp(z: Array) -> Array:
-    """Lower each row whose exp might overflow. Dividing it by its sum cancels that."""
+def lower_large_rows(z: Array) -> Array:
+    """Shift down each row whose exp might overflow. Normalising the row cancels the shift."""
     top = z.max(-1, keepdims=True)
     return np.where(top > LARGEST_EXPONENT, z - top + LARGEST_EXPONENT, z)
 
@@ -49,7 +52,7 @@ def shift_rows_then_columns(z: Array) -> Array:
     """Subtract each row's maximum and then each column's, losing nothing in between.
 
     In a column of −1e30 the first subtraction rounds the rows' maxima away, so what it lost
-    (Knuth's two-sum) is added back after the second. Halves cannot overflow.
+    (Knuth's two-sum) is added back after the second. Working on z / 2 avoids overflow.
     """
     half = z / 2
     top = half.max(-1, keepdims=True)
@@ -61,20 +64,26 @@ def shift_rows_then_columns(z: Array) -> Array:
 
 
 def tiny_tokens_in_float64(project: Forward) -> Forward:
-    """Run the projection on all tokens, and then again in float64 on the tiny ones alone."""
+    """Decorate `project` so that it recomputes the results of tiny tokens in float64."""
 
     @functools.wraps(project)
     def in_range(x: Array, weight: Array, scale: Array, convention: Convention) -> Array:
         result, tiny = project(x, weight, scale, convention), _tiny_tokens(x, scale)
         if tiny.any():
-            result[tiny] = project(_wide(x[tiny]), _wide(weight), _wide(scale), convention)
+            result[tiny] = project(
+                _to_float64(x[tiny]), _to_float64(weight), _to_float64(scale), convention
+            )
         return result
 
     return in_range
 
 
 def tiny_tokens_in_float64_backward(project_backward: Backward) -> Backward:
-    """The same for the backward pass, where each token must join the parameters' sums once."""
+    """Decorate `project_backward` so that it computes the gradients of tiny tokens in float64.
+
+    Each token must enter the parameters' gradients once, so the first pass leaves the tiny ones
+    out.
+    """
 
     @functools.wraps(project_backward)
     def in_range(
@@ -90,7 +99,11 @@ def tiny_tokens_in_float64_backward(project_backward: Backward) -> Backward:
         others = np.where(tiny[:, None], 0, grad), np.where(tiny[:, None, None], 1, x)
         grad_x, grad_weight, grad_scale = project_backward(*others, weight, scale, convention)
         grad_x[tiny], more_weight, more_scale = project_backward(
-            _wide(grad[tiny]), _wide(x[tiny]), _wide(weight), _wide(scale), convention
+            _to_float64(grad[tiny]),
+            _to_float64(x[tiny]),
+            _to_float64(weight),
+            _to_float64(scale),
+            convention,
         )
         grad_weight += more_weight
         return grad_x, grad_weight, (grad_scale + more_scale).astype(x.dtype)
@@ -99,7 +112,7 @@ def tiny_tokens_in_float64_backward(project_backward: Backward) -> Backward:
 
 
 def _tiny_tokens(x: Array, scale: Array) -> Array:
-    """A tiny scale makes every token count as tiny."""
+    """True for each float32 token whose root mean square is tiny, and for all if a scale is."""
     if x.dtype == FLOAT64:
         return np.zeros(len(x), bool)
     sizes = np.sqrt(np.einsum("tic,tic->t", x, x, dtype=np.float64) / (x.shape[1] * x.shape[2]))
@@ -110,5 +123,5 @@ def _is_tiny(sizes: Array) -> Array:
     return (sizes > 0) & (sizes < TINY)
 
 
-def _wide(array: Array) -> Array:
+def _to_float64(array: Array) -> Array:
     return array.astype(np.float64)

@@ -4,7 +4,7 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
-from mhc_np.reference.step import Step
+from mhc_np.reference import Step
 
 
 def pre_gate(z_pre: Array, convention: Convention) -> Array:
@@ -24,12 +24,13 @@ def post_gate_backward(grad: Array, z_post: Array, convention: Convention) -> Ar
 
 
 def sigmoid(z: Array) -> Array:
-    """NaN for +inf, which is no valid logit."""
+    """1 / (1 + exp(−z)). It is NaN for +inf, which is not a valid logit."""
     small = np.where(z == np.inf, np.nan, np.exp(-np.abs(z)))  # never overflows
     return np.where(z >= 0, 1, small) / (1 + small)
 
 
 def sigmoid_slope(z: Array) -> Array:
+    """The derivative of `sigmoid`."""
     small = np.where(z == np.inf, np.nan, np.exp(-np.abs(z)))
     return (1 / (1 + small)) * (small / (1 + small))  # s·(1 − s) would round to 0 for large z
 

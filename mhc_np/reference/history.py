@@ -25,7 +25,7 @@ def mix_history_backward(
 def mix_history_matrix(states: Sequence[Array], weights: Array) -> Array:
     """out[t, o] = Σ_{h, i} weights[o, i, h] · states[h][t, i]"""
     out = np.zeros(states[0].shape, weights.dtype)
-    for state, matrix in zip(states, _by_age(weights), strict=True):
+    for state, matrix in zip(states, _matrix_of_each_state(weights), strict=True):
         out += state @ matrix.T
     return out
 
@@ -33,9 +33,11 @@ def mix_history_matrix(states: Sequence[Array], weights: Array) -> Array:
 def mix_history_matrix_backward(
     grad: Array, states: Sequence[Array], weights: Array
 ) -> tuple[Array, Array]:
-    return grad @ _by_age(weights), np.stack([grad.T @ state for state in states], axis=-1)
+    return grad @ _matrix_of_each_state(weights), np.stack(
+        [grad.T @ state for state in states], axis=-1
+    )
 
 
-def _by_age(weights: Array) -> Array:
-    """(H, output, input), contiguous so that the products go through BLAS."""
+def _matrix_of_each_state(weights: Array) -> Array:
+    """The weights as (H, output, input), made contiguous so that the products go through BLAS."""
     return np.ascontiguousarray(np.moveaxis(weights, -1, 0))

@@ -8,8 +8,7 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.layout import parts_of
-from mhc_np.reference import float_range
-from mhc_np.reference.step import Step
+from mhc_np.reference import Step, float_range
 
 
 def compute_logits(
@@ -27,6 +26,7 @@ def compute_logits_backward(
 
 @float_range.tiny_tokens_in_float64
 def project(x: Array, weight: Array, scale: Array, convention: Convention) -> Array:
+    """The logits without their bias: scale · (weight @ v) / r."""
     v, parts = _flatten(x), parts_of(len(weight), x.shape[1])
     r, _ = norm(v, convention)
     return scale[parts] * ((v / r) @ weight.T)
@@ -41,7 +41,7 @@ def project_backward(
     mixes = (v / r) @ weight.T
     grad_mixes = scale[parts] * grad
 
-    # v acts through weight @ v and through r. A bare root has no derivative at 0: take 0.
+    # v acts through weight @ v and through r. The root has no derivative at 0, so take 0 there.
     dr_dv = v / np.where(root == 0, 1, root) / v.shape[1]
     grad_v = (grad_mixes @ weight - (grad_mixes * mixes).sum(1, keepdims=True) * dr_dv) / r
     grad_weight = grad_mixes.T @ (v / r)
@@ -50,14 +50,14 @@ def project_backward(
 
 
 def norm(v: Array, convention: Convention) -> tuple[Array, Array]:
-    """r, and the square root within it."""
+    """Each token's norm r, and the square root in it, which is r less any eps added outside."""
     mean_square = float_range.mean_square(v)
     if convention.norm_eps_inside:
         r = root = np.sqrt(mean_square + convention.norm_eps)
     else:
         root = np.sqrt(mean_square)
         r = root + convention.norm_eps
-    return float_range.trusted_norm(r, mean_square).astype(v.dtype), root.astype(v.dtype)
+    return float_range.underflowed_norm_as_nan(r, mean_square).astype(v.dtype), root.astype(v.dtype)
 
 
 def _flatten(x: Array) -> Array:

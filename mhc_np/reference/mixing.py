@@ -2,7 +2,7 @@
 
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
-from mhc_np.reference.step import Step
+from mhc_np.reference import Step
 
 
 def aggregate(x: Array, h_pre: Array) -> Array:

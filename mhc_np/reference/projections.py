@@ -1,6 +1,7 @@
 """Projections of logits onto weights, each with its backward pass. All take float64.
 
-The first three work along the last axis, on s = logits / temperature.
+`softmax`, `simplex` and `identity_preserving` work along the last axis, on
+s = logits / temperature.
 """
 
 import numpy as np
@@ -48,11 +49,11 @@ def identity_preserving(logits: Array, epsilon: float, temperature: float, metho
         weights[..., -1] += epsilon
         return weights
 
-    last = np.clip(_wanted_last(logits, temperature, method), epsilon, 1)
+    last = np.clip(_unclamped_last(logits, temperature, method), epsilon, 1)
     alone, older = _older_entries(logits)
     last = np.where(alone, 1, last)
     weights = np.concatenate([simplex(older, temperature, 1 - last), last], axis=-1)
-    return _spoil_undefined(weights[..., -logits.shape[-1] :], logits)
+    return _nan_if_invalid(weights[..., -logits.shape[-1] :], logits)
 
 
 def identity_preserving_backward(
@@ -61,24 +62,25 @@ def identity_preserving_backward(
     if method == "softmax":
         return (1 - epsilon) * softmax_backward(grad, logits, temperature)
     if logits.shape[-1] == 1:
-        return _spoil_undefined(np.zeros_like(logits), logits)
+        return _nan_if_invalid(np.zeros_like(logits), logits)
 
-    wanted = _wanted_last(logits, temperature, method)
+    unclamped = _unclamped_last(logits, temperature, method)
     alone, older = _older_entries(logits)
-    budget = np.where(alone, 0, 1 - np.clip(wanted, epsilon, 1))
+    budget = np.where(alone, 0, 1 - np.clip(unclamped, epsilon, 1))
     grad_older, grad_budget = simplex_backward(grad[..., :-1], older, temperature, budget)
-    free = (epsilon < wanted) & (wanted < 1) & ~alone
+    free = (epsilon < unclamped) & (unclamped < 1) & ~alone
     grad_last = np.where(free, grad[..., -1:] - grad_budget, 0) / temperature
     grad_logits = np.concatenate([grad_older, grad_last], axis=-1)
     if method == "euclidean":  # above the floor, it is the plain projection
         grad_logits = np.where(free, simplex_backward(grad, logits, temperature)[0], grad_logits)
-    return _spoil_undefined(grad_logits, logits)
+    return _nan_if_invalid(grad_logits, logits)
 
 
 def matrix_mixing(logits: Array, iterations: int, temperature: float) -> Array:
-    """Neither normalisation changes how a pair of channels splits its weight over the states.
+    """Normalise exp of (C, C, H) logits over (input, state) and over (output, state) in turn.
 
-    So W is that split, a softmax, times the Sinkhorn of each pair's total.
+    Neither normalisation changes how a pair of channels splits its weight over the states. So the
+    result is that split, which is a softmax, times the Sinkhorn of the pairs' totals.
     """
     log_total, split = _split_over_states(logits / temperature)
     return sinkhorn(log_total, Convention(iterations=iterations))[..., None] * split
@@ -88,31 +90,36 @@ def matrix_mixing_backward(
     grad: Array, logits: Array, iterations: int, temperature: float
 ) -> Array:
     log_total, split = _split_over_states(logits / temperature)
-    rules = Convention(iterations=iterations)
+    convention = Convention(iterations=iterations)
     grad_pair = (grad * split).sum(-1)
-    through_total = sinkhorn_backward(grad_pair, log_total, rules)[..., None]
-    through_split = sinkhorn(log_total, rules)[..., None] * (grad - grad_pair[..., None])
+    through_total = sinkhorn_backward(grad_pair, log_total, convention)[..., None]
+    through_split = sinkhorn(log_total, convention)[..., None] * (grad - grad_pair[..., None])
     return split * (through_total + through_split) / temperature
 
 
 def _shifted(logits: Array, temperature: float) -> Array:
-    """s less its maximum, which changes no projection and keeps large logits' differences."""
+    """s minus its maximum, which changes no projection and keeps large logits' differences."""
     return (logits - logits.max(-1, keepdims=True)) / temperature
 
 
-def _wanted_last(logits: Array, temperature: float, method: str) -> Array:
+def _unclamped_last(logits: Array, temperature: float, method: str) -> Array:
+    """The weight that the last entry would get if it were not clamped to [epsilon, 1]."""
     s = logits / temperature if method == "clamp" else simplex(logits, temperature)
     return s[..., -1:]
 
 
 def _older_entries(logits: Array) -> tuple[Array, Array]:
-    """Whether all entries but the last are masked, and those entries, or zeros if they are."""
+    """Return `alone`, true where all entries but the last are masked, and those entries.
+
+    Where `alone` is true they are replaced by zeros, which can be projected.
+    """
     older = logits[..., :-1] if logits.shape[-1] > 1 else np.full_like(logits, -np.inf)
     alone = (older == -np.inf).all(-1, keepdims=True)
     return alone, np.where(alone, 0, older)
 
 
-def _spoil_undefined(values: Array, logits: Array) -> Array:
+def _nan_if_invalid(values: Array, logits: Array) -> Array:
+    """Replace by NaN each row of `values` whose logits include NaN or +inf."""
     return np.where((logits < np.inf).all(-1, keepdims=True), values, np.nan)
 
 

@@ -4,17 +4,17 @@ import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike, quiet
 from mhc_np.checks import check_flag, check_number
-from mhc_np.ops.history import History, as_given, check_states_with_channels
+from mhc_np.ops.history import History, check_states_with_channels, restore_history
 from mhc_np.ops.inputs import as_gradient
 from mhc_np.reference.mixing import aggregate, aggregate_backward
 from mhc_np.reference.projections import softmax, softmax_backward
 from mhc_np.relatives.common import (
-    as_coefficient,
-    as_stream,
+    check_parameter,
     normalise,
     normalise_backward,
-    parameter,
-    wide,
+    round_coefficient,
+    round_stream,
+    to_float64,
 )
 
 
@@ -44,7 +44,7 @@ def attend_history(
     query : (C,) array
     norm_weight : (C,) array, or None for ones
     eps : float
-        Of the norm, inside its root.
+        The norm's eps, added under its square root.
     score_scale : float
     mix_normed : bool
         Whether u = Σ p · N(state) instead. The norm's weight acts on the scores alone.
@@ -58,7 +58,7 @@ def attend_history(
     normed, _ = normalise(states, eps)
     p = softmax(normed @ (score_scale * query * weight), temperature=1)
     u = aggregate(normed if mix_normed else states, p)
-    return as_stream(u, first.dtype).reshape(first.shape)
+    return round_stream(u, first.dtype).reshape(first.shape)
 
 
 @quiet
@@ -82,14 +82,14 @@ def attend_history_backward(
     """
     first, states, query, weight = _check_arrays(history, query, norm_weight)
     score_scale, mix_normed = _check_options(score_scale, mix_normed)
-    grad = wide(as_gradient("grad", grad, first.shape, first.dtype)).reshape(-1, len(query))
+    grad = to_float64(as_gradient("grad", grad, first.shape, first.dtype)).reshape(-1, len(query))
     normed, r = normalise(states, eps)
     direction = score_scale * query * weight
     scores = normed @ direction
     p = softmax(scores, temperature=1)
 
     grad_mixed, grad_p = aggregate_backward(grad, normed if mix_normed else states, p)
-    # A constant in grad_p changes nothing. Without this one, a p near 1 would lose its gradient.
+    # softmax ignores a constant in grad_p. Subtracting this one keeps the gradient of a p near 1.
     grad_p -= np.take_along_axis(grad_p, p.argmax(1, keepdims=True), axis=1)
     grad_scores = softmax_backward(grad_p, scores, temperature=1)[:, :, None]
     grad_direction = (grad_scores * normed).sum((0, 1))
@@ -98,11 +98,11 @@ def attend_history_backward(
     else:
         grad_states = normalise_backward(grad_scores * direction, normed, r) + grad_mixed
 
-    grad_states = as_stream(grad_states.swapaxes(0, 1), first.dtype)
-    grad_weight = as_coefficient(grad_direction * score_scale * query, first.dtype)
+    grad_states = round_stream(grad_states.swapaxes(0, 1), first.dtype)
+    grad_weight = round_coefficient(grad_direction * score_scale * query, first.dtype)
     return (
-        as_given(grad_states.reshape(len(grad_states), *first.shape), history),
-        as_coefficient(grad_direction * score_scale * weight, first.dtype),
+        restore_history(grad_states.reshape(len(grad_states), *first.shape), history),
+        round_coefficient(grad_direction * score_scale * weight, first.dtype),
         None if norm_weight is None else grad_weight,
     )
 
@@ -110,16 +110,20 @@ def attend_history_backward(
 def _check_arrays(
     history: History, query: ArrayLike, norm_weight: ArrayLike
 ) -> tuple[Array, Array, Array, Array]:
-    """The first state as it came; then all states as (tokens, H, C), the query and the weight."""
+    """Check the arrays. Returns the first state, then the states, the query and the norm's weight.
+
+    The first state gives the result's shape and type. The others are in float64, with the states
+    stacked as (tokens, H, C).
+    """
     states = check_states_with_channels(history)
     first, width = states[0], states[0].shape[-1]
     meaning = "(C,) for these states"
     weight = np.ones(width) if norm_weight is None else norm_weight
     return (
         first,
-        np.stack([wide(state).reshape(-1, width) for state in states], axis=1),
-        parameter("query", query, (width,), meaning, first.dtype),
-        parameter("norm_weight", weight, (width,), meaning, first.dtype),
+        np.stack([to_float64(state).reshape(-1, width) for state in states], axis=1),
+        check_parameter("query", query, (width,), meaning, first.dtype),
+        check_parameter("norm_weight", weight, (width,), meaning, first.dtype),
     )
 
 

@@ -1,4 +1,4 @@
-"""What the relatives share: the norm over the channels, and the way into float64 and back."""
+"""What the relatives share: the RMS norm, and the conversions to float64 and back."""
 
 import numpy as np
 
@@ -8,9 +8,11 @@ from mhc_np.reference import float_range
 
 
 def normalise(a: Array, eps: float) -> tuple[Array, Array]:
-    """N(a) = a / r along the last axis, and r = sqrt(mean(a²) + eps)."""
+    """The RMS norm along the last axis. Returns N(a) = a / r, and r = sqrt(mean(a²) + eps)."""
     mean_square = float_range.mean_square(a)
-    r = float_range.trusted_norm(np.sqrt(mean_square + check_number("eps", eps)), mean_square)
+    r = float_range.underflowed_norm_as_nan(
+        np.sqrt(mean_square + check_number("eps", eps)), mean_square
+    )
     return a / r, r
 
 
@@ -19,20 +21,22 @@ def normalise_backward(grad: Array, normed: Array, r: Array) -> Array:
     return (grad - normed * (grad * normed).mean(-1, keepdims=True)) / r
 
 
-def wide(array: Array) -> Array:
+def to_float64(array: Array) -> Array:
     return cast(array, FLOAT64)
 
 
-def parameter(name: str, value: ArrayLike, shape: Shape, meaning: str, streams: DType) -> Array:
-    """A checked parameter in float64, with the digits that streams of that type compute with."""
-    return wide(as_shaped(name, value, shape, compute_type(streams), meaning))
+def check_parameter(
+    name: str, value: ArrayLike, shape: Shape, meaning: str, stream_type: DType
+) -> Array:
+    """Check a parameter, round it to the streams' compute type, and return it in float64."""
+    return to_float64(as_shaped(name, value, shape, compute_type(stream_type), meaning))
 
 
-def as_stream(array: Array, streams: DType) -> Array:
-    """Round a result that has the streams' type. 16 bits come from the float32 result."""
-    return cast(as_coefficient(array, streams), streams)
+def round_stream(array: Array, stream_type: DType) -> Array:
+    """Round a result to the streams' type. A 16-bit result is rounded to float32 first."""
+    return cast(round_coefficient(array, stream_type), stream_type)
 
 
-def as_coefficient(array: Array, streams: DType) -> Array:
-    """Round any other result, to float32 or float64."""
-    return np.ascontiguousarray(cast(array, compute_type(streams)))
+def round_coefficient(array: Array, stream_type: DType) -> Array:
+    """Round a coefficient or a parameter's gradient to the streams' compute type."""
+    return np.ascontiguousarray(cast(array, compute_type(stream_type)))

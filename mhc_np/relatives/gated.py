@@ -6,12 +6,12 @@ from mhc_np.arrays import Array, ArrayLike, as_float, quiet
 from mhc_np.ops.inputs import Streams, as_gradient, as_tuple
 from mhc_np.reference.gates import sigmoid, sigmoid_slope
 from mhc_np.relatives.common import (
-    as_coefficient,
-    as_stream,
+    check_parameter,
     normalise,
     normalise_backward,
-    parameter,
-    wide,
+    round_coefficient,
+    round_stream,
+    to_float64,
 )
 
 
@@ -53,7 +53,7 @@ def gated_pre(x: ArrayLike, params: GatedParams, eps: float = 1e-6) -> tuple[Arr
     x : (..., n, C) array
     params : GatedParams
     eps : float
-        Of the norm, inside its root.
+        The norm's eps, added under its square root.
 
     Returns
     -------
@@ -62,14 +62,14 @@ def gated_pre(x: ArrayLike, params: GatedParams, eps: float = 1e-6) -> tuple[Arr
     """
     streams = Streams(x)
     params, dtype, n = _check_params(params, streams), streams.values.dtype, streams.n
-    normed, _ = normalise(wide(streams.values), eps)
-    v, _, _, z_read = _read_logits(normed, params)
+    normed, _ = normalise(to_float64(streams.values), eps)
+    v, _, _, z_read = _read_gate_logits(normed, params)
     u = (sigmoid(z_read) * v).reshape(normed.shape).mean(1)
-    u = streams.restore(as_stream(u, dtype))
+    u = streams.restore(round_stream(u, dtype))
     if params.inject is None:
         return u, None
     h_post = 2 * sigmoid(v @ params.inject.T / n)
-    return u, streams.restore(as_coefficient(h_post, dtype))
+    return u, streams.restore(round_coefficient(h_post, dtype))
 
 
 @quiet
@@ -86,8 +86,8 @@ def gated_pre_backward(
     streams = Streams(x)
     params, dtype, n = _check_params(params, streams), streams.values.dtype, streams.n
     grad_u, grad_h_post = _check_gradient(grad, streams, params)
-    normed, r = normalise(wide(streams.values), eps)
-    v, z_low, low, z_read = _read_logits(normed, params)
+    normed, r = normalise(to_float64(streams.values), eps)
+    v, z_low, low, z_read = _read_gate_logits(normed, params)
 
     grad_gated = (grad_u[:, None] / n).repeat(n, axis=1).reshape(v.shape)
     grad_z_read = grad_gated * v * sigmoid_slope(z_read)
@@ -97,20 +97,20 @@ def gated_pre_backward(
     if params.inject is not None:
         grad_z_post = 2 * grad_h_post * sigmoid_slope(v @ params.inject.T / n)
         grad_v += grad_z_post @ params.inject / n
-        grad_inject = as_coefficient(grad_z_post.T @ v / n, dtype)
+        grad_inject = round_coefficient(grad_z_post.T @ v / n, dtype)
 
     grad_normed = (grad_v * (1 + params.norm_weight)).reshape(normed.shape)
     grad_x = normalise_backward(grad_normed, normed, r)
-    return streams.restore(as_stream(grad_x, dtype)), GatedParams(
-        norm_weight=as_coefficient((grad_v * normed.reshape(v.shape)).sum(0), dtype),
-        down=as_coefficient(grad_z_low.T @ v / n, dtype),
-        up=as_coefficient(grad_z_read.T @ low, dtype),
+    return streams.restore(round_stream(grad_x, dtype)), GatedParams(
+        norm_weight=round_coefficient((grad_v * normed.reshape(v.shape)).sum(0), dtype),
+        down=round_coefficient(grad_z_low.T @ v / n, dtype),
+        up=round_coefficient(grad_z_read.T @ low, dtype),
         inject=grad_inject,
     )
 
 
-def _read_logits(normed: Array, params: GatedParams) -> tuple[Array, Array, Array, Array]:
-    """v, the low-rank values before and after silu, and the logits of the gates that read v."""
+def _read_gate_logits(normed: Array, params: GatedParams) -> tuple[Array, Array, Array, Array]:
+    """Compute v, the low-rank values before and after silu, and the logits of the gates on v."""
     tokens, n, width = normed.shape
     v = normed.reshape(tokens, n * width) * (1 + params.norm_weight)
     z_low = v @ params.down.T / n
@@ -127,7 +127,7 @@ def _check_params(params: Any, streams: Streams) -> GatedParams:
 
     def check(name: str, value: ArrayLike, axes: str, *shape: int) -> Array:
         meaning = f"{axes} for the n = {n} streams of x, of width C = {streams.width}"
-        return parameter(f"params.{name}", value, shape, meaning, streams.values.dtype)
+        return check_parameter(f"params.{name}", value, shape, meaning, streams.values.dtype)
 
     return GatedParams(
         check("norm_weight", norm_weight, "(n·C,)", length),
@@ -145,4 +145,4 @@ def _check_gradient(grad: Any, streams: Streams, params: GatedParams) -> tuple[A
     shape = (*streams.leading, streams.n)
     grad_h_post = as_gradient("grad_h_post", grad_h_post, shape, streams.compute_type)
     grad_u = streams.gradient("grad_u", grad_u, streams.width)
-    return wide(grad_u), wide(grad_h_post).reshape(-1, streams.n)
+    return to_float64(grad_u), to_float64(grad_h_post).reshape(-1, streams.n)

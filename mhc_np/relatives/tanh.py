@@ -9,12 +9,12 @@ from mhc_np.ops.inputs import Streams, as_mappings_gradient, as_tuple
 from mhc_np.params import Mappings
 from mhc_np.reference.mixing import aggregate, aggregate_backward
 from mhc_np.relatives.common import (
-    as_coefficient,
-    as_stream,
+    check_parameter,
     normalise,
     normalise_backward,
-    parameter,
-    wide,
+    round_coefficient,
+    round_stream,
+    to_float64,
 )
 
 
@@ -54,7 +54,7 @@ def tanh_pre(x: ArrayLike, params: TanhParams, eps: float = 1e-6) -> tuple[Array
     x : (..., n, C) array
     params : TanhParams
     eps : float
-        Of the norm, inside its root.
+        The norm's eps, added under its square root.
 
     Returns
     -------
@@ -63,12 +63,12 @@ def tanh_pre(x: ArrayLike, params: TanhParams, eps: float = 1e-6) -> tuple[Array
     """
     streams = Streams(x)
     weight, bias, scale = _check_params(params, streams)
-    x, dtype = wide(streams.values), streams.values.dtype
+    x, dtype = to_float64(streams.values), streams.values.dtype
     normed, _ = normalise(x, eps)
     h = scale[_parts(streams.n), None] * np.tanh(weight @ normed.mT) + bias
     u = aggregate(x, h[:, 0])
-    mappings = (streams.restore(as_coefficient(h[:, i], dtype)) for i in (0, 1, slice(2, None)))
-    return streams.restore(as_stream(u, dtype)), Mappings(*mappings)
+    mappings = (streams.restore(round_coefficient(h[:, i], dtype)) for i in (0, 1, slice(2, None)))
+    return streams.restore(round_stream(u, dtype)), Mappings(*mappings)
 
 
 @quiet
@@ -85,7 +85,7 @@ def tanh_pre_backward(
     streams = Streams(x)
     weight, bias, scale = _check_params(params, streams)
     grad_u, grad_h = _check_gradient(grad, streams)
-    x, dtype, parts = wide(streams.values), streams.values.dtype, _parts(streams.n)
+    x, dtype, parts = to_float64(streams.values), streams.values.dtype, _parts(streams.n)
     normed, r = normalise(x, eps)
     z = weight @ normed.mT
     t = np.tanh(z)
@@ -94,10 +94,10 @@ def tanh_pre_backward(
     grad_h[:, 0] += grad_h_pre
     grad_z = scale[parts, None] * grad_h / np.cosh(z) ** 2  # 1 − t² would round to 0 for large z
     grad_x += normalise_backward(grad_z.mT @ weight, normed, r)
-    return streams.restore(as_stream(grad_x, dtype)), TanhParams(
-        weight=as_coefficient((grad_z @ normed).sum(0), dtype),
-        bias=as_coefficient(grad_h.sum(0), dtype),
-        scale=as_coefficient(np.bincount(parts, (grad_h * t).sum((0, 2))), dtype),
+    return streams.restore(round_stream(grad_x, dtype)), TanhParams(
+        weight=round_coefficient((grad_z @ normed).sum(0), dtype),
+        bias=round_coefficient(grad_h.sum(0), dtype),
+        scale=round_coefficient(np.bincount(parts, (grad_h * t).sum((0, 2))), dtype),
     )
 
 
@@ -111,18 +111,18 @@ def _check_params(params: Any, streams: Streams) -> TanhParams:
     n, width, dtype = streams.n, streams.width, streams.values.dtype
     sizes = f"for the n = {n} streams of x, of width C = {width}"
     return TanhParams(
-        parameter("params.weight", weight, (n + 2, width), f"(n + 2, C) {sizes}", dtype),
-        parameter("params.bias", bias, (n + 2, n), f"(n + 2, n) {sizes}", dtype),
-        parameter("params.scale", scale, (3,), "one each for pre, post, res", dtype),
+        check_parameter("params.weight", weight, (n + 2, width), f"(n + 2, C) {sizes}", dtype),
+        check_parameter("params.bias", bias, (n + 2, n), f"(n + 2, n) {sizes}", dtype),
+        check_parameter("params.scale", scale, (3,), "one each for pre, post, res", dtype),
     )
 
 
 def _check_gradient(grad: Any, streams: Streams) -> tuple[Array, Array]:
-    """grad_u, and the gradients of the coefficients in rows, as in the bias."""
+    """Check `grad`. Returns grad_u, and the coefficients' gradients laid out like the bias."""
     names = "grad_u", "grad_mappings"
     grad_u, grad_mappings = (None, None) if grad is None else as_tuple("grad", grad, names)
     pre, post, res = as_mappings_gradient(
         names[1], grad_mappings, streams.leading, streams.n, streams.compute_type, streams.place
     )
     grad_h = np.concatenate([pre[:, None], post[:, None], res], axis=1)
-    return wide(streams.gradient("grad_u", grad_u, streams.width)), wide(grad_h)
+    return to_float64(streams.gradient("grad_u", grad_u, streams.width)), to_float64(grad_h)

@@ -1,6 +1,8 @@
-"""The residual constraints: the ways from the res logits to the mixing matrix h_res.
+"""The residual constraints, which turn the res logits into the mixing matrix h_res.
 
-Each name in `conventions.RESIDUALS` is a module here, with the functions of `Residual`.
+Each name in `conventions.RESIDUALS` is a module here, with the functions of `Residual`. Read
+`unconstrained` for the simplest, then `sinkhorn`, which is the paper's. `identity`, `permutations`
+and `birkhoff` are alternatives to it, and `user_defined` wraps a user's object.
 """
 
 import contextlib
@@ -11,31 +13,34 @@ from typing import Protocol
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention, built_in_residual, remembered
 from mhc_np.layout import Layout
-from mhc_np.reference.residuals.users_own import UsersOwn
-from mhc_np.reference.step import Step
+from mhc_np.reference import Step
+from mhc_np.reference.residuals.user_defined import UserDefined
 
-_MOST_STREAMS = 4096  # that a number of logits is taken to mean
+_MOST_STREAMS = 4096  # ends the search for an n, which a long array would otherwise make slow
 
 
 class Residual(Protocol):
-    """A user's object has these without the convention, and may leave out `initial_logits`."""
+    """The functions of a residual constraint.
+
+    A user's object has the same methods without `convention`, and may leave out `initial_logits`.
+    """
 
     def logit_count(self, n: int) -> int:
         """k, the number of res logits. Raises ValueError for an n that it cannot take."""
 
     def forward(self, z_res: Array, n: int, convention: Convention) -> Array:
-        """From (tokens, k) to a new array (tokens, n, n) of the same type."""
+        """Turn (tokens, k) logits into h_res, a new (tokens, n, n) array of the same type."""
 
     def backward(self, grad: Array, z_res: Array, n: int, convention: Convention) -> Array:
         """The gradient of z_res, from that of h_res."""
 
     def initial_logits(self, h_res: Array) -> Array:
-        """(k,) logits that give about this matrix, which is a·I plus a constant."""
+        """The (k,) logits that give about this h_res, which is a multiple of I plus a constant."""
 
 
 def residual_of(convention: Convention) -> Residual:
     residual = convention.residual
-    return _built_in(residual) if isinstance(residual, str) else UsersOwn(residual)
+    return _built_in(residual) if isinstance(residual, str) else UserDefined(residual)
 
 
 def residual(z_res: Array, n: int, convention: Convention) -> Array:
@@ -47,6 +52,7 @@ def residual_backward(grad: Array, z_res: Array, n: int, convention: Convention)
 
 
 def layout_of(n: int, convention: Convention) -> Layout:
+    """The layout of a layer's logits, for n streams and the convention's residual constraint."""
     return _layout_of(convention, n)
 
 
@@ -56,9 +62,9 @@ def _layout_of(convention: Convention, n: int) -> Layout:
 
 
 def layouts_with(logits: int, convention: Convention) -> list[Layout]:
-    """Those of each n that has that many logits."""
+    """Every layout that has `logits` logits in all. A user's constraint may allow several n."""
     if built_in_residual(convention):
-        return _remembered_layouts(logits, convention)
+        return _cached_layouts(logits, convention)
     return _search_layouts(logits, convention)
 
 
@@ -71,7 +77,7 @@ def _search_layouts(logits: int, convention: Convention) -> list[Layout]:
     return found
 
 
-_remembered_layouts = functools.lru_cache(maxsize=256)(_search_layouts)
+_cached_layouts = functools.lru_cache(maxsize=256)(_search_layouts)
 
 
 @functools.cache

@@ -10,22 +10,24 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.conventions import Convention
 from mhc_np.reference import assignment, float_range
+from mhc_np.reference.residuals.sinkhorn import COLUMN, ROW
 
-ROW, COLUMN = -1, -2  # the axis that a row's sum, or a column's, runs along
-_WIDE = 30.0  # of logits below their row's and column's largest; from here, the start matters
-_MOST_STEPS = 200
-_LONGEST_STEP = 16.0  # of β over n, roughly, where the objective is flat
-_MOST_HALVINGS = 40
-_ROUNDING = 4 * np.finfo(np.float64).eps  # of each term in a sum
+# With a logit this far below its row's and column's largest, Newton's method may need many steps,
+# so the matrix gets a better start from `assignment`.
+_WIDE_RANGE = 30.0
+_MOST_STEPS = 200  # a matrix that has not converged by then is NaN
+_LONGEST_STEP = 16.0  # where the objective is flat, damping keeps a step of β to about n times this
+_MOST_HALVINGS = 40  # ends the line search, once the step has shrunk to 1e-12 of its length
+_ROUNDING = 4 * np.finfo(np.float64).eps  # the rounding error allowed for each term of a sum
 
 
 def birkhoff(s: Array) -> Array:
-    """Of (tokens, n, n) logits in float64. A matrix that has no solution is NaN."""
+    """Sinkhorn's limit for (tokens, n, n) float64 logits. A matrix that has no solution is NaN."""
     n = s.shape[-1]
     result, tolerance = np.full(s.shape, np.nan), _ROUNDING * n
     log_p, unsolved = float_range.shift_rows_then_columns(s), np.arange(len(s))
-    if (wide := (log_p < -_WIDE).any((ROW, COLUMN))).any():
-        log_p[wide] = assignment.balanced(log_p[wide])
+    if (wide := (log_p < -_WIDE_RANGE).any((ROW, COLUMN))).any():
+        log_p[wide] = assignment.balance(log_p[wide])
     for _ in range(_MOST_STEPS):
         log_p = _log_softmax(log_p)
         p = np.exp(log_p)
@@ -33,19 +35,20 @@ def birkhoff(s: Array) -> Array:
         error = np.abs(excess).max(-1)
         result[unsolved[error <= tolerance]] = p[error <= tolerance]
 
-        going_on = error > tolerance  # which drops NaN too
-        if not going_on.any():
+        unconverged = error > tolerance  # which drops NaN too
+        if not unconverged.any():
             break
         unsolved, log_p, p, excess, error = (
-            array[going_on] for array in (unsolved, log_p, p, excess, error)
+            array[unconverged] for array in (unsolved, log_p, p, excess, error)
         )
         damping = np.maximum(error / (n * _LONGEST_STEP), tolerance)
         step = _solve_hessian(p, -excess, damping)
-        log_p += _shortened_until_it_descends(step, p, excess)[:, None, :]
+        log_p += _line_search(step, p, excess)[:, None, :]
     return result
 
 
 def birkhoff_backward(grad: Array, s: Array) -> Array:
+    """The gradient of s, by implicit differentiation at the limit."""
     p = birkhoff(s)
     by_row = _sum(grad * p, ROW)
     unbalanced = _sum(p * (grad - by_row[:, :, None]), COLUMN)
@@ -67,7 +70,7 @@ def _solve_hessian(p: Array, right_side: Array, damping: Array) -> Array:
     return np.linalg.solve(hessian, right_side[:, :, None])[:, :, 0]
 
 
-def _shortened_until_it_descends(step: Array, p: Array, excess: Array) -> Array:
+def _line_search(step: Array, p: Array, excess: Array) -> Array:
     """Halve each step until the objective falls by a quarter of what its slope promises."""
     for _ in range(_MOST_HALVINGS):
         # From P, and not as a difference of two values, so that a small change keeps its digits.
@@ -87,7 +90,7 @@ def _log_softmax(s: Array) -> Array:
 
 
 def _sum(array: Array, axis: int) -> Array:
-    """In an order that does not depend on the number of tokens."""
+    """Sum along `axis`, in an order that does not depend on the number of tokens."""
     return np.ascontiguousarray(np.moveaxis(array, axis, -1)).sum(-1)
 
 

@@ -37,7 +37,7 @@ def backward(grad: Array, z_res: Array, n: int, convention: Convention) -> Array
 
 
 def initial_logits(h_res: Array) -> Array:
-    """An even mixture has 1/n in every entry. The identity, which comes first, adds the rest."""
+    """The logits of an even mixture, with 1/n in every entry, plus extra weight on P_0 = I."""
     even = len(h_res) * h_res.min()
     weights = np.full(logit_count(len(h_res)), even / logit_count(len(h_res)))
     weights[0] += 1 - even
@@ -46,11 +46,11 @@ def initial_logits(h_res: Array) -> Array:
 
 @functools.cache
 def columns(n: int) -> Array:
-    """(n!, n), in lexicographic order: row i of P_k has its 1 in the column at [k, i]."""
+    """All permutations as (n!, n), in lexicographic order: P_k[i, columns[k, i]] = 1."""
     return np.array(list(itertools.permutations(range(n))))
 
 
 @functools.cache
 def matrices(n: int) -> Array:
-    """(n!, n²): each P_k, row by row."""
+    """All permutation matrices as (n!, n²), each flattened row by row."""
     return np.eye(n)[columns(n)].reshape(-1, n * n)

@@ -1,7 +1,7 @@
 """Sinkhorn's iteration (Eq. 9) and its exact derivative.
 
 The matrix is held as the logarithms of its entries, in float64. An entry far too small for a
-float can grow back over the iterations, and this way it does. Rows are normalised first: for a
+float can grow back over the iterations, so it must not underflow. Rows are normalised first: for a
 convention that begins with the columns, the matrix is transposed on the way in and out.
 """
 
@@ -19,8 +19,10 @@ MATRIX = ROW, COLUMN
 
 
 class Divisor(NamedTuple):
+    """What a normalisation divides each row or column by: its sum, after the convention's guard."""
+
     value: Array
-    slope: Array | float  # its derivative by the sum
+    slope: Array | float  # the derivative of `value` with respect to the sum
 
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
@@ -39,8 +41,8 @@ def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Arr
         log_p, divisor = normalise(log_p, axis, convention)
         steps.append((axis, divisor))
 
-    # g is the gradient by log p. A step is log p' = log p − log divisor(Σ p), and the derivative
-    # of that last term by log p is slope · p'.
+    # g is the gradient of log p. A step is log p' = log p − log divisor(Σ p), and the derivative
+    # of that last term with respect to log p is slope · p'.
     g = first_axis_as_rows(grad, convention) * np.exp(log_p)
     for axis, divisor in reversed(steps):
         g -= divisor.slope * np.exp(log_p) * g.sum(axis, keepdims=True)
@@ -50,7 +52,7 @@ def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Arr
 
 
 def start(z: Array, convention: Convention) -> Array:
-    """log p after exp and the first normalisation of the rows."""
+    """Take exp of the logits and normalise the rows once. Returns the logarithm of the result."""
     shifted, divisor = _first_step(z, convention)
     if entry_eps(convention):
         return np.log(np.exp(shifted) / divisor.value + entry_eps(convention))
@@ -61,6 +63,7 @@ def start(z: Array, convention: Convention) -> Array:
 
 
 def start_backward(g: Array, z: Array, convention: Convention) -> Array:
+    """The gradient of the logits, from g, that of the result of `start`."""
     shifted, divisor = _first_step(z, convention)
     p = np.exp(shifted) / divisor.value
     if entry_eps(convention):
@@ -76,6 +79,7 @@ def start_backward(g: Array, z: Array, convention: Convention) -> Array:
 
 
 def normalise(log_p: Array, axis: int, convention: Convention) -> tuple[Array, Divisor]:
+    """Divide each row or column by its guarded sum. Returns the new log p, and the divisor."""
     divisor = _divisor(log_p, axis, active_guard(convention), convention.eps)
     return log_p - np.log(divisor.value), divisor
 
@@ -86,13 +90,14 @@ def later_axes(convention: Convention) -> Iterator[int]:
 
 
 def first_axis_as_rows(matrices: Array, convention: Convention) -> Array:
+    """Transpose the matrices if the convention normalises columns first. It is its own inverse."""
     return matrices if convention.first == "row" else matrices.mT
 
 
 def _first_step(z: Array, convention: Convention) -> tuple[Array, Divisor]:
     """The logits less their shift, and the divisor of the first normalisation."""
     if shift_of(convention) == "none":
-        shifted = float_range.below_overflow_of_exp(z)
+        shifted = float_range.lower_large_rows(z)
     else:
         shifted = z - z.max(ROW if shift_of(convention) == "row" else MATRIX, keepdims=True)
     guard = "none" if convention.start == "softmax" else active_guard(convention)

@@ -9,8 +9,11 @@ from mhc_np.checks import check_integer
 from mhc_np.conventions import Convention, residual_name
 
 
-class UsersOwn:
-    """The object gets copies, so that it cannot change what a pullback still needs."""
+class UserDefined:
+    """Adapts a user's object to the protocol `Residual`.
+
+    The object gets copies of the arrays, so that it cannot change what a backward pass still needs.
+    """
 
     def __init__(self, constraint: Any) -> None:
         self.constraint, self.name = constraint, residual_name(constraint)
@@ -35,7 +38,7 @@ class UsersOwn:
         return self._checked("backward", result, z_res.shape, z_res)
 
     def initial_logits(self, h_res: Array) -> Array:
-        """Zeros, unless the object has a method of this name."""
+        """The object's initial logits, or zeros if it has no method of this name."""
         count = self.logit_count(len(h_res))
         if not callable(getattr(self.constraint, "initial_logits", None)):
             return np.zeros(count)
