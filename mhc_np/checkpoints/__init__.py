@@ -1,4 +1,23 @@
-"""The mHC parameters of a trained model, and the convention to run them in."""
+"""Loads the mHC parameters of a trained model, and finds the convention to run them in.
+
+Read `loading` first, which is the public function. It works through these, in this order:
+
+- `sources` opens the files, and `config` reads what they say about the model.
+- `spellings` lists each project's tensor names, by which `names` sorts tensors into layers.
+- `stored` reads the parameters as they are. `loading` then checks their shapes.
+
+Apart from those, `weight_layouts` converts other projects' weights, and `conversions` serves
+``mhc-np diff``.
+
+Terms:
+
+- A block is a transformer block. It usually has two mHC layers, for its attention and its MLP.
+- A module is a layer or a head, with its parameters.
+- A parameter is stored whole, or as three pieces: pre, post and res.
+- A tensor's plain name is its name after the user's renaming, without wrappers or ".weight".
+- A draft model is the extra blocks for multi-token prediction (MTP). The argument `part` picks it.
+- "gain" is the learned weight of an mHC layer's own norm.
+"""
 
 from mhc_np.checkpoints.loading import Checkpoint, load_checkpoint
 from mhc_np.checkpoints.weight_layouts import adapt_weight, adapt_weight_backward

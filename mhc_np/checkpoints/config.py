@@ -1,4 +1,4 @@
-"""What a checkpoint says of its model: in a config.json, or in a GGUF file's metadata."""
+"""Reads a model's configuration, from a config.json or from a GGUF file's metadata."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,8 @@ from mhc_np.conventions import CONVENTIONS, Convention
 from mhc_np.files.documents import check_stored_iterations, read_json_object
 from mhc_np.files.tensors import FileError
 
-# The keys of a config that a model's code reads, and the fields that each sets. Of two keys for
-# one field, the later wins.
+# Maps each config key that a model's code reads to the fields of `Convention` that it sets. If two
+# keys set one field, the later wins.
 _Settings = dict[str, tuple[str, ...]]
 _NORM: _Settings = {"norm_eps": ("norm_eps",), "rms_norm_eps": ("norm_eps",)}
 _DEEPSEEK: _Settings = _NORM | {"hc_eps": ("eps", "pre_eps"), "hc_sinkhorn_iters": ("iterations",)}
@@ -19,6 +19,7 @@ _HY4: _Settings = _NORM | {"hc_eps": ("pre_eps", "post_eps"), "hc_magnitude": ("
 _XING4: _Settings = _DEEPSEEK | {"hc_eps": ("eps",), "mhc_h_res_clamp_max": ("res_clamp",)}
 _MOTIF: _Settings = {"mhc_sinkhorn_iters": ("iterations",), "mhc_h_post_alpha_end": ("post_scale",)}
 _PANGU: _Settings = _NORM | {"mhc_recur_norm": ("iterations",)}
+# For each model_type, its default convention and the keys that change it.
 _MODEL_TYPES = {
     "deepseek_v4": (CONVENTIONS["deepseek_v4"], _DEEPSEEK),
     "deepseek_v41": (CONVENTIONS["deepseek_v41"], _DEEPSEEK),
@@ -32,6 +33,7 @@ _MODEL_TYPES = {
 }
 _STREAM_KEYS = "hc_mult", "hc_count", "mhc_expansion_rate", "mhc_num_stream"
 _TYPE_KEYS = "model_type", "architectures"
+# From GGUF's names to those of a config.json.
 _GGUF_ARCHITECTURES = {
     "deepseek4": "deepseek_v4",
     "deepseek41": "deepseek_v41",
@@ -52,21 +54,26 @@ _GGUF_KEYS = {
 
 @dataclass
 class Config:
-    """`values` has the keys of a config.json. `origin` names the file in messages."""
+    """A model's configuration.
+
+    `values` has the keys of a config.json, also for a GGUF file. `origin` names the file in
+    messages.
+    """
 
     origin: str = "config.json"
     values: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, path: Path) -> "Config":
+        """Read a config.json, with its text_config merged in. With no file, the config is empty."""
         if not path.exists():
             return cls()
         outer = read_json_object(path)
         inner = outer.get("text_config")
         values = outer | inner if isinstance(inner, dict) else outer
-        # DeepSeek-V4.1 may keep V4's type, at either level.
-        marks = [str(level.get(key)) for level in (outer, values) for key in _TYPE_KEYS]
-        if any("DeepseekV41" in mark or mark.startswith("deepseek_v41") for mark in marks):
+        # DeepSeek-V4.1 may keep V4's model_type, so look for its own name at both levels.
+        type_names = [str(level.get(key)) for level in (outer, values) for key in _TYPE_KEYS]
+        if any("DeepseekV41" in name or name.startswith("deepseek_v41") for name in type_names):
             values = values | {"model_type": "deepseek_v41"}
         return cls(values=values)
 
@@ -82,30 +89,30 @@ class Config:
         return cls(path.name, values | {"model_type": model_type})
 
     def blocks(self) -> int | None:
-        """How many the model has, if it says. Any after those belong to a draft model."""
+        """The number of blocks in the main model, or None. Later blocks belong to a draft model."""
         for key in ("num_hidden_layers", "n_layers"):
             if key in self.values:
                 return check_integer(f"{self.origin}: {key}", self.values[key], minimum=1)
         return None
 
     def changed_at(self) -> set[int]:
-        """The layers before which the model changes its streams, two layers to a block."""
+        """The indices of the layers before which the model changes its streams outside mHC."""
         ids_start_at = 1 if self._model_type() == "hy_v4_flash" else 0
-        # For each key, the distance from an id to the block that gets the changed streams.
+        # For each key, what to add to an id to get the block that receives the changed streams.
         keys = {
             "engram_layer_ids": -ids_start_at,
             "ple_layer_ids": -1,
             "block_post_layernorm_idx": 1,
         }
         layers = set()
-        for key, distance in keys.items():
+        for key, offset in keys.items():
             label, ids = f"{self.origin}: {key}", self.values.get(key)
             for block in ids if isinstance(ids, list) else [] if ids is None else [ids]:
-                layers.add(2 * (check_integer(label, block, minimum=max(-distance, 0)) + distance))
+                layers.add(2 * (check_integer(label, block, minimum=max(-offset, 0)) + offset))
         return layers
 
     def sublayer_norm_eps(self) -> float | None:
-        """That of the norms before the sublayers and after the exit, if the config gives it."""
+        """The eps of the norms before the sublayers and after the exit, if the config gives it."""
         stated = [key for key in _NORM if key in self.values]
         return self._value(stated[-1], "norm_eps") if stated else None
 
@@ -119,10 +126,11 @@ class Config:
                 raise FileError(f"{self.origin} has {key} {stated}, and the tensors n = {n}")
 
     def has_convention(self) -> bool:
+        """True if the model's type is one whose convention is known."""
         return self._model_type() in _MODEL_TYPES
 
     def convention(self) -> Convention:
-        """That of the model's type, with the config's own values."""
+        """The convention of the model's type, with the config's own values applied."""
         if not self.has_convention():
             model_type = self.values.get("model_type")
             found = f"model_type {model_type!r}" if self.values else "no config.json"
@@ -131,22 +139,22 @@ class Config:
                 f"model_type is one of {', '.join(_MODEL_TYPES)}, got None and {found}"
             )
         named, settings = _MODEL_TYPES[self._model_type()]
-        rules = self._applied(settings, named)
+        convention = self._with_settings(settings, named)
         if "mhc_h_res_clamp_max" in settings:
             lowest = self.values.get("mhc_h_res_clamp_min", -(named.res_clamp or 0))
-            if lowest != -(rules.res_clamp or 0):
+            if lowest != -(convention.res_clamp or 0):
                 raise FileError(
                     f"{self.origin}: expected clamps of one size and both signs, got "
-                    f"mhc_h_res_clamp_min {lowest!r} and mhc_h_res_clamp_max {rules.res_clamp}"
+                    f"mhc_h_res_clamp_min {lowest!r} and mhc_h_res_clamp_max {convention.res_clamp}"
                 )
-        return rules
+        return convention
 
     def gated_convention(self) -> Convention:
-        """For Qwen4: its norm's eps, and h_res = I for the write."""
-        return self._applied(_NORM, Convention(residual="identity", exit="head"))
+        """The convention for Qwen4's gated residual: h_res = I, and the config's norm eps."""
+        return self._with_settings(_NORM, Convention(residual="identity", exit="head"))
 
     def check_has_tensors(self, has_mhc_tensors: bool) -> None:
-        """Refuse a model without mHC by its type, before a convention is asked for."""
+        """Raise if the config names a model type and the checkpoint has no mHC tensors."""
         model_type = str(self.values.get("model_type", ""))
         if model_type and not has_mhc_tensors:
             raise FileError(
@@ -157,11 +165,12 @@ class Config:
     def _model_type(self) -> str:
         return str(self.values.get("model_type")).removesuffix("_text")
 
-    def _applied(self, settings: _Settings, rules: Convention) -> Convention:
+    def _with_settings(self, settings: _Settings, convention: Convention) -> Convention:
         keys = {name: key for key in settings if key in self.values for name in settings[key]}
-        return replace(rules, **{name: self._value(key, name) for name, key in keys.items()})
+        return replace(convention, **{name: self._value(key, name) for name, key in keys.items()})
 
     def _value(self, key: str, field_name: str) -> Any:
+        """Check the value of `key`, and convert it to that of the convention's field."""
         label, value = f"{self.origin}: {key}", self.values[key]
         if field_name == "iterations":
             check_stored_iterations(self.origin, value)

@@ -1,4 +1,7 @@
-"""Saying how a conversion changed a tensor: by rounding it, by moving its values, or both."""
+"""Recognises how a conversion changed a tensor: by rounding it, moving its values, or both.
+
+As in ``mhc-np diff``, A is the original and B its conversion.
+"""
 
 import itertools
 import re
@@ -12,6 +15,9 @@ from mhc_np.layout import Layout
 
 # How many values share a scale: in ggml's Q8_0, and in its K-quants.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 256
+# The errors that a quantiser may make, in steps between its levels. Plain rounding costs 0.3 in the
+# root mean square, and a search for the scale may clip a few values by more than 1.
+_LARGEST_RMS_ERROR, _LARGEST_ERROR = 0.5, 2
 
 
 def _are_equal(a: Array, b: Array) -> bool:
@@ -20,7 +26,10 @@ def _are_equal(a: Array, b: Array) -> bool:
 
 @quiet
 def rounding_between(a: Parameter, b: Parameter) -> str | None:
-    """Name the rounding that makes one from the other: "" if they are equal, None if none does."""
+    """Describe the rounding that turns a into b, or b into a.
+
+    Returns "" if they are equal, and None if no known rounding explains the difference.
+    """
     if a.values.shape != b.values.shape:
         return None
     if _are_equal(a.values, b.values):
@@ -28,17 +37,17 @@ def rounding_between(a: Parameter, b: Parameter) -> str | None:
     for side, exact, rounded in (("B", a.values, b), ("A", b.values, a)):
         # Each rounding works on short runs, so the first run rules most pairs out at little cost.
         start, rounded_start = (v.ravel()[:_LARGEST_BLOCK] for v in (exact, rounded.values))
-        for words, rounding in _ROUNDINGS.items():
+        for description, rounding in _ROUNDINGS.items():
             starts_alike = _are_equal(rounding(start), rounded_start)
             if starts_alike and _are_equal(rounding(exact), rounded.values):
-                return f"{side} is {words}"
+                return f"{side} is {description}"
         if rounded.is_quantised and _is_quantisation(exact, rounded):
             return f"{side} is quantised to {rounded.type_name}, by the size of its error"
     return None
 
 
 def rearrangements(name: str, values: Array, layout: Layout | None) -> Iterator[tuple[str, Array]]:
-    """The ways in which conversions move the values of the parameter `name`, each with its result.
+    """Yield each known way of moving the values of the parameter `name`: (description, result).
 
     Only a transpose is tried if the `layout` of its logits is not known.
     """
@@ -56,19 +65,18 @@ def rearrangements(name: str, values: Array, layout: Layout | None) -> Iterator[
     sizes = (1,) * layout.scales if name == "scale" else layout.sizes
     parts = dict(zip(layout.parts, np.split(values, np.cumsum(sizes)[:-1]), strict=True))
     for order in itertools.islice(itertools.permutations(parts), 1, None):
-        words = f"its parts are swapped: A's come in B as {', '.join(order)}"
-        yield words, np.concatenate([parts[part] for part in order])
+        description = f"its parts are swapped: A's come in B as {', '.join(order)}"
+        yield description, np.concatenate([parts[part] for part in order])
     if name != "scale" and len(parts.get("res", ())) == n * n:
         res = parts["res"].reshape(n, n, -1).swapaxes(0, 1).reshape(parts["res"].shape)
         yield "its res logits are transposed", np.concatenate([parts["pre"], parts["post"], res])
 
 
 def _is_quantisation(exact: Array, rounded: Parameter) -> bool:
-    """Whether the error is no more than the type's count of bits explains.
+    """True if the error is as small as a quantisation to that many bits would make it.
 
     Most quantisers search for their scales, and cannot be replayed. With b bits, the levels of a
-    block lie about max|value| / 2^(b − 1) apart. Rounding costs 0.3 such steps in the root mean
-    square, and the search may clip a few values by more than one.
+    block lie about max|value| / 2^(b − 1) apart, so the error is measured in such steps.
     """
     digit = re.search(r"\d", rounded.type_name)
     if not digit or not exact.size or exact.size % _SMALLEST_BLOCK:
@@ -78,18 +86,19 @@ def _is_quantisation(exact: Array, rounded: Parameter) -> bool:
     for rows in (slice(_LARGEST_BLOCK // _SMALLEST_BLOCK), slice(None)):  # the cheap test first
         errors = np.abs(blocks[rows] - got[rows].astype(np.float64))
         steps = np.abs(blocks[rows]).max(1) / np.float64(2 ** (bits - 1))
-        if not errors.max() <= 2 * steps.max():
+        if not errors.max() <= _LARGEST_ERROR * steps.max():
             return False
-    return bool(np.mean(errors**2) <= np.mean((steps / 2) ** 2))
+    return bool(np.mean(errors**2) <= np.mean((_LARGEST_RMS_ERROR * steps) ** 2))
 
 
 def _to_bfloat16(values: Array, to_integer: Callable[[Array], Array]) -> Array:
+    """Round to bfloat16's precision, in the way that `to_integer` rounds."""
     fractions, exponents = np.frexp(values)
     return np.ldexp(to_integer(fractions * 256), exponents - 8)  # 8 significant bits
 
 
 def _through_q8_0(values: Array) -> Array:
-    """Replay ggml's Q8_0. Values that do not fill its blocks stay as they are."""
+    """Quantise to ggml's Q8_0 and back. An array that is not whole blocks is returned as it is."""
     if values.size % _SMALLEST_BLOCK:
         return values
     blocks = values.reshape(-1, _SMALLEST_BLOCK).astype(np.float32)

@@ -1,10 +1,10 @@
-"""`load_checkpoint`."""
+"""Turns a checkpoint's stored parameters into a `Checkpoint`, checking their shapes."""
 
 from typing import Any, NamedTuple
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.checkpoints.names import Rename
-from mhc_np.checkpoints.stored import Module, Parameter, StoredModel, open_model, without_gain
+from mhc_np.checkpoints.stored import Module, Parameter, StoredModel, fold_gain, open_model
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.files.tensors import FileError
 from mhc_np.layout import Layout
@@ -47,12 +47,12 @@ def load_checkpoint(
     Parameters
     ----------
     source : mapping of arrays, or path
-        Of an .npz, .safetensors or .gguf file, of a folder of shards, or of their index.
+        The path is that of an .npz, .safetensors or .gguf file, a folder of shards, or their index.
     convention : str or Convention, optional
         Used as it is. Without it, the ``config.json`` beside the weights, or a GGUF file's own
         metadata, must give the model's type; its eps values and counts are then read from there.
     names : function, optional
-        Is given each tensor's name, and returns one that the package knows, or None to skip it.
+        Translates each tensor's name to one that the package knows, or to None to skip the tensor.
     part : str, optional
         ``"mtp.0"`` loads the first block of the draft model in place of the main model, and
         ``"mtp"`` all of its blocks. The head is None if that part has none.
@@ -68,27 +68,30 @@ def load_checkpoint(
 
 
 def to_checkpoint(model: StoredModel, convention: ConventionLike | None) -> Checkpoint:
-    """Hold the stored parameters to the shapes that the convention needs."""
+    """Build the `Checkpoint`, checking every shape against what the convention needs."""
     if model.is_gated:
         return _gated_checkpoint(model, convention)
-    rules = model.config.convention() if convention is None else as_convention(convention)
+    convention = model.config.convention() if convention is None else as_convention(convention)
     bias = model.layers[0]["bias"]
-    layout = infer_layout(bias.origin, bias.values.shape, rules)
+    layout = infer_layout(bias.origin, bias.values.shape, convention)
     width = _width(model.layers[0]["weight"], layout)
     model.config.check_streams(layout.n)
-    layers = [LayerParams(*_arrays(layer, layout, width)) for layer in model.layers]
-    head = model.head() if rules.exit == "head" else None
+    layers = [LayerParams(*_checked_arrays(layer, layout, width)) for layer in model.layers]
+    head = model.head() if convention.exit == "head" else None
     if head is None:
-        if rules.exit == "head" and not model.part:
+        if convention.exit == "head" and not model.part:
             raise FileError(
                 "the tensor hc_head_fn is missing, and the convention's exit is 'head'. If the "
                 "model joins its streams in another way, give a convention with that exit"
             )
-        return Checkpoint(layers, None, rules)
-    return Checkpoint(layers, HeadParams(*_arrays(head, Layout.of_head(layout.n), width)), rules)
+        return Checkpoint(layers, None, convention)
+    return Checkpoint(
+        layers, HeadParams(*_checked_arrays(head, Layout.of_head(layout.n), width)), convention
+    )
 
 
 def _gated_checkpoint(model: StoredModel, convention: ConventionLike | None) -> Checkpoint:
+    """Build the `Checkpoint` of a model with Qwen4's gated residual."""
     if convention is not None:
         raise ValueError("convention: expected None, since Qwen4's gated residual is not mHC")
     first = model.layers[0]
@@ -99,7 +102,7 @@ def _gated_checkpoint(model: StoredModel, convention: ConventionLike | None) -> 
 
     def params(module: Module) -> GatedParams:
         arrays: list[Any] = [
-            _shaped(module[name], shape) if name in module else None
+            _check_shape(module[name], shape) if name in module else None
             for name, shape in zip(GatedParams._fields, shapes, strict=True)
         ]
         return GatedParams(*arrays)
@@ -120,7 +123,7 @@ def _other_axis(matrix: Parameter, known: int) -> int:
 
 
 def _width(weight: Parameter, layout: Layout) -> int:
-    """C, from a weight that `_shaped` may yet find transposed."""
+    """The width C of the streams, from a weight that may be stored transposed."""
     shape = weight.values.shape
     if len(shape) == 2:
         length = shape[0] if shape[0] != layout.logits == shape[1] else shape[1]
@@ -129,14 +132,15 @@ def _width(weight: Parameter, layout: Layout) -> int:
     raise FileError(f"{weight.origin}: expected shape ({layout.logits}, {layout.n}·C), got {shape}")
 
 
-def _arrays(module: Module, layout: Layout, width: int) -> list[Array]:
+def _checked_arrays(module: Module, layout: Layout, width: int) -> list[Array]:
+    """A module's weight, bias and scale, with any gain folded in and their shapes checked."""
     return [
-        _shaped(parameter, TENSORS[name].shape(layout, width))
-        for name, parameter in without_gain(module).items()
+        _check_shape(parameter, TENSORS[name].shape(layout, width))
+        for name, parameter in fold_gain(module).items()
     ]
 
 
-def _shaped(parameter: Parameter, shape: Shape) -> Array:
+def _check_shape(parameter: Parameter, shape: Shape) -> Array:
     found = parameter.values.shape
     if found != shape:
         hint = ": it is stored transposed" if found[::-1] == shape else ""

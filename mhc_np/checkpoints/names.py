@@ -1,4 +1,4 @@
-"""Sorting a checkpoint's tensor names into layers and a head, of the model or of a draft model."""
+"""Sorts a checkpoint's tensor names into the layers and the head of the main or a draft model."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -15,33 +15,34 @@ from mhc_np.checkpoints.spellings import (
 from mhc_np.files.tensors import FileError, printable
 
 Rename = Callable[[str], str | None]
-ModuleNames = dict[str, list[str]]  # for each parameter of a layer or a head, those of its pieces
+ModuleNames = dict[str, list[str]]  # for each parameter of a module, the names of its pieces
 
-ALL_DRAFTS = "mtp"  # multi-token prediction
+ALL_DRAFTS = "mtp"  # the `part` that means every block of the draft model
+# In these, (?<![^.]) matches at the start of a name or after a dot.
 _DRAFT = re.compile(r"(?<![^.])mtp(?:[._]layers)?\.(?:(\d{1,6})\.)?")
 _BLOCK = re.compile(r"(?<![^.])(?:layers|blk)\.(\d{1,6})\.")
 _NUMBER = re.compile(r"(?<![^.])\d{1,6}(?=\.)")
-_BY_LAST_PARTS = {
+_SPELLING_BY_SUFFIX = {
     spelling.stem.format(sublayer) + ending: spelling
     for spelling in LAYERS + HEADS
     for sublayer in spelling.sublayers
     for endings in spelling.endings.values()
     for ending in endings
 }
-_MOST_PARTS = max(name.count(".") for name in _BY_LAST_PARTS) + 1
+_MOST_COMPONENTS = max(name.count(".") for name in _SPELLING_BY_SUFFIX) + 1
 
 
-class Owner(NamedTuple):
-    """A block, or whatever holds a head. `prefix` is all that comes before the spelling."""
+class TensorGroup(NamedTuple):
+    """The mHC tensors of one block, or of one head. Their names are `prefix`, then the spelling."""
 
     prefix: str
     spelling: Spelling
     block: int | None
-    part: str | None  # "mtp.K" in a draft block, "mtp" in what all of those share, and else None
+    part: str | None  # "mtp.K" in draft block K, "mtp" if all draft blocks share it, else None
 
 
 def layer_name(index: int) -> str:
-    """Layers 0, 1, 2, ... in running order are 0.attn, 0.ffn, 1.attn, ..."""
+    """The name of a layer in reports: 0.attn, 0.ffn, 1.attn, ... for the indices 0, 1, 2, ..."""
     return f"{index // 2}.{'ffn' if index % 2 else 'attn'}"
 
 
@@ -49,74 +50,80 @@ def known_names(stored: Iterable[str], rename: Rename | None) -> dict[str, str]:
     """Pick out the mHC tensors: a map from each one's plain name to its name in the file."""
     known: dict[str, str] = {}
     for plain, name in plain_names(stored, rename):
-        if _owner_of(plain, None) and known.setdefault(plain, name) != name:
+        if _group_of(plain, None) and known.setdefault(plain, name) != name:
             raise FileError(f"the tensors {known[plain]} and {name} both stand for {plain}")
     return known
 
 
 def plain_names(stored: Iterable[str], rename: Rename | None) -> Iterator[tuple[str, str]]:
-    """Each name as the user translates it, without wrappers and ".weight"; and as it is stored."""
+    """Yield (plain name, stored name) for each tensor that `rename` does not skip."""
     for name in stored:
         renamed = name if rename is None else rename(name)
         if renamed is None:
             continue
         if not isinstance(renamed, str):
             raise TypeError(f"names: expected a name or None for {name!r}, got {renamed!r}")
-        parts = printable(renamed).removesuffix(".weight").split(".")
-        yield ".".join(part for part in parts if part not in WRAPPERS), name
+        components = printable(renamed).removesuffix(".weight").split(".")
+        yield ".".join(word for word in components if word not in WRAPPERS), name
 
 
 def norm_names(layer: ModuleNames, at_exit: bool, is_draft: bool) -> list[str]:
-    """Where the weight of this layer's sublayer norm may be, or that of the norm after the exit."""
+    """The names under which to look for the weight of the norm before this layer's sublayer.
+
+    With `at_exit`, they are those of the final norm after this layer instead.
+    """
     name = next(iter(layer.values()))[0]
-    owner = _owner_of(name, None)
-    if owner is None:
+    group = _group_of(name, None)
+    if group is None:
         return []
-    if at_exit:  # a draft block has its own, and a model's lies beside its blocks
-        place = owner.prefix if is_draft else _BLOCK.split(owner.prefix)[0]
-        return [place + norm for norm in FINAL_NORMS]
-    first = owner.prefix + owner.spelling.stem.format(owner.spelling.sublayers[0])
-    return [owner.prefix + norm for norm in SUBLAYER_NORMS[not name.startswith(first)]]
+    if at_exit:  # a draft block has its own final norm, and the main model's is outside its blocks
+        prefix = group.prefix if is_draft else _BLOCK.split(group.prefix)[0]
+        return [prefix + norm for norm in FINAL_NORMS]
+    first = group.prefix + group.spelling.stem.format(group.spelling.sublayers[0])
+    return [group.prefix + norm for norm in SUBLAYER_NORMS[not name.startswith(first)]]
 
 
 def count_blocks(names: Collection[str]) -> int:
-    owners = _owners(names, None, LAYERS)
-    return 1 + max((owner.block or 0 for owner in owners if not owner.part), default=-1)
+    """The number of blocks in the main model, up to the last that has mHC tensors."""
+    groups = _groups(names, None, LAYERS)
+    return 1 + max((group.block or 0 for group in groups if not group.part), default=-1)
 
 
 def layer_names(names: Collection[str], blocks: int | None, part: str | None) -> list[ModuleNames]:
     """The names of each layer's tensors, in running order. `blocks` is the config's count."""
-    owners = _owners(names, blocks, LAYERS)
-    chosen = [owner for owner in owners if _is_in(owner, part)]
+    groups = _groups(names, blocks, LAYERS)
+    chosen = [group for group in groups if _is_in_part(group, part)]
     if not chosen:
-        raise FileError(_nothing_found(part, {owner.part for owner in owners if owner.part}))
-    by_index: dict[int, Owner] = {}
-    for owner in chosen:
-        index = _draft_index(owner) if part == ALL_DRAFTS else owner.block or 0
-        _check_is_one(by_index.setdefault(index, owner), owner)
-        if _pattern(owner) != _pattern(chosen[0]):
-            _check_is_one(chosen[0], owner)
+        raise FileError(
+            _nothing_found_message(part, {group.part for group in groups if group.part})
+        )
+    by_index: dict[int, TensorGroup] = {}
+    for group in chosen:
+        index = _draft_index(group) if part == ALL_DRAFTS else group.block or 0
+        _check_same_model(by_index.setdefault(index, group), group)
+        if _pattern(group) != _pattern(chosen[0]):
+            _check_same_model(chosen[0], group)
 
     last = max(by_index)
     layers = []
     for index in range(blocks if blocks and not part else last + 1):
-        owner = by_index.get(index) or _moved(by_index[last], index - last)
-        layers += [_require(names, owner, sublayer) for sublayer in owner.spelling.sublayers]
+        group = by_index.get(index) or _renumbered(by_index[last], index - last)
+        layers += [_module_names(names, group, sublayer) for sublayer in group.spelling.sublayers]
     return layers
 
 
 def head_names(names: Collection[str], blocks: int | None, part: str | None) -> ModuleNames | None:
-    """The names of the head's tensors, if there is one. Draft blocks may share theirs."""
-    owners = _owners(names, blocks, HEADS)
-    if part == ALL_DRAFTS:  # they end in the head of the last
-        drafts = [owner for owner in _owners(names, blocks, LAYERS) if owner.part]
+    """The names of the head's tensors, or None if there is no head. Draft blocks may share one."""
+    groups = _groups(names, blocks, HEADS)
+    if part == ALL_DRAFTS:  # the whole draft model ends in its last block's head
+        drafts = [group for group in _groups(names, blocks, LAYERS) if group.part]
         part = max(drafts, key=_draft_index).part
-    chosen = [owner for owner in owners if owner.part == part]
+    chosen = [group for group in groups if group.part == part]
     if part and not chosen:
-        chosen = [owner for owner in owners if owner.part == ALL_DRAFTS]
-    for owner in chosen:
-        _check_is_one(chosen[0], owner)
-    return _require(names, chosen[0], "") if chosen else None
+        chosen = [group for group in groups if group.part == ALL_DRAFTS]
+    for group in chosen:
+        _check_same_model(chosen[0], group)
+    return _module_names(names, chosen[0], "") if chosen else None
 
 
 def check_part(part: object) -> None:
@@ -125,64 +132,70 @@ def check_part(part: object) -> None:
         raise error(f"part: expected 'mtp', or 'mtp.K' for draft block K, got {part!r}")
 
 
-def _owners(names: Collection[str], blocks: int | None, kind: list[Spelling]) -> list[Owner]:
-    owners = dict.fromkeys(_owner_of(name, blocks) for name in sorted(names))
-    return [owner for owner in owners if owner and owner.spelling in kind]
+def _groups(names: Collection[str], blocks: int | None, kind: list[Spelling]) -> list[TensorGroup]:
+    """The distinct groups among `names` whose spelling is in `kind`, which is LAYERS or HEADS."""
+    groups = dict.fromkeys(_group_of(name, blocks) for name in sorted(names))
+    return [group for group in groups if group and group.spelling in kind]
 
 
-def _owner_of(name: str, blocks: int | None) -> Owner | None:
-    parts = name.split(".")
-    candidates = (".".join(parts[-count:]) for count in range(_MOST_PARTS, 0, -1))
-    last = next(filter(_BY_LAST_PARTS.__contains__, candidates), None)
-    if last is None:
+def _group_of(name: str, blocks: int | None) -> TensorGroup | None:
+    """The group of the tensor with this plain name, or None if it is not an mHC tensor.
+
+    A block numbered `blocks` or higher belongs to the draft model.
+    """
+    components = name.split(".")
+    candidates = (".".join(components[-count:]) for count in range(_MOST_COMPONENTS, 0, -1))
+    suffix = next(filter(_SPELLING_BY_SUFFIX.__contains__, candidates), None)
+    if suffix is None:
         return None
-    prefix, spelling = name.removesuffix(last), _BY_LAST_PARTS[last]
+    prefix, spelling = name.removesuffix(suffix), _SPELLING_BY_SUFFIX[suffix]
     draft = _DRAFT.search(prefix)
     numbers = _BLOCK.findall(prefix, draft.end() if draft else 0)
     block = int(numbers[-1]) if numbers else None
     if draft:
         part = f"{ALL_DRAFTS}.{int(draft[1])}" if draft[1] else ALL_DRAFTS
-        return Owner(prefix, spelling, block, part)
+        return TensorGroup(prefix, spelling, block, part)
     if block is None:
-        return Owner(prefix, spelling, None, None) if spelling in HEADS else None
+        return TensorGroup(prefix, spelling, None, None) if spelling in HEADS else None
     if blocks and block >= blocks:
-        return Owner(prefix, spelling, None, f"{ALL_DRAFTS}.{block - blocks}")
-    return Owner(prefix, spelling, block, None)
+        return TensorGroup(prefix, spelling, None, f"{ALL_DRAFTS}.{block - blocks}")
+    return TensorGroup(prefix, spelling, block, None)
 
 
-def _is_in(owner: Owner, part: str | None) -> bool:
-    if owner.part is None or part is None:
-        return owner.part == part
-    return part in (ALL_DRAFTS, f"{ALL_DRAFTS}.{_draft_index(owner)}")
+def _is_in_part(group: TensorGroup, part: str | None) -> bool:
+    if group.part is None or part is None:
+        return group.part == part
+    return part in (ALL_DRAFTS, f"{ALL_DRAFTS}.{_draft_index(group)}")
 
 
-def _draft_index(owner: Owner) -> int:
-    return int(str(owner.part).partition(".")[2] or 0)
+def _draft_index(group: TensorGroup) -> int:
+    return int(str(group.part).partition(".")[2] or 0)
 
 
-def _pattern(owner: Owner) -> tuple[str, Spelling]:
-    """What all the blocks of one model have in common."""
-    return _NUMBER.sub("", owner.prefix), owner.spelling
+def _pattern(group: TensorGroup) -> tuple[str, Spelling]:
+    """A group's prefix without its numbers, and its spelling. All blocks of a model share these."""
+    return _NUMBER.sub("", group.prefix), group.spelling
 
 
-def _moved(owner: Owner, distance: int) -> Owner:
-    """The block that far from this one, so that a missing block can be named."""
-    *_, number = _NUMBER.finditer(owner.prefix)
-    before, after = owner.prefix[: number.start()], owner.prefix[number.end() :]
-    return owner._replace(prefix=f"{before}{int(number[0]) + distance}{after}")
+def _renumbered(group: TensorGroup, distance: int) -> TensorGroup:
+    """The group `distance` blocks after this one, so that an error can name a missing block."""
+    *_, number = _NUMBER.finditer(group.prefix)
+    before, after = group.prefix[: number.start()], group.prefix[number.end() :]
+    return group._replace(prefix=f"{before}{int(number[0]) + distance}{after}")
 
 
-def _check_is_one(first: Owner, second: Owner) -> None:
+def _check_same_model(first: TensorGroup, second: TensorGroup) -> None:
     if first != second:
-        one, other = (o.prefix + o.spelling.stem.format("*") + "*" for o in (first, second))
+        one, other = (g.prefix + g.spelling.stem.format("*") + "*" for g in (first, second))
         raise FileError(f"found the tensors of more than one model: {one} and {other}")
 
 
-def _require(present: Collection[str], owner: Owner, sublayer: str) -> ModuleNames:
-    start = owner.prefix + owner.spelling.stem.format(sublayer)
+def _module_names(present: Collection[str], group: TensorGroup, sublayer: str) -> ModuleNames:
+    """The names of one module's tensors. Raises if any of them is not `present`."""
+    start = group.prefix + group.spelling.stem.format(sublayer)
     wanted = {
         parameter: [start + ending for ending in endings]
-        for parameter, endings in owner.spelling.endings.items()
+        for parameter, endings in group.spelling.endings.items()
     }
     for pieces in wanted.values():
         for name in pieces:
@@ -191,7 +204,7 @@ def _require(present: Collection[str], owner: Owner, sublayer: str) -> ModuleNam
     return wanted
 
 
-def _nothing_found(part: str | None, drafts: set[str]) -> str:
+def _nothing_found_message(part: str | None, drafts: set[str]) -> str:
     if drafts:
         asked = f"the part {part}" if part else "the main model"
         return f"found no mHC tensors of {asked}, but some of the parts {', '.join(sorted(drafts))}"

@@ -1,4 +1,4 @@
-"""Finding a checkpoint's mHC tensors: in a mapping, a file or a folder of shards."""
+"""Opens a checkpoint, which is a mapping, a file or a folder of shards, and finds its tensors."""
 
 import contextlib
 import functools
@@ -25,15 +25,16 @@ _SHARD_NAME = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")  # model-00001-o
 class Source(NamedTuple):
     """An opened checkpoint. `fetch` opens any tensor, by its name in the file."""
 
-    names: dict[str, str]  # of the mHC tensors: from each plain name to that in the file
+    names: dict[str, str]  # from each mHC tensor's plain name to its name in the file
     fetch: Callable[[str], StoredTensor]
     config: Config
-    all_names: Collection[str]  # in the file
+    all_names: Collection[str]  # every tensor's name in the file
 
 
 def open_source(
     source: Any, resources: contextlib.ExitStack, rename: Rename | None = None
 ) -> Source:
+    """Open the `source` of `load_checkpoint`. Its files stay open until `resources` closes."""
     if isinstance(source, Mapping):
         stored = [name for name in source if isinstance(name, str)]
         return Source(
@@ -56,14 +57,14 @@ def open_source(
             opened = _open_gguf(files, rename)
         else:
             tensors = {file: open_tensors(file, resources) for file in files}
-            opened = _merged(tensors, Config.from_json(config_path), rename)
+            opened = _merge_files(tensors, Config.from_json(config_path), rename)
         if opened.names:
             break
     return opened
 
 
 def _from_mapping(name: str, value: Any) -> StoredTensor:
-    """A value, with the type that it would have in a file."""
+    """Wrap a mapping's value as a tensor, with the type name that it would have in a file."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "V":  # bfloat16, as NumPy saves it
         return in_memory(name, value)
     tensor = in_memory(name, as_float(name, value))
@@ -76,7 +77,7 @@ def _from_mapping(name: str, value: Any) -> StoredTensor:
 def _open_index(
     index: Path, config: Config, resources: contextlib.ExitStack, rename: Rename | None
 ) -> Source:
-    """A shard is opened only if it holds a tensor that is asked for."""
+    """Open the shards that an index lists. Each is opened when one of its tensors is fetched."""
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise FileError(f"{index}: expected a weight_map from tensor names to files")
@@ -84,7 +85,7 @@ def _open_index(
     open_shard = functools.cache(lambda file: open_tensors(file, resources))
 
     def file_of(name: str) -> Path:
-        # A model hub's cache is made of links.
+        # Links are followed, because a model hub's cache is made of them.
         return path_named_in(index, file_names[name], follow_links=True)
 
     def fetch(name: str) -> StoredTensor:
@@ -95,11 +96,12 @@ def _open_index(
 
     names = known_names(file_names, rename)
     for name in names.values():
-        file_of(name)
+        file_of(name)  # raises for a bad path, even if this tensor is never read
     return Source(names, fetch, config, file_names)
 
 
 def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
+    """Open the one GGUF model among `files` that has mHC tensors, with all of its shards."""
     opened = {file: open_gguf(file) for file in files}
     # Only a model's first shard has its metadata. Its folder may hold other files, such as mmproj.
     holders = [file for file in files if known_names(opened[file].tensors, rename)]
@@ -108,7 +110,7 @@ def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
         raise FileError(f"mHC tensors are in both {shards[0]} and {others[0]}; name one file")
     metadata = opened[shards[0]].metadata
     config = Config.from_gguf(shards[0], metadata)
-    source = _merged({file: opened[file].tensors for file in shards}, config, rename)
+    source = _merge_files({file: opened[file].tensors for file in shards}, config, rename)
 
     # Some converters count a draft model's blocks in block_count, and others do not. Such a block
     # comes last, and has "nextn" tensors or no mHC ones.
@@ -125,6 +127,7 @@ def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
 
 
 def _files_by_format(folder: Path) -> list[list[Path]]:
+    """The folder's weight files, as a list for each format that it has, the preferred first."""
     groups = [
         sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
         for pattern in ("*.safetensors", "*.npz", "*.gguf")
@@ -135,23 +138,28 @@ def _files_by_format(folder: Path) -> list[list[Path]]:
 
 
 def _with_all_shards(files: list[Path]) -> list[Path]:
-    """One shard stands for all of its set, since alone it would pass for a shorter model."""
+    """Add the other shards of each file's set, and raise if one is missing.
+
+    A shard alone would look like a model with fewer layers.
+    """
     complete = set(files)
     for file in files:
         if match := _SHARD_NAME.fullmatch(file.name):
             stem, number, count, suffix = match.groups()
             names = (f"{stem}-{k:0{len(number)}}-of-{count}{suffix}" for k in range(int(count) + 1))
             shards = list(map(file.with_name, names))
-            for shard in shards[:-1] if shards[0].exists() else shards[1:]:  # from 0, or from 1
+            # Shards are numbered from 0 or from 1.
+            for shard in shards[:-1] if shards[0].exists() else shards[1:]:
                 if not shard.is_file():
                     raise FileError(f"{shard}: no such file; the model has {int(count)} shards")
                 complete.add(shard)
     return sorted(complete)
 
 
-def _merged(
+def _merge_files(
     files: Mapping[Path, Mapping[str, StoredTensor]], config: Config, rename: Rename | None
 ) -> Source:
+    """Join several files' tensors into one source. No mHC tensor may be in two of them."""
     tensors = {name: tensor for held in files.values() for name, tensor in held.items()}
     names = known_names(tensors, rename)
     for name in names.values():

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from mhc_np.layout import PARTS
 
-# For each parameter, the last part of its name; or those of its pre, post and res pieces.
+# For each parameter, the ending of its tensor's name, or the endings of its three pieces.
 # "gain" is the learned weight of an mHC layer's norm.
 Endings = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True, eq=False)
 class Spelling:
-    """A tensor is named by its block's prefix, then `stem`, then one of the `endings`.
+    """One project's way of naming its tensors.
 
-    Each word of `sublayers` takes the place of the stem's ``{}``, in running order.
+    A name is the block's prefix, then `stem`, then one of the `endings`. The words of `sublayers`
+    fill the stem's ``{}``, and are listed in running order.
     """
 
     stem: str

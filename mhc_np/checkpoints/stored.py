@@ -28,9 +28,9 @@ class Parameter(NamedTuple):
     """One parameter, with its pieces joined and 16-bit or quantised values widened to float32."""
 
     values: Array
-    name: str  # in the file
+    name: str  # as in the file
     origin: str  # the name with its file, for messages
-    type_name: str  # in the file
+    type_name: str  # as stored, before any widening
     is_quantised: bool
 
 
@@ -48,7 +48,11 @@ class StoredModel:
         self.is_gated = "down" in self.layers[0]
 
     def head(self) -> Module | None:
-        """Read the head, if there is one. A convention without a head never asks."""
+        """Read the head, or return None if the checkpoint has none.
+
+        It is read only on request, so that a damaged head does not stop a convention that has no
+        use for it.
+        """
         names = head_names(self.source.names, self.config.blocks(), self.part)
         if names and ("down" in names) != self.is_gated:
             first = next(iter(names.values()))[0]
@@ -56,7 +60,10 @@ class StoredModel:
         return self._read(names) if names else None
 
     def norm_weight(self, k: int) -> Array | None:
-        """That of the norm before layer k's sublayer, or for k = the depth, of the final norm."""
+        """The weight of the norm before layer k's sublayer, or None if it is not stored.
+
+        For k = len(layers), it is that of the final norm.
+        """
         at_exit = k == len(self.layers)
         for name in norm_names(self._names[k - at_exit], at_exit, is_draft=bool(self.part)):
             if name in self._all_names:
@@ -74,7 +81,7 @@ class StoredModel:
             pieces = list(map(self.source.fetch, names))
             narrowest = next((p for p in pieces if p.type_name not in WIDE_TYPES), pieces[0])
             parameters[parameter] = Parameter(
-                _joined(pieces, is_matrix=parameter == "weight"),
+                _join_pieces(pieces, is_matrix=parameter == "weight"),
                 name=printable(" + ".join(names)),
                 origin=" + ".join([pieces[0].origin, *map(printable, names[1:])]),
                 type_name=narrowest.type_name,
@@ -87,7 +94,7 @@ class StoredModel:
 def open_model(
     source: Any, names: Rename | None = None, part: str | None = None
 ) -> Iterator[StoredModel]:
-    """Open what `load_checkpoint` takes."""
+    """Open a checkpoint within a ``with`` block. The arguments are those of `load_checkpoint`."""
     if names is not None and not callable(names):
         raise TypeError(f"names: expected a function of a name, got {type(names).__name__}")
     check_part(part)
@@ -96,7 +103,7 @@ def open_model(
 
 
 @quiet
-def without_gain(module: Module) -> Module:
+def fold_gain(module: Module) -> Module:
     """Fold the norm's learned weight, if there is one, into the projection's."""
     if "gain" not in module:
         return module
@@ -104,7 +111,7 @@ def without_gain(module: Module) -> Module:
     if weight.values.ndim == 2 and gain.values.shape == weight.values.shape[1:]:
         values = weight.values * gain.values
     elif weight.values.ndim == 2 and gain.values.shape == weight.values.shape[:1]:
-        values = weight.values * gain.values[:, None]  # transposed, which the caller will say
+        values = weight.values * gain.values[:, None]  # transposed: the caller reports that
     else:
         raise FileError(
             f"{gain.origin}: expected a value for each column of {weight.name}, whose shape is "
@@ -114,7 +121,8 @@ def without_gain(module: Module) -> Module:
     return {"weight": folded, "bias": module["bias"], "scale": module["scale"]}
 
 
-def _joined(pieces: list[StoredTensor], is_matrix: bool) -> Array:
+def _join_pieces(pieces: list[StoredTensor], is_matrix: bool) -> Array:
+    """Read a parameter, and concatenate its pre, post and res pieces if it has those."""
     arrays = list(map(_values_of, pieces))
     if len(arrays) == 1:
         return arrays[0]

@@ -1,4 +1,4 @@
-"""From the layouts in which other projects store a weight, to this package's."""
+"""Converts a weight from the layouts of other projects to this package's."""
 
 from mhc_np.arrays import Array, ArrayLike, as_computed, as_shaped, quiet
 from mhc_np.checks import check_integer
@@ -35,7 +35,7 @@ def adapt_weight(
     -------
     (m, n·C) array
     """
-    rows, gain = _check(weight, n, transposed, norm_weight)
+    rows, gain = _check_weights(weight, n, transposed, norm_weight)
     m, length = rows.shape
     if gain is not None:
         rows = rows * gain
@@ -62,7 +62,7 @@ def adapt_weight_backward(
         In the layout of `weight`.
     grad_norm_weight : (n·C,) array, or None if no `norm_weight` was given
     """
-    rows, gain = _check(weight, n, transposed, norm_weight)
+    rows, gain = _check_weights(weight, n, transposed, norm_weight)
     m, length = rows.shape
     grad_rows = as_gradient("grad", grad, rows.shape, rows.dtype)
     if streams_last:
@@ -74,10 +74,10 @@ def adapt_weight_backward(
     return (grad_rows.T if transposed else grad_rows).copy(), grad_gain
 
 
-def _check(
+def _check_weights(
     weight: ArrayLike, n: int, transposed: bool, norm_weight: ArrayLike
 ) -> tuple[Array, Array | None]:
-    """The weight with a row for each logit, and the norm's weight."""
+    """Check the arguments. Returns the weight with a row for each logit, and the norm's weight."""
     array, n = as_computed("weight", weight), check_integer("n", n, minimum=1)
     rows = array.T if transposed else array
     if rows.ndim != 2 or rows.shape[1] % n or not _is_count_of_logits(len(rows), n):
@@ -92,5 +92,6 @@ def _check(
 
 
 def _is_count_of_logits(m: int, n: int) -> bool:
+    """True if a head, or a layer with some built-in constraint, has m logits for n streams."""
     layouts = (found for r in RESIDUALS for found in layouts_with(m, Convention(residual=r)))
     return m == n or any(layout.n == n for layout in layouts)

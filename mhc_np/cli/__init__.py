@@ -1,4 +1,10 @@
-"""The command ``mhc-np``."""
+"""The command ``mhc-np``.
+
+Each subcommand is a module with ``add_parser(commands)``, and ``run(args)``, which returns the exit
+status: `demo`, `verify`, `inspect`, `diff` and `check_gpu`. `inspect_table`, `inspect_plot` and
+`verify_plot` present their command's report, and `gpu_cases` has the checks of `check_gpu`.
+`options` and `pictures` are shared.
+"""
 
 import argparse
 import sys
@@ -8,12 +14,14 @@ from mhc_np import __version__
 from mhc_np.cli import check_gpu, demo, diff, inspect, verify
 from mhc_np.files.tensors import printable
 
+# Exit statuses. A subcommand itself returns 0, or 1 if what it checks has failed.
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
-_LONGEST_MESSAGE = 1000  # it may quote a value of any length from a file
+_LONGEST_MESSAGE = 1000  # characters; an error may quote a value of any length from a file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return its exit status. Bad input gives a one-line error."""
     parser = argparse.ArgumentParser(
         prog="mhc-np", description="A reference for Manifold-Constrained Hyper-Connections."
     )

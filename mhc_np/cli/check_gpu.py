@@ -15,8 +15,10 @@ import mhc_np
 from mhc_np.arrays import FLOAT32, DType, bfloat16
 from mhc_np.checks import check_integer
 from mhc_np.cli import gpu_cases
+from mhc_np.cli.gpu_cases import STREAMS
 from mhc_np.ops.places import open_place
 
+# The packages whose versions are printed: by their whole names, and by the start of their names.
 _PACKAGES = "numpy", "numba", "torch", "ml_dtypes"
 _PREFIXES = "numba-cuda", "cuda-", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc"
 
@@ -47,23 +49,24 @@ def run(args: argparse.Namespace) -> int:
         raise OSError(error) from error
     print(f"{device.describe()}\n", flush=True)
 
-    first = [
+    basic_checks = [
         ("copy to the GPU and back", lambda: _round_trip(device)),
         ("launch one kernel", lambda: _fill(device)),
     ]
-    if not all(_report(*check) for check in first):
+    if not all(_run_check(*check) for check in basic_checks):
         return 1
     passed = []
     for dtype in (bfloat16(), FLOAT32):
-        print(f"\n{tokens} tokens, 4 streams of width {width}, {dtype}:", flush=True)
+        print(f"\n{tokens} tokens, {STREAMS} streams of width {width}, {dtype}:", flush=True)
         cases, clock = gpu_cases.Cases(tokens, width, dtype), KernelClock(device, repeats)
         checks = cases.all() | {
             "expand_backward": functools.partial(_expand_backward, device, cases)
         }
         for name, check in checks.items():
-            passed.append(_report(name, functools.partial(clock.watch, check)))
-        passed.append(_report("hand-over to PyTorch", cases.with_pytorch))
-        passed.append(_report("timing", functools.partial(clock.print, tokens * 4 * width, dtype)))
+            passed.append(_run_check(name, functools.partial(clock.watch, check)))
+        passed.append(_run_check("hand-over to PyTorch", cases.with_pytorch))
+        values = tokens * STREAMS * width
+        passed.append(_run_check("timing", functools.partial(clock.print, values, dtype)))
 
     failed = passed.count(False)
     verdict = f"{failed} checks FAILED" if failed else "No check failed"
@@ -89,6 +92,7 @@ class KernelClock:
         return outcome
 
     def print(self, values: int, dtype: DType) -> str:
+        """Print each kernel's time, and its bandwidth beside that of copying `values` values."""
         source, target = (self.device.full((values,), 1, dtype) for _ in range(2))
         copy = functools.partial(self.device.copy_memory, target, source)
         rate = 2 * values * dtype.itemsize / self._seconds(copy, self.device)
@@ -105,7 +109,7 @@ class KernelClock:
         return "ok"
 
     def _kernel_seconds(self, kernel: Any, grid: Any, threads: int, args: Any) -> float:
-        """The launch is built once, before the clock starts."""
+        """The mean time of one launch of a kernel, without the time to build the launch."""
         device = args[0].device
         return self._seconds(device.bind(kernel, grid, threads, args), device)
 
@@ -119,6 +123,7 @@ class KernelClock:
 
 
 def _bytes_of(args: Any) -> int:
+    """The total size of the device arrays among a launch's arguments."""
     if isinstance(args, list | tuple):
         return sum(map(_bytes_of, args))
     return args.size * args.dtype.itemsize if hasattr(args, "address") else 0
@@ -133,8 +138,12 @@ def _print_versions() -> None:
     print(", ".join(f"{name} {versions[name]}" for name in wanted), flush=True)
 
 
-def _report(name: str, check: Callable[[], str]) -> bool:
-    """The name comes first, so that the output shows where a crash or a hang was."""
+def _run_check(name: str, check: Callable[[], str]) -> bool:
+    """Run a check, print its outcome, and return True if it passed.
+
+    The name is printed first, so that the output shows where a crash or a hang happened. The check
+    "timing" prints its own table instead.
+    """
     label = f"  {name:36}"
     if name != "timing":
         print(label, end="", flush=True)
@@ -160,7 +169,10 @@ def _fill(device: Any) -> str:
 
 
 def _expand_backward(device: Any, cases: gpu_cases.Cases) -> str:
-    """It has no `backend=`, so it needs a device array. The host adds in the same order."""
-    grad = cases.normal(np.random.default_rng(0), cases.tokens, gpu_cases.STREAMS, cases.width)
+    """Check the kernel of `expand_backward` against the host, which adds in the same order.
+
+    That function has no `backend` argument, so the kernel is called through the device.
+    """
+    grad = cases.normal(np.random.default_rng(0), cases.tokens, STREAMS, cases.width)
     got = device.download(device.sum_streams(device.take("grad", grad)))
-    return gpu_cases.exactly_equal([got], [mhc_np.expand_backward(grad, got, gpu_cases.STREAMS)])
+    return gpu_cases.exactly_equal([got], [mhc_np.expand_backward(grad, got, STREAMS)])

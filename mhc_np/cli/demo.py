@@ -14,6 +14,9 @@ from mhc_np.checks import check_integer
 
 STREAMS, WIDTH, CONVENTION = 4, 4096, "deepseek_v4"
 TOLERANCE = 1e-5  # float32 rounding leaves about 1e-6
+_BLAS_SPIN = 0.3  # seconds to wait before timing: BLAS threads spin for a while after a call
+# The step of the central difference: small beside the inputs, and far above float64's rounding.
+_RELATIVE_STEP = 1e-7
 RESULTS = "x_next", "grad_x", "grad_weight", "grad_bias", "grad_scale"
 
 
@@ -65,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _forward_and_backward(x: Array, params: LayerParams, grad: Array, backend: str) -> list[Any]:
+    """Run one layer around an identity sublayer, and return the arrays that `RESULTS` names."""
+
     def identity_vjp(u: Array) -> Any:
         return u, lambda grad_y: (grad_y, None)
 
@@ -78,8 +83,9 @@ def _forward_and_backward(x: Array, params: LayerParams, grad: Array, backend: s
 def _gradient_error(
     x: Array, params: LayerParams, grad: Array, gradients: list[Array], rng: np.random.Generator
 ) -> float:
+    """The relative error of the gradients' slope in a random direction, by a central difference."""
     inputs: list[Any] = [x, *params]
-    # Scaled so that each input has about the same say in the slope.
+    # Scaled so that each input contributes about equally to the slope.
     directions = [rng.standard_normal(g.shape) / np.linalg.norm(g) for g in gradients]
 
     def loss(step: float) -> float:
@@ -89,14 +95,14 @@ def _gradient_error(
         )
         return float(np.vdot(x_next, grad))
 
-    step = 1e-7 * min(float(np.linalg.norm(g)) for g in gradients)
+    step = _RELATIVE_STEP * min(float(np.linalg.norm(g)) for g in gradients)
     slopes = [np.vdot(g, d) for g, d in zip(gradients, directions, strict=True)]
     numerical = (loss(step) - loss(-step)) / (2 * step)
     return abs(sum(slopes) - numerical) / sum(map(abs, slopes))
 
 
 def _seconds(x: Array, params: LayerParams, grad: Array, backend: str) -> float:
-    time.sleep(0.3)  # BLAS threads spin for a while after a call
+    time.sleep(_BLAS_SPIN)
     return min(timeit.repeat(lambda: _forward_and_backward(x, params, grad, backend), number=1))
 
 
@@ -111,6 +117,7 @@ def _print_matrix(h_res: Array) -> None:
 
 
 def _report(name: str, error: float) -> bool:
+    """Print one error, and return True if it is within `TOLERANCE`."""
     passed = bool(error <= TOLERANCE)
     print(f"  {name:12} {error:.1e}  {'ok' if passed else f'FAILED: the limit is {TOLERANCE}'}")
     return passed

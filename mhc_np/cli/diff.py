@@ -11,7 +11,7 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.checkpoints.conversions import rearrangements, rounding_between
 from mhc_np.checkpoints.names import layer_name
-from mhc_np.checkpoints.stored import Module, Parameter, open_model, without_gain
+from mhc_np.checkpoints.stored import Module, Parameter, fold_gain, open_model
 from mhc_np.cli.options import add_convention_flags, with_settings
 from mhc_np.conventions import CONVENTIONS, Convention, describe, differences, plain_fields
 from mhc_np.layout import Layout
@@ -60,11 +60,12 @@ def run(args: argparse.Namespace) -> int:
         if count
         else f"All {len(keys)} parameters are equal."
     )
-    print(_about_conventions(a.convention, b.convention))
+    print(_compare_conventions(a.convention, b.convention))
     return int(count > 0 or a.convention != b.convention)
 
 
 def _read(path: Path, part: str | None, assumed: Convention | None) -> Side:
+    """Read one checkpoint. Its convention is `assumed` if its config gives none."""
     try:
         with open_model(path, part=part) as model:
             modules = {layer_name(k): layer for k, layer in enumerate(model.layers)}
@@ -77,15 +78,18 @@ def _read(path: Path, part: str | None, assumed: Convention | None) -> Side:
     except (ValueError, TypeError) as error:
         if str(path) in str(error):
             raise
-        raise ValueError(f"{path}: {error}") from error  # which of the two it is
+        raise ValueError(f"{path}: {error}") from error  # say which checkpoint failed
 
 
 def _parameters(side: Side, other: Side) -> dict[Key, Parameter]:
-    """A norm's weight is compared on its own if both sides have one, and is else folded in."""
+    """The parameters of `side`, in the form in which they can be compared with those of `other`.
+
+    A norm's weight stays a parameter of its own if both sides have one. Otherwise it is folded in.
+    """
     parameters: dict[Key, Parameter] = {}
-    for place, module in side.modules.items():
-        compared = module if "gain" in other.modules.get(place, ()) else without_gain(module)
-        parameters |= {(place, name): parameter for name, parameter in compared.items()}
+    for module_name, module in side.modules.items():
+        compared = module if "gain" in other.modules.get(module_name, ()) else fold_gain(module)
+        parameters |= {(module_name, name): parameter for name, parameter in compared.items()}
     return parameters
 
 
@@ -99,41 +103,45 @@ def _change(
     for move, values in _candidates(key, in_a, convention):
         rounding = rounding_between(a._replace(values=values), b)
         if rounding:
-            return ", and ".join(filter(None, [move, rounding])) + _distance(values, b.values)
+            return ", and ".join(filter(None, [move, rounding])) + _describe_difference(
+                values, b.values
+            )
         if rounding is not None:
             return move
     if a.values.shape != b.values.shape:
         return f"has the shape {a.values.shape} in A, and {b.values.shape} in B"
-    return f"has other values, for no known reason{_distance(a.values, b.values)}"
+    return f"has other values, for no known reason{_describe_difference(a.values, b.values)}"
 
 
 def _candidates(
     key: Key, in_a: dict[Key, Parameter], convention: Convention | None
 ) -> Iterator[tuple[str, Array]]:
-    """What B's parameter may have been made from, the simplest first."""
-    place, name = key
+    """Yield (description, values) for what B's parameter may have come from, simplest first."""
+    module_name, name = key
     yield "", in_a[key].values
     yield from rearrangements(name, in_a[key].values, _layout(key, in_a, convention))
-    for (other_place, other_name), other in in_a.items():
-        if other_name == name and other_place != place:
-            yield f"swapped: B holds A's {name} of {other_place}", other.values
+    for (other_module, other_name), other in in_a.items():
+        if other_name == name and other_module != module_name:
+            yield f"swapped: B holds A's {name} of {other_module}", other.values
 
 
 def _layout(key: Key, in_a: dict[Key, Parameter], convention: Convention | None) -> Layout | None:
-    place, name = key
+    """The layout of the logits in this parameter's module, or None if it cannot be inferred."""
+    module_name, name = key
     if name not in ("weight", "bias", "scale"):
         return None
-    bias, scale = in_a[place, "bias"].values, in_a[place, "scale"].values
-    if place == "head":
+    bias, scale = in_a[module_name, "bias"].values, in_a[module_name, "scale"].values
+    if module_name == "head":
         return Layout.of_head(bias.size) if bias.size else None
-    rules = convention or Convention(residual="identity" if scale.size == 2 else "sinkhorn")
+    convention = convention or Convention(residual="identity" if scale.size == 2 else "sinkhorn")
     with contextlib.suppress(ValueError):
-        return infer_layout("bias", bias.shape, rules)
+        return infer_layout("bias", bias.shape, convention)
     return None
 
 
 @quiet
-def _distance(a: Array, b: Array) -> str:
+def _describe_difference(a: Array, b: Array) -> str:
+    """Say how many values differ, and where the largest difference is."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
     index = np.unravel_index(np.where(differs, np.abs(a - b), -1).argmax(), a.shape)
@@ -143,7 +151,7 @@ def _distance(a: Array, b: Array) -> str:
     )
 
 
-def _about_conventions(a: Convention | None, b: Convention | None) -> str:
+def _compare_conventions(a: Convention | None, b: Convention | None) -> str:
     if a is None and b is None:
         return "Neither has a config that gives its convention, so those are not compared."
     if a is None or b is None:

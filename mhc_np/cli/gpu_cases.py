@@ -1,7 +1,7 @@
 """The checks of ``mhc-np check-gpu``, which between them launch every CUDA kernel.
 
-The verifier judges the kernels. What it has no op for must exactly equal steps that it has
-judged, or the host's result where that is exact.
+The verifier judges most kernels. A kernel for which it has no op must exactly equal a chain of
+steps that it has judged, or the host's result where that is exact.
 """
 
 import dataclasses
@@ -89,7 +89,7 @@ OPS = [name for name in vars(Ports) if not name.startswith("_") and callable(get
 
 @dataclasses.dataclass(frozen=True)
 class Cases:
-    """Each check raises if it fails, and otherwise returns what to print."""
+    """The checks at one size and type. Each raises if it fails, or returns the text to print."""
 
     tokens: int
     width: int
@@ -97,6 +97,7 @@ class Cases:
     backend: str = "cuda"
 
     def all(self) -> dict[str, Callable[[], str]]:
+        """The checks by name, except `with_pytorch`, which is run apart and not timed."""
         checks = {op: self._op(op, CONVENTION) for op in OPS}
         for residual in ("unconstrained", "identity", "permutations"):
             for op in ("layer_pre", "layer_pre_backward"):
@@ -126,12 +127,12 @@ class Cases:
             strict=True,
         )
         if any(fault.name == "interrupted" for fault in report.faults):
-            raise KeyboardInterrupt  # which is to stop all the checks, and not only this one
+            raise KeyboardInterrupt  # Ctrl-C should stop all the checks, and not only this one
         report.raise_if_failed()
         return "ok"
 
     def _mix_history(self, x: Array, h_pre: Array) -> Array:
-        """With the streams as its states, it is `aggregate`."""
+        """`mix_history` as the verifier's op `aggregate`, with the streams as its states."""
         return mhc_np.mix_history(x.swapaxes(0, 1), h_pre, backend=self.backend)
 
     def _mix_history_backward(self, grad: Array, x: Array, h_pre: Array) -> tuple[Array, Array]:
@@ -140,7 +141,7 @@ class Cases:
         return grads[0].swapaxes(0, 1), grads[1]
 
     def static_layer(self) -> str:
-        """To the verifier, it is a layer whose weight is 0."""
+        """Check a static layer's backward pass, as that of a layer whose weight is 0."""
         rng, tokens = np.random.default_rng(0), min(self.tokens, _MOST_TOKENS_TO_COMPARE)
         grad_u, y = self.normal(rng, 2, tokens, self.width)
         grad, x = self.normal(rng, 2, tokens, STREAMS, self.width)
@@ -154,7 +155,7 @@ class Cases:
         return "ok"
 
     def stack(self) -> str:
-        """Its fused passes against separate layers, which start from the host's `expand`."""
+        """Check that a stack's fused passes equal separate layers, in both directions."""
         rng = np.random.default_rng(0)
         h, grad = self.normal(rng, 2, self.tokens, self.width)
         layers = [self._params(rng), self._params(rng)]
@@ -171,7 +172,7 @@ class Cases:
         return exactly_equal(got, (*sums, *grad_first, *grad_second))
 
     def with_pytorch(self) -> str:
-        """A layer on tensors, around a sublayer in PyTorch, on a stream that is not the default."""
+        """Check a layer on PyTorch's tensors and sublayer, on a non-default CUDA stream."""
         if importlib.util.find_spec("torch") is None:
             return "skipped: PyTorch is not installed"
         torch: Any = importlib.import_module("torch")
@@ -200,6 +201,7 @@ class Cases:
 
 
 def exactly_equal(got: Sequence[Any], want: Sequence[Any]) -> str:
+    """Return "ok" if the arrays have equal types and values pair by pair, and otherwise raise."""
     for index, (ours, right) in enumerate(zip(got, want, strict=True)):
         if ours.dtype != right.dtype or not np.array_equal(ours, right):
             raise AssertionError(f"result {index} differs in {np.sum(ours != right)} entries")

@@ -23,7 +23,7 @@ from mhc_np.ops.inputs import infer_layout
 from mhc_np.progress import Progress
 
 FORMAT_VERSION = 1
-COPIES = 1e-3  # streams closer than this count as copies
+_COPY_DISTANCE = 1e-3  # streams closer than this count as copies
 SYNTHETIC = (
     "The streams are synthetic: Gaussian inputs, and Gaussian noise for each sublayer's output. "
     "Real text will give other figures."
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     print(
         json.dumps(strict_json(report))
         if args.json
-        else inspect_table.text(report, model.convention) + _about_narrow(narrow)
+        else inspect_table.text(report, model.convention) + _narrow_note(narrow)
     )
     if args.plot:
         inspect_plot.draw(report, args.plot)
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace) -> tuple[Checkpoint, dict[str, Counter[str]]]:
-    """Load the checkpoint, and count its narrow parameters."""
+    """Load the checkpoint, and count its parameters that are stored narrower than float32."""
     with open_model(args.checkpoint, part=args.part) as stored:
         if stored.is_gated:
             raise ValueError("Qwen4's gated residual is not mHC, and has no mixing to inspect")
@@ -92,7 +92,7 @@ def _count_narrow(modules: list[Module]) -> dict[str, Counter[str]]:
     return counts
 
 
-def _about_narrow(narrow: dict[str, Counter[str]]) -> str:
+def _narrow_note(narrow: dict[str, Counter[str]]) -> str:
     return "".join(
         f"\nStored as {type_name}, which is narrower than float32: "
         f"{', '.join(f'{name} ({count}×)' for name, count in counts.items())}."
@@ -102,9 +102,10 @@ def _about_narrow(narrow: dict[str, Counter[str]]) -> str:
 
 @quiet
 def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dict[str, Any]:
-    layers, _, rules = model
+    """Run the layers on synthetic streams, and return the report as ``--json`` prints it."""
+    layers, _, convention = model
     rng = np.random.default_rng(seed)
-    n = infer_layout("bias", layers[0].bias.shape, rules).n
+    n = infer_layout("bias", layers[0].bias.shape, convention).n
     width = np.asarray(layers[0].weight).shape[1] // n
     progress = Progress("layers", len(layers))
 
@@ -114,20 +115,20 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
 
     h = rng.standard_normal((tokens, width))
     with progress:
-        traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=rules)
+        traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=convention)
     h_res = [trace.mappings.res for trace in traces]
-    gains = diagnostics.gains(h_res, convention=rules)
-    norms = diagnostics.spectral_norms(h_res, convention=rules)
-    second = diagnostics.second_singular_values(h_res, convention=rules)
+    gains = diagnostics.gains(h_res, convention=convention)
+    norms = diagnostics.spectral_norms(h_res, convention=convention)
+    second = diagnostics.second_singular_values(h_res, convention=convention)
     needed = np.zeros(len(layers))  # no other constraint has iterations to count
-    if rules.residual == "sinkhorn":
+    if convention.residual == "sinkhorn":
         logits = [trace.res_logits for trace in traces]
         needed = diagnostics.iterations_needed(
-            logits, tolerance, limit=inspect_table.ITERATION_LIMIT, convention=rules
+            logits, tolerance, limit=inspect_table.ITERATION_LIMIT, convention=convention
         )
     rows = []
     for k, (_, mappings, distances) in enumerate(traces):
-        pre, post = diagnostics.saturated_gates(mappings, convention=rules)
+        pre, post = diagnostics.saturated_gates(mappings, convention=convention)
         rows.append(
             {
                 "name": layer_name(k),
@@ -150,12 +151,12 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
         "format": "mhc-np inspection",
         "version": FORMAT_VERSION,
         "note": SYNTHETIC,
-        "convention": plain_fields(rules),
+        "convention": plain_fields(convention),
         "streams": n,
         "width": width,
         "tokens": tokens,
         "seed": seed,
         "tolerance": tolerance,
-        "never_diverge": np.argwhere(np.triu(farthest < COPIES, 1)).tolist(),
+        "never_diverge": np.argwhere(np.triu(farthest < _COPY_DISTANCE, 1)).tolist(),
         "layers": rows,
     }

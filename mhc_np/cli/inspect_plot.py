@@ -9,7 +9,10 @@ import numpy as np
 from mhc_np.cli import pictures
 
 Layers = list[dict[str, Any]]
-_WIDTH, _MOST_NAMES = 13, 12  # inches, and the layers that are named along an axis
+_WIDTH = 13  # inches
+_MOST_NAMES = 12  # layers that are named along an axis; more would crowd it
+_LARGEST_LINEAR_GAIN = 10  # a larger one gets a log axis, on which gains near 1 can still be read
+_NARROWEST_AXIS = 0.98, 1.02  # a tighter axis of gains would make rounding look like trouble
 _GAINS = {"forward": "forward_gain", "backward": "backward_gain"}
 _COMPOSITE_GAINS = {
     "forward": "composite_forward_gain",
@@ -19,6 +22,7 @@ _COMPOSITE_GAINS = {
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
+    """Save a picture of the report: the gains against depth, the gates, and each layer's h_res."""
     layers = report["layers"]
     columns = min(len(layers), 12 if len(layers) <= 36 else 15)
     rows = math.ceil(len(layers) / columns)
@@ -44,11 +48,11 @@ def _draw_depth(figure: Any, layers: Layers) -> None:
             axes.plot(values, style, marker=".", label=label)
             peak = max([peak, *filter(math.isfinite, values)])
         axes.ticklabel_format(axis="y", useOffset=False)
-        if peak > 10:
+        if peak > _LARGEST_LINEAR_GAIN:
             axes.set_yscale("log")
-        else:  # a tighter axis would make rounding look like trouble
+        else:
             low, high = axes.get_ylim()
-            axes.set_ylim(min(low, 0.98), max(high, 1.02))
+            axes.set_ylim(min(low, _NARROWEST_AXIS[0]), max(high, _NARROWEST_AXIS[1]))
         axes.set_title(title, pad=24)
         axes.legend(
             loc="lower center",

@@ -6,8 +6,8 @@ from typing import Any
 
 from mhc_np.conventions import Convention, describe
 
-ITERATION_LIMIT = 1000
-_COLLAPSED = 0.01  # of a difference between the streams
+ITERATION_LIMIT = 1000  # the count of iterations needed stops here, and is shown as above it
+_COLLAPSED = 0.01  # with less than this share of their difference left, streams count as merged
 
 # For each key of a layer's report: the two lines of its heading, and its format.
 _MIXING = {
@@ -31,6 +31,7 @@ _GATES = {
 
 
 def text(report: dict[str, Any], convention: Convention) -> str:
+    """The report as two tables, of the mixing and of the gates, each with its explanation."""
     layers = report["layers"]
     pairs = ", ".join(f"{i} and {j}" for i, j in report["never_diverge"])
     return "\n\n".join(
@@ -52,12 +53,13 @@ def text(report: dict[str, Any], convention: Convention) -> str:
                 "1.4 for unrelated ones."
             ),
             _table(layers, _GATES),
-            f"Streams that never diverge: {pairs or 'none'}.{_collapse(layers)}",
+            f"Streams that never diverge: {pairs or 'none'}.{_collapse_note(layers)}",
         ]
     )
 
 
-def _collapse(layers: list[dict[str, Any]]) -> str:
+def _collapse_note(layers: list[dict[str, Any]]) -> str:
+    """A sentence that names the first layer after which the streams have merged, or ""."""
     for layer in layers:
         if layer["composite_second_singular_value"] < _COLLAPSED:
             return "\n" + _paragraph(

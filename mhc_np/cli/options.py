@@ -10,6 +10,7 @@ from mhc_np.conventions import CONVENTIONS, Convention
 
 
 def add_convention_flags(parser: argparse.ArgumentParser, default: str) -> None:
+    """Add ``--convention`` and ``--set``. `default` is the sentence that ends the former's help."""
     parser.add_argument(
         "--convention", choices=CONVENTIONS, metavar="NAME", help=f"%(choices)s. {default}"
     )
@@ -23,6 +24,7 @@ def add_convention_flags(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def with_settings(convention: Convention, settings: list[str]) -> Convention:
+    """Apply each FIELD=VALUE of ``--set`` to the convention."""
     changes: dict[str, Any] = {}
     for setting in settings:
         name, text = split_pair("--set", setting, "FIELD=VALUE")
@@ -37,6 +39,7 @@ def with_settings(convention: Convention, settings: list[str]) -> Convention:
 
 
 def split_pair(flag: str, text: str, form: str) -> tuple[str, str]:
+    """Split a flag's value at its first "=". `form` shows the expected form in an error."""
     name, equals, value = text.partition("=")
     if not equals:
         raise ValueError(f"{flag}: expected {form}, got {text!r}")

@@ -11,6 +11,7 @@ _FORMATS = ".png", ".svg", ".pdf"
 
 
 def check_can_draw(path: Path) -> None:
+    """Raise if matplotlib is missing or `path` is unsuitable, before any slow work is done."""
     _figures()
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"--plot: expected a name ending in {', '.join(_FORMATS)}, got {path}")

@@ -1,4 +1,4 @@
-"""JSON files, and the paths that they name."""
+"""Reads JSON files, and checks the values and paths in them."""
 
 import json
 import math
@@ -8,12 +8,12 @@ from typing import Any
 
 from mhc_np.files.tensors import FileError
 
-_MOST_ITERATIONS = 10_000
-_LARGEST = 2**27  # bytes; the index of a large model has a few tens of megabytes
+_MOST_ITERATIONS = 10_000  # of Sinkhorn; far above the 20 that models use
+_MOST_BYTES = 2**27  # the index of a large model has a few tens of megabytes
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Takes UTF-8, 16 or 32, with or without a byte order mark."""
+    """Read a file that holds one JSON object, in UTF-8, 16 or 32, with or without a BOM."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -25,7 +25,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
     if not path.is_file():
         raise FileError(f"{path}: no such file")
-    if path.stat().st_size > _LARGEST:
+    if path.stat().st_size > _MOST_BYTES:
         raise FileError(f"{path}: too large for a JSON file of this kind")
     try:
         document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
@@ -37,13 +37,17 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def check_stored_iterations(document: object, count: object) -> None:
-    """A number in a damaged file must not keep the reader busy for days."""
+    """Refuse a count of iterations so large that a damaged file could keep us busy for days."""
     if isinstance(count, int) and count > _MOST_ITERATIONS:
         raise FileError(f"{document}: expected at most {_MOST_ITERATIONS} iterations, got {count}")
 
 
 def path_named_in(document: Path, name: object, *, follow_links: bool) -> Path:
-    """A path relative to the document's folder, which it must not leave. Either slash will do."""
+    """Resolve a file name that `document` gives, relative to the document's folder.
+
+    The name may use either slash, and must not leave the folder. Only with `follow_links` may it be
+    a link that points outside.
+    """
     if not isinstance(name, str) or not name or "\0" in name:
         raise FileError(f"{document}: expected a file name, got {name!r}")
     relative = PurePosixPath(name.replace("\\", "/"))
@@ -56,7 +60,7 @@ def path_named_in(document: Path, name: object, *, follow_links: bool) -> Path:
 
 
 def strict_json(value: Any) -> Any:
-    """`value` with null for each NaN and infinity, which JSON does not have."""
+    """Replace each NaN and infinity in `value` by None, since JSON has no such numbers."""
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

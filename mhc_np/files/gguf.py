@@ -1,4 +1,4 @@
-"""llama.cpp's GGUF files, through the `gguf` package."""
+"""Opens llama.cpp's GGUF files, through the `gguf` package."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +7,13 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.extras import import_extra
-from mhc_np.files.tensors import FileError, StoredTensor, blaming, printable, refusing
+from mhc_np.files.tensors import (
+    FileError,
+    StoredTensor,
+    failing_reader,
+    printable,
+    reporting_damage,
+)
 
 _UNREADABLE = "has the ggml type {}, which the installed gguf package cannot read"
 
@@ -37,29 +43,30 @@ def open_gguf(path: Path) -> Gguf:
                 if code in gguf.GGML_QUANT_SIZES:
                     known.append(field)
                     continue
-                read = refusing(origin, _UNREADABLE.format(code))
+                read = failing_reader(origin, _UNREADABLE.format(code))
                 tensors[printable(field.name)] = StoredTensor(origin, (), str(code), read, True)
             super()._build_tensors(start, known)
 
-    with blaming(str(path), IndexError, KeyError):
+    with reporting_damage(str(path), IndexError, KeyError):
         reader = Reader(path)
         metadata = {
-            key: _shortest(field.contents(), field.types == [gguf.GGUFValueType.FLOAT32])
+            key: _shortest_decimal(field.contents(), field.types == [gguf.GGUFValueType.FLOAT32])
             for key, field in reader.fields.items()
             if not key.startswith("tokenizer.")
         }
         for tensor in reader.tensors:
             name = printable(tensor.name)
-            tensors[name] = _stored(f"{path}: {name}", tensor, gguf)
+            tensors[name] = _stored_tensor(f"{path}: {name}", tensor, gguf)
     return Gguf(tensors, metadata)
 
 
-def _stored(origin: str, tensor: Any, gguf: Any) -> StoredTensor:
+def _stored_tensor(origin: str, tensor: Any, gguf: Any) -> StoredTensor:
+    """Wrap a tensor of the `gguf` package, to be dequantised when it is read."""
     ggml_type = tensor.tensor_type
     is_packed = tensor.data.dtype == np.uint8  # the package gives NumPy's own types as they are
 
     def read(start: int, stop: int) -> Array:
-        with blaming(origin), np.errstate(all="ignore"):
+        with reporting_damage(origin), np.errstate(all="ignore"):
             try:
                 values = gguf.dequantize(tensor.data, ggml_type) if is_packed else tensor.data
             except NotImplementedError:
@@ -73,6 +80,6 @@ def _stored(origin: str, tensor: Any, gguf: Any) -> StoredTensor:
     return StoredTensor(origin, shape, type_name, read, is_quantised=is_packed)
 
 
-def _shortest(value: Any, is_float32: bool) -> Any:
-    """An eps of 1e-6 is stored as 9.99999997e-7."""
+def _shortest_decimal(value: Any, is_float32: bool) -> Any:
+    """Read a float32 as its shortest decimal, so that a stored 9.99999997e-7 becomes 1e-6."""
     return float(str(np.float32(value))) if is_float32 else value

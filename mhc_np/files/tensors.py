@@ -1,4 +1,4 @@
-"""Tensors in .npy, .npz, .safetensors and raw files, of which only what is asked for is read."""
+"""Opens tensors in .npy, .npz, .safetensors and raw files, and reads only what is asked for."""
 
 import contextlib
 import functools
@@ -30,8 +30,11 @@ _SAFETENSORS_TYPES = {
 }
 _PICKLED = "holds Python objects, which are never unpickled"
 _LONGEST_HEADER = 2**14  # bytes; NumPy refuses over 10,000, but only after it has read them all
+_LARGEST_DEFLATE_RATIO = 1032  # deflate cannot shrink anything by more than this factor
+_MOST_AXES = 64  # NumPy's limit
+_LONGEST_QUOTE = 200  # characters of a library's error, which may quote the file at any length
 # What zipfile and NumPy's header parser raise on damaged input.
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     ValueError,
     TypeError,
     IndexError,
@@ -82,7 +85,7 @@ def printable(text: str) -> str:
 
 
 def open_tensors(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
-    """The tensors of one file by `printable` name, readable until `resources` closes."""
+    """Open one file's tensors, by `printable` name. They can be read until `resources` closes."""
     if not path.is_file():
         raise FileError(f"{path}: no such file")
     if path.suffix == ".npz":
@@ -101,38 +104,42 @@ def open_tensors(path: Path, resources: contextlib.ExitStack) -> dict[str, Store
 def open_raw(
     path: Path, type_name: str, shape: Shape, resources: contextlib.ExitStack
 ) -> StoredTensor:
-    """A file of little-endian values in C order, and nothing else."""
+    """Open a file that holds only little-endian values in C order, with no header."""
     if not path.is_file():
         raise FileError(f"{path}: no such file")
     stored = np.dtype("V2") if type_name == "bfloat16" else np.dtype(type_name).newbyteorder("<")
     _check_size(str(path), path.stat().st_size, shape, stored)
     file = resources.enter_context(path.open("rb"))
-    return StoredTensor(str(path), shape, type_name, _reader(str(path), file, 0, stored))
+    return StoredTensor(str(path), shape, type_name, _file_reader(str(path), file, 0, stored))
 
 
 def in_memory(origin: str, array: Array) -> StoredTensor:
+    """Wrap an array as a `StoredTensor`."""
     read = _slice_reader(origin, array, array.shape)
     return StoredTensor(origin, array.shape, _type_name(array.dtype), read)
 
 
 def widen_bfloat16(bits: Array) -> Array:
+    """Convert bfloat16 bit patterns to float32, without needing ml_dtypes."""
     return (bits.view("<u2").astype(np.uint32) << 16).view(np.float32)
 
 
 @contextlib.contextmanager
-def blaming(origin: str, *others: type[Exception]) -> Iterator[None]:
-    caught = _DAMAGE + others
+def reporting_damage(origin: str, *others: type[Exception]) -> Iterator[None]:
+    """Turn the errors that damaged input causes, and any `others`, into a `FileError`."""
+    caught = _DAMAGE_ERRORS + others
     try:
         yield
     except FileError:
         raise
     except caught as error:
-        raise FileError(f"{origin}: truncated or damaged ({str(error)[:200]})") from error
+        reason = str(error)[:_LONGEST_QUOTE]
+        raise FileError(f"{origin}: truncated or damaged ({reason})") from error
 
 
 def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:
     tensors = {}
-    with blaming(str(path)):
+    with reporting_damage(str(path)):
         archive = resources.enter_context(zipfile.ZipFile(path))
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):
@@ -141,8 +148,8 @@ def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTe
             # NumPy writes no other kind, and zipfile unpacks the others with no bound on memory.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise FileError(f"{path}: {name} is not compressed as NumPy does it, by deflate")
-            # Deflate cannot shrink anything by more than 1032 times.
-            if member.file_size > path.stat().st_size * (1032 if member.compress_type else 1):
+            largest_ratio = _LARGEST_DEFLATE_RATIO if member.compress_type else 1
+            if member.file_size > path.stat().st_size * largest_ratio:
                 raise FileError(f"{path}: {name} claims more data than the file can hold")
             if name in tensors:
                 raise FileError(f"{path}: holds two arrays named {name}")
@@ -155,7 +162,7 @@ def _open_npy(
     origin: str, file: IO[bytes], size: int, resources: contextlib.ExitStack
 ) -> StoredTensor:
     formats = np.lib.format
-    with blaming(origin), warnings.catch_warnings(action="ignore"):
+    with reporting_damage(origin), warnings.catch_warnings(action="ignore"):
         start = io.BytesIO(file.read(_LONGEST_HEADER))
         major, _ = formats.read_magic(start)
         read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
@@ -164,21 +171,23 @@ def _open_npy(
         except ValueError as error:
             if "not a valid dtype" not in str(error):
                 raise
-            # NumPy saves some float8 types in a form that it cannot read. Others may not need it.
-            return StoredTensor(origin, (), "an unknown type", refusing(origin, str(error)))
+            # NumPy saves some float8 types in a form that it cannot read. Fail only on a read.
+            return StoredTensor(origin, (), "an unknown type", failing_reader(origin, str(error)))
     offset = start.tell()
     if dtype.hasobject:
-        return StoredTensor(origin, shape, "object", refusing(origin, _PICKLED))
+        return StoredTensor(origin, shape, "object", failing_reader(origin, _PICKLED))
     _check_size(origin, size - offset, shape, dtype)
     if not fortran_order or math.prod(shape) == 0:
-        return StoredTensor(origin, shape, _type_name(dtype), _reader(origin, file, offset, dtype))
+        return StoredTensor(
+            origin, shape, _type_name(dtype), _file_reader(origin, file, offset, dtype)
+        )
 
     mapped: list[Array] = []
 
     def read_fortran(start: int, stop: int) -> Array:
-        """A token's values lie all over such a file, so it is mapped, unzipped if need be."""
+        """Read through a memory map, after any unzipping, since the entries are scattered."""
         if not mapped:
-            with blaming(origin):
+            with reporting_damage(origin):
                 source = file
                 if isinstance(file, zipfile.ZipExtFile):
                     source = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -196,7 +205,7 @@ def _open_safetensors(path: Path, resources: contextlib.ExitStack) -> dict[str, 
     safetensors = import_extra("safetensors", extra="safetensors", purpose=purpose)
     import_extra("ml_dtypes", extra="safetensors", purpose=purpose)  # it teaches NumPy bfloat16
     tensors = {}
-    with blaming(str(path), safetensors.SafetensorError):
+    with reporting_damage(str(path), safetensors.SafetensorError):
         file = resources.enter_context(safetensors.safe_open(path, framework="numpy"))
         for key in file.keys():  # noqa: SIM118  (it is not a mapping)
             name = printable(key)
@@ -214,7 +223,8 @@ def _read_scalar(file: Any, name: str, start: int, stop: int) -> Array:
 
 
 def _check_size(origin: str, size: int, shape: Shape, dtype: DType) -> None:
-    if len(shape) > 64 or not all(0 <= length < 2**63 for length in shape):
+    """Raise unless `shape` is valid, and an array of it takes exactly `size` bytes."""
+    if len(shape) > _MOST_AXES or not all(0 <= length < 2**63 for length in shape):
         raise FileError(f"{origin}: has a shape that no array can have")
     needed = math.prod(shape) * dtype.itemsize
     if size != needed:
@@ -225,19 +235,24 @@ def _check_size(origin: str, size: int, shape: Shape, dtype: DType) -> None:
 
 
 def _type_name(dtype: DType) -> str:
-    """NumPy saves bfloat16 as two anonymous bytes."""
+    """The name of a type. Two anonymous bytes count as bfloat16, which NumPy saves that way."""
     return "bfloat16" if dtype.str[1:] == "V2" and dtype.names is None else dtype.name
 
 
 def _decode(values: Array) -> Array:
+    """Convert stored values to native byte order, or from bfloat16 to float32."""
     if _type_name(values.dtype) == "bfloat16":
         return widen_bfloat16(values)
     return values.astype(values.dtype.newbyteorder("="))
 
 
-def _reader(origin: str, file: IO[bytes], offset: int, dtype: DType) -> Callable[[int, int], Array]:
+def _file_reader(
+    origin: str, file: IO[bytes], offset: int, dtype: DType
+) -> Callable[[int, int], Array]:
+    """The `read` of a tensor that is stored in C order, from byte `offset` of `file`."""
+
     def read(start: int, stop: int) -> Array:
-        with blaming(origin):
+        with reporting_damage(origin):
             file.seek(offset + start * dtype.itemsize)
             data = file.read((stop - start) * dtype.itemsize)
             return _decode(np.frombuffer(data, dtype, stop - start))
@@ -246,22 +261,22 @@ def _reader(origin: str, file: IO[bytes], offset: int, dtype: DType) -> Callable
 
 
 def _slice_reader(origin: str, array: Any, shape: Shape) -> Callable[[int, int], Array]:
-    """For anything that can be sliced. It reads at most about twice what is asked for."""
+    """The `read` of anything that can be sliced. It loads at most a few times what is asked for."""
 
     def read(start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, np.float32)
-        with blaming(origin):
-            pieces = _pieces(array, shape, (), start, stop)
+        with reporting_damage(origin):
+            pieces = _read_range(array, shape, (), start, stop)
             return np.concatenate([_decode(piece) for piece in pieces])
 
     return read
 
 
-def _pieces(
+def _read_range(
     array: Any, shape: Shape, prefix: tuple[slice, ...], start: int, stop: int
 ) -> Iterator[Array]:
-    """The entries from `start` to `stop` of array[prefix]."""
+    """Yield the entries from `start` to `stop` of array[prefix], in C order and in flat pieces."""
     inner = math.prod(shape[len(prefix) + 1 :])
     low, high = start // inner, -(-stop // inner)
     if inner <= stop - start:
@@ -270,11 +285,11 @@ def _pieces(
         return
     for i in range(low, high):
         within = max(start - i * inner, 0), min(stop - i * inner, inner)
-        yield from _pieces(array, shape, (*prefix, slice(i, i + 1)), *within)
+        yield from _read_range(array, shape, (*prefix, slice(i, i + 1)), *within)
 
 
-def refusing(origin: str, reason: str) -> Callable[[int, int], Array]:
-    """The `read` of a tensor that cannot be read, and does no harm unless it is asked for."""
+def failing_reader(origin: str, reason: str) -> Callable[[int, int], Array]:
+    """The `read` of an unreadable tensor. It raises only when called, so other tensors load."""
 
     def read(start: int, stop: int) -> Array:
         raise FileError(f"{origin}: {reason}")

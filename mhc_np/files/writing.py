@@ -1,4 +1,4 @@
-"""Writing so that a file or a folder is there whole, or not at all."""
+"""Writes files and folders atomically: each is there whole, or not at all."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    unfinished = _beside(path)
+    unfinished = _temporary_beside(path)
     try:
         unfinished.write_bytes(data)
         os.replace(unfinished, path)
@@ -21,7 +21,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 def folder_in_place_of(path: Path) -> Iterator[Path]:
     """Yield a new folder, which takes the place of `path` only if the block succeeds."""
     path = path.resolve()
-    unfinished, replaced = _beside(path), _beside(path)
+    unfinished, replaced = _temporary_beside(path), _temporary_beside(path)
     unfinished.mkdir(parents=True)
     try:
         yield unfinished
@@ -35,5 +35,5 @@ def folder_in_place_of(path: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _beside(path: Path) -> Path:
+def _temporary_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -1,4 +1,8 @@
-"""The layer under another framework's autograd: the modules `torch` and `jax`, imported on use."""
+"""The layer under another framework's autograd: the modules `torch` and `jax`, imported on use.
+
+Read `functions` first. It defines each function once, as a pair of NumPy `Passes`. `torch` and
+`jax` only convert the arguments, and run such a pair under their autograd.
+"""
 
 import importlib
 from types import ModuleType

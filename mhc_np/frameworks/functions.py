@@ -16,9 +16,10 @@ Tensor = Any
 
 @dataclass(frozen=True)
 class Passes:
-    """``forward(*args)`` gives the results, and ``backward(grads, *args)`` a gradient for each arg.
+    """A function's forward and backward pass, in NumPy.
 
-    An argument may be None, and then so is its gradient.
+    ``forward(*args)`` gives the results, and ``backward(grads, *args)`` a gradient for each
+    argument. An argument may be None, and then so is its gradient.
     """
 
     forward: Callable[..., Sequence[Array]]
@@ -26,7 +27,11 @@ class Passes:
 
 
 class Functions:
-    """`convert` makes a tensor of a named argument, and `apply` runs passes under autograd."""
+    """The public functions of one framework, built from two functions that it supplies.
+
+    ``convert(name, value)`` makes a tensor of an argument, and ``apply(passes, *tensors)`` runs a
+    pair of `Passes` under the framework's autograd.
+    """
 
     def __init__(
         self,
@@ -128,5 +133,6 @@ def _options(convention: ConventionLike, backend: str) -> dict[str, Any]:
 
 
 def _named(name: str, params: Any, kind: type[LayerParams | HeadParams]) -> dict[str, Any]:
+    """The fields of `params` by their names in error messages, such as "params.weight"."""
     values = as_tuple(name, params, kind._fields)
     return {f"{name}.{field}": value for field, value in zip(kind._fields, values, strict=True)}

@@ -18,7 +18,7 @@ jax = import_extra("jax", extra="jax", purpose="mhc_np.frameworks.jax")
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(passes: Passes, *args: Tensor) -> Sequence[Tensor]:
     def run_on_zeros() -> Any:
-        """This gives the results' shapes, and raises any error in the arguments while tracing."""
+        """Find the results' shapes. Any error in the arguments is then raised while tracing."""
         return passes.forward(*jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), args))
 
     return _call(passes.forward, args, run_on_zeros)
@@ -40,7 +40,10 @@ _apply.defvjp(_forward, _backward)
 
 
 def _call(function: Callable[..., Any], args: Any, like_results: Callable[[], Any]) -> Any:
-    """Call a NumPy function now if the values are known, and otherwise once they are."""
+    """Call a NumPy function: at once on concrete arrays, or as a callback while JAX is tracing.
+
+    ``like_results()`` gives arrays with the results' shapes and types, which a callback needs.
+    """
     if not any(isinstance(arg, jax.core.Tracer) for arg in jax.tree.leaves(args)):
         return jax.tree.map(jax.numpy.asarray, function(*jax.device_get(args)))
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), like_results())

@@ -15,7 +15,11 @@ _Function: Any = torch.autograd.Function
 
 
 class _InNumpy(_Function):
-    """Runs a forward pass. Its backward pass is the same again, so `torch.func` can unwrap both."""
+    """Runs a pair of `Passes` under autograd.
+
+    The backward pass goes through this class too, as another forward pass. That way `torch.func`
+    unwraps its tensors before NumPy sees them.
+    """
 
     @staticmethod
     def forward(passes: Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -39,7 +43,7 @@ class _InNumpy(_Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, passes: Passes, *tensors: Tensor) -> tuple[Any, int]:
-        """One call for each sample, so that each gets its own gradients of the parameters."""
+        """Call once for each sample, so that each gets its own gradients of the parameters."""
         pairs = list(zip(tensors, axes[1:], strict=True))
         samples = [
             _apply(passes, *(t if axis is None else t.select(axis, k) for t, axis in pairs))
@@ -48,7 +52,7 @@ class _InNumpy(_Function):
         return tuple(map(torch.stack, zip(*samples, strict=True))), 0
 
 
-@torch.compiler.disable  # which would replace NumPy's functions by PyTorch's
+@torch.compiler.disable  # torch.compile would replace NumPy's functions by PyTorch's
 def _apply(passes: Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
     return _InNumpy.apply(passes, *tensors)
 
