@@ -1,1 +1,12 @@
-"""The backend "cuda". Start at `backend`, which lists the kernel of each step."""
+"""The backend "cuda": every step of the layer as a kernel for NVIDIA GPUs.
+
+Start at `backend`, which lists the kernel of each step, and `limits`, which says what is refused.
+Then read `mixing`, the simplest kernels, and after it `gates`, `residuals/`, `logits`,
+`logits_backward` and `history`. In each file the host's functions come first, and the kernels that
+they launch follow. `tile/` is how a kernel reaches memory, and `runtime/` compiles and launches it.
+
+Kernels see every array as a matrix, so stream j of token t is row t·n + j of x. Indices have the
+same names throughout: t is a token, c a channel, and k a logit. `span` is the number of
+neighbouring channels that a thread takes at once. A tile called `nan` holds 0, or NaN for an
+undefined token, and is added to results to spread that NaN.
+"""

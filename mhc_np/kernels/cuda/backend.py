@@ -16,11 +16,12 @@ _RESIDUALS = {
     "identity": identity,
     "permutations": permutations,
 }
-# `Backend` is typed for NumPy's arrays, for which a `DeviceArray` stands in.
+# Makes a step of a plain function. It is Any since `Backend` is typed for NumPy's arrays.
 _step: Any = staticmethod
 
 
 def _prepared_step(function: Any) -> Any:
+    """Make a step of a plain function, with its launches `prepared`."""
     return prepared(lambda _, *args: function(*args))
 
 
@@ -59,7 +60,8 @@ class CudaBackend(Backend):
     def residual_backward(self, grad: Any, z: Any, layout: Layout, convention: Convention) -> Any:
         return _kernels_of(layout, convention).backward(grad, z, layout, convention)
 
-    # The fused passes. `aggregate` is in none: it needs sums over more than fits on the chip.
+    # The composites. `aggregate` is never fused into the logits' pass: its h_pre depends on sums
+    # over more values than fit on the chip.
 
     layer_pre = prepared(Backend.layer_pre)
 
@@ -73,8 +75,9 @@ class CudaBackend(Backend):
         previous_pre: Any,
         out: Any,
     ) -> Any:
-        _check_convention(layout, convention)  # before anything is written over
-        if not logits.can_mix(layout.n, layout.logits):
+        """As in `Backend`, but the logits' kernel also writes the new streams, where it can."""
+        _check_convention(layout, convention)  # refuse before `out` is overwritten
+        if not logits.can_fuse_layer_post(layout.n, layout.logits):
             return super().post_pre(post, params, layout, convention, previous_pre, out)
         old_x: Any = post.x
         x = old_x.device.empty(old_x.shape, old_x.dtype) if out is None else out
@@ -94,6 +97,7 @@ class CudaBackend(Backend):
         earlier_post: Any,
         out: Any,
     ) -> Downstream:
+        """As in `Backend`, but the kernel that writes grad_x also writes the earlier grad_y."""
         grad_z, terms, grad_previous = self.coefficients_backward(grads, layer, layout, convention)
         x: Any = layer.post.x
         grad_y = None if earlier_post is None else x.device.empty(layer.post.y.shape, x.dtype)
@@ -104,6 +108,7 @@ class CudaBackend(Backend):
 
 
 def _check_convention(layout: Layout, convention: Convention) -> None:
+    """Raise if any step of a layer would refuse this convention."""
     if has_clamps(convention):
         raise refusal("res_clamp or gate_clamp")
     kernels = _kernels_of(layout, convention)
@@ -114,6 +119,7 @@ def _check_convention(layout: Layout, convention: Convention) -> None:
 
 
 def _kernels_of(layout: Layout, convention: Convention) -> Any:
+    """The module with the kernels of the convention's residual constraint."""
     check_streams(layout.n)
     if built_in_residual(convention) not in _RESIDUALS:
         raise refusal(f"the residual {residual_name(convention.residual)!r}")

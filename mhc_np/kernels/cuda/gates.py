@@ -1,4 +1,4 @@
-"""The two gates, and the rule that NaN takes a whole token."""
+"""The kernels of the two gates. They also make all of an undefined token's coefficients NaN."""
 
 import math
 from typing import Any
@@ -53,6 +53,7 @@ def _gates(
     post_eps: float,
     n: int,
 ) -> None:
+    """Write h_pre and h_post, and NaN over the h_res of an undefined token. One thread a token."""
     t = cuda.grid(1)
     if t < z.shape[0]:
         h_res = load(res, (t * n, 0), n, n)
@@ -74,6 +75,7 @@ def _gates_backward(
     post_scale: float,
     n: int,
 ) -> None:
+    """Write the pre and post parts of grad_z, or NaN over all of it for an undefined token."""
     t = cuda.grid(1)
     if t < z.shape[0]:
         nan = _nan_if_invalid(z, t, n)
@@ -112,17 +114,17 @@ def _pre_gate_backward(out: Matrix, grad: Matrix, z: Matrix) -> None:
 
 @portable
 def sigmoid(z: Tile) -> Tile:
-    small = _exp_of_minus_size(z)
+    small = _exp_of_minus_abs(z)
     return if_above(0, z, small, 1) / (1 + small)
 
 
 @portable
 def sigmoid_slope(z: Tile) -> Tile:
-    small = _exp_of_minus_size(z)
+    small = _exp_of_minus_abs(z)
     return small / ((1 + small) * (1 + small))
 
 
 @portable
-def _exp_of_minus_size(z: Tile) -> Tile:
+def _exp_of_minus_abs(z: Tile) -> Tile:
     """exp(−|z|), which never overflows. It is NaN for +inf, which is no valid logit."""
     return if_above(math.inf, z, exp(0 - absolute(z)), math.nan)

@@ -1,4 +1,4 @@
-"""`mix_history`, on states that stay where they are: kernels get a table of them."""
+"""The kernels of `mix_history`. They read the states in place, through a table of addresses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,17 @@ from mhc_np.arrays import compute_type
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.runtime.elementwise import sum_to_shape
-from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.llvm import WIDEST_ACCESS
 from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
 from mhc_np.kernels.tile.arithmetic import add_product, fma
 
-PIECE = 4096  # values of one sample that a block takes
+PIECE = 4096  # values of one sample that a block takes, so that a long sample uses many blocks
 
 
 def mix_history(states: Sequence[DeviceArray], weights: DeviceArray) -> DeviceArray:
     out = weights.device.empty(states[0].shape, states[0].dtype)
-    _over_pieces(_forward, states, weights, out)
+    _launch_over_pieces(_forward, states, weights, out)
     return out
 
 
@@ -28,14 +28,15 @@ def mix_history_backward(
 ) -> tuple[DeviceArray, DeviceArray]:
     grad_states = grad.device.empty((len(states), *grad.shape), states[0].dtype)
     dots = grad.device.empty((*weights.shape, blocks(grad.shape[1], PIECE)), weights.dtype)
-    _over_pieces(_backward, states, weights, grad_states, dots, grad)
+    _launch_over_pieces(_backward, states, weights, grad_states, dots, grad)
     return grad_states, sum_to_shape(dots, (*weights.shape, 1)).reshape(weights.shape)
 
 
-def _over_pieces(
+def _launch_over_pieces(
     kernel: Kernel, states: Sequence[DeviceArray], weights: DeviceArray, *arrays: DeviceArray
 ) -> None:
-    (batch, length), span = states[0].shape, WIDEST // states[0].dtype.itemsize
+    """Launch a block for each piece of each sample. `arrays` are the kernel's first arguments."""
+    (batch, length), span = states[0].shape, WIDEST_ACCESS // states[0].dtype.itemsize
     if len({state.dtype for state in states}) > 1:
         states = [state.astype(compute_type(state.dtype)) for state in states]
     pieces, threads = blocks(length, PIECE), threads_for(blocks(length, span))
@@ -44,6 +45,7 @@ def _over_pieces(
 
 @Kernel
 def _forward(out: Matrix, states: Any, weights: Matrix, pieces: int, piece: int, span: int) -> None:
+    """Write one piece of one sample: the weighted sum of its states."""
     b, first = cuda.blockIdx.x // pieces, cuda.blockIdx.x % pieces * piece
     c = first + cuda.threadIdx.x * span
     while c < min(first + piece, out.shape[1]):
@@ -65,7 +67,10 @@ def _backward(
     piece: int,
     span: int,
 ) -> None:
-    """The piece of `grad` is read for each state, after the first time from the cache."""
+    """Write one piece of each state's gradient, and in `dots` its term of each weight's gradient.
+
+    The piece of `grad` is read again for each state, from the cache after the first time.
+    """
     (batch, count), b, index = weights.shape, cuda.blockIdx.x // pieces, cuda.blockIdx.x % pieces
     for h in range(count):
         weight, dot = load(weights, (b, h), 1, 1), zeros(grad, 1, 1)

@@ -1,4 +1,4 @@
-"""What the GPU kernels refuse, before anything is compiled for it."""
+"""Checks that refuse what the GPU kernels cannot run, before anything is compiled for it."""
 
 from mhc_np.conventions import Convention
 from mhc_np.kernels.sinkhorn.rules import EPS_RANGE, MAX_STREAMS, fits_in_registers
@@ -6,6 +6,7 @@ from mhc_np.kernels.sinkhorn.wide import MOST_ITERATIONS
 
 
 def refusal(what: str) -> ValueError:
+    """The error for a feature of a convention that has no GPU kernel."""
     return ValueError(f"convention: 'cuda' has no kernel for {what}; use 'numba' or 'numpy'")
 
 

@@ -1,8 +1,9 @@
-"""`compute_logits`: the norm and the projection, in one pass over x, which may also write x.
+"""The kernels of `compute_logits`: the norm and the projection, in one pass over x.
 
-A block takes a tile of tokens and a slice of their channels, and holds each panel of the weight in
-shared memory for all those tokens. A second kernel adds up the slices. How a token's sums are cut
-depends on its length alone, so its bits do not depend on the batch.
+v is a token's n·C values, and r is their norm. In the first kernel, a block takes some tokens and a
+"slice" of their channels. It copies the weight to shared memory a "panel" of columns at a time, for
+all those tokens to use. The second kernel adds up the slices. How a token's sums are cut depends on
+its length alone, so its bits do not depend on the batch.
 """
 
 import math
@@ -15,10 +16,10 @@ from mhc_np import layout
 from mhc_np.arrays import DType
 from mhc_np.conventions import Convention, remembered
 from mhc_np.kernels.cuda.limits import check_streams
-from mhc_np.kernels.cuda.mixing import mixed
+from mhc_np.kernels.cuda.mixing import layer_post_tile
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
-from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.llvm import WIDEST_ACCESS
 from mhc_np.kernels.cuda.tile.memory import (
     WARP,
     Matrix,
@@ -44,37 +45,46 @@ from mhc_np.kernels.tile.arithmetic import (
     sqrt,
 )
 
-RUN = 4  # values of a token that a thread takes at a time
-TEAM = 16  # threads that share some tokens, side by side along their values
-TEAMS, _WARPS = THREADS // TEAM, THREADS // WARP
-_STEP, _PANEL = TEAM * RUN, WARP * RUN
-SLICE = 16 * _PANEL
-_SLOW_RUN = 16
-_MOST_STREAMS_TO_MIX = 4
+RUN = 4  # neighbouring values that a thread takes at a time: one widest access in float32
+TEAM = 16  # threads that work on the same tokens, side by side along their values
+TEAMS, _WARPS = THREADS // TEAM, THREADS // WARP  # in a block
+_STEP = TEAM * RUN  # channels that a team takes at a time
+_PANEL = WARP * RUN  # columns of the weight in shared memory, so that a warp copies a row at once
+SLICE = 16 * _PANEL  # values of a token in one block, so that even one token uses several blocks
+_SLOW_RUN = 16  # values that `_rescaled_dot` takes at a time
+_MOST_STREAMS_TO_FUSE = 4  # with `layer_post`, whose tiles share the registers with the sums
 _MOST_LOGITS_IN_A_TILE = 24  # those of n = 4; more would not fit in a thread's registers
 
 part_of = portable(layout.part_of)
 
 
 class Projection(NamedTuple):
-    """weight @ v / r as two factors, since for a tiny token it may underflow."""
+    """What `compute_logits` saves for its backward pass.
 
-    unit_mixes: DeviceArray  # weight @ v / size, where size is the mean of |v|
+    weight @ v / r is kept as two factors, `unit_mixes` and size / r, since their product may
+    underflow for a tiny token.
+    """
+
+    unit_mixes: DeviceArray  # (tokens, m): weight @ v / size, where size is the mean of |v|
     norms: DeviceArray  # (tokens, 3): r, the square root within it, and size / r
 
 
 def compute_logits(
-    x: DeviceArray, params: Any, rules: Convention, post: Any = None
+    x: DeviceArray, params: Any, convention: Convention, post: Any = None
 ) -> tuple[DeviceArray, Projection]:
-    """With `post`, the arguments of `layer_post`, it first writes their result to x."""
+    """The logits of x, and what the backward pass needs.
+
+    If `post` holds the arguments of `layer_post`, the same pass first writes that step's result to
+    x.
+    """
     weight, bias, scale = params
     tokens, n, width = x.shape
     dtype, m = weight.dtype, len(weight)
-    plan = _plan(rules, check_streams(n), width, m, dtype, SLICE)
+    plan = _plan(convention, check_streams(n), width, m, dtype, SLICE)
     shapes = [(tokens, columns) for columns in (*plan.sum_columns, m, m, 3)]
     *sums, z, unit_mixes, norms = x.device.empty_together(dtype, *shapes)
 
-    mixing = (*post, rules.transpose) if post else (None, None, None, None, False)
+    mixing = (*post, convention.transpose) if post else (None, None, None, None, False)
     grid = blocks(tokens, TEAMS * plan.constants[1]), *plan.grid
     args = *sums, x, weight.reshape(m * n, width), *mixing, plan.channels, *plan.constants
     _sum_slice(grid, THREADS, *args)
@@ -85,25 +95,36 @@ def compute_logits(
     return z, Projection(unit_mixes, norms)
 
 
-def can_mix(n: int, m: int) -> bool:
-    """Whether `compute_logits` takes a `post`: one block must do all of a value's products."""
-    return m <= _MOST_LOGITS_IN_A_TILE and n <= _MOST_STREAMS_TO_MIX
+def can_fuse_layer_post(n: int, m: int) -> bool:
+    """True if `compute_logits` can take a `post`, for n streams and m logits.
+
+    All logits must fit in one group, so that the block that writes a value is the only one to read
+    it.
+    """
+    return m <= _MOST_LOGITS_IN_A_TILE and n <= _MOST_STREAMS_TO_FUSE
 
 
 class _Plan(NamedTuple):
+    """What the launches of `compute_logits` need, for any number of tokens."""
+
     channels: int  # of each stream, in a slice
     grid: tuple[int, int]  # slices, and groups of logits
-    sum_columns: tuple[int, int, int]
-    constants: tuple[Constant, ...]  # streams; tokens, logits and a warp's logits in a tile
-    numbers: tuple[Any, ...]
+    sum_columns: tuple[int, int, int]  # of the arrays for the slices' dots, squares and sizes
+    constants: tuple[Constant, ...]  # the last four arguments of `_sum_slice`
+    numbers: tuple[Any, ...]  # the last three of `_logits`
 
 
 @remembered
-def _plan(rules: Convention, n: int, width: int, m: int, dtype: DType, values: int) -> _Plan:
+def _plan(convention: Convention, n: int, width: int, m: int, dtype: DType, values: int) -> _Plan:
+    """Cut a token into slices of about `values` values, and the m logits into groups."""
     channels, group = max(values // n // _PANEL, 1) * _PANEL, logit_group(m)
     slices, groups = blocks(width, channels), blocks(m, group)
-    constants = n, WIDEST // dtype.itemsize, group, group // _WARPS
-    eps = (math.sqrt(rules.norm_eps), 0) if rules.norm_eps_inside else (0, rules.norm_eps)
+    constants = n, WIDEST_ACCESS // dtype.itemsize, group, group // _WARPS
+    eps = (
+        (math.sqrt(convention.norm_eps), 0)
+        if convention.norm_eps_inside
+        else (0, convention.norm_eps)
+    )
     return _Plan(
         channels,
         (slices, groups),
@@ -114,7 +135,7 @@ def _plan(rules: Convention, n: int, width: int, m: int, dtype: DType, values: i
 
 
 def logit_group(m: int) -> int:
-    """How many rows of the weight one tile takes."""
+    """The number of logits in a group: those rows of the weight that one tile takes."""
     return blocks(min(m, _MOST_LOGITS_IN_A_TILE), _WARPS) * _WARPS
 
 
@@ -136,7 +157,14 @@ def _sum_slice(
     group: int,
     rows_per_warp: int,
 ) -> None:
-    """x and the weight have a row for each stream. A thread reads only what it has itself mixed."""
+    """Over one slice of each token, sum v times each row of the weight, v², and |v|.
+
+    The grid's axes are the tokens, the slices and the groups of logits. A team takes `tokens`
+    tokens. Both x and the weight have a row for each stream.
+
+    If `old_x` is given, x is first written as `layer_post` of it. That needs no barrier, because
+    each thread reads only the values that it has written.
+    """
     thread, first = cuda.threadIdx.x, cuda.blockIdx.y * channels
     t, lane = (cuda.blockIdx.x * TEAMS + thread // TEAM) * tokens, thread % TEAM * RUN
     k, row, column = cuda.blockIdx.z * group, thread // WARP * rows_per_warp, thread % WARP * RUN
@@ -152,16 +180,18 @@ def _sum_slice(
                         load(old_x, (token * n, at), n, RUN),
                         load(y, (token, at), 1, RUN),
                     )
-                    store(x, (token * n, at), mixed(streams, output, post, res, transpose))
+                    store(
+                        x, (token * n, at), layer_post_tile(streams, output, post, res, transpose)
+                    )
         for j in range(n):
-            coming = load(x, (t * n + j, c + lane), tokens, RUN, n)  # issued a step before its use
+            prefetched = load(x, (t * n + j, c + lane), tokens, RUN, n)  # a step ahead
             weights = load(weight, ((k + row) * n + j, c + column), rows_per_warp, RUN, n)
             store_whole(panel, (row, column), weights)
             cuda.syncthreads()  # the panel is complete
             for step in range(0, min(_PANEL, x.shape[1] - c), _STEP):
-                values = coming
+                values = prefetched
                 if step + _STEP < _PANEL:
-                    coming = load(x, (t * n + j, c + step + _STEP + lane), tokens, RUN, n)
+                    prefetched = load(x, (t * n + j, c + step + _STEP + lane), tokens, RUN, n)
                 squares = squares + row_sum(values * values)
                 sizes = sizes + row_sum(absolute(values))
                 dots = add_product(load_whole(panel, (0, step + lane), group, RUN), values.T, dots)
@@ -192,20 +222,23 @@ def _logits(
     eps_outside: float,
     smallest_normal: float,
 ) -> None:
-    """A warp takes one token."""
+    """Add up the slices' sums, and write the logits and the `Projection`. A warp takes one token.
+
+    A sum that has underflowed or overflowed is computed again from rescaled values.
+    """
     t, lane, slices = cuda.grid(1) // WARP, cuda.threadIdx.x % WARP, squares.shape[1]
     if t >= z.shape[0] or lane >= z.shape[1]:
         return
-    total_size = _sum_slices(sizes, t, 0, slices)
+    total_size = _add_slices(sizes, t, 0, slices)
     size = maximum(smallest_normal, total_size / v.shape[1])
     tiny = is_between(0, total_size, math.inf) and is_between(0, size, TINY)
 
-    mean_square = _sum_slices(squares, t, 0, slices) / v.shape[1]
+    mean_square = _add_slices(squares, t, 0, slices) / v.shape[1]
     root = sqrt(fma(root_of_eps_inside, root_of_eps_inside, mean_square))
     if not is_between(SMALLEST_NORM, root + eps_outside, math.inf):
         unit = maximum(root_of_eps_inside, size)
         mean_square, offset = (
-            _slow_dot(v, t, unit, v, t, unit) / v.shape[1],
+            _rescaled_dot(v, t, unit, v, t, unit) / v.shape[1],
             root_of_eps_inside / unit,
         )
         root = unit * sqrt(fma(offset, offset, mean_square))
@@ -216,10 +249,10 @@ def _logits(
         store(norms, (t, 2), size / r)
 
     for k in range(lane, z.shape[1], WARP):
-        dot = _sum_slices(dots, t, k, slices)
+        dot = _add_slices(dots, t, k, slices)
         unit_mix = dot / size
         if tiny and is_between(-SMALLEST_DOT, dot, SMALLEST_DOT):
-            unit_mix = _slow_dot(v, t, size, weight, k, 1)
+            unit_mix = _rescaled_dot(v, t, size, weight, k, 1)
         dynamic = load(scale, (0, part_of(k, n)), 1, 1) * unit_mix * (size / r)
         store(unit_mixes, (t, k), unit_mix)
         # An overflow becomes NaN, and does not pass for a mask.
@@ -227,7 +260,8 @@ def _logits(
 
 
 @device_function
-def _sum_slices(sums: Matrix, t: int, k: int, slices: int) -> Tile:
+def _add_slices(sums: Matrix, t: int, k: int, slices: int) -> Tile:
+    """Add entry k of token t's sums over all slices, in order."""
     total, each = zeros(sums, 1, 1), sums.shape[1] // slices
     for index in range(slices):
         total = total + load_whole(sums, (t, index * each + k), 1, 1)
@@ -235,7 +269,7 @@ def _sum_slices(sums: Matrix, t: int, k: int, slices: int) -> Tile:
 
 
 @device_function
-def _slow_dot(a: Matrix, i: int, a_unit: Tile, b: Matrix, j: int, b_unit: Tile) -> Tile:
+def _rescaled_dot(a: Matrix, i: int, a_unit: Tile, b: Matrix, j: int, b_unit: Tile) -> Tile:
     """(a[i] / a_unit) · (b[j] / b_unit), for the rare token whose products leave the range."""
     totals = zeros(a, 1, _SLOW_RUN)
     for c in range(0, a.shape[1], _SLOW_RUN):

@@ -1,4 +1,9 @@
-"""The backward pass of `compute_logits`, and the one write of the streams' gradient."""
+"""The backward pass of `compute_logits`, which also adds up and writes the gradient of x.
+
+The mixes are weight @ v / r: the logits before their scale and bias. One kernel takes the gradient
+of the logits back to the mixes. From there, one sums the weight's gradient, and another writes that
+of x, with the terms from the other steps added in.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,9 +14,11 @@ from mhc_np.arrays import compute_type
 from mhc_np.backend import Aggregated, Mixed
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.logits import RUN, TEAM, Projection, compute_logits, logit_group, part_of
+from mhc_np.kernels.cuda.mixing import FEW_STREAMS
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.runtime.elementwise import sum_to_shape, sum_view
+from mhc_np.kernels.cuda.tile.llvm import WIDEST_ACCESS
 from mhc_np.kernels.cuda.tile.memory import (
     Matrix,
     flatten,
@@ -25,10 +32,12 @@ from mhc_np.kernels.cuda.tile.reductions import threads_for
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
 from mhc_np.kernels.tile.arithmetic import Tile, absolute, add_product, fma, if_above, maximum, sqrt
 
-_TOKENS = 4  # in a tile, at most. `grad_mixes` is padded with zeros to whole tiles.
-CHUNK, _MOST_CHUNKS = 128, 24  # of tokens, which the weight's gradient sums apart
-_TURNS = 8  # tiles of tokens for which a thread of the streams' gradient reuses its weights
-_SMALLEST_ROOT = 1e-33  # SMALLEST_GRADIENT over its square is still finite
+_TOKENS = 4  # the most in a tile. `grad_mixes` is padded with zeros to whole tiles.
+# The weight's gradient is summed in parallel over chunks of at least CHUNK tokens. Each chunk needs
+# memory of the weight's size, so their number is capped.
+CHUNK, _MOST_CHUNKS = 128, 24
+_TURNS = 8  # tiles of tokens that a thread of `_streams_gradient` takes, to reuse cached weights
+_SMALLEST_ROOT = 1e-33  # SMALLEST_GRADIENT divided by its square is still finite
 
 
 # The h_post of the layer before, and the array that gets the gradient of its sublayer's output.
@@ -36,7 +45,10 @@ Earlier = tuple[DeviceArray | None, DeviceArray | None]
 
 
 class Projected(NamedTuple):
-    """(grad_mixes.T @ weight + factors[:, 0] · v) · factors[:, 1]: the path through the logits."""
+    """The term of the gradient of x that comes through the logits, as its factors.
+
+    The term is (grad_mixes.T @ weight + factors[:, 0] · v) · factors[:, 1].
+    """
 
     grad_mixes: DeviceArray
     weight: DeviceArray
@@ -60,15 +72,15 @@ def compute_logits_backward(
     tokens, dtype, empty = len(x), weight.dtype, x.device.empty
     group, padded = logit_group(m), blocks(tokens, _TOKENS) * _TOKENS
     grad_mixes = empty((blocks(m, group) * group, padded), dtype)
-    factors, by_scale = empty((tokens, 2), dtype), empty((tokens, len(scale)), dtype)
+    factors, scale_terms = empty((tokens, 2), dtype), empty((tokens, len(scale)), dtype)
     threads = threads_for(padded)
-    args = grad_mixes, factors, by_scale, grad, *saved, scale, x.shape[1], length
+    args = grad_mixes, factors, scale_terms, grad, *saved, scale, x.shape[1], length
     _through_scale_and_norm((blocks(padded, threads),), threads, *args)
     projected = Projected(grad_mixes, weight.reshape(m, *x.shape[1:]), factors)
     return add_terms(x, [*terms, projected], out, earlier), (
         _weight_gradient(grad_mixes, factors, x.reshape(tokens, length), m),
         sum_to_shape(grad, (m,)) if tokens != 1 else grad.reshape(m).copy(),
-        sum_to_shape(by_scale, scale.shape),
+        sum_to_shape(scale_terms, scale.shape),
     )
 
 
@@ -78,6 +90,10 @@ def add_terms(
     out: DeviceArray | None = None,
     earlier: Earlier = (None, None),
 ) -> DeviceArray:
+    """Write the gradient of x as the sum of `terms`, in one pass, and the grad_y of `earlier`.
+
+    A term that is already an array is the only one, and is returned as it is.
+    """
     if isinstance(terms[0], DeviceArray):
         return terms[0]
     (tokens, n, width), by_kind = x.shape, {type(term): term for term in terms}
@@ -88,10 +104,11 @@ def add_terms(
     )
     out = x.device.empty(x.shape, x.dtype) if out is None else out
     itemsize = compute_type(x.dtype).itemsize
-    each = _TOKENS * 4 // itemsize // (1 if n <= 4 else 2)
-    threads = threads_for(blocks(tokens, each) * TEAM)
-    grid = blocks(tokens, threads // TEAM * each * _TURNS), blocks(width, TEAM * RUN)
-    constants = map(Constant, (each, n, n * RUN))
+    # A tile's tokens are halved for float64, and again for many streams.
+    tile_tokens = _TOKENS * 4 // itemsize // (1 if n <= FEW_STREAMS else 2)
+    threads = threads_for(blocks(tokens, tile_tokens) * TEAM)
+    grid = blocks(tokens, threads // TEAM * tile_tokens * _TURNS), blocks(width, TEAM * RUN)
+    constants = map(Constant, (tile_tokens, n, n * RUN))
     _streams_gradient(grid, threads, out, x, *factors_of_terms, *earlier, *constants)
     return out
 
@@ -99,9 +116,10 @@ def add_terms(
 def _weight_gradient(
     grad_mixes: DeviceArray, factors: DeviceArray, v: DeviceArray, m: int
 ) -> DeviceArray:
+    """The gradient of the weight: summed over each chunk of tokens, and then over the chunks."""
     (tokens, length), dtype, rows = v.shape, grad_mixes.dtype, len(grad_mixes)
     chunk = max(CHUNK, blocks(tokens, _MOST_CHUNKS * _TOKENS) * _TOKENS)
-    chunks, group, span = blocks(tokens, chunk), logit_group(m), 16 // dtype.itemsize
+    chunks, group, span = blocks(tokens, chunk), logit_group(m), WIDEST_ACCESS // dtype.itemsize
     sums = v.device.empty((m, length) if chunks == 1 else (chunks, rows, length), dtype)
     threads = threads_for(blocks(length, span))
     grid = blocks(length, threads * span), chunks, rows // group
@@ -116,7 +134,7 @@ def _weight_gradient(
 def _through_scale_and_norm(
     grad_mixes: Matrix,
     factors: Matrix,
-    by_scale: Matrix,
+    scale_terms: Matrix,
     grad: Matrix,
     unit_mixes: Matrix,
     norms: Matrix,
@@ -124,11 +142,14 @@ def _through_scale_and_norm(
     n: int,
     length: int,
 ) -> None:
-    """The parts of a `Projected`, and in `by_scale` each token's gradient of the scales."""
+    """Write the `grad_mixes` and `factors` of a `Projected`. A thread takes one token.
+
+    `scale_terms` gets the token's term of the gradient of the scale.
+    """
     t = cuda.grid(1)
     r = load(norms, (t, 0), 1, 1)
     root = load(norms, (t, 1), 1, 1)
-    damping = load(norms, (t, 2), 1, 1)
+    size_over_r = load(norms, (t, 2), 1, 1)
     rescaling = _rescaling(grad, t, scale, n, r)
     along_mixes = zeros(grad, 1, 1)
     last_part = scale.shape[1] - 1  # which also takes the rows that pad `grad_mixes`
@@ -143,8 +164,8 @@ def _through_scale_and_norm(
             )
             store(grad_mixes, (k, t), grad_mix)
             total, along_mixes = fma(g, unit_mix, total), fma(grad_mix, unit_mix, along_mixes)
-        store(by_scale, (t, part), total * damping)
-    store(factors, (t, 0), along_mixes * damping / -length / if_above(root, 0, root, 1))
+        store(scale_terms, (t, part), total * size_over_r)
+    store(factors, (t, 0), along_mixes * size_over_r / -length / if_above(root, 0, root, 1))
     store(factors, (t, 1), 1 / r / rescaling)
 
 
@@ -172,10 +193,10 @@ def _sum_chunk(
     first, k, total = cuda.blockIdx.y * chunk, cuda.blockIdx.z * group, zeros(v, group, span)
     if c >= v.shape[1]:
         return
-    coming = load(v, (first, c), _TOKENS, span)
+    prefetched = load(v, (first, c), _TOKENS, span)
     for t in range(first, min(first + chunk, v.shape[0]), _TOKENS):
-        values = coming * load(factors, (t, 1), _TOKENS, 1)
-        coming = load(v, (t + _TOKENS, c), _TOKENS, span)
+        values = prefetched * load(factors, (t, 1), _TOKENS, 1)
+        prefetched = load(v, (t + _TOKENS, c), _TOKENS, span)
         total = add_product(load_whole(grad_mixes, (k, t), group, _TOKENS), values, total)
     store(sums, (cuda.blockIdx.y * grad_mixes.shape[0] + k, c), total)
 
@@ -198,7 +219,11 @@ def _streams_gradient(
     n: int,
     entries: int,
 ) -> None:
-    """A block keeps to a few channels, whose weights stay in its cache, and goes over tokens."""
+    """Write the gradient of x as the sum of the terms that are not None, and any grad_y.
+
+    A block keeps to a few channels, whose weights stay in its cache, and loops over tokens. A team
+    takes `tokens` of them at a time.
+    """
     teams, count = cuda.blockDim.x // TEAM, x.shape[0] // n
     c = (cuda.blockIdx.y * TEAM + cuda.threadIdx.x % TEAM) * RUN
     for turn in range(_TURNS):
@@ -222,6 +247,6 @@ def _streams_gradient(
             if h_pre is not None:
                 total = fma(load(h_pre, (t, 0), 1, n).T, load(grad_u, (t, c), 1, RUN), total)
             store(out, (t * n, c), total)
-            if grad_y is not None:  # from the values as they were rounded
+            if grad_y is not None:  # read back, to use the values as they were rounded
                 written = load(out, (t * n, c), n, RUN)
                 store(grad_y, (t, c), load(earlier_post, (t, 0), 1, n) @ written)

@@ -1,4 +1,7 @@
-"""`aggregate` and `layer_post`. A block takes one token, and sweeps once along its width."""
+"""The kernels of `aggregate` and `layer_post`, and of their backward passes.
+
+A block takes one token, and sweeps once along its width.
+"""
 
 import functools
 from typing import Any
@@ -10,16 +13,18 @@ from mhc_np.conventions import Convention
 from mhc_np.kernels.cuda.limits import check_streams
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
-from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.llvm import WIDEST_ACCESS
 from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
 from mhc_np.kernels.tile.arithmetic import Tile, add_product, portable
 from mhc_np.params import Mappings
 
+FEW_STREAMS = 4  # with more, a thread takes half as much at a time, to spare its registers
+
 
 def aggregate(x: DeviceArray, h_pre: DeviceArray) -> DeviceArray:
     u = x.device.empty((len(x), x.shape[2]), x.dtype)
-    _over_tokens(_aggregate, x, u, x, h_pre)
+    _launch_over_tokens(_aggregate, x, u, x, h_pre)
     return u
 
 
@@ -28,14 +33,14 @@ def aggregate_backward(
 ) -> tuple[Aggregated | DeviceArray, DeviceArray]:
     grad_x = x.device.empty(x.shape, x.dtype) if alone else None
     grad_pre = x.device.empty(h_pre.shape, h_pre.dtype)
-    _over_tokens(_aggregate_backward, x, grad_pre, grad_x, grad, x, h_pre)
+    _launch_over_tokens(_aggregate_backward, x, grad_pre, grad_x, grad, x, h_pre)
     return Aggregated(h_pre, grad) if grad_x is None else grad_x, grad_pre
 
 
 def layer_post(post: Any, convention: Convention, out: DeviceArray | None = None) -> DeviceArray:
     x = post.x
     out = x.device.empty(x.shape, x.dtype) if out is None else out
-    _over_tokens(_layer_post, x, out, *post, convention.transpose)
+    _launch_over_tokens(_layer_post, x, out, *post, convention.transpose)
     return out
 
 
@@ -44,7 +49,7 @@ def layer_post_backward(grad: DeviceArray, post: Any, convention: Convention) ->
     empty = x.device.empty
     grad_x, grad_y = empty(x.shape, x.dtype), empty(y.shape, x.dtype)
     grads = grad_x, grad_y, empty(h_post.shape, h_res.dtype), empty(h_res.shape, h_res.dtype)
-    _over_tokens(_layer_post_backward, x, *grads, grad, *post, convention.transpose)
+    _launch_over_tokens(_layer_post_backward, x, *grads, grad, *post, convention.transpose)
     return grads
 
 
@@ -53,12 +58,12 @@ def mixing_backward(
 ) -> tuple[list[Any], Mappings]:
     x, y, h_post, h_res = post
     grads = x.device.empty_together(h_pre.dtype, h_pre.shape, h_post.shape, h_res.shape)
-    _over_tokens(_all_dots, x, *grads, grad, grad_u, x, y, convention.transpose)
+    _launch_over_tokens(_all_dots, x, *grads, grad, grad_u, x, y, convention.transpose)
     return [Mixed(h_res, grad, convention.transpose), Aggregated(h_pre, grad_u)], Mappings(*grads)
 
 
-def _over_tokens(kernel: Kernel, x: DeviceArray, *args: Any) -> None:
-    """A thread takes `span` channels of every stream at a time: half as many if n is large."""
+def _launch_over_tokens(kernel: Kernel, x: DeviceArray, *args: Any) -> None:
+    """Launch a block for each token of x, with n and `span` added to the kernel's arguments."""
     tokens, n, width = x.shape
     threads, *constants = _plan(n, width, x.dtype.itemsize)
     kernel((tokens,), threads, *args, *constants)
@@ -66,12 +71,14 @@ def _over_tokens(kernel: Kernel, x: DeviceArray, *args: Any) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _plan(n: int, width: int, itemsize: int) -> tuple[int, Constant, Constant]:
-    span = WIDEST // itemsize // (1 if check_streams(n) <= 4 else 2)
+    """The threads in a block, n, and the `span` of channels that a thread takes at a time."""
+    span = WIDEST_ACCESS // itemsize // (1 if check_streams(n) <= FEW_STREAMS else 2)
     return threads_for(blocks(width, span)), Constant(n), Constant(span)
 
 
 @portable
-def mixed(streams: Tile, y: Tile, post: Tile, res: Tile, transpose: bool) -> Tile:
+def layer_post_tile(streams: Tile, y: Tile, post: Tile, res: Tile, transpose: bool) -> Tile:
+    """`layer_post` on some channels of one token."""
     return add_product(res.T if transpose else res, streams, post.T * y)
 
 
@@ -116,7 +123,7 @@ def _layer_post(
     post, res = load(h_post, (t, 0), 1, n), load(h_res, (t * n, 0), n, n)
     while c < x.shape[1]:
         streams, output = load(x, (t * n, c), n, span), load(y, (t, c), 1, span)
-        store(out, (t * n, c), mixed(streams, output, post, res, transpose))
+        store(out, (t * n, c), layer_post_tile(streams, output, post, res, transpose))
         c += cuda.blockDim.x * span
 
 
@@ -138,18 +145,18 @@ def _layer_post_backward(
     t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
     post, res = load(h_post, (t, 0), 1, n), load(h_res, (t * n, 0), n, n)
     applied = res.T if transpose else res
-    by_post, by_applied = zeros(x, 1, n), zeros(x, n, n)
+    post_dots, applied_dots = zeros(x, 1, n), zeros(x, n, n)
     while c < x.shape[1]:
         g, streams = load(grad, (t * n, c), n, span), load(x, (t * n, c), n, span)
-        by_post = add_product(load(y, (t, c), 1, span), g.T, by_post)
-        by_applied = add_product(g, streams.T, by_applied)
+        post_dots = add_product(load(y, (t, c), 1, span), g.T, post_dots)
+        applied_dots = add_product(g, streams.T, applied_dots)
         store(grad_y, (t, c), post @ g)
         store(grad_x, (t * n, c), applied.T @ g)
         c += cuda.blockDim.x * span
-    by_post, by_applied = sum_block(by_post, x, 1, n), sum_block(by_applied, x, n, n)
+    post_dots, applied_dots = sum_block(post_dots, x, 1, n), sum_block(applied_dots, x, n, n)
     if cuda.threadIdx.x == 0:
-        store(grad_post, (t, 0), by_post)
-        store(grad_res, (t * n, 0), by_applied.T if transpose else by_applied)
+        store(grad_post, (t, 0), post_dots)
+        store(grad_res, (t * n, 0), applied_dots.T if transpose else applied_dots)
 
 
 @Kernel
@@ -165,18 +172,18 @@ def _all_dots(
     n: int,
     span: int,
 ) -> None:
-    """The gradients of all the coefficients, in one read of the streams and their gradient."""
+    """Write the gradients of all three coefficients, reading x and `grad` only once."""
     t, c = cuda.blockIdx.x, cuda.threadIdx.x * span
-    by_pre, by_post, by_applied = zeros(x, 1, n), zeros(x, 1, n), zeros(x, n, n)
+    pre_dots, post_dots, applied_dots = zeros(x, 1, n), zeros(x, 1, n), zeros(x, n, n)
     while c < x.shape[1]:
         g, streams = load(grad, (t * n, c), n, span), load(x, (t * n, c), n, span)
-        by_pre = add_product(load(grad_u, (t, c), 1, span), streams.T, by_pre)
-        by_post = add_product(load(y, (t, c), 1, span), g.T, by_post)
-        by_applied = add_product(g, streams.T, by_applied)
+        pre_dots = add_product(load(grad_u, (t, c), 1, span), streams.T, pre_dots)
+        post_dots = add_product(load(y, (t, c), 1, span), g.T, post_dots)
+        applied_dots = add_product(g, streams.T, applied_dots)
         c += cuda.blockDim.x * span
-    by_pre, by_post = sum_block(by_pre, x, 1, n), sum_block(by_post, x, 1, n)
-    by_applied = sum_block(by_applied, x, n, n)
+    pre_dots, post_dots = sum_block(pre_dots, x, 1, n), sum_block(post_dots, x, 1, n)
+    applied_dots = sum_block(applied_dots, x, n, n)
     if cuda.threadIdx.x == 0:
-        store(grad_pre, (t, 0), by_pre)
-        store(grad_post, (t, 0), by_post)
-        store(grad_res, (t * n, 0), by_applied.T if transpose else by_applied)
+        store(grad_pre, (t, 0), pre_dots)
+        store(grad_post, (t, 0), post_dots)
+        store(grad_res, (t * n, 0), applied_dots.T if transpose else applied_dots)

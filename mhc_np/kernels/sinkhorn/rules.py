@@ -1,4 +1,4 @@
-"""A convention's Sinkhorn iteration, as numbers that one kernel can take for all of them."""
+"""Expresses a convention's Sinkhorn iteration as numbers, so that one kernel serves them all."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,22 @@ from mhc_np.conventions import Convention, entry_eps, remembered, shift_of
 
 # The limits of the kernels that hold a matrix in registers.
 MAX_STREAMS = 8  # the code is unrolled n² times
-EPS_RANGE = 1e-25, 1e25  # a smaller eps would not outweigh what underflows
+EPS_RANGE = 1e-25, 1e25  # a smaller eps would not outweigh the terms that underflow
 
 
 class Rules(NamedTuple):
-    """Each divisor is max(sum + add, floor). The first has an add and a floor of its own."""
+    """The settings of Sinkhorn, as a kernel's argument.
+
+    A row is divided by max(sum + add, floor), which covers every guard. The first normalisation
+    uses `first_add` and `first_floor` instead.
+    """
 
     iterations: int
     columns_first: bool
     has_eps: bool
     has_entry_eps: bool
     shifts_rows: bool  # each row's maximum is subtracted before exp
-    shifts_matrix: bool  # or the whole matrix's is, or else nothing
+    shifts_matrix: bool  # the whole matrix's maximum is; with neither flag, nothing is
     first_add: float
     first_floor: float
     entry_eps: float  # added to every entry after the first normalisation
@@ -27,7 +31,7 @@ class Rules(NamedTuple):
 
 @remembered
 def rules_of(convention: Convention, number: Any = float) -> Rules:
-    """`number` is the type of the floats."""
+    """The `Rules` of a convention, with its floats converted to the type `number`."""
     add = convention.eps if convention.guard == "add" else 0.0
     floor = convention.eps if convention.guard == "max" else 0.0
     softmax = convention.start == "softmax"
@@ -47,5 +51,6 @@ def rules_of(convention: Convention, number: Any = float) -> Rules:
 
 
 def fits_in_registers(n: int, convention: Convention) -> bool:
+    """True if the kernels that hold a matrix in registers can take this n and this eps."""
     smallest, largest = EPS_RANGE
     return n <= MAX_STREAMS and (convention.eps == 0 or smallest <= convention.eps <= largest)

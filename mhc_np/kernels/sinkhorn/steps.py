@@ -1,4 +1,4 @@
-"""The parts of Sinkhorn that both backends share. Each works on the rows of a tile."""
+"""Sinkhorn's first normalisation with its backward pass, and the arithmetic that they need."""
 
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.tile.arithmetic import (
@@ -16,13 +16,13 @@ from mhc_np.kernels.tile.arithmetic import (
 
 @portable
 def orient(matrix: Tile, rules: Rules) -> Tile:
-    """Put the axis that is normalised first along the rows, or back."""
+    """Transpose the matrix if columns are normalised first. It is its own inverse."""
     return matrix.T if rules.columns_first else matrix
 
 
 @portable
 def shift(z: Tile, rules: Rules) -> Tile:
-    """What is subtracted from each row before exp."""
+    """The value to subtract from each row before exp, as a column."""
     top = row_max(z)
     if rules.shifts_rows:
         return top
@@ -31,7 +31,11 @@ def shift(z: Tile, rules: Rules) -> Tile:
 
 @portable
 def first_normalisation(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile, Tile]:
-    """The shifted logits, the matrix before any eps is added to it, the divisor, and its floor."""
+    """Take exp of the shifted logits, and normalise the rows.
+
+    Returns the shifted logits, the matrix before `entry_eps` is added, the divisor, and the
+    divisor's floor.
+    """
     top = shift(z, rules)
     e, unit = exp_of_difference(z, top), filled(top, 1)
     if not (rules.shifts_rows or rules.shifts_matrix):
@@ -43,7 +47,10 @@ def first_normalisation(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile, Tile]:
 
 @portable
 def first_backward(g: Tile, first: tuple[Tile, Tile, Tile, Tile], rules: Rules) -> Tile:
-    """From the gradient by log p to that of the logits. Tied maxima share the shift's."""
+    """The gradient of the logits, from g and the results of `first_normalisation`.
+
+    Tied maxima share the gradient of the shift.
+    """
     shifted, p, divisor, floor = first
     g = g - p * if_above(divisor, floor, row_sum(g), 0)
     is_max = if_above(0, shifted, 0, 1)
@@ -54,7 +61,7 @@ def first_backward(g: Tile, first: tuple[Tile, Tile, Tile, Tile], rules: Rules) 
 
 @portable
 def exp_of_difference(a: Tile, b: Tile) -> Tile:
-    """exp(a − b). What the subtraction rounds away would be a relative error of the result."""
+    """exp(a − b), corrected for the rounding of a − b, which exp would make a relative error."""
     rounded, lost = difference(a, b)
     e = exp(rounded)
     return fma(e, lost, e)
@@ -62,12 +69,16 @@ def exp_of_difference(a: Tile, b: Tile) -> Tile:
 
 @portable
 def total(tile: Tile) -> Tile:
+    """The sum of all entries, as a 1 × 1 tile."""
     return row_sum(row_sum(tile).T)
 
 
 @portable
 def difference(a: Tile, b: Tile) -> tuple[Tile, Tile]:
-    """a − b, and what its rounding lost (Knuth's two-sum), or 0 if that is not finite."""
+    """a − b as two floats: the rounded result, and what the rounding lost (Knuth's two-sum).
+
+    The second is 0 where it would not be finite.
+    """
     rounded = a - b
     subtracted = a - rounded
     lost = (a - (rounded + subtracted)) + (subtracted - b)

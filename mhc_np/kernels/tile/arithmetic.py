@@ -4,8 +4,8 @@ Inside a kernel, tiles have ``+ - * / @`` and ``.T``, and broadcast as NumPy arr
 operation is unrolled, in a fixed order, and works on each lane alone. A number beside a tile takes
 the tile's type, so no literal widens float32 code.
 
-Compiled kernels run `llvm` in place of the bodies below. In the CUDA simulator the bodies run,
-and a tile is a NumPy matrix.
+Compiled kernels run the code from `llvm` in place of the bodies below. In the CUDA simulator the
+bodies run, and a tile is a NumPy matrix.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from mhc_np.kernels.tile.llvm import along_rows, compiled_by, elementwise
 
 Tile = Any
 
-# A function of tiles that the kernels of both backends can call.
+# Decorates a function of tiles, so that the kernels of both backends can call it.
 portable = extending.register_jitable(forceinline=True)
 
 
@@ -31,23 +31,25 @@ def fma(a: Tile, b: Tile, c: Tile) -> Tile:
 
 @compiled_by(code.product)
 def add_product(a: Tile, b: Tile, c: Tile) -> Tile:
+    """a @ b + c, with the terms added to c in order."""
     return a @ b + c
 
 
 @compiled_by(elementwise(code.if_above))
 def if_above(a: Tile, b: Tile, then: Tile, otherwise: Tile) -> Tile:
-    """`then` where a > b, and `otherwise` elsewhere, which includes NaN."""
+    """`then` where a > b, and `otherwise` elsewhere, including where a or b is NaN."""
     return np.asarray(np.where(a > b, then, otherwise), np.result_type(a, b, then, otherwise))
 
 
 @compiled_by(elementwise(code.maximum))
 def maximum(a: Tile, b: Tile) -> Tile:
-    """b where either is NaN."""
+    """The larger of a and b, entry by entry. Where either is NaN, the result is b."""
     return if_above(a, b, a, b)
 
 
 @compiled_by(elementwise(lambda builder, like, value: value))
 def filled(like: Tile, value: Any) -> Tile:
+    """A tile of the shape and type of `like`, with `value` in every entry."""
     return np.full_like(like, value)
 
 
@@ -73,20 +75,20 @@ def sqrt(x: Tile) -> Tile:
 
 @compiled_by(elementwise(code.exp))
 def exp(x: Tile) -> Tile:
-    """For x < 80. What would be subnormal is 0."""
-    return _flush(np.exp(x))
+    """e^x, for x < 80. A result that would be subnormal is 0."""
+    return _flush_subnormals(np.exp(x))
 
 
 @compiled_by(elementwise(code.nearest_integer))
 def nearest_integer(x: Tile) -> Tile:
-    """For |x| < 2²²."""
+    """Round x to a whole number, still as a float. |x| must be below 2²²."""
     return np.rint(x)
 
 
 @compiled_by(elementwise(code.power_of_two))
 def power_of_two(k: Tile) -> Tile:
-    """For a whole k, or −inf, that does not overflow. What would be subnormal is 0."""
-    return _flush(np.exp2(k))
+    """2^k, for k whole or −inf. It must not overflow, and a result that would be subnormal is 0."""
+    return _flush_subnormals(np.exp2(k))
 
 
 @compiled_by(elementwise(code.mantissa))
@@ -97,8 +99,9 @@ def mantissa(x: Tile) -> Tile:
 
 @compiled_by(elementwise(code.exponent))
 def exponent(x: Tile) -> Tile:
+    """floor(log2 x), as a float. x must be positive and normal."""
     return (np.frexp(x)[1] - 1).astype(x.dtype)
 
 
-def _flush(x: Tile) -> Tile:
+def _flush_subnormals(x: Tile) -> Tile:
     return np.where(x < np.finfo(x.dtype).tiny, 0, x)

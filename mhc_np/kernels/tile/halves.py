@@ -13,24 +13,26 @@ from mhc_np.arrays import Array, DType
 from mhc_np.kernels.tile.llvm import in_lanes_of
 
 _FLOAT16_BITS, _BFLOAT16_BITS = np.dtype(np.int16), np.dtype(np.uint16)
-_INFINITY = 0x7F800000
+_INFINITY = 0x7F800000  # the bits of float32's
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 
 
 def bits(array: Array) -> Array:
-    """The array as kernels take it."""
+    """View a 16-bit array as the integers that kernels take. Any other is returned as it is."""
     if array.itemsize != 2:
         return array
     return array.view(_FLOAT16_BITS if array.dtype.char == "e" else _BFLOAT16_BITS)
 
 
 def stored_type(dtype: DType) -> DType:
+    """The type as which kernels see an array of `dtype`."""
     if dtype.itemsize != 2:
         return dtype
     return _FLOAT16_BITS if dtype.char == "e" else _BFLOAT16_BITS
 
 
 def widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    """Emit the conversion of 16-bit patterns to float32. `dtype` tells bfloat16 from float16."""
     integers, floats = _word_types(stored)
     word = builder.zext(stored, integers)
     if dtype == types.uint16:
@@ -51,26 +53,26 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
 
 
 def narrow(builder: Any, value: Any, dtype: Any) -> Any:
-    """Round to nearest, ties to even."""
+    """Emit the rounding of float32 to the 16-bit patterns of `dtype`: to nearest, ties to even."""
     integers, floats = _word_types(value)
 
-    def drop_bits(word: Any, count: int) -> Any:
+    def round_off_bits(word: Any, count: int) -> Any:
         odd = builder.and_(builder.lshr(word, integers(count)), integers(1))
         below_half = integers((1 << count - 1) - 1)
         return builder.lshr(builder.add(builder.add(word, below_half), odd), integers(count))
 
     word = builder.bitcast(value, integers)
     if dtype == types.uint16:
-        result, nan = drop_bits(word, 16), 0x7FC0
+        result, nan = round_off_bits(word, 16), 0x7FC0
     else:
         magnitude = builder.and_(word, integers(0x7FFFFFFF))
-        normal = drop_bits(builder.sub(magnitude, integers(_REBIAS)), 13)
+        normal = round_off_bits(builder.sub(magnitude, integers(_REBIAS)), 13)
         overflows = builder.icmp_signed(">", normal, integers(0x7C00))
-        # Beside 0.5, float32's last place is float16's smallest subnormal.
-        beside_half = builder.fadd(builder.bitcast(magnitude, floats), floats(0.5))
+        # At 0.5, float32's last place is float16's smallest subnormal, so adding 0.5 rounds to it.
+        plus_half = builder.fadd(builder.bitcast(magnitude, floats), floats(0.5))
         result = builder.select(
             builder.icmp_signed("<", magnitude, integers(_REBIAS + (1 << 23))),
-            builder.sub(builder.bitcast(beside_half, integers), integers(126 << 23)),
+            builder.sub(builder.bitcast(plus_half, integers), integers(126 << 23)),
             builder.select(overflows, integers(0x7C00), normal),
         )
         sign = builder.lshr(builder.xor(word, magnitude), integers(16))
@@ -80,4 +82,5 @@ def narrow(builder: Any, value: Any, dtype: Any) -> Any:
 
 
 def _word_types(value: Any) -> tuple[Any, Any]:
+    """The LLVM types int32 and float32, with as many lanes as `value`."""
     return in_lanes_of(value, ir.IntType(32)), in_lanes_of(value, ir.FloatType())

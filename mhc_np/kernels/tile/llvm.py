@@ -1,4 +1,9 @@
-"""The LLVM code of tile arithmetic, for CPUs and GPUs alike. `arithmetic` says what it computes."""
+"""Generates the LLVM code of tile arithmetic, for CPUs and GPUs alike.
+
+`arithmetic` says what each operation computes. A function here that takes a `builder` emits
+instructions for one entry of a tile. `elementwise` and `along_rows` extend it to whole tiles, as a
+`Definition`, and `compiled_by` registers that with Numba.
+"""
 
 import functools
 import math
@@ -16,11 +21,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Takes the types of the arguments, and returns a signature and a code generator, or None.
 Definition = Callable[..., Any]
 
-LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits: k·it is exact
+# ln 2 as a sum of two floats. The first has few bits, so that k · LN2_HIGH is exact.
+LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469057e-4
+# For each width of float, where exp's Taylor series ends: the next term is below one rounding.
+_EXP_DEGREE = {32: 7, 64: 13}
 
 
 class TileType(types.Type):
-    """With one lane, the entries are plain numbers."""
+    """The Numba type of a tile. Its entries are vectors, or plain numbers if `lanes` is 1."""
 
     def __init__(self, dtype: Any, shape: tuple[int, ...], lanes: int) -> None:
         self.dtype, self.shape, self.lanes = dtype, shape, lanes
@@ -28,6 +36,7 @@ class TileType(types.Type):
 
     @property
     def vector(self) -> Any:
+        """The LLVM type of one entry."""
         element = ir.FloatType() if self.dtype == types.float32 else ir.DoubleType()
         return element if self.lanes == 1 else ir.VectorType(element, self.lanes)
 
@@ -35,10 +44,11 @@ class TileType(types.Type):
         return TileType(self.dtype, shape, self.lanes)
 
     def pack(self, builder: Any, vectors: Any) -> Any:
+        """Make a tile of the LLVM values of its entries."""
         return internals.pack_array(builder, list(np.ravel(vectors)))
 
     def unpack(self, context: Any, builder: Any, value: Any, kind: Any) -> Any:
-        """A tile or a number, as a NumPy matrix of LLVM values."""
+        """Split a tile, or a number, of Numba type `kind` into a NumPy matrix of LLVM values."""
         if not isinstance(kind, TileType):
             number = context.cast(builder, value, kind, self.dtype)
             return np.array([[splat(builder, number, self.lanes)]])
@@ -53,7 +63,11 @@ class _TileModel(extending.models.PrimitiveModel):
 
 
 def compiled_by(define: Definition, *kinds: Any) -> Callable[[Function], Function]:
-    """Let kernels call a Python function, by giving the code that stands for it."""
+    """A decorator: in kernels, calls of the function compile to the code that `define` gives.
+
+    Each of `kinds` is a pattern of argument types for which that holds. The default is any
+    arguments.
+    """
 
     class Template(internals.AbstractTemplate):
         prefer_literal = True
@@ -76,6 +90,7 @@ def compiled_by(define: Definition, *kinds: Any) -> Callable[[Function], Functio
 
 
 def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    """Emit a vector with `scalar` in each of its lanes."""
     if lanes == 1:
         return scalar
     empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
@@ -84,11 +99,13 @@ def splat(builder: Any, scalar: Any, lanes: int) -> Any:
 
 
 def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Emit a call of the LLVM intrinsic `name`, whose return type is `result`."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(internals.get_or_insert_function(builder.module, kind, name), args)
 
 
 def type_name(kind: Any) -> str:
+    """The suffix that names an LLVM type in an intrinsic's name, such as "f32" or "v8f32"."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{kind.element.intrinsic_name}"
     return kind.intrinsic_name
@@ -101,7 +118,11 @@ def in_lanes_of(value: Any, element: Any) -> Any:
 
 
 def operation(emit: Callable[..., Any], shape: tuple[int, ...], *operands: Any) -> Any:
-    """The definition of ``emit(builder, *matrices of values)``, whose result has `shape`."""
+    """The signature and the code generator of an operation whose result is a tile of `shape`.
+
+    ``emit(builder, *matrices)`` gets each operand as a matrix of LLVM values, and returns the
+    result's entries.
+    """
     (result,) = {kind.reshaped(*shape) for kind in operands if isinstance(kind, TileType)}
     operands = tuple(map(types.unliteral, operands))
 
@@ -114,6 +135,8 @@ def operation(emit: Callable[..., Any], shape: tuple[int, ...], *operands: Any) 
 
 
 def elementwise(emit: Callable[..., Any]) -> Definition:
+    """Define the operation that applies `emit` entry by entry, with broadcasting."""
+
     def emit_all(builder: Any, *matrices: Any) -> Any:
         return np.frompyfunc(functools.partial(emit, builder), len(matrices), 1)(*matrices)
 
@@ -125,6 +148,8 @@ def elementwise(emit: Callable[..., Any]) -> Definition:
 
 
 def along_rows(emit: Callable[..., Any]) -> Definition:
+    """Define the operation that reduces each row with `emit`, from left to right."""
+
     def emit_all(builder: Any, matrix: Any) -> Any:
         return [functools.reduce(functools.partial(emit, builder), row) for row in matrix]
 
@@ -132,6 +157,8 @@ def along_rows(emit: Callable[..., Any]) -> Definition:
 
 
 def product(a: Any, b: Any, *addend: Any) -> Any:
+    """The definition of a @ b, added to a third tile if there is one."""
+
     def emit(builder: Any, left: Any, right: Any, total: Any = None) -> Any:
         sums = []
         for i, j in np.ndindex(a.shape[0], b.shape[1]):
@@ -154,7 +181,7 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def absolute(builder: Any, x: Any) -> Any:
-    info, integers = _layout(x)  # NVVM has no llvm.fabs
+    info, integers = _float_format(x)  # NVVM has no llvm.fabs
     unsigned = builder.and_(builder.bitcast(x, integers), integers((1 << info.bits - 1) - 1))
     return builder.bitcast(unsigned, x.type)
 
@@ -173,11 +200,11 @@ def maximum(builder: Any, a: Any, b: Any) -> Any:
 
 def exp(builder: Any, x: Any) -> Any:
     """exp(x) = 2^k · exp(r), with k = round(x / ln 2) and a Taylor series in what is left."""
-    floats, (info, _) = x.type, _layout(x)
-    rounded = fma(builder, x, floats(1 / math.log(2)), _rounder(x))
-    k = builder.fsub(rounded, _rounder(x))
+    floats, (info, _) = x.type, _float_format(x)
+    rounded = fma(builder, x, floats(1 / math.log(2)), _rounding_constant(x))
+    k = builder.fsub(rounded, _rounding_constant(x))
     r = fma(builder, k, floats(-LN2_LOW), fma(builder, k, floats(-LN2_HIGH), x))
-    degree = 7 if info.bits == 32 else 13
+    degree = _EXP_DEGREE[info.bits]
     series = floats(1 / math.factorial(degree))
     for power in reversed(range(degree)):
         series = fma(builder, series, r, floats(1 / math.factorial(power)))
@@ -186,42 +213,51 @@ def exp(builder: Any, x: Any) -> Any:
 
 
 def nearest_integer(builder: Any, x: Any) -> Any:
-    return builder.fsub(builder.fadd(x, _rounder(x)), _rounder(x))
+    return builder.fsub(builder.fadd(x, _rounding_constant(x)), _rounding_constant(x))
 
 
 def power_of_two(builder: Any, k: Any) -> Any:
-    clamped = maximum(builder, k, k.type(float(_layout(k)[0].minexp - 1)))
-    return _as_exponent(builder, builder.fadd(clamped, _rounder(k)))
+    clamped = maximum(builder, k, k.type(float(_float_format(k)[0].minexp - 1)))
+    return _as_exponent(builder, builder.fadd(clamped, _rounding_constant(k)))
 
 
 def mantissa(builder: Any, x: Any) -> Any:
-    info, integers = _layout(x)
+    info, integers = _float_format(x)
     fraction = builder.and_(builder.bitcast(x, integers), integers((1 << info.nmant) - 1))
     return builder.bitcast(builder.or_(fraction, integers(info.maxexp - 1 << info.nmant)), x.type)
 
 
 def exponent(builder: Any, x: Any) -> Any:
-    """The exponent's bits become the last ones of a float so large that they count as units."""
-    info, integers = _layout(x)
+    """Emit floor(log2 x) as a float, with no conversion from an integer.
+
+    The exponent's bits become the last bits of a float so large that they count as units.
+    Subtracting that float and the bias leaves the exponent.
+    """
+    info, integers = _float_format(x)
     field = builder.lshr(builder.bitcast(x, integers), integers(info.nmant))
     large = builder.or_(field, integers(info.maxexp - 1 + info.nmant << info.nmant))
     return builder.fsub(builder.bitcast(large, x.type), x.type(2.0**info.nmant + info.maxexp - 1))
 
 
-def _layout(x: Any) -> tuple[Any, Any]:
+def _float_format(x: Any) -> tuple[Any, Any]:
+    """NumPy's `finfo` for the floats in x, and the LLVM integer type of the same size and lanes."""
     single = getattr(x.type, "element", x.type) == ir.FloatType()
     info = np.finfo(np.float32 if single else np.float64)
     return info, in_lanes_of(x, ir.IntType(info.bits))
 
 
-def _rounder(x: Any) -> Any:
-    """Adding this rounds to an integer, which the last bits then hold with the exponent's bias."""
-    info, _ = _layout(x)
+def _rounding_constant(x: Any) -> Any:
+    """The constant whose addition rounds x to an integer k.
+
+    The last bits of the sum then hold k plus the exponent's bias, ready for `_as_exponent`.
+    """
+    info, _ = _float_format(x)
     return x.type(1.5 * 2.0**info.nmant + info.maxexp - 1)
 
 
 def _as_exponent(builder: Any, rounded: Any) -> Any:
-    info, integers = _layout(rounded)
+    """Emit 2^k, from the sum of k and the `_rounding_constant`."""
+    info, integers = _float_format(rounded)
     shifted = builder.shl(builder.bitcast(rounded, integers), integers(info.nmant))
     return builder.bitcast(shifted, rounded.type)
 

@@ -39,6 +39,7 @@ def check_streams(n: int) -> None:
 
 
 def _table(n: int, z: DeviceArray) -> DeviceArray:
+    """The permutation matrices on the device, one in each row."""
     check_streams(n)
     return z.device.constant(matrices(n).astype(z.dtype))
 
@@ -47,7 +48,7 @@ def _table(n: int, z: DeviceArray) -> DeviceArray:
 def _mixture(out: Matrix, z: Matrix, offset: int, table: Matrix, entries: int) -> None:
     t = cuda.grid(1)
     if t < z.shape[0]:
-        store(out, (t, 0), _mix(z, t, offset, table, entries)[0])
+        store(out, (t, 0), _weighted_sum(z, t, offset, table, entries)[0])
 
 
 @Kernel
@@ -56,7 +57,7 @@ def _mixture_backward(
 ) -> None:
     t = cuda.grid(1)
     if t < z.shape[0]:
-        h_res, top, total = _mix(z, t, offset, table, entries)
+        h_res, top, total = _weighted_sum(z, t, offset, table, entries)
         g = load(grad, (t, 0), 1, entries)
         for k in range(table.shape[0]):
             weight = exp_of_difference(load(z, (t, offset + k), 1, 1), top) / total
@@ -65,8 +66,10 @@ def _mixture_backward(
 
 
 @device_function
-def _mix(z: Matrix, t: int, offset: int, table: Matrix, entries: int) -> tuple[Tile, Tile, Tile]:
-    """h_res as one row, and the maximum and the sum of its softmax."""
+def _weighted_sum(
+    z: Matrix, t: int, offset: int, table: Matrix, entries: int
+) -> tuple[Tile, Tile, Tile]:
+    """Compute token t's h_res as one row. Also returns the maximum and the sum of its softmax."""
     top = filled(zeros(z, 1, 1), -math.inf)
     for k in range(table.shape[0]):
         top = maximum(top, load(z, (t, offset + k), 1, 1))

@@ -35,12 +35,12 @@ from mhc_np.kernels.sinkhorn.wide import (
 from mhc_np.kernels.tile.arithmetic import Tile, portable
 from mhc_np.layout import Layout
 
-HISTORY_BYTES = 20 * 2**10  # of shared memory: 20 iterations at n = 4 in float32
+SCRATCH_BYTES = 20 * 2**10  # of shared memory: the divisors of 20 iterations at n = 4 in float32
 
 
 def sinkhorn(logits: DeviceArray, convention: Convention) -> DeviceArray:
     tokens, n, _ = logits.shape
-    return _of_rows(logits.reshape(tokens, n * n), 0, n, convention)
+    return _launch(logits.reshape(tokens, n * n), 0, n, convention)
 
 
 def sinkhorn_backward(
@@ -48,33 +48,33 @@ def sinkhorn_backward(
 ) -> DeviceArray:
     tokens, n, _ = logits.shape
     rows = logits.reshape(tokens, n * n)
-    return _of_rows_backward(grad, rows, 0, n, convention).reshape(logits.shape)
+    return _launch_backward(grad, rows, 0, n, convention).reshape(logits.shape)
 
 
 def forward(z: DeviceArray, layout: Layout, convention: Convention) -> DeviceArray:
-    return _of_rows(z, layout.res.start, layout.n, convention)
+    return _launch(z, layout.res.start, layout.n, convention)
 
 
 def backward(
     grad: DeviceArray, z: DeviceArray, layout: Layout, convention: Convention
 ) -> DeviceArray:
-    return _of_rows_backward(grad, z, layout.res.start, layout.n, convention)
+    return _launch_backward(grad, z, layout.res.start, layout.n, convention)
 
 
-def _of_rows(z: DeviceArray, offset: int, n: int, convention: Convention) -> DeviceArray:
-    """Each row of z holds a matrix, from `offset` on."""
+def _launch(z: DeviceArray, offset: int, n: int, convention: Convention) -> DeviceArray:
+    """Run Sinkhorn on the n × n matrix that each row of z holds, from column `offset` on."""
     check_sinkhorn(n, convention)
     out, rules = z.device.empty((len(z), n, n), z.dtype), rules_of(convention, z.dtype.type)
     for_each_token(_sinkhorn, out, z, offset, Constant(n * n), rules, Constant(n))
     return out
 
 
-def _of_rows_backward(
+def _launch_backward(
     grad: DeviceArray, z: DeviceArray, offset: int, n: int, convention: Convention
 ) -> DeviceArray:
     check_sinkhorn(n, convention)
     out, rules = z.device.empty(z.shape, z.dtype), rules_of(convention, z.dtype.type)
-    rows_for_divisors = max(HISTORY_BYTES // (TOKEN_THREADS * z.dtype.itemsize), 2 * n)
+    rows_for_divisors = max(SCRATCH_BYTES // (TOKEN_THREADS * z.dtype.itemsize), 2 * n)
     sizes = Constant(n * n), Constant(n * n + rows_for_divisors)
     for_each_token(_sinkhorn_backward, out, grad, z, offset, *sizes, rules, Constant(n))
     return out
@@ -95,20 +95,21 @@ def _sinkhorn_backward(
     z: Matrix,
     offset: int,
     entries: int,
-    history_rows: int,
+    scratch_rows: int,
     rules: Rules,
     n: int,
 ) -> None:
     t = cuda.grid(1)
-    history = shared(z, history_rows, TOKEN_THREADS)
+    scratch = shared(z, scratch_rows, TOKEN_THREADS)
     if t < z.shape[0]:
         g = load(grad, (t * n, 0), n, n)
         logits = row_like(load(z, (t, offset), 1, entries), 0, g)
-        store(out, (t, offset), flatten(_replay(g, logits, history, entries, rules, n)))
+        store(out, (t, offset), flatten(_iterate_backward(g, logits, scratch, entries, rules, n)))
 
 
 @portable
 def _iterate(logits: Tile, rules: Rules) -> Tile:
+    """Sinkhorn of one matrix."""
     m, e, nan = start(orient(logits, rules), rules)
     for iteration in range(rules.iterations):
         if iteration > 0:
@@ -119,26 +120,28 @@ def _iterate(logits: Tile, rules: Rules) -> Tile:
 
 
 @device_function
-def _replay(grad: Tile, logits: Tile, history: Matrix, entries: int, rules: Rules, n: int) -> Tile:
-    """The backward pass of `_iterate`.
+def _iterate_backward(
+    grad: Tile, logits: Tile, scratch: Matrix, entries: int, rules: Rules, n: int
+) -> Tile:
+    """The backward pass of `_iterate`: run it again, keep its divisors, and undo each step.
 
-    Each thread has its own column of `history`, so no barrier is needed. It keeps the logits there,
+    Each thread has its own column of `scratch`, so no barrier is needed. It keeps the logits there,
     to spare registers, and below them the divisors. If there is no room for all iterations, they
     are undone a window at a time, each after a new forward pass.
     """
     g, column = orient(grad, rules), cuda.threadIdx.x
-    store_whole(history, (0, column), flatten(orient(logits, rules)).T)
-    stop, window = rules.iterations, (history.shape[0] - entries) // (2 * n)
+    store_whole(scratch, (0, column), flatten(orient(logits, rules)).T)
+    stop, window = rules.iterations, (scratch.shape[0] - entries) // (2 * n)
     while stop > 0:
         first = max(stop - window, 0)
-        m, e, nan = start(row_like(load_whole(history, (0, column), entries, 1).T, 0, g), rules)
+        m, e, nan = start(row_like(load_whole(scratch, (0, column), entries, 1).T, 0, g), rules)
         for iteration in range(stop):
             row = entries + max(iteration - first, 0) * 2 * n
             if iteration > 0:
                 m, e, nan, divisor = normalise(m, e, nan, rules)
-                store_whole(history, (row, column), divisor)
+                store_whole(scratch, (row, column), divisor)
             m, e, nan, divisor = normalise(m.T, e.T, nan, rules)
-            store_whole(history, (row + n, column), divisor)
+            store_whole(scratch, (row + n, column), divisor)
             m, e = m.T, e.T
         if stop == rules.iterations:
             g = g * value(m, e) + total(nan)
@@ -146,9 +149,9 @@ def _replay(grad: Tile, logits: Tile, history: Matrix, entries: int, rules: Rule
         while stop > first:
             stop -= 1
             row = entries + (stop - first) * 2 * n
-            g, m, e = undo(g.T, m.T, e.T, load_whole(history, (row + n, column), n, 1), rules)
+            g, m, e = undo(g.T, m.T, e.T, load_whole(scratch, (row + n, column), n, 1), rules)
             g, m, e = g.T, m.T, e.T
             if stop > 0:
-                g, m, e = undo(g, m, e, load_whole(history, (row, column), n, 1), rules)
-    z = row_like(load_whole(history, (0, column), entries, 1).T, 0, g)
+                g, m, e = undo(g, m, e, load_whole(scratch, (row, column), n, 1), rules)
+    z = row_like(load_whole(scratch, (0, column), entries, 1).T, 0, g)
     return orient(start_backward(g, z, rules), rules)

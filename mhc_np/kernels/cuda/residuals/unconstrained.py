@@ -32,7 +32,7 @@ def backward(
 def _unmasked(
     out: Matrix, out_at: int, values: Matrix, values_at: int, z: Matrix, z_at: int, entries: int
 ) -> None:
-    """Copy the values whose logits are no masks. Each array has its entries from a column on."""
+    """Copy `values` to `out`, with 0 wherever z is −inf. Each `_at` is an array's first column."""
     t = cuda.grid(1)
     if t < z.shape[0]:
         kept, logits = load(values, (t, values_at), 1, entries), load(z, (t, z_at), 1, entries)

@@ -1,4 +1,4 @@
-"""From a kernel and its arguments to a cubin. Nothing here needs a GPU."""
+"""Compiles a kernel for its arguments, to a cubin. Nothing here needs a GPU."""
 
 import contextlib
 import importlib.metadata
@@ -16,12 +16,13 @@ from mhc_np.kernels.cuda.tile.llvm import matrix_type
 from mhc_np.kernels.runtime.cache import CacheEntry
 from mhc_np.kernels.tile.halves import stored_type
 
-# A function that kernels call, and that may use `cuda`.
+# Decorates a function that kernels call. Unlike a `portable` one, it may use `cuda`.
 device_function = cuda.jit(device=True, **{} if config.ENABLE_CUDASIM else {"forceinline": True})
 
 Grid = tuple[int, ...]
-_LARGEST_GRID = 2**31 - 1, 65535, 65535
-TOKEN_THREADS = 32  # a layer has few tokens for a GPU, and small blocks spread them over all of it
+_LARGEST_GRID = 2**31 - 1, 65535, 65535  # CUDA's limit
+# The threads in a block, if each takes one token. Small blocks spread few tokens over a whole GPU.
+TOKEN_THREADS = 32
 
 
 class Constant(int):
@@ -54,11 +55,14 @@ class Kernel:
 
 
 class Cubin(NamedTuple):
+    """A compiled kernel: the name of its entry point, and its machine code."""
+
     entry: str
     code: bytes
 
 
 def blocks(count: int, each: int) -> int:
+    """The number of blocks of `each` items that cover `count` items."""
     return -(-count // each)
 
 
@@ -68,33 +72,35 @@ def for_each_token(kernel: Kernel, *args: Any) -> None:
 
 
 def unpack(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """What the compiled kernel depends on, and the values of its parameters.
+    """Split a kernel's arguments into its signature and the values of its parameters.
 
-    A list of arrays stays whole among the values.
+    The signature is a hashable key of all that the compiled code depends on. An array gives three
+    parameters: its address, rows and columns. A list of arrays stays whole, as one.
     """
-    form: list[Any] = []
-    words: list[Any] = []
+    signature: list[Any] = []
+    parameters: list[Any] = []
     for arg in args:
         kind = type(arg)
         if kind is DeviceArray:
-            form.append(arg.dtype)
-            words += arg.address, arg.rows, arg.columns
+            signature.append(arg.dtype)
+            parameters += arg.address, arg.rows, arg.columns
         elif kind is Constant:
-            form.append(arg)
-            words.append(arg)
+            signature.append(arg)
+            parameters.append(arg)
         elif kind is list:
-            form.append((list, arg[0].dtype))
-            words.append(arg)
+            signature.append((list, arg[0].dtype))
+            parameters.append(arg)
         elif isinstance(arg, tuple):
-            form.append((kind, len(arg), type(arg[-1])))
-            words += arg
+            signature.append((kind, len(arg), type(arg[-1])))
+            parameters += arg
         else:
-            form.append((kind,))  # NumPy's float32 itself would equal an array's dtype
-            words.append(0 if arg is None else arg)
-    return tuple(form), words
+            signature.append((kind,))  # in a tuple, or np.float32 would equal an array's dtype
+            parameters.append(0 if arg is None else arg)
+    return tuple(signature), parameters
 
 
 def type_of(arg: Any) -> Any:
+    """The Numba type as which a kernel receives this argument."""
     if isinstance(arg, DeviceArray):
         return matrix_type(numba.from_dtype(stored_type(arg.dtype)))
     if isinstance(arg, Constant):
@@ -103,12 +109,12 @@ def type_of(arg: Any) -> Any:
 
 
 def compile_ptx(kernel: Kernel, args: tuple[Any, ...], capability: tuple[int, int]) -> str:
-    with _row_stack():
+    with _with_row_stack():
         return cuda.compile_ptx(kernel.function, tuple(map(type_of, args)), cc=capability)[0]
 
 
 def link(ptx: str, capability: tuple[int, int], **options: Any) -> tuple[Cubin, str]:
-    """The cubin, and the assembler's log."""
+    """Assemble PTX for a GPU of that compute capability. Returns the cubin and the log."""
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
     settings = LinkerOptions(arch="sm_{}{}".format(*capability), **options)
@@ -118,6 +124,7 @@ def link(ptx: str, capability: tuple[int, int], **options: Any) -> tuple[Cubin, 
 
 
 def compile_cubin(kernel: Kernel, args: tuple[Any, ...], capability: tuple[int, int]) -> Cubin:
+    """Compile a kernel for these arguments, or read it from the disk cache."""
     versions = [importlib.metadata.version(name) for name in ("numba-cuda", "cuda-bindings")]
     entry = CacheEntry(kernel.function, [str(type_of(arg)) for arg in args], capability, versions)
     if stored := entry.read():
@@ -129,8 +136,8 @@ def compile_cubin(kernel: Kernel, args: tuple[Any, ...], capability: tuple[int, 
 
 
 @contextlib.contextmanager
-def _row_stack() -> Iterator[None]:
-    """As its compiler starts, numba-cuda 0.30 looks up a function that NumPy 2.5 has removed."""
+def _with_row_stack() -> Iterator[None]:
+    """Provide np.row_stack for a while: numba-cuda 0.30 looks it up, and NumPy 2.5 has none."""
     names = vars(np)
     missing = "row_stack" not in names
     names.setdefault("row_stack", np.vstack)

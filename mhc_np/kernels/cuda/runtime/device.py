@@ -24,6 +24,7 @@ from mhc_np.kernels.cuda.runtime.compiler import Grid, Kernel
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
 
 _ALIGNMENT = 256  # bytes, as CUDA gives them
+# The tables that `Device.constant` has uploaded. They are never freed.
 _constants: dict[tuple[Any, ...], Memory] = {}
 
 
@@ -37,7 +38,12 @@ class Borrowed(NamedTuple):
 
 
 class Device:
-    """Results come back in the place of `first`, the call's first array."""
+    """One call's access to a GPU. It implements `Place`, whose methods are documented there.
+
+    `first` is the call's first array. If it is on the host, results come back as NumPy arrays, and
+    otherwise as device arrays. `Gpu` and `Simulator` supply the methods that are left
+    unimplemented.
+    """
 
     recorded: list[tuple[Any, ...]] | None = None  # the launches, while `recording`
     ordinal = 0
@@ -58,10 +64,11 @@ class Device:
         raise NotImplementedError
 
     def borrow(self, name: str, value: Any) -> Borrowed:
+        """Make a user's device array ready to be read in place, and describe it."""
         raise NotImplementedError
 
     def lend(self, array: DeviceArray) -> Any:
-        """A Numba device array on the same memory."""
+        """Wrap a result as a Numba device array on the same memory."""
         raise NotImplementedError
 
     def launch(self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]) -> None:
@@ -76,7 +83,10 @@ class Device:
     def prepare(
         self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]
     ) -> Callable[[Any, list[int]], None]:
-        """That launch, as a function of a device like this and of new addresses for its arrays."""
+        """Prepare a launch that can be repeated on other arrays of the same shapes.
+
+        Returns ``launch(device, addresses)``, which takes a new address for each array in `args`.
+        """
 
         def launch(device: Device, addresses: list[int]) -> None:
             left = iter(addresses)
@@ -93,13 +103,13 @@ class Device:
     def bind(
         self, kernel: Kernel, grid: Grid, threads: int, args: tuple[Any, ...]
     ) -> Callable[[], None]:
-        """That launch, as a function that leaves the host as little as possible to do."""
+        """Return a function that makes this very launch, with the least work left for the host."""
         return functools.partial(self.launch, kernel, grid, threads, args)
 
     @staticmethod
     @contextlib.contextmanager
     def recording() -> Iterator[list[tuple[Any, ...]]]:
-        """Note the kernel, grid, threads and arguments of every launch, on any device."""
+        """Record the kernel, grid, threads and arguments of every launch, on any device."""
         Device.recorded = []
         try:
             yield Device.recorded
@@ -107,6 +117,7 @@ class Device:
             Device.recorded = None
 
     def take(self, name: str, value: ArrayLike) -> DeviceArray:
+        """Upload a host array, use a contiguous device array in place, or copy a strided one."""
         if type(value) is DeviceArray:
             return value
         if not is_on_device(value):
@@ -156,7 +167,7 @@ class Device:
         return DeviceArray(self, self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def empty_together(self, dtype: DType, *shapes: Shape) -> list[DeviceArray]:
-        """Small arrays in one allocation, which is freed with the last of them."""
+        """Allocate several small arrays at once. Their memory is freed with the last of them."""
         starts, end = [], 0
         for shape in shapes:
             starts.append(end)
@@ -205,7 +216,7 @@ class Device:
 def _steps_unless_contiguous(
     name: str, kind: str, shape: Shape, strides: Shape, dtype: DType
 ) -> Shape | None:
-    """The strides in entries, of an argument that the kernels can read."""
+    """Check a device array's type and strides. Returns its steps, or None if it is contiguous."""
     if not is_float(dtype) or not dtype.isnative:
         raise TypeError(
             f"{name}: expected a device array of float64, float32, float16 or bfloat16, "

@@ -10,7 +10,10 @@ Memory = tuple[int, Any]  # an address, and what keeps it valid
 
 
 class DeviceArray:
-    """`device` is the `Device` of the call that it belongs to. `owner` keeps `address` valid."""
+    """A C-contiguous array in GPU memory.
+
+    `device` is the `Device` of the call that it belongs to, and `owner` keeps `address` valid.
+    """
 
     __slots__ = ("address", "columns", "device", "dtype", "ndim", "owner", "rows", "shape", "size")
 
@@ -25,6 +28,7 @@ class DeviceArray:
         return self.shape[0]
 
     def __getitem__(self, index: tuple[int, EllipsisType]) -> "DeviceArray":
+        """A view of one entry along the first axis. The only index allowed is ``[i, ...]``."""
         address = self.address + index[0] * math.prod(self.shape[1:]) * self.dtype.itemsize
         return DeviceArray(self.device, (address, self.owner), self.shape[1:], self.dtype)
 

@@ -8,12 +8,12 @@ from numba import cuda
 from mhc_np.arrays import DType, Shape, compute_type
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
-from mhc_np.kernels.cuda.tile.llvm import WIDEST
+from mhc_np.kernels.cuda.tile.llvm import WIDEST_ACCESS
 from mhc_np.kernels.cuda.tile.memory import Matrix, load, load_whole, store, store_whole, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
 from mhc_np.kernels.tile.arithmetic import filled
 
-_SHORT_SUM = 32  # terms that one thread adds alone
+_SHORT_SUM = 32  # up to this many terms, one thread adds them alone; a longer sum takes a block
 
 
 def for_each_entry(kernel: Kernel, out: DeviceArray, *args: Any) -> DeviceArray:
@@ -31,11 +31,12 @@ def fill(out: DeviceArray, value: float) -> DeviceArray:
 def combine(
     array: DeviceArray, dtype: DType, addend: DeviceArray | None = None, divisor: Any = None
 ) -> DeviceArray:
+    """(array + addend) / divisor, as a new array of `dtype`. Either of the two may be left out."""
     return for_each_entry(_combine, array.device.empty(array.shape, dtype), array, addend, divisor)
 
 
 def gather(source: DeviceArray, shape: Shape, steps: Shape, first: int = 0) -> DeviceArray:
-    """A contiguous copy of a strided view of `source`."""
+    """Copy a strided view of `source`, which starts at entry `first`, to a contiguous array."""
     out = source.device.empty(shape, source.dtype)
     return for_each_entry(_gather, out, source, first, *_join_axes(shape, steps))
 
@@ -47,31 +48,35 @@ def broadcast(array: DeviceArray, shape: Shape) -> DeviceArray:
 
 
 def expand(h: DeviceArray, n: int) -> DeviceArray:
-    """From (tokens, C) to n copies, (tokens, n, C). `broadcast` would divide for every entry."""
+    """Copy (tokens, C) n times, to (tokens, n, C).
+
+    `broadcast` could do this too, but would spend an integer division on every entry.
+    """
     x = h.device.empty((len(h), n, h.shape[1]), h.dtype)
-    _along_each_token(_expand, x, h)
+    _launch_over_tokens(_expand, x, h)
     return x
 
 
 def sum_streams(x: DeviceArray) -> DeviceArray:
-    """From (tokens, n, C) to (tokens, C)."""
+    """Sum (tokens, n, C) over its streams, to (tokens, C)."""
     total = x.device.empty((len(x), x.shape[2]), x.dtype)
-    _along_each_token(_sum_streams, x, total)
+    _launch_over_tokens(_sum_streams, x, total)
     return total
 
 
-def _along_each_token(kernel: Kernel, x: DeviceArray, h: DeviceArray) -> None:
-    """A block takes one token, and a thread `span` channels of each of its streams at a time.
+def _launch_over_tokens(kernel: Kernel, x: DeviceArray, h: DeviceArray) -> None:
+    """Launch a block for each token. A thread takes `span` channels of each stream at a time.
 
-    Choosing the span here spares the kernels their checks, which would be most of their work.
+    Alignment is checked here, once. In the kernels those checks would be most of the work.
     """
     (tokens, n, width), itemsize = x.shape, x.dtype.itemsize
-    is_aligned = (x.address | h.address | width * itemsize) % WIDEST == 0
-    span = WIDEST // itemsize if is_aligned else 1
+    is_aligned = (x.address | h.address | width * itemsize) % WIDEST_ACCESS == 0
+    span = WIDEST_ACCESS // itemsize if is_aligned else 1
     kernel((tokens,), threads_for(blocks(width, span)), x, h, Constant(n), Constant(span))
 
 
 def sum_to_shape(array: DeviceArray, shape: Shape) -> DeviceArray:
+    """Sum over the axes along which an array of `shape` would have been broadcast."""
     if array.size == math.prod(shape):
         return array.reshape(shape)
     kept = (1,) * (array.ndim - len(shape)) + shape
@@ -80,7 +85,10 @@ def sum_to_shape(array: DeviceArray, shape: Shape) -> DeviceArray:
 
 
 def sum_view(source: DeviceArray, kept: Shape, summed: Shape, steps: Shape) -> DeviceArray:
-    """Sum a strided view. Each of its axes has length 1 in `kept` or in `summed`."""
+    """Sum a strided view of `source` over some of its axes, to an array of shape `kept`.
+
+    An axis to keep has its length in `kept` and 1 in `summed`, and an axis to sum has the reverse.
+    """
     out, terms = source.device.empty(kept, source.dtype), math.prod(summed)
     if terms == 0:
         return fill(out, 0)
@@ -101,7 +109,7 @@ def is_contiguous(shape: Shape, steps: Shape) -> bool:
 
 
 def _join_axes(shape: Shape, steps: Shape) -> tuple[Shape, Shape]:
-    """The same walk through memory, innermost axis first, on as few axes as it needs."""
+    """Merge axes that are adjacent in memory. Returns the lengths and steps, innermost first."""
     lengths: list[int] = []
     joined: list[int] = []
     for length, step in zip(reversed(shape), reversed(steps), strict=True):
@@ -159,24 +167,38 @@ def _sum_streams(x: Matrix, h: Matrix, n: int, span: int) -> None:
 
 @Kernel
 def _short_sum(
-    out: Matrix, source: Matrix, terms: int, kept: Shape, steps: Shape, summed: Shape, skips: Shape
+    out: Matrix,
+    source: Matrix,
+    terms: int,
+    kept: Shape,
+    steps: Shape,
+    summed: Shape,
+    sum_steps: Shape,
 ) -> None:
+    """`sum_view`, with a thread for each entry of `out`."""
     index, total = cuda.grid(1), zeros(source, 1, 1)
     if index < out.shape[1]:
         first = _offset(index, kept, steps)
         for term in range(terms):
-            total = total + load(source, (0, first + _offset(term, summed, skips)), 1, 1)
+            total = total + load(source, (0, first + _offset(term, summed, sum_steps)), 1, 1)
         store(out, (0, index), total)
 
 
 @Kernel
 def _long_sum(
-    out: Matrix, source: Matrix, terms: int, kept: Shape, steps: Shape, summed: Shape, skips: Shape
+    out: Matrix,
+    source: Matrix,
+    terms: int,
+    kept: Shape,
+    steps: Shape,
+    summed: Shape,
+    sum_steps: Shape,
 ) -> None:
+    """`sum_view`, with a block for each entry of `out`."""
     first, total = _offset(cuda.blockIdx.x, kept, steps), zeros(source, 1, 1)
     term = cuda.threadIdx.x
     while term < terms:
-        total = total + load(source, (0, first + _offset(term, summed, skips)), 1, 1)
+        total = total + load(source, (0, first + _offset(term, summed, sum_steps)), 1, 1)
         term += cuda.blockDim.x
     total = sum_block(total, source, 1, 1)
     if cuda.threadIdx.x == 0:
@@ -185,6 +207,7 @@ def _long_sum(
 
 @device_function
 def _offset(index: int, lengths: Shape, steps: Shape) -> int:
+    """The offset in memory of a view's entry number `index`, for axes from `_join_axes`."""
     offset, last = 0, len(lengths) - 1
     for axis in range(last):
         offset += index % lengths[axis] * steps[axis]

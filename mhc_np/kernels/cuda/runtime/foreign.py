@@ -1,4 +1,4 @@
-"""Where another library's device array lies, and on which stream its owner works."""
+"""Describes another library's device array: where it lies, and on which stream its owner works."""
 
 import sys
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ _PER_THREAD_STREAM = 2
 
 
 class Stream(NamedTuple):
+    """A CUDA stream of any library, in a form that cuda.core accepts."""
+
     handle: int
     owner: Any  # keeps the handle valid
 
@@ -24,21 +26,23 @@ class Stream(NamedTuple):
 DEFAULT_STREAM = Stream(LEGACY_STREAM, None)
 
 
-class Foreign(NamedTuple):
+class ForeignArray(NamedTuple):
     address: int
     shape: Shape
     strides: Shape  # in bytes
     dtype: DType
-    stream: Stream | None  # None: its owner names no stream, and the reader need wait for none
+    stream: Stream | None  # None if its owner names no stream, so there is none to wait for
     owner: Any  # keeps the address valid
 
 
-def describe(name: str, value: Any, reader: int = LEGACY_STREAM) -> Foreign:
-    """`reader` is the handle of the stream that will read the array."""
+def describe(name: str, value: Any, reader: int = LEGACY_STREAM) -> ForeignArray:
+    """Describe a device array of any library. `reader` is the stream that will read it."""
     if hasattr(value, "__cuda_ndarray__"):
         # Numba's array interface calls a broadcast contiguous, and fails on managed views.
         pointer = value.ctypes.data if isinstance(value, np.ndarray) else _numba_pointer(value)
-        return Foreign(pointer, value.shape, value.strides, value.dtype, numba_stream(value), value)
+        return ForeignArray(
+            pointer, value.shape, value.strides, value.dtype, numba_stream(value), value
+        )
     if _is_instance(value, "torch", "Tensor"):
         return _describe_tensor(name, value)
 
@@ -54,11 +58,16 @@ def describe(name: str, value: Any, reader: int = LEGACY_STREAM) -> Foreign:
     strides = interface.get("strides") or [dtype.itemsize * s for s in contiguous_steps(shape)]
     if stream is None and interface.get("stream") is not None:
         stream = _stream(interface["stream"], value)
-    return Foreign(interface["data"][0] or 0, shape, tuple(map(int, strides)), dtype, stream, value)
+    return ForeignArray(
+        interface["data"][0] or 0, shape, tuple(map(int, strides)), dtype, stream, value
+    )
 
 
 def library_stream(value: Any) -> Stream | None:
-    """The stream of an array of Numba, PyTorch or CuPy, with an owner that is not the array."""
+    """The stream of a Numba array, or the current one of PyTorch or CuPy; None for other arrays.
+
+    The result does not keep the array alive.
+    """
     if hasattr(value, "__cuda_ndarray__"):
         return numba_stream(value)
     if _is_instance(value, "torch", "Tensor"):
@@ -71,6 +80,7 @@ def library_stream(value: Any) -> Stream | None:
 
 
 def is_read_only(value: Any) -> bool:
+    """True if the array says that it is read-only, or has no way to say that it is writable."""
     if hasattr(value, "__cuda_ndarray__") or _is_instance(value, "torch", "Tensor"):
         return False
     interface = _interface_of(value)  # not every version of DLPack can say
@@ -82,8 +92,11 @@ def numba_stream(array: Any) -> Stream:
     return _stream(int(bound.handle), bound) if bound else DEFAULT_STREAM
 
 
-def _describe_tensor(name: str, tensor: Any) -> Foreign:
-    """A tensor's array interface has no stream, and is refused if it requires a gradient."""
+def _describe_tensor(name: str, tensor: Any) -> ForeignArray:
+    """Describe a PyTorch tensor from its own attributes.
+
+    Its array interface has no stream, and raises if the tensor requires a gradient.
+    """
     if tensor.layout != sys.modules["torch"].strided:
         raise TypeError(f"{name}: expected a dense tensor, got one with layout {tensor.layout}")
     type_name = str(tensor.dtype).removeprefix("torch.")
@@ -95,11 +108,14 @@ def _describe_tensor(name: str, tensor: Any) -> Foreign:
     dtype = bfloat16() if type_name == "bfloat16" else np.dtype(type_name)
     stream, tensor = library_stream(tensor), tensor.detach().resolve_neg()
     strides = tuple(dtype.itemsize * step for step in tensor.stride())
-    return Foreign(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, stream, tensor)
+    return ForeignArray(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, stream, tensor)
 
 
-def _describe_by_dlpack(name: str, value: Any, reader: int) -> Foreign:
-    """The owner makes `reader` wait for the values. Those of a JAX array may not be there yet."""
+def _describe_by_dlpack(name: str, value: Any, reader: int) -> ForeignArray:
+    """Describe an array through DLPack, by which its owner makes `reader` wait for the values.
+
+    A JAX array needs that, since it may still be being computed.
+    """
     try:
         view = StridedMemoryView.from_dlpack(value, reader)
     except BufferError as error:
@@ -109,11 +125,11 @@ def _describe_by_dlpack(name: str, value: Any, reader: int) -> Foreign:
         ) from error
     steps = view.strides or contiguous_steps(view.shape)
     strides = tuple(view.dtype.itemsize * step for step in steps)
-    return Foreign(view.ptr, view.shape, strides, view.dtype, None, view)
+    return ForeignArray(view.ptr, view.shape, strides, view.dtype, None, view)
 
 
 def _interface_of(value: Any) -> dict[str, Any]:
-    """JAX has none for bfloat16, or for an array on several GPUs."""
+    """The CUDA array interface, or {}. JAX has none for bfloat16, or across several GPUs."""
     return getattr(value, "__cuda_array_interface__", {})
 
 
@@ -122,10 +138,14 @@ def _numba_pointer(array: Any) -> int:
 
 
 def _stream(handle: int, owner: Any) -> Stream:
-    """The per-thread stream differs between threads. The default is ordered with all of those."""
+    """The `Stream` of a handle. The default stream stands in for the per-thread one.
+
+    The per-thread stream differs between threads, and the default is ordered with all of them.
+    """
     return DEFAULT_STREAM if handle <= _PER_THREAD_STREAM else Stream(handle, owner)
 
 
 def _is_instance(value: Any, module: str, kind: str) -> bool:
+    """True if `value` is of the class `kind` in `module`, which is not imported for this."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, getattr(library, kind))

@@ -16,13 +16,13 @@ from mhc_np.kernels.cuda.runtime import foreign
 from mhc_np.kernels.cuda.runtime.compiler import Grid, Kernel, compile_cubin, unpack
 from mhc_np.kernels.cuda.runtime.device import Borrowed, Device
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
-from mhc_np.kernels.cuda.runtime.launching import Launch, check
+from mhc_np.kernels.cuda.runtime.launching import Launch, check_status
 from mhc_np.kernels.cuda.runtime.results import Result, as_numba_array, as_numba_stream
 from mhc_np.kernels.cuda.runtime.tables import write_table
 from mhc_np.kernels.runtime.threads import run_unbroken
 
 _HOW_TO_SELECT = "see torch.cuda.set_device or numba.cuda.select_device"
-_loaded: dict[tuple[Any, ...], Any] = {}
+_loaded: dict[tuple[Any, ...], Any] = {}  # compiled kernels, by kernel, GPU and signature
 # The GPU and the address of each Numba array that kernels have read in place. Neither changes.
 _checked: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 _NUMBAS_ARRAYS = cuda.devicearray.DeviceNDArray, Result
@@ -30,14 +30,15 @@ _ORDINAL = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 
 class Gpu(Device):
-    """All work goes on one stream of the current GPU: that of `first`, or else the default one.
+    """A `Device` that runs on the current GPU.
 
-    It waits for the stream of every other argument, and those wait for each of its kernels.
+    All work goes on one stream: that of `first`, or else the default one. This stream waits for the
+    stream of every other argument, and those wait for each of its kernels.
     """
 
     def __init__(self, first: ArrayLike) -> None:
         super().__init__(first)
-        self.context_handle = _current_handle() or int(cuda.current_context().handle)
+        self.context_handle = _current_context_handle() or int(cuda.current_context().handle)
         self.context, self.gpu, self.ordinal, self.pool, default = _current_gpu(self.context_handle)
         theirs = None if self.gives_numpy else foreign.library_stream(first)
         self.callers_stream = theirs or foreign.DEFAULT_STREAM
@@ -46,17 +47,19 @@ class Gpu(Device):
         self.stream = default if is_default else self.gpu.create_stream(self.callers_stream)
         self.numbas_stream = 0 if is_default else as_numba_stream(self.callers_stream, self.context)
         self.drivers_stream = self.stream.handle
-        self.other_streams: dict[int, Any] = {}
-        self.host_waits, self.entered_on = False, threading.get_ident()
+        self.other_streams: dict[int, Any] = {}  # of the arguments, by handle
+        # `host_waits` is set once an argument names no stream. `current_on_thread` is the thread
+        # on which this GPU is known to be current, or 0 if that must be checked again.
+        self.host_waits, self.current_on_thread = False, threading.get_ident()
 
     def allocate(self, nbytes: int) -> Memory:
-        if threading.get_ident() != self.entered_on:
-            self._enter()
+        if threading.get_ident() != self.current_on_thread:
+            self._make_current()
         if nbytes == 0:
             return 0, None
         try:
             buffer = self.pool.allocate(nbytes, stream=self.stream)
-        except RuntimeError:  # asking first would slow every call
+        except RuntimeError:  # perhaps a graph capture; asking first would slow every call
             self._refuse_capture("this call allocates memory")
             raise
         return int(buffer.handle), buffer
@@ -64,31 +67,36 @@ class Gpu(Device):
     def upload(self, array: Array) -> Memory:
         memory = self.allocate(array.nbytes)
         if array.size:
-            check(driver.cuMemcpyHtoDAsync(memory[0], array.ctypes.data, array.nbytes, self.handle))
-            if _is_pinned(array):  # other memory has been read by the time the call returns
+            check_status(
+                driver.cuMemcpyHtoDAsync(memory[0], array.ctypes.data, array.nbytes, self.handle)
+            )
+            if _is_pinned(array):  # only pinned memory may still be read after the call returns
                 self.stream.sync()
         return memory
 
     def download(self, array: DeviceArray) -> Array:
         out = np.empty(array.shape, array.dtype)
         if out.size:
-            check(driver.cuMemcpyDtoHAsync(out.ctypes.data, array.address, out.nbytes, self.handle))
+            check_status(
+                driver.cuMemcpyDtoHAsync(out.ctypes.data, array.address, out.nbytes, self.handle)
+            )
         self.stream.sync()
-        self.entered_on = 0
+        self.current_on_thread = 0
         return out
 
     def copy_memory(self, target: DeviceArray, source: DeviceArray) -> None:
         if source.size:
-            self._enter()
+            self._make_current()
             args = target.address, source.address, source.nbytes, self.handle
-            check(driver.cuMemcpyDtoDAsync(*args))
+            check_status(driver.cuMemcpyDtoDAsync(*args))
             self.let_others_wait()
 
     def take(self, name: str, value: ArrayLike) -> DeviceArray:
+        """As in `Device`, but a Numba array on this stream is checked only the first time."""
         if type(value) not in _NUMBAS_ARRAYS or value.stream is not self.numbas_stream:
             return super().take(name, value)
-        if threading.get_ident() != self.entered_on:
-            self._enter()
+        if threading.get_ident() != self.current_on_thread:
+            self._make_current()
         checked = getattr(value, "checked", None) or _checked.get(value)
         if checked and checked[0] == self.ordinal:
             return DeviceArray(self, (checked[1], value), value.shape, value.dtype)
@@ -98,8 +106,8 @@ class Gpu(Device):
         return array
 
     def borrow(self, name: str, value: Any) -> Borrowed:
-        if threading.get_ident() != self.entered_on:
-            self._enter()
+        if threading.get_ident() != self.current_on_thread:
+            self._make_current()
         address, shape, strides, dtype, stream, owner = foreign.describe(name, value, self.handle)
         if 0 not in shape:
             self._check_address(name, address, dtype)
@@ -114,7 +122,7 @@ class Gpu(Device):
         return Borrowed((address, owner), shape, strides, dtype)
 
     def lend(self, array: DeviceArray) -> Any:
-        self.entered_on = 0  # the user's code runs next, and may select another GPU
+        self.current_on_thread = 0  # the user's code runs next, and may select another GPU
         result = as_numba_array(array, self.context, self.numbas_stream)
         result.checked = self.ordinal, array.address
         return result
@@ -150,15 +158,21 @@ class Gpu(Device):
         )
 
     def let_others_wait(self) -> None:
-        """After each piece of work, not at the end of the call: an argument may be freed sooner."""
+        """Make the arguments' other streams, and the host if need be, wait for the work so far.
+
+        This follows each launch, since an argument may be freed before the call ends.
+        """
         for other in self.other_streams.values():
             other.wait(self.stream)
         if self.host_waits:
             self.stream.sync()
 
-    def _enter(self) -> None:
-        """A pullback may run on another thread than the forward pass, such as PyTorch's own."""
-        current = _current_handle()
+    def _make_current(self) -> None:
+        """Make this GPU current if the thread has none, and raise if it has another.
+
+        A pullback may run on another thread than the forward pass, such as PyTorch's own.
+        """
+        current = _current_context_handle()
         if not current:
             self.gpu.set_current()
         elif current != self.context_handle:
@@ -166,10 +180,10 @@ class Gpu(Device):
                 f"backend: expected GPU {self.gpu.device_id}, on which this pass began, to be "
                 f"current, got another; {_HOW_TO_SELECT}"
             )
-        self.entered_on = threading.get_ident()
+        self.current_on_thread = threading.get_ident()
 
     def _refuse_capture(self, reason: str) -> None:
-        """Raise if a CUDA graph is being captured. Nothing has spoiled the capture yet."""
+        """Raise if a CUDA graph is being captured, before anything has invalidated the capture."""
         if _is_capturing(self.handle):
             raise RuntimeError(
                 f"backend: 'cuda' cannot be captured in a CUDA graph here, because {reason}; "
@@ -177,7 +191,8 @@ class Gpu(Device):
             ) from None
 
     def _load(self, kernel: Kernel, args: tuple[Any, ...]) -> Any:
-        self._enter()  # Numba compiles the functions that a kernel calls for the current GPU
+        """Compile a kernel for this GPU, or read it from the cache, and load it."""
+        self._make_current()  # Numba compiles the functions that a kernel calls for the current GPU
         try:
             entry, code = compile_cubin(kernel, args, tuple(self.gpu.compute_capability))
         except Exception as error:  # its type depends on which linker cuda.core has found
@@ -201,18 +216,18 @@ class Gpu(Device):
             )
 
 
-def _current_handle() -> int:
-    """That of this thread's context, or 0 if it has none."""
+def _current_context_handle() -> int:
+    """The handle of this thread's CUDA context, or 0 if it has none."""
     result = driver.cuCtxGetCurrent()
-    check(result)
+    check_status(result)
     return int(result[1])
 
 
 @functools.cache
 def _current_gpu(context_handle: int) -> tuple[Any, Any, int, Any, Any]:
-    """Numba's context, and cuda.core's device, its number, its pool and its default stream.
+    """Numba's context, and cuda.core's device with its number, pool and default stream.
 
-    Asking them takes longer than a small kernel runs.
+    They are cached for each context, since asking for them takes longer than a small kernel runs.
     """
     context = cuda.current_context()
     gpu = core.Device(context.device.id)

@@ -1,4 +1,4 @@
-"""One launch of a loaded kernel, ready for the driver but for the addresses of its arrays."""
+"""Launches a loaded kernel through the driver, with its parameters packed in advance."""
 
 import ctypes
 import struct
@@ -16,42 +16,48 @@ _SLOT = 8  # bytes. The driver reads as many of them as the parameter has, from 
 
 
 class Launch:
-    """Holds a slot for each parameter of the kernel, and the table of slots that CUDA wants.
+    """A launch of one kernel, complete except for the addresses of its arrays.
 
-    A call takes the address of each array among `args`, and of the table for each list of arrays.
+    It holds a slot for each parameter, and the table of pointers to the slots that CUDA takes. Call
+    it with an address for each array in `args`. A list of arrays has one address, that of its table
+    from `write_table`.
     """
 
     def __init__(self, function: Any, grid: Grid, threads: int, args: Sequence[Any]) -> None:
-        self._open_slots = []
-        words: list[Any] = []
+        self._address_slots = []
+        parameters: list[Any] = []
         for arg in args:
             if type(arg) in (DeviceArray, list):
-                self._open_slots.append(len(words))
-            words += [0] if type(arg) is list else unpack([arg])[1]
-        self._slots = (ctypes.c_uint64 * len(words))()
-        struct.pack_into("<" + "".join(map(_format_of, words)), self._slots, 0, *words)
-        first, end = ctypes.addressof(self._slots), _SLOT * len(words)
-        self._table = (ctypes.c_void_p * len(words))(*range(first, first + end, _SLOT))
+                self._address_slots.append(len(parameters))
+            parameters += [0] if type(arg) is list else unpack([arg])[1]
+        self._slots = (ctypes.c_uint64 * len(parameters))()
+        struct.pack_into("<" + "".join(map(_format_of, parameters)), self._slots, 0, *parameters)
+        first, end = ctypes.addressof(self._slots), _SLOT * len(parameters)
+        self._table = (ctypes.c_void_p * len(parameters))(*range(first, first + end, _SLOT))
         self._table_address, self._lock = ctypes.addressof(self._table), threading.Lock()
-        self._shape = function, *(*grid, 1, 1)[:3], threads, 1, 1, 0
+        self._configuration = function, *(*grid, 1, 1)[:3], threads, 1, 1, 0
 
     def __call__(self, gpu: Any, addresses: list[int]) -> None:
         slots = self._slots
         with self._lock:  # the driver has copied the slots when it returns
-            for index, address in zip(self._open_slots, addresses, strict=True):
+            for index, address in zip(self._address_slots, addresses, strict=True):
                 slots[index] = address
-            result = driver.cuLaunchKernel(*self._shape, gpu.drivers_stream, self._table_address, 0)
-        check(result)
+            result = driver.cuLaunchKernel(
+                *self._configuration, gpu.drivers_stream, self._table_address, 0
+            )
+        check_status(result)
         if gpu.other_streams or gpu.host_waits:
             gpu.let_others_wait()
 
 
-def check(result: tuple[Any, ...]) -> None:
+def check_status(result: tuple[Any, ...]) -> None:
+    """Raise if a driver call has failed. Its status comes first in its result."""
     if result[0]:
         raise RuntimeError(f"backend: CUDA reported {result[0].name}")
 
 
-def _format_of(word: Any) -> str:
-    if isinstance(word, np.float32):
+def _format_of(parameter: Any) -> str:
+    """The `struct` format that puts this parameter in one slot."""
+    if isinstance(parameter, np.float32):
         return "f4x"
-    return "d" if isinstance(word, float) else "q"
+    return "d" if isinstance(parameter, float) else "q"

@@ -13,80 +13,92 @@ from mhc_np.kernels.cuda.runtime.compiler import Grid, Kernel
 from mhc_np.kernels.cuda.runtime.device import Device
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray, Memory
 
-_MOST_REPLAYS = 256  # of one step
-_ABSOLUTE = -1  # the last block starts at address 0, so offsets in it are addresses
+_MOST_REPLAYS = 256  # kept for one step, which bounds the memory if shapes keep changing
+_ABSOLUTE = -1  # the last buffer starts at address 0, so offsets in it are addresses
 
 
 def prepared(step: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method of the backend. Arguments and results may be nested tuples."""
+    """Decorate a backend's method, so that it is recorded once for each signature and replayed.
+
+    Its arguments and results may be nested tuples.
+    """
     replays: dict[tuple[Any, ...], _Replay] = {}
 
     @functools.wraps(step)
     def run(backend: Any, *args: Any) -> Any:
         arrays: list[DeviceArray] = []
         key: list[Any] = []
-        _describe(args, arrays, key)
+        _flatten(args, arrays, key)
         device = arrays[0].device
         if type(device) is _Recorder or device.recorded is not None:
             return step(backend, *args)
-        form = type(device), device.ordinal, *key
-        replay = replays.get(form)
+        signature = type(device), device.ordinal, *key
+        replay = replays.get(signature)
         if replay is None:
             if len(replays) > _MOST_REPLAYS:
                 replays.clear()
-            replay = replays[form] = _record(device, functools.partial(step, backend), args)
+            replay = replays[signature] = _record(device, functools.partial(step, backend), args)
         return replay.run(device, arrays)
 
     return run
 
 
-def _describe(tree: tuple[Any, ...], arrays: list[DeviceArray], key: list[Any]) -> None:
+def _flatten(tree: tuple[Any, ...], arrays: list[DeviceArray], key: list[Any]) -> None:
+    """Append the arrays in nested tuples to `arrays`, and all but their addresses to `key`."""
     for branch in tree:
         if type(branch) is DeviceArray:
             arrays.append(branch)
             key += branch.shape, branch.dtype
         elif isinstance(branch, tuple):
-            _describe(branch, arrays, key)
+            _flatten(branch, arrays, key)
         else:
             key.append(id(branch))  # None, a layout or a convention, which the replay keeps alive
 
 
-class _Result(NamedTuple):
-    block: int
+class _ResultLocation(NamedTuple):
+    buffer: int
     offset: int
     shape: Shape
     dtype: DType
 
 
 class _Replay(NamedTuple):
-    """Blocks of memory are numbered: the arguments', those that it allocates, and `_ABSOLUTE`."""
+    """The recorded allocations, launches and results of one step.
+
+    An array is located by a buffer and an offset in it. Buffers are numbered: first the arguments,
+    then the allocations, and last `_ABSOLUTE`.
+    """
 
     allocations: list[int]
-    launches: list[tuple[Callable[..., None], list[tuple[int, int]]]]  # with blocks and offsets
-    results: Any  # in which an argument is its number, and any other array a `_Result`
+    launches: list[tuple[Callable[..., None], list[tuple[int, int]]]]  # arrays as (buffer, offset)
+    results: Any  # in which an argument is its number, and any other array a `_ResultLocation`
     args: tuple[Any, ...]
 
     def run(self, device: Device, arrays: list[DeviceArray]) -> Any:
-        blocks = [(array.address, array.owner) for array in arrays]
-        blocks += *map(device.allocate, self.allocations), (0, None)
-        for launch, places in self.launches:
-            launch(device, [blocks[block][0] + offset for block, offset in places])
-        return _rebuild(self.results, device, arrays, blocks)
+        buffers = [(array.address, array.owner) for array in arrays]
+        buffers += *map(device.allocate, self.allocations), (0, None)
+        for launch, locations in self.launches:
+            launch(device, [buffers[buffer][0] + offset for buffer, offset in locations])
+        return _rebuild(self.results, device, arrays, buffers)
 
 
-def _rebuild(tree: Any, device: Device, arrays: list[DeviceArray], blocks: list[Memory]) -> Any:
-    if type(tree) is _Result:
-        address, owner = blocks[tree.block]
+def _rebuild(tree: Any, device: Device, arrays: list[DeviceArray], buffers: list[Memory]) -> Any:
+    """Turn a replay's recorded `results` into arrays in this call's buffers."""
+    if type(tree) is _ResultLocation:
+        address, owner = buffers[tree.buffer]
         return DeviceArray(device, (address + tree.offset, owner), tree.shape, tree.dtype)
     if type(tree) is int:
         return arrays[tree]
     if tree is None:
         return None
-    return tuple.__new__(type(tree), [_rebuild(branch, device, arrays, blocks) for branch in tree])
+    return tuple.__new__(type(tree), [_rebuild(branch, device, arrays, buffers) for branch in tree])
 
 
 class _Recorder(Device):
-    """Runs nothing. An array's owner is the number of its block, and its address an offset."""
+    """A `Device` that records allocations and launches, and runs nothing.
+
+    In its arrays, `owner` is the number of a buffer, and `address` is an offset in that buffer.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -94,7 +106,7 @@ class _Recorder(Device):
         self.allocations: list[int] = []
         self.launches: list[tuple[Any, ...]] = []
 
-    def stand_in(self, array: DeviceArray) -> DeviceArray:
+    def placeholder(self, array: DeviceArray) -> DeviceArray:
         self.arguments.append(DeviceArray(self, (0, len(self.arguments)), array.shape, array.dtype))
         return self.arguments[-1]
 
@@ -109,16 +121,17 @@ class _Recorder(Device):
         address = self.device.constant(array).address
         return DeviceArray(self, (address, _ABSOLUTE), array.shape, array.dtype)
 
-    def result(self, array: DeviceArray) -> _Result | int:
+    def result(self, array: DeviceArray) -> _ResultLocation | int:
         if array in self.arguments:
             return array.owner
-        return _Result(array.owner, array.address, array.shape, array.dtype)
+        return _ResultLocation(array.owner, array.address, array.shape, array.dtype)
 
 
 def _record(device: Device, step: Callable[..., Any], args: tuple[Any, ...]) -> _Replay:
+    """Run a step on placeholders for its arrays, and return what it would have done."""
     recorder = _Recorder(device)
-    stand_ins = _map_arrays(recorder.stand_in, args)
-    results = _map_arrays(recorder.result, step(*stand_ins))
+    placeholders = _map_arrays(recorder.placeholder, args)
+    results = _map_arrays(recorder.result, step(*placeholders))
     launches = [
         (
             device.prepare(*launch),
@@ -126,7 +139,7 @@ def _record(device: Device, step: Callable[..., Any], args: tuple[Any, ...]) -> 
         )
         for launch in recorder.launches
     ]
-    return _Replay(recorder.allocations, launches, results, stand_ins)
+    return _Replay(recorder.allocations, launches, results, placeholders)
 
 
 def _map_arrays(function: Callable[[DeviceArray], Any], tree: Any) -> Any:

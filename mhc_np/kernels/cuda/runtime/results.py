@@ -15,11 +15,14 @@ from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.runtime.elementwise import contiguous_steps
 from mhc_np.kernels.cuda.runtime.foreign import DEFAULT_STREAM, LEGACY_STREAM, Stream, numba_stream
 
-_NO_WAITING = -1
+_NO_WAITING = -1  # the stream by which a DLPack consumer asks for no synchronisation
 
 
 class Result(cuda.devicearray.DeviceNDArray):
-    """Its values may still be on their way, so every way to reach them keeps to its stream."""
+    """A result on the GPU, as the user gets it.
+
+    Its kernel may not have finished, so every way to reach its values is ordered with its stream.
+    """
 
     checked: tuple[int, int] | None = None  # its GPU and address, unless it is a view
 
@@ -82,6 +85,7 @@ class Result(cuda.devicearray.DeviceNDArray):
 
 
 def as_numba_array(array: DeviceArray, context: Any, stream: Any) -> Result:
+    """Wrap an array as a `Result` on `stream`, without running Numba's slow constructor."""
     result = Result.__new__(Result)
     result.__dict__.update(_attributes(array.shape, array.dtype))
     address = driver.CUdeviceptr(array.address)
@@ -92,7 +96,7 @@ def as_numba_array(array: DeviceArray, context: Any, stream: Any) -> Result:
 
 @functools.lru_cache(maxsize=256)
 def _attributes(shape: Shape, dtype: DType) -> dict[str, Any]:
-    """Those of any array of this shape and type. Numba takes long to work them out."""
+    """The attributes that Numba's constructor gives any array of this shape and type."""
     strides = tuple(dtype.itemsize * step for step in contiguous_steps(shape))
     return dict(vars(Result(shape, strides, dtype, gpu_data="set by the caller")))
 
@@ -103,7 +107,10 @@ def _as_result(array: Any) -> Result:
 
 
 def as_numba_stream(stream: Stream, context: Any) -> Any:
-    """It keeps the handle valid, because results of results are freed on it too."""
+    """Wrap a stream for Numba.
+
+    The wrapper keeps the handle valid, because results computed from a result are freed on it too.
+    """
     if isinstance(stream.owner, cuda.cudadrv.driver.Stream):
         return stream.owner
     external = context.create_external_stream(stream.handle)

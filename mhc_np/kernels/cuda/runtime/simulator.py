@@ -16,7 +16,7 @@ _one_launch_at_a_time = threading.Lock()
 
 
 class Simulator(Device):
-    """Its addresses are the host's."""
+    """A `Device` whose memory is NumPy arrays on the host."""
 
     def allocate(self, nbytes: int) -> Memory:
         return _memory_of(np.full(nbytes, 255, np.uint8))  # NaN, so that an unwritten entry shows
@@ -38,7 +38,7 @@ class Simulator(Device):
         return cuda.devicearray.FakeCUDAArray(_view(array, array.shape))
 
     def synchronize(self) -> None:
-        """A launch has ended when it returns."""
+        """Do nothing, since a simulated launch has ended when it returns."""
 
     def describe(self) -> str:
         return "Numba's simulator, and no GPU"
@@ -54,6 +54,7 @@ class Simulator(Device):
             cuda.jit(run)[grid, threads]()
 
     def argument(self, arg: Any) -> Any:
+        """An argument as a simulated kernel takes it, with each array as a NumPy matrix."""
         if isinstance(arg, DeviceArray):
             return _view(arg, (arg.rows, arg.columns))
         return [*map(self.argument, arg)] if isinstance(arg, list) else arg

@@ -9,7 +9,7 @@ _OLDEST_CORE = 1, 3, 1  # the first that exports bfloat16
 
 
 def device_type() -> Any:
-    """The `Device` to use. Raises RuntimeError, naming what is missing."""
+    """The subclass of `Device` to use. Raises a RuntimeError that names anything missing."""
     try:
         from numba import config, cuda
     except (ImportError, OSError) as error:

@@ -1,4 +1,4 @@
-"""A list of arrays as a table on the GPU.
+"""Puts a list of arrays on the GPU, as a table of their addresses and shapes.
 
 A kernel writes it from its own parameters, since a copy from the host may wait for the stream.
 """
@@ -10,7 +10,7 @@ from mhc_np.kernels.cuda.runtime.compiler import Kernel, unpack
 from mhc_np.kernels.cuda.runtime.device_array import DeviceArray
 from mhc_np.kernels.cuda.tile.memory import Matrix
 
-_WORDS = 64  # in one launch. An array takes three.
+_WORDS = 64  # 64-bit words that one launch writes. An array takes three.
 
 
 def write_table(arrays: list[DeviceArray]) -> DeviceArray:

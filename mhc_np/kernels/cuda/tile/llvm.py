@@ -1,4 +1,8 @@
-"""The LLVM code with which GPU kernels reach memory. `access` says what it does."""
+"""Generates the LLVM code with which GPU kernels reach memory and each other.
+
+A function here that shares its name with one in `memory` is its `Definition`: it takes the types of
+the arguments, and returns a signature and a code generator. `memory` says what each does.
+"""
 
 import itertools
 from typing import Any, NamedTuple
@@ -11,11 +15,11 @@ from mhc_np.kernels.runtime import numba_internals as internals
 from mhc_np.kernels.tile import halves
 from mhc_np.kernels.tile.llvm import TileType, call_llvm, operation
 
-WIDEST = 16  # bytes in one access
+WIDEST_ACCESS = 16  # bytes in a GPU's widest load or store
 _INT16, _INT32, _INT64 = map(ir.IntType, (16, 32, 64))
 _INDEX = types.UniTuple(types.int64, 2)
 _FLOAT16_BITS = types.int16  # see `halves`. Every GPU has instructions that convert these.
-_SHARED_SPACE = 3
+_SHARED_SPACE = 3  # NVVM's address space for shared memory
 _shared_names = (f"shared_{count}" for count in itertools.count())
 
 
@@ -31,14 +35,16 @@ def matrix_type(dtype: Any) -> Any:
 
 
 def entries_in_one_access(columns: int, itemsize: int) -> int:
-    return min(columns & -columns, WIDEST // itemsize)
+    """The most entries that fit in one access: a power of two that divides `columns`."""
+    return min(columns & -columns, WIDEST_ACCESS // itemsize)
 
 
-class _Window:
-    """Generates the accesses to the part of a matrix that a tile covers.
+class _TileAccess:
+    """Generates the loads and stores of the part of a matrix that a tile covers.
 
-    Each access moves a run of `run` entries. They stay raw, with 16-bit ones in pairs, until the
-    branches have joined, so that nothing waits for one load before the next has been issued.
+    One access moves a "run" of neighbouring entries. A "unit" is what one register holds of it: an
+    entry, or two 16-bit ones. Units are not converted until the branches of a load have joined, so
+    that nothing waits for one load before the next has been issued.
     """
 
     def __init__(
@@ -49,7 +55,7 @@ class _Window:
         self.rows, self.columns = internals.unpack_tuple(builder, shape, 2)
         self.i, self.j = internals.unpack_tuple(builder, args[1], 2)
         self.first = builder.add(builder.mul(self.i, self.columns), self.j)
-        # How many rows of the matrix lie from one of the tile to the next.
+        # The distance, in rows of the matrix, between neighbouring rows of the tile.
         self.step = _INT64(1) if step is None else step
         self.element, self.itemsize = context.get_data_type(self.dtype), self.dtype.bitwidth // 8
         self.run = entries_in_one_access(tile.shape[1], self.itemsize)
@@ -59,7 +65,7 @@ class _Window:
         self.runs = list(itertools.product(range(tile.shape[0]), range(0, tile.shape[1], self.run)))
 
     def is_whole(self) -> Any:
-        """Whether the tile lies within the matrix, and its runs are aligned."""
+        """Emit the test that the tile lies within the matrix, and that its runs are aligned."""
         builder, (rows, columns) = self.builder, self.tile.shape
         address = builder.ptrtoint(builder.gep(self.data, [self.first]), _INT64)
         if rows > 1:
@@ -69,12 +75,16 @@ class _Window:
         return builder.and_(aligned, self._is_inside(rows - 1, columns - 1))
 
     def read_runs(self) -> list[Any]:
+        """Load a whole, aligned tile a run at a time. Returns its units."""
         builder, size = self.builder, self.run * self.itemsize
         runs = [builder.load(self._run_address(*at), align=size) for at in self.runs]
         return [builder.extract_element(r, _INT32(k)) for r in runs for k in range(self.units)]
 
     def read_entries(self) -> list[Any]:
-        """Without branches: for an entry outside, the matrix's first is read and dropped."""
+        """Load the tile an entry at a time, with 0 outside the matrix. Returns its units.
+
+        To avoid branches, an entry outside reads the matrix's first entry, and discards it.
+        """
         builder, entries = self.builder, []
         for at in np.ndindex(self.tile.shape):
             inside = self._is_inside(*at)
@@ -96,6 +106,7 @@ class _Window:
                 self.builder.store(entry, self.builder.gep(self.data, [self._offset(*at)]))
 
     def as_tile(self, units: list[Any]) -> Any:
+        """Turn loaded units into a tile, widening 16-bit entries."""
         builder = self.builder
         if self.paired:
             halved = (builder.lshr(unit, _INT32(shift)) for unit in units for shift in (0, 16))
@@ -105,6 +116,7 @@ class _Window:
         return self.tile.pack(builder, units)
 
     def as_entries(self, context: Any, value: Any) -> list[Any]:
+        """Turn a tile into entries of the matrix's type, ready to be stored."""
         builder, wide = self.builder, _compute_type(self.dtype)
         values = self.tile.unpack(context, builder, value, self.tile).ravel()
         entries = [context.cast(builder, entry, self.tile.dtype, wide) for entry in values]
@@ -147,16 +159,16 @@ def load(matrix: Any, index: Any, rows: Any, columns: Any, *step: Any) -> Any:
     tile = _tile_of(matrix, rows, columns)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        window, arrivals = _Window(context, builder, matrix, args, tile, *args[4:]), []
-        with builder.if_else(window.is_whole(), likely=True) as branches:
-            for branch, read in zip(branches, (window.read_runs, window.read_entries), strict=True):
+        access, incoming = _TileAccess(context, builder, matrix, args, tile, *args[4:]), []
+        with builder.if_else(access.is_whole(), likely=True) as branches:
+            for branch, read in zip(branches, (access.read_runs, access.read_entries), strict=True):
                 with branch:
-                    arrivals.append((read(), builder.block))
-        units = [builder.phi(window.unit) for _ in arrivals[0][0]]
-        for values, block in arrivals:
+                    incoming.append((read(), builder.block))
+        units = [builder.phi(access.unit) for _ in incoming[0][0]]
+        for values, block in incoming:
             for unit, value in zip(units, values, strict=True):
                 unit.add_incoming(value, block)
-        return window.as_tile(units)
+        return access.as_tile(units)
 
     return tile(matrix, _INDEX, rows, columns, *[types.int64] * len(step)), codegen
 
@@ -165,29 +177,29 @@ def load_whole(matrix: Any, index: Any, rows: Any, columns: Any) -> Any:
     tile = _tile_of(matrix, rows, columns)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        window = _Window(context, builder, matrix, args, tile)
-        return window.as_tile(window.read_runs())
+        access = _TileAccess(context, builder, matrix, args, tile)
+        return access.as_tile(access.read_runs())
 
     return tile(matrix, _INDEX, rows, columns), codegen
 
 
 def store(matrix: Any, index: Any, tile: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        window = _Window(context, builder, matrix, args, tile)
-        entries = window.as_entries(context, args[2])
-        with builder.if_else(window.is_whole(), likely=True) as (whole, part):
+        access = _TileAccess(context, builder, matrix, args, tile)
+        entries = access.as_entries(context, args[2])
+        with builder.if_else(access.is_whole(), likely=True) as (whole, part):
             with whole:
-                window.write_runs(entries)
+                access.write_runs(entries)
             with part:
-                window.write_entries(entries)
+                access.write_entries(entries)
 
     return types.void(matrix, _INDEX, tile), codegen
 
 
 def store_whole(matrix: Any, index: Any, tile: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        window = _Window(context, builder, matrix, args, tile)
-        window.write_runs(window.as_entries(context, args[2]))
+        access = _TileAccess(context, builder, matrix, args, tile)
+        access.write_runs(access.as_entries(context, args[2]))
 
     return types.void(matrix, _INDEX, tile), codegen
 
@@ -199,7 +211,11 @@ def shared(like: Any, rows: Any, columns: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         storage = ir.ArrayType(tile.vector, tile.shape[0] * tile.shape[1])
         memory = ir.GlobalVariable(builder.module, storage, next(_shared_names), _SHARED_SPACE)
-        memory.linkage, memory.align, memory.initializer = "internal", WIDEST, storage(ir.Undefined)
+        memory.linkage, memory.align, memory.initializer = (
+            "internal",
+            WIDEST_ACCESS,
+            storage(ir.Undefined),
+        )
         generic = builder.addrspacecast(memory, storage.as_pointer())
         shape = context.make_tuple(builder, _INDEX, [*map(_INT64, tile.shape)])
         data = builder.bitcast(generic, tile.vector.as_pointer())

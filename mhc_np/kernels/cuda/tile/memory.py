@@ -1,8 +1,8 @@
 """What a GPU thread can do beyond tile arithmetic: reach memory, and the other threads.
 
 Kernels see every array as a matrix. `rows`, `columns` and `lanes` must be constants. 16-bit
-matrices are widened on load and rounded on store. Compiled kernels run `llvm` in place of
-the bodies below, which run in the simulator.
+matrices are widened on load and rounded on store. Compiled kernels run the code from `llvm` in
+place of the bodies below, which run in the simulator.
 """
 
 import sys
@@ -18,19 +18,20 @@ from mhc_np.kernels.tile.llvm import compiled_by
 
 Matrix = Any
 Index = tuple[int, int]
-WARP = 32
+WARP = 32  # threads
 
 
 @compiled_by(code.zeros)
 def zeros(like: Matrix, rows: int, columns: int) -> Tile:
+    """A tile of zeros, in the type that is computed with for the matrix `like`."""
     return np.zeros((rows, columns), compute_type(like.dtype))
 
 
 @compiled_by(code.load)
 def load(matrix: Matrix, index: Index, rows: int, columns: int, step: int = 1) -> Tile:
-    """Every `step`-th row. Entries past the matrix's end are 0.
+    """Load the tile whose first entry is at `index`, taking every `step`-th row.
 
-    Accesses are 128 bits wide where alignment allows.
+    Entries past the matrix's end are 0. Accesses are 128 bits wide where alignment allows.
     """
     assert matrix.size, "the compiled code reads the first entry"
     (i, j), tile = index, zeros(matrix, rows, columns)
@@ -41,9 +42,9 @@ def load(matrix: Matrix, index: Index, rows: int, columns: int, step: int = 1) -
 
 @compiled_by(code.store)
 def store(matrix: Matrix, index: Index, tile: Tile) -> None:
-    """Entries past the matrix's end are dropped."""
+    """Store a tile with its first entry at `index`. Entries past the matrix's end are dropped."""
     rows, columns = (max(length - at, 0) for length, at in zip(matrix.shape, index, strict=True))
-    matrix[_window(index, *tile.shape)] = tile[:rows, :columns]
+    matrix[_slices_of(index, *tile.shape)] = tile[:rows, :columns]
 
 
 @compiled_by(code.load_whole)
@@ -55,20 +56,24 @@ def load_whole(matrix: Matrix, index: Index, rows: int, columns: int) -> Tile:
 
 @compiled_by(code.store_whole)
 def store_whole(matrix: Matrix, index: Index, tile: Tile) -> None:
+    """`store` without its checks, for a tile that is known to fit and to be aligned."""
     _assert_whole(matrix, index, *tile.shape)
     store(matrix, index, tile)
 
 
 @compiled_by(code.shared)
 def shared(like: Matrix, rows: int, columns: int) -> Matrix:
-    """A matrix in the block's shared memory: one for each place in the source."""
+    """A matrix in the block's shared memory. Each call in the source has its own."""
     caller, unset = sys._getframe(1), zeros(like, rows, columns) + np.nan
     return block_memory().setdefault((caller.f_code, caller.f_lineno, rows, columns), unset)
 
 
 @compiled_by(code.sum_lanes)
 def sum_lanes(tile: Tile, lanes: int) -> Tile:
-    """The sum over each `lanes` neighbouring threads, in all of them. The whole block must call."""
+    """Sum the tiles of each group of `lanes` neighbouring threads, and give each of them the sum.
+
+    Every thread of the block must call it.
+    """
     thread: Any = threading.current_thread()
     tiles, first = block_memory().setdefault("tiles", {}), thread.thread_id // lanes * lanes
     tiles[thread.thread_id] = tile
@@ -82,27 +87,29 @@ def sum_lanes(tile: Tile, lanes: int) -> Tile:
 
 @compiled_by(code.flatten)
 def flatten(tile: Tile) -> Tile:
+    """The tile's entries as one row."""
     return tile.reshape(1, -1)
 
 
 @compiled_by(code.row_like)
 def row_like(tile: Tile, row: int, like: Tile) -> Tile:
+    """One row of `tile`, reshaped to the shape of `like`. `row` need not be a constant."""
     return tile[row].reshape(like.shape)
 
 
 @compiled_by(code.is_between)
 def is_between(low: float, tile: Tile, high: float) -> bool:
-    """For a tile of one entry. NaN is not."""
+    """True if low < the tile's only entry < high, and so False for NaN."""
     return low < tile.item() < high
 
 
 def block_memory() -> dict[Any, Any]:
-    """What the simulated threads of one block have in common."""
+    """A dict that the simulated threads of one block share."""
     thread: Any = threading.current_thread()
     return vars(thread._manager).setdefault("mhc_np", {})
 
 
-def _window(index: Index, rows: int, columns: int) -> tuple[slice, slice]:
+def _slices_of(index: Index, rows: int, columns: int) -> tuple[slice, slice]:
     assert min(index) >= 0, "the compiled code checks only the far ends"
     return slice(index[0], index[0] + rows), slice(index[1], index[1] + columns)
 

@@ -15,14 +15,14 @@ from mhc_np.kernels.cuda.tile.memory import (
 from mhc_np.kernels.sinkhorn.rules import MAX_STREAMS
 from mhc_np.kernels.tile.arithmetic import Tile
 
-THREADS = 128  # in a block: at most this many
-_SIDE_BY_SIDE = THREADS // WARP * MAX_STREAMS
+THREADS = 128  # the most in a block
+_SHARED_COLUMNS = THREADS // WARP * MAX_STREAMS  # room for the widest tile of every warp
 
 
 @device_function
 def sum_block(tile: Tile, like: Matrix, rows: int, columns: int) -> Tile:
-    """The sum of every thread's tile, in thread 0. The whole block must call."""
-    by_warp, tile = shared(like, rows, _SIDE_BY_SIDE), sum_lanes(tile, WARP)
+    """Sum the tiles of all threads in the block, which must all call it. Thread 0 gets the sum."""
+    by_warp, tile = shared(like, rows, _SHARED_COLUMNS), sum_lanes(tile, WARP)
     if cuda.threadIdx.x % WARP == 0:
         store_whole(by_warp, (0, cuda.threadIdx.x // WARP * columns), tile)
     cuda.syncthreads()  # every warp has written
@@ -35,5 +35,5 @@ def sum_block(tile: Tile, like: Matrix, rows: int, columns: int) -> Tile:
 
 
 def threads_for(work: int) -> int:
-    """Whole warps, and no more than `work` can occupy."""
+    """The size of a block for `work` threads' work: whole warps, and at most `THREADS`."""
     return min(-(-max(work, 1) // WARP) * WARP, THREADS)
