@@ -1,6 +1,6 @@
 """Loads the mHC parameters of a trained model, and finds the convention to run them in.
 
-Read `loading` first, which is the public function. It works through these, in this order:
+Read `loading` first: it has `load_checkpoint`. It works through these, in this order:
 
 - `sources` opens the files, and `config` reads what they say about the model.
 - `spellings` lists each project's tensor names, by which `names` sorts tensors into layers.

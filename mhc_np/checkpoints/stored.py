@@ -75,6 +75,7 @@ class StoredModel:
         return dict(plain_names(self.source.all_names, self._rename))
 
     def _read(self, module: ModuleNames) -> Module:
+        """Read the parameters of one layer or head."""
         parameters = {}
         for parameter, plain in module.items():
             names = [self.source.names[name] for name in plain]

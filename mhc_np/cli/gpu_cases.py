@@ -115,6 +115,7 @@ class Cases:
         return lambda: self._verify(op, getattr(Ports(convention, self.backend), op), convention)
 
     def _verify(self, op: str, port: Any, convention: ConventionLike = CONVENTION) -> str:
+        """Have the verifier check `port` as the operation `op`, at this size and type."""
         report = verify.check(
             op,
             port,

@@ -36,6 +36,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
 
 
 def _draw_depth(figure: Any, layers: Layers) -> None:
+    """Plot each layer's gains, those of the product so far, and its second singular value."""
     figure.suptitle("The mixing against depth, on synthetic streams")
     each, product, second = figure.subplots(1, 3)
     for axes, title, lines in [

@@ -31,7 +31,7 @@ def open_gguf(path: Path) -> Gguf:
     tensors = {}
 
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        """Sets aside tensors of unknown types. The package would refuse their whole file."""
+        """A reader that sets aside tensors of unknown types, where gguf's refuses the file."""
 
         def _build_tensors(self, start: int, fields: list[Any]) -> None:
             known = []

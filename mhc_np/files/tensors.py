@@ -161,6 +161,7 @@ def _open_npz(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTe
 def _open_npy(
     origin: str, file: IO[bytes], size: int, resources: contextlib.ExitStack
 ) -> StoredTensor:
+    """Open the array in a .npy file of `size` bytes, reading only its header for now."""
     formats = np.lib.format
     with reporting_damage(origin), warnings.catch_warnings(action="ignore"):
         start = io.BytesIO(file.read(_LONGEST_HEADER))

@@ -31,7 +31,7 @@ History = Any  # a list, tuple or deque of H arrays, or an array whose first axi
 
 
 def mix_history(history: History, weights: ArrayLike, *, backend: str = "auto") -> Array:
-    """Σ_h weights[h] · history[h].
+    """The weighted sum of earlier states: Σ_h weights[h] · history[h].
 
     Parameters
     ----------
@@ -81,7 +81,7 @@ def history_skip(
     backend: str = "auto",
     iterations: int = 10,
 ) -> Array:
-    """x plus a mix of the newest K = min(len(history), H) states.
+    """Add to x a mix of the newest K = min(len(history), H) states.
 
     The weights are the projection of the last K logits. An empty history gives x.
 
@@ -162,7 +162,9 @@ def history_skip_backward(
 
 @quiet
 def mix_history_matrix(history: History, weights: ArrayLike) -> Array:
-    """out[..., o] = Σ_{h, i} weights[o, i, h] · history[h][..., i], through BLAS.
+    """Mix earlier states and their channels, with a C × C matrix for each state.
+
+    out[..., o] = Σ_{h, i} weights[o, i, h] · history[h][..., i], computed through BLAS.
 
     Parameters
     ----------

@@ -68,7 +68,7 @@ def project_simplex_backward(
 def project_identity_preserving(
     logits: ArrayLike, epsilon: float = 0.1, temperature: float = 1.0, *, method: str = "clamp"
 ) -> Array:
-    """Weights that sum to 1, of which the last, the newest state's, is at least `epsilon`.
+    """Project logits onto weights that sum to 1, and give the newest state at least `epsilon`.
 
     **With the default method, do not start training from logits of 0.** The last one is then below
     `epsilon`, where the clamp gives it a gradient of 0, so it never moves. Start it between
@@ -77,6 +77,7 @@ def project_identity_preserving(
     Parameters
     ----------
     logits : (..., H) array
+        One for each state, with the newest last.
     epsilon : float in [0, 1]
     temperature : float
     method : {"clamp", "euclidean", "softmax"}

@@ -26,6 +26,8 @@ def _prepared_step(function: Any) -> Any:
 
 
 class CudaBackend(Backend):
+    """The backend "cuda". It takes and gives a `DeviceArray` wherever `Backend` has an array."""
+
     compute_logits = _step(logits.compute_logits)
     compute_logits_backward = _step(logits_backward.compute_logits_backward)
     pre_gate = _step(gates.pre_gate)

@@ -26,6 +26,7 @@ class Divisor(NamedTuple):
 
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
+    """From exp(logits), make rows and columns sum to 1 in turn. An undefined matrix is all NaN."""
     log_p = start(first_axis_as_rows(logits, convention).astype(np.float64), convention)
     for axis in later_axes(convention):
         log_p, _ = normalise(log_p, axis, convention)
@@ -35,6 +36,7 @@ def sinkhorn(logits: Array, convention: Convention) -> Array:
 
 
 def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
+    """Run the iteration again, keeping only its divisors, and then undo it step by step."""
     z = first_axis_as_rows(logits, convention).astype(np.float64)
     log_p, steps = start(z, convention), []
     for axis in later_axes(convention):

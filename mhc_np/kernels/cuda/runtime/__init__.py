@@ -11,7 +11,7 @@ Read in this order:
   to return its own, and to launch.
 - `prepared`: replays a step's launches, to save time on the host.
 
-In this folder a stream is a CUDA stream, unless the tokens' streams are plainly meant. `strides`
-count bytes, and `steps` are strides that count entries. An `owner` is an object that keeps an
-address or a handle valid.
+In this folder, except in `expand` and `sum_streams`, a stream is a CUDA stream. `strides` count
+bytes, and `steps` are strides that count entries. An `owner` is an object that keeps an address or
+a handle valid.
 """

@@ -106,6 +106,7 @@ class Gpu(Device):
         return array
 
     def borrow(self, name: str, value: Any) -> Borrowed:
+        """Check a user's device array, and order this call's stream after the array's own."""
         if threading.get_ident() != self.current_on_thread:
             self._make_current()
         address, shape, strides, dtype, stream, owner = foreign.describe(name, value, self.handle)

@@ -58,6 +58,7 @@ class Result(cuda.devicearray.DeviceNDArray):
         return DLPACK_CUDA, self.gpu_data.context.device.id
 
     def __dlpack__(self, *, stream: Any = None, dl_device: Any = None, **options: Any) -> Any:
+        """Export through DLPack, after making the consumer's `stream` wait for this array's."""
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"dl_device: expected {self.__dlpack_device__()}, got {dl_device}")
         ours, theirs = numba_stream(self), Stream(int(stream or LEGACY_STREAM), None)
