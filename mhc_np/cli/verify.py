@@ -10,11 +10,11 @@ from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.bounds.roundings import TYPES, WORDS
-from mhc_np.verify.check_files import find_manifest, verify_files
-from mhc_np.verify.files.manifest import Settings
+from mhc_np.verify.check_files import verify_files
+from mhc_np.verify.files.manifest import Settings, find_manifest
 from mhc_np.verify.files.vectors import FILE_FORMATS, flag_of, write_vectors
 from mhc_np.verify.model.check import check_model
-from mhc_np.verify.model.reference import open_reference
+from mhc_np.verify.model.checkpoint_info import open_reference
 from mhc_np.verify.report import REPORT_VERSION
 from mhc_np.verify.spec.cases import LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS

@@ -11,7 +11,7 @@ from mhc_np.progress import Progress
 from mhc_np.verify.compare_arrays import compare_recording
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.files import names
-from mhc_np.verify.files.manifest import MANIFEST_NAME, Manifest, Settings
+from mhc_np.verify.files.manifest import Manifest, Settings, open_dump
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.saved_failures import recorded_faults
 from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
@@ -42,25 +42,6 @@ def verify_files(
     for report in reports if flags.strict else ():
         promote_warnings(report)
     return reports
-
-
-def find_manifest(path: Path) -> Manifest | None:
-    if path.is_dir():
-        return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
-    return Manifest(path) if path.suffix == ".json" else None
-
-
-def open_dump(
-    path: Path, manifest: Manifest | None, resources: contextlib.ExitStack
-) -> dict[str, StoredTensor]:
-    if manifest is not None:
-        return manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
-    if not path.is_dir():
-        return open_tensors(path, resources)
-    files = sorted(file for file in path.glob("*.npy") if not file.name.startswith("."))
-    if not files:
-        raise FileError(f"{path}: holds neither .npy files nor a {MANIFEST_NAME}")
-    return {name: t for file in files for name, t in open_tensors(file, resources).items()}
 
 
 def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Report:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mhc_np.conventions import CONVENTIONS, ConventionLike
+from mhc_np.verify.diagnose.check_run import Trial
 from mhc_np.verify.diagnose.conclusion import best_reading, required_outputs
-from mhc_np.verify.diagnose.trial import Trial
 from mhc_np.verify.files.saved_failures import keep_failures
 from mhc_np.verify.files.vectors import settings_of
 from mhc_np.verify.judge.observation import Observation

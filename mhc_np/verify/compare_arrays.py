@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from mhc_np.arrays import ArrayLike, as_float
+from mhc_np.arrays import ArrayLike
 from mhc_np.conventions import ConventionLike
-from mhc_np.files.tensors import StoredTensor, in_memory
+from mhc_np.files.tensors import StoredTensor
 from mhc_np.progress import Progress
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.diagnose.unknown import describe_errors
 from mhc_np.verify.files import names
-from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.files.recording import Recording, as_stored
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.report import Coverage, Fault, Report, worst_entry
 from mhc_np.verify.spec.variant import intended
@@ -68,12 +66,6 @@ def compare(
     names.require(variant.op, tensors, inputs)
     names.refuse_undeclared_inputs(variant.op, inputs)
     return compare_recording(Recording(variant, tensors, keys, dtype), required)
-
-
-def as_stored(name: str, array: ArrayLike) -> StoredTensor:
-    """16-bit integers may be the bits of floats, as in a file."""
-    is_bits = isinstance(array, np.ndarray) and array.dtype.name in ("uint16", "int16")
-    return in_memory(name, array if is_bits else as_float(name, array))
 
 
 def compare_recording(recording: Recording, required: Sequence[str]) -> Report:

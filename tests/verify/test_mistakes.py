@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import pytest
 
 from mhc_np import CONVENTIONS, verify
-from mhc_np.verify.diagnose.mistake import LIMITS, forms_of, tuned
+from mhc_np.verify.diagnose.forms import LIMITS, forms_of, tuned
 from mhc_np.verify.diagnose.mistakes import MISTAKES, mistakes_of
 from mhc_np.verify.spec.evaluation import values
 from mhc_np.verify.spec.variant import intended

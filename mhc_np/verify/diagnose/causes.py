@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mhc_np.verify.diagnose import noise, places, solvers
+from mhc_np.verify.diagnose import noise, positions, solvers
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.naming import find_replay
@@ -20,16 +20,16 @@ from mhc_np.verify.spec.variant import Variant
 
 # Those that are quick and sure come before the replay, and those that say less after it.
 _FINDERS: list[Callable[[Evidence], Finding | None]] = [
-    places.find_wrap,
-    places.find_tail,
+    positions.find_wrap,
+    positions.find_tail,
     noise.find_truncation,
     find_overflow,
     find_replay,
     solvers.find_early_stop,
-    places.find_leak,
+    positions.find_leak,
     solvers.find_limit_gradient,
     noise.find_noise,
-    places.find_size,
+    positions.find_size,
     solvers.find_threshold,
 ]
 _MOST_FINDINGS = 4

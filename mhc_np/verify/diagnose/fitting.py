@@ -7,7 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.diagnose.mistake import COUNTS, LIMITS, Form, Mistake, tuned
+from mhc_np.verify.diagnose.forms import COUNTS, LIMITS, Form, Mistake, tuned
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.spec import edits
 from mhc_np.verify.spec.cases import is_combination

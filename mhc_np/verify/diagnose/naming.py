@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from mhc_np.verify.diagnose.evidence import Evidence, Finding
+from mhc_np.verify.diagnose.forms import Mistake
 from mhc_np.verify.diagnose.locate import locate
-from mhc_np.verify.diagnose.mistake import Mistake
 from mhc_np.verify.diagnose.replay import Made, Replay, Search
 from mhc_np.verify.diagnose.unknown import describe_unknown
 from mhc_np.verify.judge.observation import Failure

@@ -8,7 +8,7 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import magnitude
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.diagnose.evidence import Evidence, Finding
-from mhc_np.verify.diagnose.places import find_tail
+from mhc_np.verify.diagnose.positions import find_tail
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases

@@ -13,8 +13,8 @@ import numpy as np
 from mhc_np.conventions import CONVENTIONS
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence
 from mhc_np.verify.diagnose.fitting import Misfit, fit, samples_of, spares_some
+from mhc_np.verify.diagnose.forms import LIMITS, Form, Mistake, forms_of, tuned
 from mhc_np.verify.diagnose.locate import upstream_steps
-from mhc_np.verify.diagnose.mistake import LIMITS, Form, Mistake, forms_of, tuned
 from mhc_np.verify.diagnose.mistakes import mistakes_of
 from mhc_np.verify.diagnose.words import size_rule
 from mhc_np.verify.judge.observation import Failure, Observation

@@ -135,3 +135,22 @@ class Manifest:
 def settings_document(settings: Settings) -> dict[str, Any]:
     document = {key: value for key, value in vars(settings).items() if key not in ("op", "names")}
     return document | {"convention": settings.convention and plain_fields(settings.convention)}
+
+
+def find_manifest(path: Path) -> Manifest | None:
+    if path.is_dir():
+        return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
+    return Manifest(path) if path.suffix == ".json" else None
+
+
+def open_dump(
+    path: Path, manifest: Manifest | None, resources: contextlib.ExitStack
+) -> dict[str, StoredTensor]:
+    if manifest is not None:
+        return manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
+    if not path.is_dir():
+        return open_tensors(path, resources)
+    files = sorted(file for file in path.glob("*.npy") if not file.name.startswith("."))
+    if not files:
+        raise FileError(f"{path}: holds neither .npy files nor a {MANIFEST_NAME}")
+    return {name: t for file in files for name, t in open_tensors(file, resources).items()}

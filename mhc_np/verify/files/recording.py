@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mhc_np.arrays import Array, quiet
+from mhc_np.arrays import Array, ArrayLike, as_float, quiet
 from mhc_np.files.tensors import StoredTensor, in_memory, widen_bfloat16
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files import shapes
@@ -166,3 +166,9 @@ def as_floats(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
         return widen_bfloat16(bits) if dtype == "bfloat16" else bits.view(np.float16)
 
     return replace(tensor, type_name=dtype, read=read)
+
+
+def as_stored(name: str, array: ArrayLike) -> StoredTensor:
+    """16-bit integers may be the bits of floats, as in a file."""
+    is_bits = isinstance(array, np.ndarray) and array.dtype.name in ("uint16", "int16")
+    return in_memory(name, array if is_bits else as_float(name, array))

@@ -1,15 +1,15 @@
 """Judging a large call that repeats a few distinct tokens, without a reference of its size."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.files.tensors import widen_bfloat16
 from mhc_np.verify.judge.observation import Observation, Repeats
-from mhc_np.verify.judge.on_device import OnDevice
 from mhc_np.verify.judge.verdict import are_equal, by_row, verdict
 from mhc_np.verify.spec.evaluation import Expected
 from mhc_np.verify.spec.inputs import Order
@@ -17,6 +17,34 @@ from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 _CHUNK_VALUES, _CHUNK_VALUES_ON_A_DEVICE = 2**17, 2**21
+
+Tensor = Any  # of any framework
+
+
+class OnDevice:
+    """Gives the tokens that are asked for as a NumPy array. They are on the first axis."""
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        take: Callable[[Tensor, Array], Tensor],
+        on_host: Callable[[Tensor], Array],
+    ) -> None:
+        self._tensor, self._take, self._on_host = tensor, take, on_host
+        self.shape, self.dtype = tuple(tensor.shape), self[np.arange(1)].dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, tokens: Array) -> Array:
+        return self._on_host(self._take(self._tensor, tokens))
+
+    def differ(self, tokens: Array, model: int) -> Array:
+        """For each of the tokens, whether any of its values is not that of the token `model`."""
+        copies, wanted = (self._take(self._tensor, at) for at in (tokens, np.array([model])))
+        return self._on_host((copies != wanted).reshape(len(tokens), -1).any(1) * 1.0) != 0
+
+
 Tokens = Array | OnDevice  # a tensor of a call, with the tokens on its first axis
 
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from mhc_np.verify.diagnose.causes import Diagnosis
 from mhc_np.verify.diagnose.conclusion import diagnose_in_any_reading
-from mhc_np.verify.diagnose.mistake import Mistake
+from mhc_np.verify.diagnose.forms import Mistake
 from mhc_np.verify.diagnose.unknown import describe_errors
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import Observation, failures_of
+from mhc_np.verify.model.borrowing import lend
 from mhc_np.verify.model.gradients import find_missing_tokens
-from mhc_np.verify.model.loans import lend
 from mhc_np.verify.model.mistakes import LENDER, rare_mistakes, usual_mistakes
-from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.report import label, list_places
 from mhc_np.verify.model.scopes import Scope, excess_by_token, narrower_scopes
-from mhc_np.verify.model.stages import Model, Source
+from mhc_np.verify.model.traced_model import Model, Source
+from mhc_np.verify.model.traced_op import Piece
 from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.operations import has_tokens

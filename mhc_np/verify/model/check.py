@@ -8,12 +8,12 @@ from mhc_np.checkpoints.names import Rename
 from mhc_np.checks import check_flag, check_integer
 from mhc_np.conventions import ConventionLike
 from mhc_np.verify.bounds.roundings import check_roundings
-from mhc_np.verify.model.inspection import Inspection
+from mhc_np.verify.model.check_run import Inspection
+from mhc_np.verify.model.checkpoint_info import open_reference
 from mhc_np.verify.model.recorded import Recorded
-from mhc_np.verify.model.reference import open_reference
 from mhc_np.verify.model.report import ModelReport
-from mhc_np.verify.model.stages import Model
 from mhc_np.verify.model.trace import Trace
+from mhc_np.verify.model.traced_model import Model
 from mhc_np.verify.spec.variant import as_list
 
 

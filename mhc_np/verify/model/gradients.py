@@ -12,11 +12,11 @@ from mhc_np.verify.files.recording import as_floats
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import failures_of
 from mhc_np.verify.model import ops
-from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.report import list_numbers
-from mhc_np.verify.model.stages import Model, Tensors, lagged, stored
 from mhc_np.verify.model.tokens import Tokens
 from mhc_np.verify.model.trace import PARAMETER_GRADIENTS
+from mhc_np.verify.model.traced_model import Model, Tensors, lagged, stored
+from mhc_np.verify.model.traced_op import Piece
 from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.evaluation import values
 from mhc_np.verify.spec.operations import has_tokens, is_gradient

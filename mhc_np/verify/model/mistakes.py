@@ -12,9 +12,9 @@ import numpy as np
 from mhc_np.verify.bounds.quantised import INT4, INT8, QUANTISERS, Blocks
 from mhc_np.verify.bounds.roundings import ggml_types, ways_of
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.diagnose.mistake import Form, Mistake, Words, both, edit, settings
+from mhc_np.verify.diagnose.forms import Form, Mistake, Words, both, edit, settings
 from mhc_np.verify.diagnose.mistakes import EXITS, MISTAKES, fix_weights
-from mhc_np.verify.model.loans import Loan, borrow
+from mhc_np.verify.model.borrowing import Loan, borrow
 from mhc_np.verify.report import in_words
 from mhc_np.verify.spec import edits as do
 from mhc_np.verify.spec.edits import Edit

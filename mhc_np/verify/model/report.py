@@ -7,8 +7,9 @@ from typing import Literal
 
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.conventions import Convention, describe
-from mhc_np.verify.model.pieces import Place
 from mhc_np.verify.report import Fault, Outcome, as_text, in_words
+
+Place = int | Literal["exit"]  # how a report refers to a layer, or to the exit
 
 # The messages of these differ from layer to layer, though the cause is likely the same.
 _TOLD_BY_THE_WORST = "unknown", "overflow", "tail", "early_stop", "undefined"

@@ -8,8 +8,8 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.verify.diagnose.evidence import GROSS
 from mhc_np.verify.judge.verdict import by_row
-from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.report import list_numbers
+from mhc_np.verify.model.traced_op import Piece
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mhc_np.files.tensors import StoredTensor, printable
-from mhc_np.verify.check_files import find_manifest, open_dump
-from mhc_np.verify.compare_arrays import as_stored
-from mhc_np.verify.files.manifest import Manifest, Settings
+from mhc_np.verify.files.manifest import Manifest, Settings, find_manifest, open_dump
+from mhc_np.verify.files.recording import as_stored
 from mhc_np.verify.report import in_words
 
 TRACE_VERSION = 2  # which only added names, so version 1 reads alike

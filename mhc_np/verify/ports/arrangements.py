@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from mhc_np.arrays import Shape
-from mhc_np.verify.ports.frameworks import NumPyFramework, Tensor
+from mhc_np.verify.judge.repeated_tokens import Tensor
+from mhc_np.verify.ports.frameworks import NumPyFramework
 
 # From a contiguous tensor to an equal one, or to None if it does not apply.
 Arrangement = Callable[[NumPyFramework, Tensor], Tensor]

@@ -10,10 +10,10 @@ import numpy as np
 from mhc_np.arrays import Array, as_float, is_float
 from mhc_np.checks import check_choice
 from mhc_np.extras import import_extra
+from mhc_np.verify.judge.repeated_tokens import Tensor
 from mhc_np.verify.spec.cases import Abilities
 from mhc_np.verify.spec.variant import HUGE
 
-Tensor = Any
 Named = Callable[..., dict[str, Tensor]]  # a port whose outputs have been given their names
 Pullback = Callable[[Mapping[str, Tensor]], list[Tensor]]  # from the outputs' upstream gradients
 

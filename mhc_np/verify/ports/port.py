@@ -13,8 +13,9 @@ import numpy as np
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.judge.on_device import OnDevice
 from mhc_np.verify.judge.repeated_tokens import (
+    OnDevice,
+    Tensor,
     are_the_same,
     as_floats,
     observe_repeated,
@@ -22,7 +23,7 @@ from mhc_np.verify.judge.repeated_tokens import (
     unsigned,
 )
 from mhc_np.verify.judge.verdict import are_equal
-from mhc_np.verify.ports.frameworks import Pullback, Tensor, open_framework
+from mhc_np.verify.ports.frameworks import Pullback, open_framework
 from mhc_np.verify.spec.cases import BY_CONTRACT, LAYOUTS, WAYS, Abilities, Case
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import (

@@ -2,11 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
-from mhc_np.verify.spec.pairs import Row, cover_pairs
+import numpy as np
+
 from mhc_np.verify.spec.values import Values
+
+Row = tuple[Any, ...]  # a class of each factor
 
 
 def only(size: int) -> range:
@@ -26,6 +30,9 @@ _WEIGHT_IN_TOKENS = 48  # what a wide weight costs to draw, convert and bound
 # One token hides most layouts, and a ragged width takes a kernel's slow path, so such rows are
 # taken only for the pairs that need them.
 _TELLS_LESS = 8
+# A row's count of new pairs is raised to this power before it is divided by the row's cost. At 1,
+# many cheap rows would bring a pair or two each.
+_NEW_PAIRS_POWER = 5
 
 
 class Combination(NamedTuple):
@@ -67,4 +74,42 @@ def combine(factors: tuple[Sequence[Any], ...], n: int, budget: int) -> list[Com
         for width in reversed(widths)
         if is_possible(tokens, width)
     ]
-    return [Combination(*row) for row in cover_pairs(factors, cost, budget, needs)]
+    return [Combination(*row) for row in _cover_pairs(factors, cost, budget, needs)]
+
+
+def _cover_pairs(
+    factors: Sequence[Sequence[Any]],
+    cost: Callable[[Row], float],
+    budget: float,
+    needs: Iterable[Callable[[Row], bool]] = (),
+) -> list[Row]:
+    """Take, again and again, the row with the most new pairs for its cost.
+
+    A pair is left out if no row within the budget has it. The first rows are one for each of
+    `needs`, whatever they cost.
+    """
+    rows = list(product(*factors))
+    costs = np.array([cost(row) for row in rows])
+    # Each pair of classes gets a number, and each row the numbers of its pairs.
+    indices = np.array(list(product(*(range(len(classes)) for classes in factors))))
+    most = max(map(len, factors))
+    pairs = np.column_stack(
+        [
+            (k * most + indices[:, i]) * most + indices[:, j]
+            for k, (i, j) in enumerate(combinations(range(len(factors)), 2))
+        ]
+    )
+    is_wanted = np.zeros(pairs.max() + 1, bool)
+    is_wanted[pairs[costs <= budget]] = True
+
+    def take(is_allowed: Any) -> Row:
+        best = np.where(
+            is_allowed, (is_wanted[pairs].sum(1) + 1) ** _NEW_PAIRS_POWER / costs, -1
+        ).argmax()
+        is_wanted[pairs[best]] = False
+        return rows[best]
+
+    chosen = [take([meets(row) for row in rows]) for meets in needs]
+    while is_wanted.any():
+        chosen.append(take((costs <= budget) & is_wanted[pairs].any(1)))
+    return chosen

@@ -19,7 +19,7 @@ from mhc_np.verify.bounds.arithmetic import EXACT_OPERANDS, Operands
 from mhc_np.verify.bounds.precision import FORMATS, TF32
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.spec.limit_gradient import solver_error
-from mhc_np.verify.spec.other_sinkhorns import sinkhorn_passes
+from mhc_np.verify.spec.sinkhorn_passes import sinkhorn_passes
 
 if TYPE_CHECKING:
     from mhc_np.verify.spec.evaluation import Evaluation

@@ -13,14 +13,14 @@ from mhc_np.ops.inputs import infer_layout
 from mhc_np.params import HeadParams
 from mhc_np.relatives import GatedParams
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.compare_arrays import as_stored
-from mhc_np.verify.files.recording import as_floats
+from mhc_np.verify.files.recording import as_floats, as_stored
 from mhc_np.verify.model import ops
-from mhc_np.verify.model.loans import Lent, lend
-from mhc_np.verify.model.pieces import Piece, Place
-from mhc_np.verify.model.reference import Reference
+from mhc_np.verify.model.borrowing import Lent, lend
+from mhc_np.verify.model.checkpoint_info import Reference
+from mhc_np.verify.model.report import Place
 from mhc_np.verify.model.tokens import Tokens
 from mhc_np.verify.model.trace import Trace
+from mhc_np.verify.model.traced_op import Piece
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import expect
 from mhc_np.verify.spec.variant import Variant, readings, type_name

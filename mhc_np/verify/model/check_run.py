@@ -7,12 +7,12 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.progress import Progress
-from mhc_np.verify.model import joints
+from mhc_np.verify.model import handover
 from mhc_np.verify.model.causes import MOST_SEARCHES, Detective
 from mhc_np.verify.model.gradients import backward_pieces, expected_gradients
-from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.report import ModelReport, Stage, list_places, merge_faults
-from mhc_np.verify.model.stages import Model
+from mhc_np.verify.model.traced_model import Model
+from mhc_np.verify.model.traced_op import Piece
 from mhc_np.verify.report import Fault, in_words, promote_warnings
 
 
@@ -72,7 +72,7 @@ class Inspection:
     def _stages_at(self, k: int) -> dict[int, Stage]:
         """Its own, and those of any layers that the streams skip after it."""
         model, stage = self.model, Stage(self.model.place(k))
-        if k == 0 and self._has_entry() and (fault := joints.check_entry(model)):
+        if k == 0 and self._has_entry() and (fault := handover.check_entry(model)):
             stage.fail(fault)
         for piece in model.pieces(k):
             self._judge(stage, piece)
@@ -82,7 +82,7 @@ class Inspection:
         skipped = range(0)
         if k < model.depth and model.tokens.count:
             self._check_handover(stage, k)
-            skipped = joints.skipped_after(model, k)
+            skipped = handover.skipped_after(model, k)
         if stage.status != "failed":  # or else the gradients are those of another function
             for piece in backward_pieces(model, k):
                 self._judge(stage, piece)
@@ -140,9 +140,9 @@ class Inspection:
     def _check_handover(self, stage: Stage, k: int) -> None:
         model = self.model
         if k + 1 not in model.changed_at:
-            if fault := joints.check_handover(model, k, self.detective.name_quickly):
+            if fault := handover.check_handover(model, k, self.detective.name_quickly):
                 stage.fail(fault)
-        elif model.has(k + 1, "x") and joints.go_straight(model, k, model.key(k + 1, "x")):
+        elif model.has(k + 1, "x") and handover.go_straight(model, k, model.key(k + 1, "x")):
             self.checked[k].add("x_next")
             self.report.notes.append(
                 f"the streams were to be changed before {self._list([k + 1])}, and are not"

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Literal
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
-
-Place = int | Literal["exit"]
 
 
 class Piece(Recording):

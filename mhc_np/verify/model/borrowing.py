@@ -12,7 +12,7 @@ from mhc_np.verify.spec.evaluation import Evaluation
 from mhc_np.verify.spec.variant import Variant
 
 if TYPE_CHECKING:
-    from mhc_np.verify.model.stages import Model
+    from mhc_np.verify.model.traced_model import Model
 
 
 class Loan(NamedTuple):

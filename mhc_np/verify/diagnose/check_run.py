@@ -8,7 +8,7 @@ from mhc_np.verify.diagnose import calling, conclusion
 from mhc_np.verify.diagnose.conclusion import mark, skip
 from mhc_np.verify.diagnose.evidence import Evidence
 from mhc_np.verify.diagnose.experiments import Experiments
-from mhc_np.verify.diagnose.places import find_tail
+from mhc_np.verify.diagnose.positions import find_tail
 from mhc_np.verify.judge.observation import Observation, failures_of
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Fault, Report, in_words, list_cases

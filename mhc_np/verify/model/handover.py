@@ -7,8 +7,8 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files.scan import Scan
-from mhc_np.verify.model.pieces import Piece
-from mhc_np.verify.model.stages import Model
+from mhc_np.verify.model.traced_model import Model
+from mhc_np.verify.model.traced_op import Piece
 from mhc_np.verify.report import Fault
 
 # Each stream's factor on the input, for n streams.
