@@ -9,12 +9,12 @@ from mhc_np.cli import pictures, verify_plot
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.bounds.roundings import TYPES, WORDS
+from mhc_np.verify.bounds.roundings import ROUNDINGS, TYPES
 from mhc_np.verify.check_files import verify_files
 from mhc_np.verify.files.manifest import Settings, find_manifest
 from mhc_np.verify.files.vectors import FILE_FORMATS, flag_of, write_vectors
 from mhc_np.verify.model.check import check_model
-from mhc_np.verify.model.checkpoint_info import open_reference
+from mhc_np.verify.model.checkpoint_info import open_checkpoint_info
 from mhc_np.verify.report import REPORT_VERSION
 from mhc_np.verify.spec.cases import LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS
@@ -120,7 +120,7 @@ def add_parser(commands: Any) -> None:
             nargs="+",
             action="extend",
             metavar="WHAT[:TYPE]",
-            help=f"what the port does on purpose: {', '.join(WORDS)}. Types: {', '.join(TYPES)}",
+            help=f"what the port does on purpose: {', '.join(ROUNDINGS)}. Types: {', '.join(TYPES)}",
         )
         parser.add_argument(
             "--contract",
@@ -184,13 +184,13 @@ def _run_verify_model(args: argparse.Namespace) -> int:
     manifest = find_manifest(args.dump)
     stated = manifest.settings() if manifest else Settings()
     named = args.convention or stated.convention
-    with open_reference(args.checkpoint, named, None, args.part) as reference:
+    with open_checkpoint_info(args.checkpoint, named, None, args.part) as checkpoint_info:
         settings = _settings(
-            args, Settings(convention=reference.checkpoint.convention).over(stated)
+            args, Settings(convention=checkpoint_info.checkpoint.convention).over(stated)
         )
         report = check_model(
             args.dump,
-            reference,
+            checkpoint_info,
             convention=settings.convention,
             dtype=settings.dtype,
             rounding=settings.rounding or (),

@@ -15,7 +15,7 @@ from mhc_np.verify.diagnose.solvers import after_each_iteration, with_limit_grad
 from mhc_np.verify.files import names
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.spec.evaluation import values
+from mhc_np.verify.spec.evaluation import evaluate
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant, intended
 
@@ -23,7 +23,7 @@ _SMALLEST_USUAL_TILE = 8
 _USUAL_STOP = 1e-3  # the error of Sinkhorn's sums at which ports stop early
 
 
-class OwnTest(NamedTuple):
+class UserTest(NamedTuple):
     """A user's test."""
 
     variant: Variant
@@ -59,7 +59,7 @@ def audit(
     atol, rtol : float
     """
     atol, rtol = check_number("atol", atol), check_number("rtol", rtol)
-    test = _own_test(intended(op, convention, "float32", options, ()), inputs, atol, rtol)
+    test = _user_test(intended(op, convention, "float32", options, ()), inputs, atol, rtol)
     slipping = [
         mistake.name
         for mistake in mistakes_of(test.variant)
@@ -70,13 +70,15 @@ def audit(
             if test.variant.op.is_backward or form[-1].of == "tensor"
         )
     ]
-    slipping += [name for name, slips_through in _SYMPTOMS.items() if slips_through(test)]
+    slipping += [
+        name for name, slips_through in _TESTS_OF_OTHER_FAULTS.items() if slips_through(test)
+    ]
     return list(dict.fromkeys(slipping))
 
 
-def _own_test(
+def _user_test(
     variant: Variant, inputs: Mapping[str, ArrayLike], atol: float, rtol: float
-) -> OwnTest:
+) -> UserTest:
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs: expected a dict of arrays, got {type(inputs).__name__}")
     keys = names.match_names(variant.op, variant.op.inputs, [str(name) for name in inputs], {})
@@ -86,7 +88,7 @@ def _own_test(
     chunks, outputs = list(recording.chunks("")), variant.op.outputs
 
     def results_of(variant: Variant) -> dict[str, Array]:
-        parts = [values(variant, chunk.inputs, outputs) for chunk in chunks]
+        parts = [evaluate(variant, chunk.inputs, outputs) for chunk in chunks]
         return {
             name: np.concatenate([part[name] for part in parts])
             if has_tokens(name)
@@ -101,7 +103,7 @@ def _own_test(
         return all(np.allclose(got[name], expected[name], rtol, atol) for name in outputs)
 
     has_views = not all(_is_contiguous(inputs[key]) for key in keys.values())
-    return OwnTest(recording.variant, chunks, expected, results_of, accepts, has_views)
+    return UserTest(recording.variant, chunks, expected, results_of, accepts, has_views)
 
 
 def _is_contiguous(array: Any) -> bool:
@@ -110,19 +112,19 @@ def _is_contiguous(array: Any) -> bool:
     return np.asarray(array).flags.c_contiguous
 
 
-def _has_no_hazard(test: OwnTest) -> bool:
+def _has_no_hazard(test: UserTest) -> bool:
     has_logits = not {"bias", "logits"}.isdisjoint(test.variant.op.forward_inputs)
     return has_logits and not any(hazardous(test.variant, chunk).any() for chunk in test.chunks)
 
 
-def _has_no_tail(test: OwnTest) -> bool:
+def _has_no_tail(test: UserTest) -> bool:
     tokens, _, width = test.chunks[0].sizes
     sizes = [tokens, width] if test.variant.op.has_width else [tokens]
     return any(size % _SMALLEST_USUAL_TILE == 0 for size in sizes)
 
 
 @quiet
-def _accepts_early_stop(test: OwnTest) -> bool:
+def _accepts_early_stop(test: UserTest) -> bool:
     names = [name for name in test.expected if has_tokens(name)]
     if not test.variant.runs_sinkhorn:
         return False
@@ -138,40 +140,40 @@ def _accepts_early_stop(test: OwnTest) -> bool:
     return test.accepts(stopped)
 
 
-def _has_alike_tokens(test: OwnTest) -> bool:
+def _has_alike_tokens(test: UserTest) -> bool:
     expected = test.expected
     return test.accepts({n: np.roll(a, 1, 0) if has_tokens(n) else a for n, a in expected.items()})
 
 
-def _has_one_support(test: OwnTest) -> bool:
+def _has_no_partial_support(test: UserTest) -> bool:
     """A threshold is tested only by rows that drop some entries and keep several."""
     variant = test.variant
     if not variant.op.is_simplex or variant.method == "softmax":
         return False
     weights = np.concatenate(
-        [values(variant, c.inputs, ["weights"])["weights"] for c in test.chunks]
+        [evaluate(variant, c.inputs, ["weights"])["weights"] for c in test.chunks]
     )
     kept = np.count_nonzero(weights, axis=1)
     return not ((kept > 1) & (kept < weights.shape[1])).any()
 
 
-def _accepts_limit_gradient(test: OwnTest) -> bool:
+def _accepts_limit_gradient(test: UserTest) -> bool:
     is_possible = test.variant.runs_sinkhorn and test.variant.op.is_backward
     return is_possible and test.accepts(test.results_of(with_limit_gradient(test.variant)))
 
 
-def _accepts_zeros(test: OwnTest) -> bool:
+def _accepts_zeros(test: UserTest) -> bool:
     """The usual result of an upstream gradient of ones."""
     return test.variant.op.is_backward and test.accepts(dict.fromkeys(test.expected, 0.0))
 
 
 # The faults that no edit makes, each with a test of whether it would slip through.
-_SYMPTOMS: dict[str, Callable[[OwnTest], bool]] = {
+_TESTS_OF_OTHER_FAULTS: dict[str, Callable[[UserTest], bool]] = {
     "overflow": _has_no_hazard,
     "tail": _has_no_tail,
     "early_stop": _accepts_early_stop,
     "batch_dependent": _has_alike_tokens,
-    "threshold": _has_one_support,
+    "threshold": _has_no_partial_support,
     "implicit_gradient": _accepts_limit_gradient,
     "zero_gradient": _accepts_zeros,
     "strides": lambda test: not test.has_views,

@@ -28,7 +28,7 @@ def verify_files(
     if manifest is not None and manifest.is_vectors:
         faults = [] if cases or flags.op else recorded_faults(manifest, flags)
         reports = (
-            [_replay(manifest, flags, faults)]
+            [_verify_saved_failure(manifest, flags, faults)]
             if faults
             else _verify_vectors(manifest, flags, cases)
         )
@@ -104,7 +104,7 @@ def _verify_vectors(
     return reports
 
 
-def _replay(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
+def _verify_saved_failure(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
     """A saved failure is judged afresh. Naming it took other cases, so the names are recorded."""
     op = manifest.get(manifest.document["recorded"], "op", str)
     report = conclusion.new_report(variant_of(op, settings))
@@ -113,7 +113,7 @@ def _replay(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Repo
         variant = variant_of(manifest.get(entry, "op", str), settings)
         conclusion.mark(report, manifest.get(entry, "name", str), "failed")
         if found := _observe(manifest, entry, variant, settings):
-            variant = conclusion.best_reading(variant, [found])
+            variant = conclusion.best_placement(variant, [found])
             conclusion.finish(report, variant, [found], strict=True, required=())
             unseen -= set() if found.passes(variant) else {found.case}
     report.notes.append("the faults are named as `check` found them, until the outputs change")
@@ -138,7 +138,7 @@ def _verify_op(
             Fault("missing_output", f"no outputs for {list_cases([*report.skipped])}")
         )
     if observations:
-        variant = conclusion.best_reading(variant, observations)
+        variant = conclusion.best_placement(variant, observations)
         conclusion.explain(report, variant, observations, strict)
         listed = [name for name in entries[0]["outputs"] if strict and name in variant.op.outputs]
         conclusion.finish(report, variant, observations, strict, required + listed)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mhc_np.conventions import CONVENTIONS, ConventionLike
-from mhc_np.verify.diagnose.check_run import Trial
-from mhc_np.verify.diagnose.conclusion import best_reading, required_outputs
+from mhc_np.verify.diagnose.check_run import CheckRun
+from mhc_np.verify.diagnose.conclusion import best_placement, required_outputs
 from mhc_np.verify.files.saved_failures import keep_failures
 from mhc_np.verify.files.vectors import settings_of
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Report
-from mhc_np.verify.spec.cases import Case, Selection, kind_of, select_cases, witness_for
+from mhc_np.verify.spec.cases import Case, Selection, control_case, kind_of, select_cases
 from mhc_np.verify.spec.steps import SINKHORN
 from mhc_np.verify.spec.variant import intended
 
@@ -92,11 +92,11 @@ def check(
     required = required_outputs(variant, require, backward)
     selection = Selection(cases, streams, widths, tokens, level, seed)
     selected = select_cases(variant, selection, port.abilities)
-    trial = Trial(port, strict, required, int(seed))
-    report = trial.run(selected, witness_for(selected))
+    check_run = CheckRun(port, strict, required, int(seed))
+    report = check_run.run(selected, control_case(selected))
     if not report.passed and isinstance(variant.convention.residual, str):
         settings = settings_of(variant, options, strict)
-        report._failures = keep_failures(report, trial.experiments, selected, settings)
+        report._failures = keep_failures(report, check_run.experiments, selected, settings)
     return report
 
 
@@ -163,21 +163,21 @@ def identify(
             or set(required) - found.outputs.keys()
         ):
             return False
-        port.variant = best_reading(variant, [found])
+        port.variant = best_placement(variant, [found])
         return found.passes(port.variant)
 
-    for name, rules in CONVENTIONS.items():
+    for name, convention in CONVENTIONS.items():
         variant = intended(op, name, dtype, options, rounding, parameter_dtype, contract)
         # A kernel that is given parameters of another size may read past their end, so other
         # residuals are tried only while nothing has matched.
-        if rules.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):
+        if convention.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):
             continue
         port = Port(fn, variant, framework, device, backward)
         required = required_outputs(variant, require, backward)
         try:
             selected = select_cases(variant, selection, port.abilities)
         except ValueError:
-            if rules.residual == "sinkhorn":
+            if convention.residual == "sinkhorn":
                 raise
             continue  # this residual has no such case, or cannot take that many streams
         selected = [case for case in selected if _identifies(case, selection, strict)]

@@ -71,7 +71,7 @@ def compare(
 def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     variant, tokens = recording.variant, recording.sizes.tokens
     report = conclusion.new_report_of_files(variant)
-    report.notes += [f"read {'; '.join(recording.readings)}"] if recording.readings else []
+    report.notes += [f"read {'; '.join(recording.read_as)}"] if recording.read_as else []
     with Progress("checking") as progress:
         scan = Scan(recording, _CASE, progress)
     variant, observations = scan.variant, scan.observations()
@@ -95,7 +95,7 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
         )
     if tokens and not scan.rows:
         report.faults.append(Fault("undefined", "the inputs of every token hold NaN or infinity"))
-    checked = [name for name in recording.outputs if name not in scan.spoilt]
+    checked = [name for name in recording.outputs if name not in scan.nan_sums]
     conclusion.finish(
         report, variant, observations, True, required, judged_apart=checked if scan.rows else []
     )

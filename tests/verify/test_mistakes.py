@@ -10,7 +10,7 @@ import pytest
 from mhc_np import CONVENTIONS, verify
 from mhc_np.verify.diagnose.forms import LIMITS, forms_of, tuned
 from mhc_np.verify.diagnose.mistakes import MISTAKES, mistakes_of
-from mhc_np.verify.spec.evaluation import values
+from mhc_np.verify.spec.evaluation import evaluate
 from mhc_np.verify.spec.variant import intended
 from support.faulty import PLANTED
 from support.table import Inputs
@@ -74,7 +74,7 @@ def test_every_mistake_is_named_when_it_is_planted(mistake):
         inputs = {name: a.astype(float) for name, a in zip(faulty.op.inputs, arrays, strict=True)}
         if op == "attend_history":
             inputs["history"] = inputs["history"].swapaxes(0, 1)
-        outputs = values(faulty, inputs, faulty.op.outputs)
+        outputs = evaluate(faulty, inputs, faulty.op.outputs)
         return {name: array.astype(faulty.type_of(name)) for name, array in outputs.items()}
 
     report = verify.check(op, port, level="quick", **how)

@@ -78,16 +78,16 @@ class Precision:
     def has_16_bits(self) -> bool:
         return self.dtype != self.compute_type
 
-    def held_in(self, *words: str) -> str | None:
+    def held_in(self, *names: str) -> str | None:
         """The narrow type that the first of these roundings declares, if any does."""
-        return next((self.narrow_types[word] for word in words if word in self.narrow_types), None)
+        return next((self.narrow_types[name] for name in names if name in self.narrow_types), None)
 
     @functools.cached_property
     def narrow_types(self) -> dict[str, str]:
         """Each declared word's own type, or else that of 16-bit streams."""
         parts = [rounding.partition(":") for rounding in self.rounding]
-        of_streams = {word: self.dtype for word, _, _ in parts if self.has_16_bits}
-        return of_streams | {word: own for word, _, own in parts if own}
+        of_streams = {name: self.dtype for name, _, _ in parts if self.has_16_bits}
+        return of_streams | {name: own for name, _, own in parts if own}
 
     def errors_of(self, type_name: str) -> tuple[float, float]:
         """The relative error of rounding to a float type, and the absolute one near 0."""

@@ -35,14 +35,14 @@ Backward = Callable[[Array, Array], Array]  # from the gradient and the logits
 def sinkhorn_node(
     tape: Tape,
     logits: Node,
-    rules: Convention,
+    convention: Convention,
     forward: Callable[[Array], Array],
     backward: Backward,
     solver_error: Backward | None = None,
 ) -> Node:
     """Sinkhorn, with these passes. Its bounds are the convention's, and any solver's own error."""
     z, unit = logits.value, tape.precision.function_unit
-    steps, floor = 2 * rules.iterations, _REGROWTH * tape.precision.underflow
+    steps, floor = 2 * convention.iterations, _REGROWTH * tape.precision.underflow
     p = forward(z)
     result = Bounded(p)
     if tape.with_bounds:
@@ -64,8 +64,8 @@ def sinkhorn_node(
             return Bounded(value)
         # Every term of an entry's gradient has that entry, at some step, as a factor.
         largest = np.abs(grad.value).max(MATRIX, keepdims=True)
-        cancelling = unit * (16 + 6 * steps + magnitude(top)) * _highest(z, rules)
-        if shift_of(rules) == "matrix":  # the largest logit takes the error of all the others
+        cancelling = unit * (16 + 6 * steps + magnitude(top)) * _highest_entries(z, convention)
+        if shift_of(convention) == "matrix":  # the largest logit takes the error of all the others
             cancelling = cancelling + (z == top) * cancelling.sum(MATRIX, keepdims=True)
         error = _probe_backward(backward, grad, z, moves, value)
         error += solver_error(grad.value, z) if solver_error else 0
@@ -74,24 +74,24 @@ def sinkhorn_node(
     return tape.record(result, (logits, pull))
 
 
-def residual_node(tape: Tape, logits: Node, n: int, rules: Convention) -> Node:
+def residual_node(tape: Tape, logits: Node, n: int, convention: Convention) -> Node:
     """Any other constraint, from (tokens, k) logits."""
     z, unit = logits.value, tape.precision.function_unit
 
     def forward(z: Array) -> Array:
         rows = z.reshape(math.prod(z.shape[:-1]), z.shape[-1])
-        return RESIDUAL.run(rows, n, rules).reshape(*z.shape[:-1], n, n)
+        return RESIDUAL.run(rows, n, convention).reshape(*z.shape[:-1], n, n)
 
     def backward(g: Array, z: Array) -> Array:
         leading = np.broadcast_shapes(g.shape[:-2], z.shape[:-1])
         rows = np.broadcast_to(z, (*leading, z.shape[-1])).reshape(-1, z.shape[-1])
         matrices = np.broadcast_to(g, (*leading, n, n)).reshape(-1, n, n)
-        return RESIDUAL.run_backward(matrices, rows, n, rules).reshape(*leading, -1)
+        return RESIDUAL.run_backward(matrices, rows, n, convention).reshape(*leading, -1)
 
     h_res = forward(z)
     if not z.size:
         return tape.record(Bounded(h_res))
-    is_mixture = rules.residual == "permutations"  # whose small entries have all their digits
+    is_mixture = convention.residual == "permutations"  # whose small entries have all their digits
     roundings = 4 + 2 * math.sqrt(z.shape[-1]) if is_mixture else _SOLVER_ROUNDINGS * n
     top = z.max(-1, keepdims=True)
     moves = logits.bounded.bound + unit * (4 + 2 * (magnitude(z) + magnitude(top - z)))
@@ -181,10 +181,10 @@ def tokens_innermost(matrices: Array) -> Array:
     return np.asfortranarray(matrices)
 
 
-def _highest(z: Array, rules: Convention) -> Array:
+def _highest_entries(z: Array, convention: Convention) -> Array:
     """The largest value that each entry takes in the course of the iterations."""
-    highest = log_p = start(first_axis_as_rows(tokens_innermost(z), rules), rules)
-    for axis in later_axes(rules):
-        log_p, _ = normalise(log_p, axis, rules)
+    highest = log_p = start(first_axis_as_rows(tokens_innermost(z), convention), convention)
+    for axis in later_axes(convention):
+        log_p, _ = normalise(log_p, axis, convention)
         highest = np.maximum(highest, log_p)
-    return first_axis_as_rows(np.exp(highest), rules)
+    return first_axis_as_rows(np.exp(highest), convention)

@@ -26,7 +26,7 @@ INT8 = Levels(Format(7, 6, 6), 127)  # whose spacing is 1 throughout
 INT4 = Levels(Format(3, 2, 2), 7)
 
 
-class Blocks(NamedTuple):
+class Quantiser(NamedTuple):
     """A quantiser. Each `size` values along the last axis have the scale max|value| / `top`.
 
     `scale` is the type that holds it, or the direction in which it goes to a power of two.
@@ -94,18 +94,18 @@ class Blocks(NamedTuple):
 # For each type, the quantisers that are in use. The usual one comes first.
 QUANTISERS = {
     "fp8": (
-        Blocks(128, E4M3, 448, floor=1e-10),  # vLLM and SGLang
-        Blocks(128, E4M3, 448, "up", 1e-10),  # the same with UE8M0 scales
-        Blocks(128, E4M3, 448, floor=1e-4),  # DeepGEMM
-        Blocks(128, E4M3, 448, "up", 1e-4),
-        Blocks(128, E4M3, 448, floor=1 / 512),  # vLLM's fused CUDA kernels
+        Quantiser(128, E4M3, 448, floor=1e-10),  # vLLM and SGLang
+        Quantiser(128, E4M3, 448, "up", 1e-10),  # the same with UE8M0 scales
+        Quantiser(128, E4M3, 448, floor=1e-4),  # DeepGEMM
+        Quantiser(128, E4M3, 448, "up", 1e-4),
+        Quantiser(128, E4M3, 448, floor=1 / 512),  # vLLM's fused CUDA kernels
     ),
     "mxfp8": (
-        Blocks(32, E4M3, 448, "up"),  # vLLM and Transformer Engine
-        Blocks(32, E4M3, 448, "up", 1e-4),  # DeepGEMM
-        Blocks(32, E4M3, 256, "down"),  # the OCP's rule, which may clip the largest values
-        Blocks(32, E4M3, 1, "down"),  # earlier vLLM
+        Quantiser(32, E4M3, 448, "up"),  # vLLM and Transformer Engine
+        Quantiser(32, E4M3, 448, "up", 1e-4),  # DeepGEMM
+        Quantiser(32, E4M3, 256, "down"),  # the OCP's rule, which may clip the largest values
+        Quantiser(32, E4M3, 1, "down"),  # earlier vLLM
     ),
-    "q8_0": (Blocks(32, INT8, 127, "float16"),),
-    "q8_k": (Blocks(256, INT8, 127),),
+    "q8_0": (Quantiser(32, INT8, 127, "float16"),),
+    "q8_k": (Quantiser(256, INT8, 127),),
 }

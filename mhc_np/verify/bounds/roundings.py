@@ -4,14 +4,23 @@ from collections.abc import Iterable
 
 from mhc_np.checks import check_choice
 from mhc_np.verify.bounds.precision import Precision
-from mhc_np.verify.bounds.quantised import QUANTISERS, Blocks
+from mhc_np.verify.bounds.quantised import QUANTISERS, Quantiser
 
-TYPED_WORDS = "coefficients", "weight", "parameters", "normalised", "logits", "output"
-WORDS = *TYPED_WORDS, "tf32", "atomics", "fast_math", "truncate", "tanh_sigmoid", "seam", "ggml"
+_TYPED_ROUNDINGS = "coefficients", "weight", "parameters", "normalised", "logits", "output"
+ROUNDINGS = (
+    *_TYPED_ROUNDINGS,
+    "tf32",
+    "atomics",
+    "fast_math",
+    "truncate",
+    "tanh_sigmoid",
+    "seam",
+    "ggml",
+)
 TYPES = "float16", "bfloat16", *QUANTISERS
 _GGML_ACTIVATIONS = "float16", "bfloat16", "q8_0", "q8_k"
 
-Way = str | Blocks  # of rounding: a float type's name, or a quantiser
+Scheme = str | Quantiser  # of rounding: a float type's name, or a quantiser
 
 
 def check_roundings(roundings: Iterable[object]) -> frozenset[str]:
@@ -19,20 +28,20 @@ def check_roundings(roundings: Iterable[object]) -> frozenset[str]:
     checked, types = set(), dict[str, str]()
     for rounding in roundings:
         if isinstance(rounding, str) and ":" in rounding:
-            word, _, type_name = rounding.partition(":")
-            check_choice("rounding, before a type", word, TYPED_WORDS)
-            check_choice(f"rounding, the type of {word}", type_name, TYPES)
-            if types.setdefault(word, type_name) != type_name:
+            name, _, type_name = rounding.partition(":")
+            check_choice("rounding, before a type", name, _TYPED_ROUNDINGS)
+            check_choice(f"rounding, the type of {name}", type_name, TYPES)
+            if types.setdefault(name, type_name) != type_name:
                 raise ValueError(
-                    f"rounding: expected one type for {word}, got {types[word]} and {type_name}"
+                    f"rounding: expected one type for {name}, got {types[name]} and {type_name}"
                 )
             checked.add(rounding)
         else:
-            checked.add(check_choice("rounding", rounding, WORDS))
+            checked.add(check_choice("rounding", rounding, ROUNDINGS))
     return frozenset(checked)
 
 
-def ways_of(type_name: str | None) -> tuple[Way, ...]:
+def schemes_of(type_name: str | None) -> tuple[Scheme, ...]:
     """The ways in which ports round to this type, if there is one."""
     return () if type_name is None else QUANTISERS.get(type_name, (type_name,))
 

@@ -19,7 +19,7 @@ from mhc_np.verify.bounds.arithmetic import (
     spread,
 )
 from mhc_np.verify.bounds.precision import FORMATS, Precision
-from mhc_np.verify.bounds.quantised import QUANTISERS, Blocks
+from mhc_np.verify.bounds.quantised import QUANTISERS, Quantiser
 
 Pull = Callable[[Bounded], Bounded]  # from a result's gradient to a term of an argument's
 Elementwise = Callable[[Array], Array]
@@ -216,10 +216,10 @@ class Tape:
         result = Bounded(value, self._spread(rounding, a, value))
         return self.record(result, (a, pull or self.math.in_stream_type))
 
-    def quantise(self, a: Node, blocks: Blocks) -> Node:
+    def quantise(self, a: Node, quantiser: Quantiser) -> Node:
         """A value that the port does quantise. Its gradient passes straight through."""
-        error = blocks.spread(a.value, a.bounded.bound) if self.with_bounds else None
-        return self.record(Bounded(blocks.round(a.value), error), (a, _same))
+        error = quantiser.spread(a.value, a.bounded.bound) if self.with_bounds else None
+        return self.record(Bounded(quantiser.round(a.value), error), (a, _same))
 
     def may_round(self, a: Node, type_name: str | None = None) -> Node:
         """A value that the port may round, with its gradient: by default to the streams' type."""
@@ -228,7 +228,9 @@ class Tape:
         type_name, bound = type_name or self.precision.dtype, a.bounded.bound
         if type_name in QUANTISERS:
             sizes = np.abs(a.value) + bound
-            errors = [blocks.largest_error(sizes, 2 * bound) for blocks in QUANTISERS[type_name]]
+            errors = [
+                quantiser.largest_error(sizes, 2 * bound) for quantiser in QUANTISERS[type_name]
+            ]
             return self.widen_bound(a, np.max(errors, 0))
         format_ = FORMATS[type_name]
         error = np.maximum(bound, spread(format_.round, a.bounded, a.value))

@@ -17,10 +17,10 @@ from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.inputs import make_inputs, token_order
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
-Findings = Iterator[Fault | PortError]
+Problems = Iterator[Fault | PortError]
 _REPEATS = 3
 _MOST_EARLIER_CALLS = 12
-_FOLLOWS = "a call's result depends on the inputs of the call before it"
+_DEPENDS_ON_PREVIOUS_CALL = "a call's result depends on the inputs of the call before it"
 
 
 class LastBits(Fault):
@@ -37,7 +37,7 @@ class Caller:
         self.baseline = baseline if self.case == case else self.port.run(self.case)
         self.arrangement: Arrangement | None = None
 
-    def findings(self) -> Findings:
+    def problems(self) -> Problems:
         """The faults, and the exceptions that the port raises."""
         yield from self._other_strides() if self.case.layout else ()
         try:
@@ -65,7 +65,7 @@ class Caller:
     ) -> Call:
         return self.port.start(self.case, inputs, tensors or self.tensors(inputs), mode)
 
-    def changes(self, call: Call) -> bool:
+    def differs_from_baseline(self, call: Call) -> bool:
         """Whether the call, once finished, gives another result than the baseline."""
         result = self.port.observe(call)
         shared = self.baseline.outputs.keys() & result.outputs.keys()
@@ -73,16 +73,18 @@ class Caller:
         baseline = self.baseline if is_whole else self.baseline.part(shared)
         return self.experiments.differs(baseline, result)
 
-    def _other_strides(self) -> Findings:
+    def _other_strides(self) -> Problems:
         """All inputs at once. In a small case each goes alone too, since mistakes may cancel."""
         inputs, is_harmless = self.inputs(), True
         for words, arrangement in ARRANGEMENTS[self.case.layout].items():
             self.arrangement, wrong, names = arrangement, [], [""]
             for name in names:
                 try:
-                    wrong += [name] * self.changes(self.start(inputs, self.tensors(inputs, name)))
+                    wrong += [name] * self.differs_from_baseline(
+                        self.start(inputs, self.tensors(inputs, name))
+                    )
                 except PortError as error:
-                    error.is_fair, is_harmless = True, False
+                    error.may_refuse, is_harmless = True, False
                     yield error
                 if not name and (wrong or self.case.name.startswith(self.case.layout)):
                     names += self.port.argument_names()
@@ -105,7 +107,7 @@ def find_variation(
         again, repeats_left = experiments.rerun(first), repeats_left - 1
         if experiments.differs(first, again):
             if _follows_the_previous_call(experiments, first):
-                return Fault("state", _FOLLOWS)
+                return Fault("state", _DEPENDS_ON_PREVIOUS_CALL)
             return Fault("nondeterministic", message)
         if exactly and not have_the_same_values(settled, again):
             if settled is not first:
@@ -115,12 +117,12 @@ def find_variation(
     return None
 
 
-def find_other_bits(experiments: Experiments, first: Observation) -> Fault | None:
+def find_batch_variance(experiments: Experiments, first: Observation) -> Fault | None:
     """Whether a token's last bits depend on its place in the batch, or on the batch's size."""
     tokens, other = first.sizes.tokens, experiments.cases[first].other_batch
     if first.varying:
         where = f"at different places in a batch of {tokens}"
-        return _other_bits([*first.varying], where)
+        return _batch_variance_fault([*first.varying], where)
     second = experiments.in_batches(first, other) if other else None
     if second is None or not second.passes(experiments.port.variant):
         return None  # the cases of that size report it
@@ -128,10 +130,14 @@ def find_other_bits(experiments: Experiments, first: Observation) -> Fault | Non
     if not have_the_same_values(first.part(names), second):
         first = experiments.rerun(first)  # the port may only have warmed up since
     changed = [name for name in names if not have_the_same_values(first.part([name]), second)]
-    return _other_bits(changed, f"in batches of {tokens} and of {other}") if changed else None
+    return (
+        _batch_variance_fault(changed, f"in batches of {tokens} and of {other}")
+        if changed
+        else None
+    )
 
 
-def _other_bits(outputs: list[str], where: str) -> Fault:
+def _batch_variance_fault(outputs: list[str], where: str) -> Fault:
     differ = f"the same token gets other last bits of {in_words(outputs)} {where}"
     return Fault("batch_dependent", f'{differ}, against the contract "batch_invariant"')
 
@@ -157,21 +163,21 @@ def find_stale_input(
     return None
 
 
-def _repeat(caller: Caller) -> Findings:
+def _repeat(caller: Caller) -> Problems:
     experiments, baseline = caller.experiments, caller.baseline
     probe = Experiments(caller.port)
     probe.cases[baseline] = caller.case
-    if caller.arrangement and caller.changes(caller.start(caller.inputs())):
+    if caller.arrangement and caller.differs_from_baseline(caller.start(caller.inputs())):
         yield Fault("nondeterministic", "the same call gives different results")
     elif fault := find_variation(probe, baseline, 1 if baseline.is_large else _REPEATS):
         yield fault
     elif caller.case.name.startswith("repeat") and _follows_the_previous_call(
         experiments, baseline
     ):
-        yield Fault("state", _FOLLOWS)
+        yield Fault("state", _DEPENDS_ON_PREVIOUS_CALL)
 
 
-def _held_results(caller: Caller) -> Findings:
+def _held_results(caller: Caller) -> Problems:
     port, held = caller.port, caller.start(caller.inputs())
     before = port.observe(held)
     port.finish(caller.start(caller.inputs("another")))
@@ -181,7 +187,7 @@ def _held_results(caller: Caller) -> Findings:
         yield Fault("state", f"{overwrites}: the port reuses a buffer")
 
 
-def _interleaved(caller: Caller) -> Findings:
+def _interleaved(caller: Caller) -> Problems:
     """As in any network: two forward passes, and then their backward passes, the later first."""
     first, second = caller.start(caller.inputs()), caller.start(caller.inputs("another"))
     caller.port.finish(second)
@@ -192,7 +198,7 @@ def _interleaved(caller: Caller) -> Findings:
         yield Fault("state", f"the gradients are different {when}: the two share a workspace")
 
 
-def _reused_tensors(caller: Caller) -> Findings:
+def _reused_tensors(caller: Caller) -> Problems:
     """The same tensors with new values, as in training. Then the same parameters, as in serving."""
     port, inputs, other = caller.port, caller.inputs(), caller.inputs("another")
     tensors = caller.tensors(other)
@@ -202,7 +208,7 @@ def _reused_tensors(caller: Caller) -> Findings:
             tensors[name] = values  # such a view cannot be written to
         else:
             port.framework.overwrite(tensors[name], values)
-    if caller.changes(caller.start(inputs, tensors)):
+    if caller.differs_from_baseline(caller.start(inputs, tensors)):
         when = (
             "when the same tensors come again with new values in them, as after an optimiser's step"
         )
@@ -213,33 +219,33 @@ def _reused_tensors(caller: Caller) -> Findings:
         yield from _same_parameters(caller, mode="")
 
 
-def _same_parameters(caller: Caller, mode: str) -> Findings:
+def _same_parameters(caller: Caller, mode: str) -> Problems:
     inputs, other = caller.inputs(), caller.inputs("another")
     earlier = {name: (other if has_tokens(name) else inputs)[name] for name in inputs}
     tensors = caller.tensors(earlier)
     caller.port.finish(caller.start(earlier, tensors, mode))
     tensors |= {name: new for name, new in caller.tensors(inputs).items() if has_tokens(name)}
-    if caller.changes(caller.start(inputs, tensors, mode)):
+    if caller.differs_from_baseline(caller.start(inputs, tensors, mode)):
         under = f" under {mode}" if mode else ""
         yield Fault(
             "state", f"the result is different when the same parameter tensors come again{under}"
         )
 
 
-def _autograd_modes(caller: Caller) -> Findings:
-    if caller.changes(caller.start(caller.inputs(), mode="no_grad")):
+def _autograd_modes(caller: Caller) -> Problems:
+    if caller.differs_from_baseline(caller.start(caller.inputs(), mode="no_grad")):
         yield Fault("state", "the result is different under no_grad")
     else:
         yield from _same_parameters(caller, mode="no_grad")
     try:
-        if caller.changes(caller.start(caller.inputs(), mode="requires_grad")):
+        if caller.differs_from_baseline(caller.start(caller.inputs(), mode="requires_grad")):
             yield Fault("state", "the result is different when its inputs require gradients")
     except PortError:
         pass  # a port for inference may refuse inputs that require a gradient
 
 
 @quiet
-def _nan_token(caller: Caller) -> Findings:
+def _nan_token(caller: Caller) -> Problems:
     """What the NaN token itself gives is up to the port."""
     baseline = caller.baseline
     is_good = np.arange(baseline.rows) != baseline.rows // 3
@@ -265,7 +271,7 @@ def _follows_the_previous_call(experiments: Experiments, first: Observation) -> 
     return experiments.differs(once, other) and not experiments.differs(once, twice)
 
 
-_WAYS: dict[str, Callable[[Caller], Findings]] = {
+_WAYS: dict[str, Callable[[Caller], Problems]] = {
     "repeat": _repeat,
     "held_results": _held_results,
     "interleaved": _interleaved,

@@ -41,7 +41,7 @@ class Diagnosis(NamedTuple):
     notes: list[str]
 
     @property
-    def is_open(self) -> bool:
+    def has_unknown(self) -> bool:
         return any(fault.name == "unknown" for fault in self.faults)
 
 

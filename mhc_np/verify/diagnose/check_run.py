@@ -17,25 +17,25 @@ from mhc_np.verify.spec.values import ORDINARY
 from mhc_np.verify.spec.variant import Sizes
 
 _MOST_ERRORS_SHOWN = 4
-_CASES_TO_CHOOSE_A_READING = 4
-_MOST_COMPANIONS = 3
+_EARLY_CASES = 4
+_MOST_SIZES_RERUN = 3
 
 
-class Trial:
+class CheckRun:
     def __init__(self, port: Port, strict: bool, required: Sequence[str], seed: int) -> None:
         self.port, self.strict, self.required = port, strict, required
         self.report = replace(conclusion.new_report(port.variant), seed=seed)
         self.experiments = Experiments(port)
         self.errors: dict[tuple[str, bool], list[tuple[str, PortError]]] = {}
-        self.findings: list[tuple[Fault, Observation]] = []  # of the tests of calling
+        self.call_faults: list[tuple[Fault, Observation]] = []  # of the tests of calling
         self._sizes_compared: set[Sizes] = set()
 
     @property
     def observations(self) -> list[Observation]:
         return list(self.experiments.cases)
 
-    def run(self, cases: list[Case], witness: Case | None = None) -> Report:
-        """`witness` is run too, if none of the cases could show the port to be right."""
+    def run(self, cases: list[Case], control: Case | None = None) -> Report:
+        """`control` is run too, if none of the cases could show the port to be right."""
         report, port, waiting = self.report, self.port, list(cases)
         with Progress(f"checking {report.op}", len(waiting) + 1) as progress:
             try:
@@ -43,10 +43,14 @@ class Trial:
                     self._run_case(waiting[0])
                     waiting.pop(0)
                     progress.advance()
-                port.variant = conclusion.best_reading(port.variant, self.observations)
-                self._add_companions()
+                port.variant = conclusion.best_placement(port.variant, self.observations)
+                self._rerun_sizes_on_ordinary_values()
                 conclusion.explain(
-                    report, port.variant, self._trusted(), self.strict, self.experiments
+                    report,
+                    port.variant,
+                    self._repeatable_observations(),
+                    self.strict,
+                    self.experiments,
                 )
             except KeyboardInterrupt:
                 self._note_interruption(waiting)
@@ -59,9 +63,9 @@ class Trial:
         self._report_calls()
         selected = [o for o, case in self.experiments.cases.items() if case in cases]
         is_unproven = report.passed and not any(o.rows and o.passes(port.variant) for o in selected)
-        witnesses = self._attempt(witness) if witness and is_unproven else []
+        controls = self._attempt(control) if control and is_unproven else []
         conclusion.finish(
-            report, port.variant, selected, self.strict, self.required, witnesses=witnesses
+            report, port.variant, selected, self.strict, self.required, controls=controls
         )
         return report
 
@@ -79,23 +83,23 @@ class Trial:
             observation = port.run(case)
             observation.summary(port.variant)  # now, so that Ctrl-C finds it done
             self.experiments.cases[observation] = case
-            if len(self.experiments.cases) <= _CASES_TO_CHOOSE_A_READING:
-                port.variant = conclusion.best_reading(port.variant, self.observations)
+            if len(self.experiments.cases) <= _EARLY_CASES:
+                port.variant = conclusion.best_placement(port.variant, self.observations)
             # Where the plain call is wrong, no tolerance says how far another may be from it. So
             # only the cases of one factor, with their mild values, go on.
-            is_telling = observation.passes(port.variant) or not is_combination(case.name)
-            if (case.layout or case.way) and is_telling:
+            is_informative = observation.passes(port.variant) or not is_combination(case.name)
+            if (case.layout or case.way) and is_informative:
                 self._call_in_other_ways(case, observation)
             if "batch_invariant" in port.variant.contract:
                 self._call_in_another_batch(observation)
         except PortError as error:
-            error.is_fair = case.values.stress or case.tokens == 0
+            error.may_refuse = case.values.stress or case.tokens == 0
             self._note_error(error, case)
 
     def _call_in_other_ways(self, case: Case, baseline: Observation) -> None:
-        for found in calling.Caller(self.experiments, baseline).findings():
+        for found in calling.Caller(self.experiments, baseline).problems():
             if isinstance(found, Fault):
-                self.findings.append((found, baseline))
+                self.call_faults.append((found, baseline))
             elif not found.is_about_nan:
                 self._note_error(found, case)
             elif case.name.startswith("nan_token"):  # an error is a right answer to NaN
@@ -108,16 +112,16 @@ class Trial:
             return
         if first.rows and first.passes(self.port.variant):
             self._sizes_compared.add(first.sizes)
-            if fault := calling.find_other_bits(self.experiments, first):
-                self.findings.append((fault, first))
+            if fault := calling.find_batch_variance(self.experiments, first):
+                self.call_faults.append((fault, first))
 
     def _note_error(self, error: PortError, case: Case) -> None:
         """A port may fairly refuse some inputs. That is only a warning."""
-        lenient = error.is_fair and not self.strict
+        lenient = error.may_refuse and not self.strict
         self.errors.setdefault((error.kind, lenient), []).append((case.name, error))
         mark(self.report, case.name, "warned" if lenient else "failed")
 
-    def _add_companions(self) -> None:
+    def _rerun_sizes_on_ordinary_values(self) -> None:
         """If only combinations fail, run their sizes on ordinary values, to tell which matters."""
         variant, cases = self.port.variant, self.experiments.cases
         failing = [case for o, case in cases.items() if not (o.stress or o.passes(variant))]
@@ -126,12 +130,12 @@ class Trial:
             for case in failing
         ):
             return
-        for case in [case for case in failing if not case.sizes.is_huge][:_MOST_COMPANIONS]:
+        for case in [case for case in failing if not case.sizes.is_huge][:_MOST_SIZES_RERUN]:
             name = f"size_{case.tokens}x{case.width}"
             plain = replace(case, name=name, values=ORDINARY, layout="", way="", upstream="")
             cases |= dict.fromkeys(self._attempt(plain), plain)
 
-    def _trusted(self) -> list[Observation]:
+    def _repeatable_observations(self) -> list[Observation]:
         """The observations that a formula could explain, once races and state are ruled out."""
         variant, observations = self.port.variant, self.observations
         usual = [o for o in observations if o.rows and not o.stress]
@@ -140,7 +144,7 @@ class Trial:
         failing = [o for o in usual if not o.passes(variant)]
         if failures and find_tail(Evidence(variant, usual, failures)):
             # What is never written differs from call to call, and that is no fault of its own.
-            self.findings = [(fault, o) for fault, o in self.findings if o not in failing]
+            self.call_faults = [(fault, o) for fault, o in self.call_faults if o not in failing]
             return observations
 
         try:
@@ -149,14 +153,14 @@ class Trial:
             state = None
             self._note_error(error, self.experiments.cases[(failing or usual)[0]])
         if state:
-            self.findings.insert(0, state)
-        if any(_is_a_race(fault) for fault, _ in self.findings):
+            self.call_faults.insert(0, state)
+        if any(_is_a_race(fault) for fault, _ in self.call_faults):
             cause = "nondeterministic"  # any two calls may differ, which the other tests saw too
         elif state and failing and state[0].name == "state":
             cause = "state"
         else:
             return observations
-        self.findings = [(fault, o) for fault, o in self.findings if fault.name == cause]
+        self.call_faults = [(fault, o) for fault, o in self.call_faults if fault.name == cause]
         return [o for o in observations if o.passes(variant)]
 
     def _find_state(
@@ -170,7 +174,7 @@ class Trial:
         for wrong in dict.fromkeys(small[:2] + small[-1:]):
             if fault := calling.find_variation(experiments, wrong):
                 return fault, wrong
-        has_varied = any(fault.name == "nondeterministic" for fault, _ in self.findings)
+        has_varied = any(fault.name == "nondeterministic" for fault, _ in self.call_faults)
         if usual and not has_varied and experiments.differs(usual[0], experiments.rerun(usual[0])):
             message = "the result at the end of the check is not the first one"
             return Fault("state", message), usual[0]
@@ -201,7 +205,7 @@ class Trial:
                 names = list_cases([case for case, _ in others])
                 faults.append(Fault(others[0][1].fault, f"other errors, in {names}"))
 
-        found = [(fault, o.case) for fault, o in self.findings]
+        found = [(fault, o.case) for fault, o in self.call_faults]
         for name, changed_in in port.mutated.items():
             found += [
                 (Fault("mutates_input", f"{name} is changed by the call"), c) for c in changed_in

@@ -15,13 +15,13 @@ from mhc_np.verify.judge.observation import Observation, failures_of, of_first_o
 from mhc_np.verify.report import Coverage, Fault, Report, list_cases, promote_warnings, worst_entry
 from mhc_np.verify.spec.cases import is_combination
 from mhc_np.verify.spec.operations import gradients_of
-from mhc_np.verify.spec.variant import Variant, as_list, readings
+from mhc_np.verify.spec.variant import Variant, as_list, rounding_placements
 
 # With one of these, what is wrong in the stress cases may be one more symptom of it.
 _OPEN_ENDED = {"unknown", "undefined", "low_precision", "implicit_gradient", "early_stop"}
 _OPEN_ENDED |= {"tail", "size", "batch_dependent", "threshold", "state", "nondeterministic"}
-_CASES_FOR_A_READING = 3
-_BETTER_READING = 0.7  # of the present one's misfit: a smaller gain may be chance
+_CASES_FOR_A_PLACEMENT = 3
+_BETTER_PLACEMENT = 0.7  # of the present one's misfit: a smaller gain may be chance
 
 
 def new_report(intended: Variant) -> Report:
@@ -52,31 +52,33 @@ def mark(report: Report, case: str, status: str) -> None:
     report.cases[case] = max(report.cases.get(case, "passed"), status, key=order.index)
 
 
-def best_reading(variant: Variant, observations: Sequence[Observation]) -> Variant:
+def best_placement(variant: Variant, observations: Sequence[Observation]) -> Variant:
     """The place for the declared rounding that suits the port best."""
-    others = readings(variant)
+    others = rounding_placements(variant)
     failing = [o for o in observations if len(others) > 1 and not (o.stress or o.passes(variant))]
     if not failing:
         return variant
-    misfit = Misfit(variant, sorted(failing, key=lambda o: o.is_large)[:_CASES_FOR_A_READING])
+    misfit = Misfit(variant, sorted(failing, key=lambda o: o.is_large)[:_CASES_FOR_A_PLACEMENT])
     best = min(map(variant.changed, others), key=misfit)
-    return best if misfit(best) < _BETTER_READING * misfit(variant) else variant
+    return best if misfit(best) < _BETTER_PLACEMENT * misfit(variant) else variant
 
 
-def diagnose_in_any_reading(
+def diagnose_in_any_placement(
     intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
 ) -> Diagnosis:
     """A fault hides where the port rounds, so that is chosen again if errors are left over."""
     first = diagnose(intended, observations, experiments)
-    if not first.is_open or len(readings(intended)) == 1:
+    if not first.has_unknown or len(rounding_placements(intended)) == 1:
         return first
-    better = best_reading(first.variant, observations)
-    reading = {"reading": better.reading}
-    other = intended.changed(readings(intended)[-1] if better == first.variant else reading)
+    better = best_placement(first.variant, observations)
+    placement = {"placement": better.placement}
+    other = intended.changed(
+        rounding_placements(intended)[-1] if better == first.variant else placement
+    )
     if other == intended:
         return first
     second = diagnose(other, observations, experiments)
-    return first if second.is_open or not second.faults else second
+    return first if second.has_unknown or not second.faults else second
 
 
 def _judge_cases(
@@ -114,7 +116,7 @@ def explain(
 ) -> None:
     """Add the faults that account for the observations' errors."""
     usual = [o for o in observations if not o.stress]
-    found, faults, notes = diagnose_in_any_reading(intended, usual, experiments)
+    found, faults, notes = diagnose_in_any_placement(intended, usual, experiments)
     known = {fault.name for fault in report.faults}
     report.faults += [fault for fault in faults if fault.name not in known]
     report.notes += notes
@@ -144,12 +146,12 @@ def finish(
     strict: bool,
     required: Sequence[str],
     judged_apart: Sequence[str] = (),
-    witnesses: Sequence[Observation] = (),
+    controls: Sequence[Observation] = (),
 ) -> None:
     """Complete a report whose faults have been looked for. Every way of verifying ends here.
 
     `judged_apart` are outputs that were checked, though the observations may lack them.
-    `witnesses` are no cases of the report, and only show that the port gets something right.
+    `controls` are no cases of the report, and only show that the port gets something right.
     """
     _judge_cases(report, intended, observations, strict)
     # Several calls that make up one case may lack their sums over tokens.
@@ -164,7 +166,7 @@ def finish(
             report, intended, [o for o in observations if report.cases[o.case] == "failed"]
         )
     is_any_right = any(
-        o.outputs and o.rows and o.passes(intended) for o in (*observations, *witnesses)
+        o.outputs and o.rows and o.passes(intended) for o in (*observations, *controls)
     )
     if report.passed and not (is_any_right or judged_apart):
         report.faults.append(Fault("nothing_checked", "no output was compared and found right"))

@@ -11,14 +11,14 @@ from mhc_np.verify.diagnose.forms import COUNTS, LIMITS, Form, Mistake, tuned
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.spec import edits
 from mhc_np.verify.spec.cases import is_combination
-from mhc_np.verify.spec.evaluation import Evaluation, output_rounding, values
+from mhc_np.verify.spec.evaluation import Evaluation, evaluate, output_rounding
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant
 
 Score = Callable[[float], float]
 
 _HOPELESS = 1e9  # the most that one entry can count, in tolerances
-_MOST_ITERATIONS = 3200
+_MOST_FITTED_ITERATIONS = 3200
 _FORMS_SWEPT = 2  # of a setting: sweeping the grid for every form would be slow
 _WORTH_REFINING = 0.9  # of the misfit without the mistake
 _SECANT_STEPS, _NARROWING_STEPS = 4, 24
@@ -72,7 +72,7 @@ class Misfit:
     def __init__(self, current: Variant, samples: Sequence[Observation]) -> None:
         self.samples = samples
         self._scores: dict[Variant, float] = {}
-        self._limits = [
+        self._tolerances = [
             {
                 name: (
                     np.nan_to_num(expected.error) + 4 * current.precision.unit * np.abs(got),
@@ -100,25 +100,25 @@ class Misfit:
         step = value / 100 or 1e-9
         here, there = (self._residuals(variant_at(v)) for v in (value, value + step))
         slopes = (here - there) / step
-        telling = np.isfinite(slopes * here) & (slopes != 0)
-        if not telling.any():
+        informative = np.isfinite(slopes * here) & (slopes != 0)
+        if not informative.any():
             return value
         # A weighted median ignores the entries that another fault spoils.
-        moves, weights = here[telling] / slopes[telling], np.abs(slopes[telling])
+        moves, weights = here[informative] / slopes[informative], np.abs(slopes[informative])
         order = np.argsort(moves)
         middle = np.searchsorted(np.cumsum(weights[order]), weights.sum() / 2)
         return value + float(moves[order[middle]])
 
     def _residuals(self, variant: Variant) -> Array:
         """How far each entry of the port's is from this variant's, in tolerances."""
-        parts = [(got - want) / sum(limits) for got, want, limits in self._outputs(variant)]
+        parts = [(got - want) / sum(allowed) for got, want, allowed in self._outputs(variant)]
         return np.concatenate(parts, axis=None)
 
     def _outputs(self, variant: Variant) -> list[tuple[Array, Array, tuple[Array, Array]]]:
         return [
-            (observation.outputs[name], want, limits[name])
-            for observation, limits in zip(self.samples, self._limits, strict=True)
-            for name, want in values(variant, observation.inputs, limits).items()
+            (observation.outputs[name], want, tolerances[name])
+            for observation, tolerances in zip(self.samples, self._tolerances, strict=True)
+            for name, want in evaluate(variant, observation.inputs, tolerances).items()
         ]
 
 
@@ -154,13 +154,15 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
         except ValueError:  # no convention has that number
             return math.inf
 
-    grid = _limits(form, base, misfit.samples) if mistake.grid is LIMITS else sorted(mistake.grid)
+    grid = (
+        _limit_grid(form, base, misfit.samples) if mistake.grid is LIMITS else sorted(mistake.grid)
+    )
     best = min(grid, key=score)
     if mistake.grid is COUNTS:
         # From gradients alone, the highest counts only chase the limit's gradient, and slowly.
         if best == grid[-1] and score(best) and any(map(is_gradient, misfit.samples[0].outputs)):
             return tuned(form, base.convention.iterations)
-        while best == grid[-1] < _MOST_ITERATIONS and 0 < score(best) < misfit(base) / 2:
+        while best == grid[-1] < _MOST_FITTED_ITERATIONS and 0 < score(best) < misfit(base) / 2:
             grid.append(2 * grid[-1])
             best = min(grid, key=score)
         return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))
@@ -199,7 +201,7 @@ def _narrow(
 
 
 @quiet
-def _limits(form: Form, base: Variant, samples: Sequence[Observation]) -> list[float]:
+def _limit_grid(form: Form, base: Variant, samples: Sequence[Observation]) -> list[float]:
     """Limits that would touch some of the edited tensors' values, and leave others."""
     sizes = np.abs(_before_and_after(tuned(form, 1.0), base, samples)[0])
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
@@ -226,5 +228,5 @@ def _before_and_after(form: Form, base: Variant, cases: Sequence[Observation]) -
 
     watching = base.edited([form[-1]._replace(action=watch)])
     for observation in cases:
-        values(watching, observation.inputs, observation.outputs)
+        evaluate(watching, observation.inputs, observation.outputs)
     return np.concatenate(seen, axis=1)

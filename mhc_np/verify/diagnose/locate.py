@@ -16,13 +16,13 @@ from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence
 from mhc_np.verify.judge.observation import Failure, Observation, failures_of
 from mhc_np.verify.spec.edits import Edit
-from mhc_np.verify.spec.evaluation import Evaluation, sites_of, values
+from mhc_np.verify.spec.evaluation import Evaluation, evaluate, sites_of
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.steps import AGGREGATE, LOGITS, MIX
 from mhc_np.verify.spec.variant import Variant
 
 Inputs = Mapping[str, Array]
-_SPOILING = 1e3  # enough to bring a logit back from any clamp or saturation
+_PERTURBATION = 1e3  # enough to bring a logit back from any clamp or saturation
 _TOKENS_TRIED, _CASES_TRIED = 3, 8
 _AFTER_LOGITS = "pre_gate post_gate residual aggregate mix output_norm"
 
@@ -90,9 +90,9 @@ def locate(evidence: Evidence) -> tuple[str, ...]:
         return variant.op.step_names
     is_backward = is_gradient(failures[0].output)
     failures = [f for f in failures if is_gradient(f.output) == is_backward]
-    if step := next(filter(None, map(_mixes_wrongly, failures[:_CASES_TRIED])), None):
+    if step := next(filter(None, map(_wrong_mixing_step, failures[:_CASES_TRIED])), None):
         return (step,)
-    suspects = upstream_steps(failures) - _shown_right(evidence)
+    suspects = upstream_steps(failures) - _steps_shown_right(evidence)
     if evidence.experiments:
         narrowed = next(filter(None, _by_experiment(evidence, failures)), suspects)
         suspects = (suspects & narrowed) or suspects
@@ -105,11 +105,11 @@ def upstream_steps(failures: Sequence[Failure]) -> set[str]:
     rng, outputs = np.random.RandomState(0), {failure.output for failure in failures}
     names = [name for name in failures[0].observation.inputs if "copies" not in name]
     inputs = {name: rng.uniform(0.5, 1, variant.shape_of(name, sizes)) for name in names}
-    reach = _reach(variant, inputs, outputs, from_nothing=False)
+    reach = _entries_reached(variant, inputs, outputs, adds_to_gradients=False)
     return {step for step, changed in reach.items() if any(map(np.any, changed.values()))}
 
 
-def _shown_right(evidence: Evidence) -> set[str]:
+def _steps_shown_right(evidence: Evidence) -> set[str]:
     """The steps whose whole result is among the outputs, and right in every case."""
     op, wrong = evidence.variant.op, {failure.output for failure in evidence.failures}
     right = set(evidence.failures[0].observation.outputs) - wrong
@@ -121,7 +121,7 @@ def _shown_right(evidence: Evidence) -> set[str]:
 
 
 @quiet
-def _mixes_wrongly(failure: Failure) -> str | None:
+def _wrong_mixing_step(failure: Failure) -> str | None:
     """The step that makes u or x_next, if no coefficients at all could give the port's result."""
     variant, observation, op = failure.variant, failure.observation, failure.variant.op
     step = {"u": AGGREGATE, "x_next": MIX}.get(op.made_as(failure.output))
@@ -130,7 +130,7 @@ def _mixes_wrongly(failure: Failure) -> str | None:
     row = int(failure.excess.argmax())
     token = observation.part([], np.array([row])).inputs
     if step is AGGREGATE:  # which in a fused op reads the new streams
-        basis = values(variant, token, ["x"])["x"][0]
+        basis = evaluate(variant, token, ["x"])["x"][0]
     else:
         basis = np.vstack([token["x"][0], token["y"], *filter(np.any, [token.get("y_bias", 0)])])
     got = np.atleast_2d(failure.got[row]).astype(np.float64)
@@ -168,7 +168,7 @@ class _Experiment:
 
     def __init__(self, evidence: Evidence, observation: Observation, is_backward: bool) -> None:
         self.evidence, self.variant, self.observation = evidence, evidence.variant, observation
-        self.is_backward, self.from_nothing = is_backward, False
+        self.is_backward, self.adds_to_gradients = is_backward, False
 
     def suspects(self, token: Inputs) -> set[str] | None:
         """None if the fault does not show in such a call."""
@@ -177,7 +177,7 @@ class _Experiment:
         if not self.is_backward:
             return self._narrow({name: a for name, a in token.items() if name not in upstream})
         without = self._run({**token, **zeros})
-        self.from_nothing = without is None or bool(without[1])
+        self.adds_to_gradients = without is None or bool(without[1])
         alone = [self._narrow({**token, **zeros, name: token[name]}) for name in upstream]
         found = [steps for steps in alone if steps]
         # A fault that shows with every upstream gradient most likely lies where their paths meet.
@@ -187,13 +187,13 @@ class _Experiment:
         result = self._run(inputs)
         if not (result and _is_gross(result[1])):
             return None
-        suspects = self._reaching(*result) or set(self.variant.op.step_names)
+        suspects = self._steps_reaching(*result) or set(self.variant.op.step_names)
         if not self.variant.op.has(LOGITS):
             return suspects
         for needs, change, unchanged in _SIMPLIFICATIONS:
             if not set(needs.split()) <= inputs.keys():
                 continue
-            inner = values(self.variant, inputs, ["x", "mixes", "logits", "mean_square", "1/r"])
+            inner = evaluate(self.variant, inputs, ["x", "mixes", "logits", "mean_square", "1/r"])
             with np.errstate(all="ignore"):
                 changes = change(inputs, inner)
             if not changes or not (result := self._run({**inputs, **changes})):
@@ -201,9 +201,11 @@ class _Experiment:
             observation, failures = result
             if _is_gross(failures):
                 inputs = {**inputs, **changes}
-                suspects = (suspects & self._reaching(observation, failures)) or suspects
+                suspects = (suspects & self._steps_reaching(observation, failures)) or suspects
             elif not failures:
-                reach = _reach(self.variant, observation.inputs, observation.outputs, False)
+                reach = _entries_reached(
+                    self.variant, observation.inputs, observation.outputs, False
+                )
                 visible = {s for s, changed in reach.items() if any(map(np.any, changed.values()))}
                 suspects = (suspects - (set(unchanged.split()) & visible)) or suspects
         return (suspects - {"logits"} or suspects) if self._clears_logits(inputs) else suspects
@@ -220,7 +222,7 @@ class _Experiment:
                 # Equal res logits give the same h_res whatever they are, so it shows nothing.
                 right = {name for name in observation.outputs if not name.endswith("res")}
                 right -= {failure.output for failure in failures}
-                reach = _reach(self.variant, observation.inputs, right, False)["logits"]
+                reach = _entries_reached(self.variant, observation.inputs, right, False)["logits"]
                 if _is_gross(failures) and any(map(np.any, reach.values())):
                     return True
         return False
@@ -235,11 +237,11 @@ class _Experiment:
         )
         return own, failures_of(self.variant, [own])
 
-    def _reaching(self, observation: Observation, failures: list[Failure]) -> set[str]:
+    def _steps_reaching(self, observation: Observation, failures: list[Failure]) -> set[str]:
         """The steps that can change the wrong entries. An output whose errors may follow from
         another's adds none of its own."""
         outputs = [failure.output for failure in failures]
-        reach = _reach(self.variant, observation.inputs, outputs, self.from_nothing)
+        reach = _entries_reached(self.variant, observation.inputs, outputs, self.adds_to_gradients)
         groups = [
             {step for step, changed in reach.items() if (changed[f.output] & f.wrong).any()}
             for f in failures
@@ -254,25 +256,28 @@ def _is_gross(failures: list[Failure]) -> bool:
 
 
 @quiet
-def _reach(
-    variant: Variant, inputs: Inputs, outputs: Sequence[str] | set[str] | Inputs, from_nothing: bool
+def _entries_reached(
+    variant: Variant,
+    inputs: Inputs,
+    outputs: Sequence[str] | set[str] | Inputs,
+    adds_to_gradients: bool,
 ) -> dict[str, dict[str, Array]]:
     """For each step, the entries of each output that change when the step is spoilt.
 
-    With `from_nothing`, a spoilt backward pass gives a gradient even where it gets none.
+    With `adds_to_gradients`, a spoilt backward pass gives a gradient even where it gets none.
     """
-    right, reach = values(variant, inputs, outputs), {}
+    right, reach = evaluate(variant, inputs, outputs), {}
     for name in variant.op.step_names:
         made = {f"{name}.{t}" for step in variant.op.steps if step.name == name for t in step.makes}
         own = {site for site in sites_of(variant) if site.startswith(f"{name}.")}
         trials = [
             [
-                Edit(_spoil, tuple(made & own), (sign, True)),
-                Edit(_spoil, tuple(own), (sign, from_nothing), "gradient"),
+                Edit(_perturb, tuple(made & own), (sign, True)),
+                Edit(_perturb, tuple(own), (sign, adds_to_gradients), "gradient"),
             ]
             for sign in (1, -1)
         ]
-        results = [values(variant.edited(edits), inputs, outputs) for edits in trials]
+        results = [evaluate(variant.edited(edits), inputs, outputs) for edits in trials]
         reach[name] = {
             output: np.any([~np.isclose(r[output], value, 1e-12, 0) for r in results], axis=0)
             for output, value in right.items()
@@ -280,11 +285,11 @@ def _reach(
     return reach
 
 
-def _spoil(e: Evaluation, node: Node, how: tuple[int, bool]) -> Node:
+def _perturb(e: Evaluation, node: Node, how: tuple[int, bool]) -> Node:
     sign, adds = how
     noise = np.random.RandomState(0).uniform(0.5, 1, node.shape)
     if not adds:
         return e.tape.scale(node, 1 + noise)
     is_a_square = node.shape == (e.tokens, 1) and (node.value >= 0).all()
-    spoilt = (1 if is_a_square else sign) * _SPOILING * noise * (1 + np.abs(node.value))
-    return e.tape.add(node, e.tape.constant(spoilt))
+    perturbation = (1 if is_a_square else sign) * _PERTURBATION * noise * (1 + np.abs(node.value))
+    return e.tape.add(node, e.tape.constant(perturbation))

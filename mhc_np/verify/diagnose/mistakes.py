@@ -76,20 +76,20 @@ def _has_16_bits(variant: Variant) -> bool:
 
 def _norm_words(form: Form, found: Variant, right: Variant) -> str:
     def words(variant: Variant) -> str:
-        eps, is_inside = variant.convention.norm_eps, variant.get(variant.op.eps_placement)
+        eps, is_inside = variant.convention.norm_eps, variant.get(variant.op.eps_inside_field)
         return f"eps {eps:g} {'inside' if is_inside else 'outside'} the root" if eps else "no eps"
 
     return f"the norm has {words(found)}; the convention has {words(right)}"
 
 
 def _sinkhorn_eps_words(form: Form, found: Variant, right: Variant) -> str:
-    def words(rules: Convention) -> str:
+    def words(convention: Convention) -> str:
         guards = {"none": [], "add": ["added to the sums"], "max": ["a floor on the sums"]}
         shifts = {"row": "", "matrix": " of exp(z − the matrix's maximum)", "none": " of exp(z)"}
-        uses = ["added after the first softmax"] * bool(entry_eps(rules))
-        uses += guards[active_guard(rules)]
-        places = " and ".join(uses) + shifts[shift_of(rules)]
-        return f"eps {rules.eps:g}, {places}" if uses else "no eps"
+        uses = ["added after the first softmax"] * bool(entry_eps(convention))
+        uses += guards[active_guard(convention)]
+        where = " and ".join(uses) + shifts[shift_of(convention)]
+        return f"eps {convention.eps:g}, {where}" if uses else "no eps"
 
     return f"Sinkhorn has {words(found.convention)}; the convention has {words(right.convention)}"
 
@@ -214,7 +214,7 @@ _SINKHORN_EPS += settings(start=("matrix_shift", "exp"), guard=("add", "max"), e
 _FORMULAS = [
     # The projection and the norm.
     Mistake("norm_eps", "norm", _norm_words,
-            lambda v: settings(**{v.op.eps_placement: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
+            lambda v: settings(**{v.op.eps_inside_field: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
     Mistake("norm_divisor", "norm projection", "the squares are divided by {value}, and not by their number",
             edit(_count, "count", "1", "n·C − 1", "n·C + 1", *(f"n·C rounded up to {b}" for b in _BLOCKS[2:8]))),
     Mistake("norm_divisor", "norm projection logits", "the mean square is {value:g} times what it should be: the squares are divided by the wrong count",

@@ -23,7 +23,7 @@ _FEWEST_ERRORS = 20  # that can tell noise from a pattern
 _LARGEST_NOISE = 12 * FORMATS["bfloat16"].unit  # of an output's size
 _MOST_BIAS = 0.3  # the mean sign of the errors, or their correlation with the values
 _LEAST_SPREAD = 1.5  # between the quartiles of the relative errors; roundings differ in size
-_LEAST_WRONG_ROWS = 0.3  # rounding spares no token
+_LEAST_NOISY_ROWS = 0.3  # rounding spares no token
 _SAMPLES = 3
 
 
@@ -49,9 +49,9 @@ def find_truncation(evidence: Evidence) -> Finding | None:
 @quiet
 def find_noise(evidence: Evidence) -> Finding | None:
     first = of_first_output(evidence.failures)
-    telling = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
-    telling = [f for f in telling if is_ordinary(f.observation.case)] or telling
-    samples = sorted(telling, key=lambda f: (f.observation.is_large, -f.wrong.sum()))[:_SAMPLES]
+    informative = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
+    informative = [f for f in informative if is_ordinary(f.observation.case)] or informative
+    samples = sorted(informative, key=lambda f: (f.observation.is_large, -f.wrong.sum()))[:_SAMPLES]
     if not (samples and all(map(_looks_like_rounding, samples)) and is_noise(evidence, samples)):
         return None
     rest = [failure for failure in evidence.failures if not could_be_rounding(failure)]
@@ -112,5 +112,5 @@ def _looks_like_rounding(failure: Failure) -> bool:
         _relative_error(verdict) < _LARGEST_NOISE
         and np.abs(biases).max() < _MOST_BIAS + 3 / np.sqrt(len(errors))
         and high > _LEAST_SPREAD * low
-        and by_row(failure.wrong).mean() > _LEAST_WRONG_ROWS
+        and by_row(failure.wrong).mean() > _LEAST_NOISY_ROWS
     )

@@ -12,7 +12,7 @@ from mhc_np.verify.diagnose.positions import find_tail
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
-from mhc_np.verify.spec.evaluation import sites_of, values
+from mhc_np.verify.spec.evaluation import evaluate, sites_of
 from mhc_np.verify.spec.variant import Variant
 
 _EXP_RANGE = 80  # float32's exp overflows at 88
@@ -35,7 +35,7 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
         squares = (x**2).sum((1, 2))
         found["huge activations"] = squares > float16 if is_float16 else largest > _HUGE_IN_FLOAT32
     if "logits" in sites_of(variant):
-        z = values(variant, inputs, ["logits"])["logits"] / variant.temperature
+        z = evaluate(variant, inputs, ["logits"])["logits"] / variant.temperature
         found["masked logits"] = by_row(np.isinf(z))
         z = np.where(np.isinf(z), 0, z)
         reach = np.maximum(by_row(magnitude(z)), by_row(z) + by_row(-z))

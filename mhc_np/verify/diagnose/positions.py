@@ -194,7 +194,7 @@ def _is_right_in_batches(
 def _stands_out(evidence: Evidence, gross: list[Failure], right: list[Observation]) -> bool:
     """Whether so much is wrong at those sizes, and right at others, that chance is ruled out."""
     op = evidence.variant.op
-    telling = [  # with one token, stream or channel, many a wrong formula is right
+    informative = [  # with one token, stream or channel, many a wrong formula is right
         o
         for o in right
         if o.sizes.tokens > 1
@@ -202,7 +202,7 @@ def _stands_out(evidence: Evidence, gross: list[Failure], right: list[Observatio
         and (o.sizes.width > 2 or not op.has_width)
     ]
     wrong_rows = np.concatenate([by_row(failure.wrong) for failure in of_first_output(gross)])
-    return len(telling) > 1 and wrong_rows.mean() >= _LEAST_WRONG_ROWS
+    return len(informative) > 1 and wrong_rows.mean() >= _LEAST_WRONG_ROWS
 
 
 def _where_it_starts(failures: Sequence[Failure]) -> str:
@@ -224,7 +224,7 @@ def find_leak(evidence: Evidence) -> Finding | None:
     """Keep every other token, and negate and halve the rest. The kept ones must not change."""
     experiments = evidence.experiments
     failing = dict.fromkeys(f.observation for f in evidence.failures if f.observation.rows > 1)
-    for first in [o for o in failing if o.copies is None][:_CASES_TRIED] if experiments else ():
+    for first in [o for o in failing if o.repeats is None][:_CASES_TRIED] if experiments else ():
         for parity in (0, 1):
             kept = np.arange(first.rows) % 2 == parity
             inputs = {

@@ -22,7 +22,7 @@ from mhc_np.verify.spec.edits import setting
 from mhc_np.verify.spec.operations import is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
-Made = dict[Mistake, Form]  # the mistakes that a port is thought to make
+Mistakes = dict[Mistake, Form]  # the mistakes that a port is thought to make
 
 _MOST_ROUNDS = 4  # each adds a mistake, or refits one
 _PROMISING = 3  # mistakes, that go on from the worst sample to all the samples
@@ -36,16 +36,16 @@ _FEWEST_ENTRIES = 16  # that a replay must mend if it leaves others: fewer could
 class Replay(NamedTuple):
     """Some mistakes, and how they fared on the cases."""
 
-    made: Made
+    mistakes: Mistakes
     variant: Variant
     left: list[Failure]  # that they do not mend
-    spoilt: list[Failure]  # right in the port, and wrong in the replay
-    path: str  # the sizes at which the port makes them, unless it does at all sizes
-    is_believed: bool
+    broken: list[Failure]  # right in the port, and wrong in the replay
+    size_condition: str  # the sizes at which the port makes them, unless it does at all sizes
+    is_accepted: bool
 
     @property
     def is_complete(self) -> bool:
-        return self.is_believed and not self.left
+        return self.is_accepted and not self.left
 
 
 class Search:
@@ -73,28 +73,28 @@ class Search:
         found = found and self._simplified(found)
         return found if found and self._has_real_limits(found) else None
 
-    def variant_with(self, made: Made) -> Variant:
-        return self.intended.edited(edit for form in made.values() for edit in form)
+    def variant_with(self, mistakes: Mistakes) -> Variant:
+        return self.intended.edited(edit for form in mistakes.values() for edit in form)
 
-    def other_conventions(self) -> dict[str, Made]:
+    def other_conventions(self) -> dict[str, Mistakes]:
         """The mistakes that following each other convention would amount to."""
         named = {}
-        for name, rules in CONVENTIONS.items():
-            made = {}
+        for name, convention in CONVENTIONS.items():
+            mistakes = {}
             for mistake, (form, *_) in self.forms.items():
-                if all(e.action is setting and hasattr(rules, e.sites[0]) for e in form):
-                    form = tuple(e._replace(value=getattr(rules, e.sites[0])) for e in form)
+                if all(e.action is setting and hasattr(convention, e.sites[0]) for e in form):
+                    form = tuple(e._replace(value=getattr(convention, e.sites[0])) for e in form)
                     if self.intended.edited(form) != self.intended and mistake.name != "pre_lag":
-                        made[mistake] = form
-            if made and rules.residual == self.intended.convention.residual:
-                named[name] = made
+                        mistakes[mistake] = form
+            if mistakes and convention.residual == self.intended.convention.residual:
+                named[name] = mistakes
         return named
 
-    def rivals(self, replay: Replay) -> Iterator[Made]:
+    def rivals(self, replay: Replay) -> Iterator[Mistakes]:
         """Other single mistakes that match the port as well as the one that was found."""
-        if len(replay.made) > 1 or replay.left:
+        if len(replay.mistakes) > 1 or replay.left:
             return
-        ((found, form),) = replay.made.items()
+        ((found, form),) = replay.mistakes.items()
         misfit, value = Misfit(self.intended, samples_of(self.failures)[:1]), form[-1].value
         fitted = self.forms[found][0][-1]
         if found.grid and fitted.action is setting and fitted.sites != form[-1].sites:
@@ -105,15 +105,15 @@ class Search:
         for mistake, forms in self.forms.items():
             if mistake is not found and mistake.name != "unknown" and mistake.grid is not LIMITS:
                 rivals.append({mistake: fit(mistake, forms, self.intended, misfit)})
-        for made in rivals:
-            is_near = misfit(self.variant_with(made)) <= 2 * misfit(replay.variant)
-            if made != replay.made and is_near and self.is_as_good(made, replay):
-                yield made
+        for mistakes in rivals:
+            is_near = misfit(self.variant_with(mistakes)) <= 2 * misfit(replay.variant)
+            if mistakes != replay.mistakes and is_near and self.is_as_good(mistakes, replay):
+                yield mistakes
 
-    def is_as_good(self, made: Made, replay: Replay) -> bool:
+    def is_as_good(self, mistakes: Mistakes, replay: Replay) -> bool:
         """Whether these mistakes match the port wherever the replay's do."""
-        variant = self.variant_with(made)
-        known = {failure.key for failure in replay.left + replay.spoilt}
+        variant = self.variant_with(mistakes)
+        known = {failure.key for failure in replay.left + replay.broken}
         return variant == replay.variant or all(
             failure.key in known
             for case in dict.fromkeys(self.first_cases + [o for o in self.cases if not o.is_large])
@@ -122,16 +122,16 @@ class Search:
 
     def _best_replay(self) -> Replay | None:
         samples = samples_of(self.failures)
-        for made in self.other_conventions().values():
-            fits = all(sample.passes(self.variant_with(made)) for sample in samples)
-            if fits and (replay := self._try(made)).is_complete:
+        for mistakes in self.other_conventions().values():
+            fits = all(sample.passes(self.variant_with(mistakes)) for sample in samples)
+            if fits and (replay := self._try(mistakes)).is_complete:
                 return replay
 
-        made, believed = {}, None
-        tried = [made]
+        mistakes, accepted = {}, None
+        tried = [mistakes]
         for _ in range(_MOST_ROUNDS):
-            misfit, replays = Misfit(self.variant_with(made), samples), []
-            for candidate in self._candidates(made, misfit):
+            misfit, replays = Misfit(self.variant_with(mistakes), samples), []
+            for candidate in self._candidates(mistakes, misfit):
                 if candidate not in tried:
                     tried.append(candidate)
                     replays.append(self._try(candidate))
@@ -141,73 +141,75 @@ class Search:
                 break
             best = min(
                 replays,
-                key=lambda r: (not r.is_believed, misfit(r.variant), len(r.left + r.spoilt)),
+                key=lambda r: (not r.is_accepted, misfit(r.variant), len(r.left + r.broken)),
             )
-            made, believed = best.made, best if best.is_believed else believed
-            counterexamples = best.left + ([] if best.path else best.spoilt)
+            mistakes, accepted = best.mistakes, best if best.is_accepted else accepted
+            counterexamples = best.left + ([] if best.size_condition else best.broken)
             if not counterexamples:
                 break
             samples = samples_of(counterexamples) + samples[:1]
         # Some of the mistakes may only chase another fault that has no name.
-        alone = (self._try({m: form}) for m, form in made.items() if {m: form} not in tried)
-        return believed or next((replay for replay in alone if replay.is_believed), None)
+        alone = (self._try({m: form}) for m, form in mistakes.items() if {m: form} not in tried)
+        return accepted or next((replay for replay in alone if replay.is_accepted), None)
 
-    def _candidates(self, made: Made, misfit: Misfit) -> Iterator[Made]:
-        """`made`, with one mistake added or refitted. A match comes as soon as it is found."""
-        current = self.variant_with(made)
+    def _candidates(self, mistakes: Mistakes, misfit: Misfit) -> Iterator[Mistakes]:
+        """`mistakes`, with one mistake added or refitted. A match comes as soon as it is found."""
+        current = self.variant_with(mistakes)
         on_worst = Misfit(current, misfit.samples[:1])
 
-        def refit(mistake: Mistake, others: Made, against: Misfit) -> Made:
+        def refit(mistake: Mistake, others: Mistakes, against: Misfit) -> Mistakes:
             base = self.variant_with({m: form for m, form in others.items() if m is not mistake})
             return others | {mistake: fit(mistake, self.forms[mistake], base, against)}
 
-        def share_left(candidate: Made, of: Misfit = misfit) -> float:
+        def share_left(candidate: Mistakes, of: Misfit = misfit) -> float:
             return of(self.variant_with(candidate)) / (of(current) or 1)
 
         scores = {}
         for mistake in sorted(self.forms, key=_complexity):
-            scores[mistake] = share_left(refit(mistake, made, on_worst), on_worst)
+            scores[mistake] = share_left(refit(mistake, mistakes, on_worst), on_worst)
             if scores[mistake] <= _NEAR_MATCH:
-                candidate = refit(mistake, made, misfit)
+                candidate = refit(mistake, mistakes, misfit)
                 if share_left(candidate) <= _MATCH:
                     yield candidate
         best = sorted(scores, key=scores.__getitem__)[:_PROMISING]
-        promising = [refit(mistake, made, misfit) for mistake in best]
+        promising = [refit(mistake, mistakes, misfit) for mistake in best]
 
         # Another order and another count hide each other: neither alone comes closer to the port.
         first_of_name = {mistake.name: mistake for mistake in reversed(self.forms)}
-        if not made and {"order", "iterations"} <= first_of_name.keys():
+        if not mistakes and {"order", "iterations"} <= first_of_name.keys():
             order, count = first_of_name["order"], first_of_name["iterations"]
             promising += [refit(count, {order: f}, on_worst) for f in order.usual_forms(current)]
         best_first = sorted(promising, key=share_left)[:_PROMISING]
         yield from (candidate for candidate in best_first if share_left(candidate) < _PROGRESS)
 
-    def _try(self, made: Made) -> Replay:
-        replay = self._try_on(made, self.first_cases)
-        return self._try_on(made, self.cases) if replay.is_believed else replay
+    def _try(self, mistakes: Mistakes) -> Replay:
+        replay = self._try_on(mistakes, self.first_cases)
+        return self._try_on(mistakes, self.cases) if replay.is_accepted else replay
 
-    def _try_on(self, made: Made, cases: Sequence[Observation]) -> Replay:
-        variant = self.variant_with(made)
+    def _try_on(self, mistakes: Mistakes, cases: Sequence[Observation]) -> Replay:
+        variant = self.variant_with(mistakes)
         before = {f.key: f for f in self.failures if f.observation in cases}
         after = {f.key: f for f in self._failures_under(variant, cases)}
         left = [failure for key, failure in after.items() if key in before]
         mended = [failure for key, failure in before.items() if key not in after]
-        spoilt = [f for f in after.values() if f.observation.is_right(f.output, self.intended)]
+        broken = [f for f in after.values() if f.observation.is_right(f.output, self.intended)]
 
         whole = [failure for failure in mended if _is_mended(failure.output, mended, left)]
         # An output that the mistakes change and yet leave wrong speaks against them.
         changed = [f for f in left if not np.allclose(f.excess, before[f.key].excess, rtol=1e-3)]
         if not all(_is_mended(output, mended, left) for output in {f.output for f in changed}):
             whole = []
-        path = size_rule(_sizes(mended), _sizes(spoilt)) if mended else None
-        is_believed = bool(whole) and path is not None and self._comes_closer(variant, whole)
-        if left or spoilt:
+        size_condition = size_rule(_sizes(mended), _sizes(broken)) if mended else None
+        is_accepted = (
+            bool(whole) and size_condition is not None and self._reduces_misfit(variant, whole)
+        )
+        if left or broken:
             entries = sum(f.wrong.sum() for f in whole if f.excess.max() > GROSS)
-            is_believed &= entries >= _FEWEST_ENTRIES
-            is_believed &= not left or all(mistake.name != "unknown" for mistake in made)
-        return Replay(made, variant, left, spoilt, path or "", is_believed)
+            is_accepted &= entries >= _FEWEST_ENTRIES
+            is_accepted &= not left or all(mistake.name != "unknown" for mistake in mistakes)
+        return Replay(mistakes, variant, left, broken, size_condition or "", is_accepted)
 
-    def _comes_closer(self, variant: Variant, mended: list[Failure]) -> bool:
+    def _reduces_misfit(self, variant: Variant, mended: list[Failure]) -> bool:
         """A variant must not pass merely because its own tolerances are wide."""
         outputs = {failure.output for failure in mended}
         misfit = Misfit(self.intended, [sample.part(outputs) for sample in samples_of(mended)])
@@ -215,45 +217,51 @@ class Search:
 
     def _has_real_limits(self, replay: Replay) -> bool:
         """A limit only stands for lost values if it spares none, or could as well be far off."""
-        limits = {mistake: form for mistake, form in replay.made.items() if mistake.grid is LIMITS}
+        limits = {
+            mistake: form for mistake, form in replay.mistakes.items() if mistake.grid is LIMITS
+        }
         failing = list(dict.fromkeys(f.observation for f in self.failures))[:_FIRST_CASES]
         return all(
             spares_some(form, self.intended, failing) for form in limits.values()
         ) and not any(
-            self.is_as_good(replay.made | {mistake: tuned(form, form[-1].value * factor)}, replay)
+            self.is_as_good(
+                replay.mistakes | {mistake: tuned(form, form[-1].value * factor)}, replay
+            )
             for mistake, form in limits.items()
             for factor in (_FAR, 1 / _FAR)
         )
 
     def _simplified(self, replay: Replay) -> Replay:
         """Undo each mistake, and each setting within one, that the match does not need."""
-        made = self._without_patches(replay)
-        for mistake, whole in dict(made).items():
+        mistakes = self._without_compensating(replay)
+        for mistake, whole in dict(mistakes).items():
             for undone in [whole, *((edit,) for edit in whole if edit.action is setting)]:
-                form = tuple(edit for edit in made.get(mistake, ()) if edit not in undone)
-                simpler = {m: f for m, f in (made | {mistake: form}).items() if f}
-                if simpler and simpler != made and self.is_as_good(simpler, replay):
-                    made = simpler
-        made = {m: form for m, form in made.items() if self.intended.edited(form) != self.intended}
-        if self.variant_with(made) == replay.variant:
-            return replay._replace(made=made)
-        simple = self._try(made)
-        return simple if simple.is_believed and len(simple.left) <= len(replay.left) else replay
+                form = tuple(edit for edit in mistakes.get(mistake, ()) if edit not in undone)
+                simpler = {m: f for m, f in (mistakes | {mistake: form}).items() if f}
+                if simpler and simpler != mistakes and self.is_as_good(simpler, replay):
+                    mistakes = simpler
+        mistakes = {
+            m: form for m, form in mistakes.items() if self.intended.edited(form) != self.intended
+        }
+        if self.variant_with(mistakes) == replay.variant:
+            return replay._replace(mistakes=mistakes)
+        simple = self._try(mistakes)
+        return simple if simple.is_accepted and len(simple.left) <= len(replay.left) else replay
 
-    def _without_patches(self, replay: Replay) -> Made:
+    def _without_compensating(self, replay: Replay) -> Mistakes:
         """One mistake may only make up for another's number, which a better fit would get right."""
-        made = replay.made
-        for patch in sorted(replay.made, key=lambda mistake: mistake.name != "unknown"):
-            others = {m: form for m, form in made.items() if m is not patch}
+        mistakes = replay.mistakes
+        for compensating in sorted(replay.mistakes, key=lambda mistake: mistake.name != "unknown"):
+            others = {m: form for m, form in mistakes.items() if m is not compensating}
             left = self._try_on(others, self.first_cases).left if others else []
             for mistake in (m for m in others if m.grid and left):
                 base = self.variant_with({m: f for m, f in others.items() if m is not mistake})
                 misfit = Misfit(replay.variant, samples_of(left) + samples_of(self.failures)[:1])
                 refitted = others | {mistake: fit(mistake, self.forms[mistake], base, misfit)}
                 if self.is_as_good(refitted, replay):
-                    made = refitted
+                    mistakes = refitted
                     break
-        return made
+        return mistakes
 
     def _failures_under(self, variant: Variant, cases: Sequence[Observation]) -> list[Failure]:
         return self._of_this_pass(self.evidence.failures_under(variant, cases))

@@ -11,8 +11,8 @@ from mhc_np.verify.judge.observation import Failure, Observation, of_first_outpu
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.edits import Edit, setting
-from mhc_np.verify.spec.evaluation import values
-from mhc_np.verify.spec.limit_gradient import LIMIT_GRADIENTS
+from mhc_np.verify.spec.evaluation import evaluate
+from mhc_np.verify.spec.limit_gradient import LIMIT_SOLVERS
 from mhc_np.verify.spec.operations import is_gradient
 from mhc_np.verify.spec.variant import Variant
 
@@ -34,7 +34,7 @@ def find_early_stop(evidence: Evidence) -> Finding | None:
     if any(failure.output in _BESIDE_SINKHORN for failure in evidence.failures):
         return None
     counts, distances = [], []
-    for failure in _a_few(first):
+    for failure in _sample_of(first):
         rows = by_row(failure.wrong)
         observation = failure.observation.part([output], rows)
         got, expected, _ = observation.judge(variant)[output]
@@ -68,15 +68,15 @@ def after_each_iteration(
 ) -> Iterator[tuple[int, Mapping[str, Array], Array]]:
     """Each count short of the convention's, with its results and how far their sums are from 1."""
     for count in range(1, min(variant.convention.iterations, _MOST_COUNTS)):
-        results = values(
+        results = evaluate(
             variant.changed({"iterations": count}), observation.inputs, [*names, "h_res"]
         )
         sums = np.concatenate([results["h_res"].sum(axis) for axis in (1, 2)], axis=1)
         yield count, results, np.abs(sums - 1).max(1)
 
 
-def with_limit_gradient(variant: Variant, way: str = LIMIT_GRADIENTS[0]) -> Variant:
-    return variant.edited([Edit(setting, ("limit_gradient",), way)])
+def with_limit_gradient(variant: Variant, solver: str = LIMIT_SOLVERS[0]) -> Variant:
+    return variant.edited([Edit(setting, ("limit_gradient",), solver)])
 
 
 @quiet
@@ -90,11 +90,11 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
     is_declared = "implicit_gradient" in evidence.variant.contract
     if is_declared or not (evidence.variant.runs_sinkhorn and is_gradient(output)):
         return None
-    for way in LIMIT_GRADIENTS:
-        replayed, explained = with_limit_gradient(evidence.variant, way), []
-        for failure in _a_few(first, _CASES_FOR_THE_LIMIT):
+    for solver in LIMIT_SOLVERS:
+        replayed, explained = with_limit_gradient(evidence.variant, solver), []
+        for failure in _sample_of(first, _CASES_FOR_THE_LIMIT):
             got, expected, _ = failure.verdict
-            replay = values(replayed, failure.observation.inputs, [output])[output]
+            replay = evaluate(replayed, failure.observation.inputs, [output])[output]
             before, after = (
                 by_row(np.abs(got - a) - expected.allowed) for a in (expected.value, replay)
             )
@@ -141,7 +141,7 @@ def find_threshold(evidence: Evidence) -> Finding | None:
     return explaining_all(evidence, Fault("threshold", message, ("simplex",)))
 
 
-def _a_few(failures: list[Failure], count: int = _CASES_TRIED) -> list[Failure]:
+def _sample_of(failures: list[Failure], count: int = _CASES_TRIED) -> list[Failure]:
     """Spread over the small cases, where there are any."""
     finite = [f for f in failures if np.isfinite(f.got).all()] or failures
     small = [f for f in finite if not f.observation.is_large] or finite[:3]

@@ -17,7 +17,7 @@ from mhc_np.verify.spec.steps import LOGITS
 
 _LARGE_ONES_SAMPLED = 3
 # What it says of a fault that such a case passes.
-_TELLING = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
+_INFORMATIVE_CASES = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
 _OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"
 _LATE_START = 8  # an index before which errors would have shown, were they everywhere
 # A dependence on scale shows if so many tokens are right that are so far beyond the wrong ones.
@@ -65,8 +65,10 @@ def describe_errors(
         return Fault("undefined", f"{message}: the inputs hold NaN, +inf or a wholly masked line")
 
     wrong, total = sum(int(f.wrong.sum()) for f in first), sum(f.wrong.size for f in first)
-    places = [place for axis in range(first[0].wrong.ndim) if (place := _place_along(axis, first))]
-    where = f", only at {in_words(places)}" if places else ""
+    indices = [
+        along for axis in range(first[0].wrong.ndim) if (along := _indices_along(axis, first))
+    ]
+    where = f", only at {in_words(indices)}" if indices else ""
     later = [name for name in dict.fromkeys(f.output for f in failures) if name != output]
     also = f" Also wrong: {', '.join(later)}." if later else ""
     return Fault(
@@ -82,11 +84,15 @@ def _what_is_right(evidence: Evidence) -> str:
     wrong = {f.output for o in evidence.observations for f in o.summary(variant).failures}
     right = [name for name in failures[0].observation.outputs if name not in wrong]
     passing = [o for o in evidence.observations if o.passes(variant)]
-    telling = [o.case for o in passing if kind_of(o.case) in _TELLING or o.case.startswith("only_")]
+    informative = [
+        o.case
+        for o in passing
+        if kind_of(o.case) in _INFORMATIVE_CASES or o.case.startswith("only_")
+    ]
     rule = size_rule({f.observation.sizes for f in failures}, {o.sizes for o in passing})
     parts = [f"{in_words(right)} in every case"] if right else []
     parts += [f"the sizes other than {rule}"] if passing and rule else []
-    parts += [f"the cases {list_cases(telling)}"] if telling and not rule else []
+    parts += [f"the cases {list_cases(informative)}"] if informative and not rule else []
     return f"Right: {'; '.join(parts)}." if parts else ""
 
 
@@ -129,7 +135,7 @@ def _size_of_errors(got: Array, want: Array) -> str:
     return ", ".join(sizes or ["not 0, as they should be"])
 
 
-def _place_along(axis: int, failures: list[Failure]) -> str:
+def _indices_along(axis: int, failures: list[Failure]) -> str:
     """The indices at which the errors lie, if that says anything."""
     output, last_axis = failures[0].output, failures[0].wrong.ndim - 1
     others = tuple(other for other in range(last_axis + 1) if other != axis)

@@ -12,11 +12,11 @@ from mhc_np.files.tensors import StoredTensor, in_memory, widen_bfloat16
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files import shapes
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.judge.repeated_tokens import observe_repeated, unsigned
+from mhc_np.verify.judge.repeated_tokens import observe_repeated, without_signs
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.spec.inputs import Order
 from mhc_np.verify.spec.operations import SPLIT_K, STATES_FIRST, has_tokens, is_gradient
-from mhc_np.verify.spec.variant import Variant, readings, type_name
+from mhc_np.verify.spec.variant import Variant, rounding_placements, type_name
 
 CHUNK_VALUES = 2**19  # of the streams; a logit counts for more, because it is probed
 _COST_OF_A_LOGIT = 8
@@ -35,7 +35,7 @@ class Recording:
     ) -> None:
         op, dtype = variant.op, None if dtype is None else type_name(dtype)
         self.tensors = {
-            name: _tokens_first(name, as_floats(t, dtype)) for name, t in tensors.items()
+            name: _tokens_first(name, as_float_tensor(t, dtype)) for name, t in tensors.items()
         }
         if "down" in tensors and len(tensors["down"].shape) == 2:
             variant = variant.changed({"rank": tensors["down"].shape[0]})
@@ -46,7 +46,7 @@ class Recording:
             stored_type = self.tensors["bias"].type_name
             if stored_type in ("bfloat16", "float16"):  # and so their gradients are too
                 self.variant = self.variant.changed({"parameter_dtype": stored_type})
-        self.variant = self.variant.changed(readings(self.variant)[0])
+        self.variant = self.variant.changed(rounding_placements(self.variant)[0])
 
         given_shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         self.sizes = shapes.infer_sizes(variant, given_shapes)
@@ -54,7 +54,7 @@ class Recording:
         if tokens == 0 and n * max(n, width) > _LARGEST_ABSENT_TOKEN:
             raise ValueError(f"{first.origin}: expected some tokens, got the shape {first.shape}")
         self.outputs = [name for name in op.all_outputs if name in tensors]
-        self.readings = [
+        self.read_as = [
             f"{stored_as[name]} {shape} as {name} {variant.shape_of(name, self.sizes)}"
             for name, shape in given_shapes.items()
             if stored_as[name] != name or shape != variant.shape_of(name, self.sizes)
@@ -86,7 +86,7 @@ class Recording:
         if 2 * len(firsts) > tokens or not tokens:
             return Observation(case, inputs, outputs, self.sizes, np.arange(tokens), stress)
         inputs = {
-            n: unsigned(n, a, order, firsts) if has_tokens(n) else a for n, a in inputs.items()
+            n: without_signs(n, a, order, firsts) if has_tokens(n) else a for n, a in inputs.items()
         }
         observation = observe_repeated(self.variant, case, inputs, outputs, self.sizes, order)
         observation.stress = stress
@@ -150,7 +150,7 @@ def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Order]:
     return np.array(firsts, int), Order(rows, 1.0 * signs)
 
 
-def as_floats(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
+def as_float_tensor(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
     if tensor.type_name in FORMATS:
         return tensor
     if tensor.type_name not in ("uint16", "int16"):

@@ -24,7 +24,7 @@ class Scan:
         self.variant, self.rows = recording.variant, 0
         self.worst_ratio = 0.0  # of any token's error to its tolerance
         self.sums = _TokenSums([name for name in recording.outputs if not has_tokens(name)])
-        self.spoilt: set[str] = set()  # sums that the padding has made NaN
+        self.nan_sums: set[str] = set()  # sums that the padding has made NaN
         self._kept: dict[str, tuple[float, Observation]] = {}
         self._sharp: set[str] = set()  # outputs whose tolerance is not too loose
         for index, chunk in enumerate(recording.chunks(case)):
@@ -32,12 +32,14 @@ class Scan:
             if progress:
                 progress.show(index + 1, recording.chunk_count)
         if self.rows < recording.sizes.tokens:
-            self.spoilt = {name for name in self.sums.names if np.isnan(chunk.outputs[name]).any()}
-            self.sums.forget(self.spoilt)
+            self.nan_sums = {
+                name for name in self.sums.names if np.isnan(chunk.outputs[name]).any()
+            }
+            self.sums.forget(self.nan_sums)
 
     def observations(self) -> list[Observation]:
         kept = dict.fromkeys(chunk for _, chunk in self._kept.values())
-        return [o.part(o.outputs.keys() - self.spoilt) if self.spoilt else o for o in kept]
+        return [o.part(o.outputs.keys() - self.nan_sums) if self.nan_sums else o for o in kept]
 
     def too_loose(self, outputs: Sequence[str]) -> list[str]:
         sums = self.sums.verdicts(self.variant)
@@ -51,7 +53,7 @@ class Scan:
         if not is_whole:
             chunk = chunk.part([name for name in chunk.outputs if has_tokens(name)])
         if not self.rows:
-            self.variant = conclusion.best_reading(self.variant, [chunk])
+            self.variant = conclusion.best_placement(self.variant, [chunk])
         if not is_whole:
             self.sums.add(self.variant, whole)
         self.rows += chunk.rows

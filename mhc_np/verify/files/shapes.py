@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from mhc_np.arrays import Shape
 from mhc_np.reference.residuals import layouts_with
-from mhc_np.verify.spec.operations import SPLIT_K, essential, has_tokens
+from mhc_np.verify.spec.operations import SPLIT_K, has_tokens, squeezed
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 _USUAL_STREAMS = 4
@@ -14,8 +14,8 @@ _USUAL_STREAMS = 4
 def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
     """The one reading of the first input with which every other shape agrees."""
     first = variant.op.forward_inputs[0]
-    readings = _readings(variant, shapes)
-    if not readings:
+    candidates = _candidate_sizes(variant, shapes)
+    if not candidates:
         layouts = {
             "x": "(..., C)" if variant.op.is_broadcast else "(..., n, C)",
             "history": "(H, ..., C)",
@@ -24,8 +24,8 @@ def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
         }
         layout = "(..., H)" if variant.op.is_simplex else layouts[first]
         raise ValueError(f"{first}: expected shape {layout}, got {shapes[first]}")
-    complaints = {sizes: _complaints(variant, shapes, sizes) for sizes in readings}
-    fitting = [sizes for sizes in readings if not complaints[sizes]]
+    complaints = {sizes: _complaints(variant, shapes, sizes) for sizes in candidates}
+    fitting = [sizes for sizes in candidates if not complaints[sizes]]
     if not fitting:
         raise ValueError(min(complaints.values(), key=len)[0])
     # A lone 4 × 4 is surely one matrix, but 16 × 16 may be sixteen flattened ones.
@@ -43,7 +43,7 @@ def is_shared(variant: Variant, name: str, shape: Shape, sizes: Sizes) -> bool:
     return is_coefficient and not op.is_backward and math.prod(shape) == math.prod(trailing)
 
 
-def _readings(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
+def _candidate_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
     """With the axes apart first, and then joined."""
     shape = shapes[variant.op.forward_inputs[0]]
     if not shape or shape[-1] == 0:
@@ -87,14 +87,14 @@ def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> 
     for name, shape in shapes.items():
         expected = variant.shape_of(name, sizes)
         if not has_tokens(name):
-            if essential(shape) != essential(expected):
-                hint = "; transpose it" if essential(shape) == expected[::-1] else ""
+            if squeezed(shape) != squeezed(expected):
+                hint = "; transpose it" if squeezed(shape) == expected[::-1] else ""
                 complaints.append(f"{name}: expected shape {expected} {context}, got {shape}{hint}")
             continue
-        trailing = essential(expected[1:])
-        leading = _leading(essential(shape), trailing, sizes.tokens)
+        trailing = squeezed(expected[1:])
+        leading = _leading_axes(squeezed(shape), trailing, sizes.tokens)
         if leading is None and name in SPLIT_K and 0 not in shape[:1]:
-            leading = _leading(essential(shape[1:]), trailing, sizes.tokens)
+            leading = _leading_axes(squeezed(shape[1:]), trailing, sizes.tokens)
         if leading is not None:
             leading_of[name] = leading
         elif not is_shared(variant, name, shape, sizes):
@@ -111,8 +111,8 @@ def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> 
     return complaints
 
 
-def _leading(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
-    for form in (trailing, essential((math.prod(trailing),))):
+def _leading_axes(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
+    for form in (trailing, squeezed((math.prod(trailing),))):
         leading = shape[: len(shape) - len(form)]
         if leading + form == shape and math.prod(leading) == tokens:
             return leading

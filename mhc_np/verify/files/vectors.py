@@ -37,14 +37,14 @@ from mhc_np.verify.spec.evaluation import Expected, expect
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import OPERATIONS, STATES_FIRST, has_tokens
 from mhc_np.verify.spec.steps import RESIDUAL
-from mhc_np.verify.spec.variant import PROJECTION_ITERATIONS, Variant, intended, readings
+from mhc_np.verify.spec.variant import PROJECTION_ITERATIONS, Variant, intended, rounding_placements
 
 Groups = dict[str, dict[str, Array]]
 
 FILE_FORMATS = "npz", "safetensors", "raw"
 _GROUPS = "inputs", "expected", "tolerances", "outputs"
 # Unless a level or cases are named, no larger ones are written.
-_MOST_VALUES, _MOST_TOKENS_AT_A_NAMED_WIDTH = 2**16, 33
+_MOST_VALUES_OF_A_CASE, _MOST_TOKENS_AT_A_NAMED_WIDTH = 2**16, 33
 _MOST_VALUES_OF_A_COMBINATION = 2**13
 
 
@@ -166,13 +166,15 @@ def _plan(
 def _is_large(case: Case, selection: Selection) -> bool:
     if selection.tokens or (selection.widths and case.tokens <= _MOST_TOKENS_AT_A_NAMED_WIDTH):
         return False
-    most = _MOST_VALUES_OF_A_COMBINATION if is_combination(case.name) else _MOST_VALUES
+    most = _MOST_VALUES_OF_A_COMBINATION if is_combination(case.name) else _MOST_VALUES_OF_A_CASE
     return max(case.tokens, case.rows) * case.n * case.width > most
 
 
 def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> dict[str, Expected]:
     """With tolerances that cover each place at which a port may do its declared rounding."""
-    usual, *others = (expect(variant.changed(r), inputs, names) for r in readings(variant))
+    usual, *others = (
+        expect(variant.changed(r), inputs, names) for r in rounding_placements(variant)
+    )
     for other in others:
         for name, (value, error, allowed) in usual.items():
             reach = np.abs(other[name].value - value) + other[name].allowed

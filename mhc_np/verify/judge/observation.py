@@ -26,7 +26,7 @@ class Repeats(NamedTuple):
     Each mask has an entry for each token of the call, and is under an output's name.
     """
 
-    order: Array  # which row each token is a copy of
+    rows: Array  # which row each token is a copy of
     variant: Variant
     wrong: Mapping[str, Array]  # under that variant
     like_their_row: Mapping[str, Array]
@@ -52,7 +52,7 @@ class Observation:
     sizes: Sizes
     positions: Array
     stress: bool = False
-    copies: Repeats | None = None
+    repeats: Repeats | None = None
     varying: Collection[str] = ()  # outputs in which the copies of a token have different bits
     _verdicts: dict[Variant, dict[str, Verdict]] = field(default_factory=dict, init=False)
     _summaries: dict[Variant, Summary] = field(default_factory=dict, init=False)
@@ -111,11 +111,11 @@ class Observation:
         inputs = {name: a[rows] if has_tokens(name) else a for name, a in self.inputs.items()}
         outputs = {name: array[rows] for name, array in outputs.items() if has_tokens(name)}
         positions = self.positions[rows]
-        return replace(self, inputs=inputs, outputs=outputs, positions=positions, copies=None)
+        return replace(self, inputs=inputs, outputs=outputs, positions=positions, repeats=None)
 
     def all_positions(self) -> Array:
         """Those of all the tokens that were judged."""
-        return self.positions if self.copies is None else np.arange(self.sizes.tokens)
+        return self.positions if self.repeats is None else np.arange(self.sizes.tokens)
 
     def _make_room(self) -> None:
         if not self.is_large:
@@ -162,13 +162,13 @@ class Failure(NamedTuple):
     def wrong_tokens(self) -> Array:
         """Their positions in the call, in order. The output must have tokens."""
         observation, rows = self.observation, by_row(self.wrong)
-        copies = observation.copies
-        if copies is None:
+        repeats = observation.repeats
+        if repeats is None:
             return np.unique(observation.positions[rows])
         # If only entries that are not finite are in question, other copies may be wrong otherwise.
-        is_as_judged = copies.variant == self.variant and np.isfinite(self.got[self.wrong]).any()
-        known = copies.wrong if is_as_judged else copies.like_their_row
-        tokens = np.flatnonzero(known[self.output] & rows[copies.order])
+        is_as_judged = repeats.variant == self.variant and np.isfinite(self.got[self.wrong]).any()
+        known = repeats.wrong if is_as_judged else repeats.like_their_row
+        tokens = np.flatnonzero(known[self.output] & rows[repeats.rows])
         return np.union1d(tokens % observation.sizes.tokens, observation.positions[rows])
 
 

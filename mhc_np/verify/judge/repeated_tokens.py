@@ -39,13 +39,13 @@ class OnDevice:
     def __getitem__(self, tokens: Array) -> Array:
         return self._on_host(self._take(self._tensor, tokens))
 
-    def differ(self, tokens: Array, model: int) -> Array:
-        """For each of the tokens, whether any of its values is not that of the token `model`."""
-        copies, wanted = (self._take(self._tensor, at) for at in (tokens, np.array([model])))
+    def differ(self, tokens: Array, exemplar: int) -> Array:
+        """For each of the tokens, whether any of its values is not that of the token `exemplar`."""
+        copies, wanted = (self._take(self._tensor, at) for at in (tokens, np.array([exemplar])))
         return self._on_host((copies != wanted).reshape(len(tokens), -1).any(1) * 1.0) != 0
 
 
-Tokens = Array | OnDevice  # a tensor of a call, with the tokens on its first axis
+CallTensor = Array | OnDevice  # a tensor of a call, with the tokens on its first axis
 
 
 def as_floats(array: Array) -> Array:
@@ -55,7 +55,7 @@ def as_floats(array: Array) -> Array:
     return array.astype(np.float64 if array.itemsize == 8 else np.float32)
 
 
-def unsigned(name: str, array: Tokens, order: Order, tokens: Array) -> Array:
+def without_signs(name: str, array: CallTensor, order: Order, tokens: Array) -> Array:
     """Some tokens of a tensor as floats, with their copies' signs taken out of a gradient."""
     floats = as_floats(array[tokens])
     return (floats.T * order.signs[tokens].astype(floats.dtype)).T if is_gradient(name) else floats
@@ -79,14 +79,16 @@ def observe_repeated(
 
     def keeping(tokens: Array) -> Observation:
         kept = {
-            name: unsigned(name, array, order, tokens) if has_tokens(name) else as_floats(array)
+            name: without_signs(name, array, order, tokens)
+            if has_tokens(name)
+            else as_floats(array)
             for name, array in outputs.items()
         }
         return Observation(case, inputs, kept, sizes, tokens % sizes.tokens)
 
     observation = keeping(firsts)
     unlike = {
-        name: list(unlike_copies(name, array, order, firsts))
+        name: list(differing_copies(name, array, order, firsts))
         for name, array in outputs.items()
         if has_tokens(name)
     }
@@ -99,7 +101,7 @@ def observe_repeated(
     for name, groups in unlike.items():
         for row, tokens in groups:
             expected = Expected(*(array[row] for array in verdicts[name].expected))
-            got = unsigned(name, outputs[name], order, tokens)
+            got = without_signs(name, outputs[name], order, tokens)
             ratios[name][tokens] = by_row(verdict(variant, name, got, expected).ratio)
     worst = np.max([*ratios.values()], axis=0)
     if worst.max() <= 1:
@@ -108,16 +110,18 @@ def observe_repeated(
     kept = np.array([np.where(rows == row, worst, -1).argmax() for row in range(len(firsts))])
     alike = {name: np.ones(len(rows), bool) for name in unlike}
     for name, near in alike.items():
-        for row, tokens in unlike_copies(name, outputs[name], order, kept):
-            got, model = (unsigned(name, outputs[name], order, t) for t in (tokens, kept[[row]]))
+        for row, tokens in differing_copies(name, outputs[name], order, kept):
+            got, exemplar = (
+                without_signs(name, outputs[name], order, t) for t in (tokens, kept[[row]])
+            )
             room = 2 * verdicts[name].expected.allowed[row]
-            near[tokens] = ~by_row(~np.isclose(got, model, 0, room, equal_nan=True))
+            near[tokens] = ~by_row(~np.isclose(got, exemplar, 0, room, equal_nan=True))
     wrong = {name: ratio > 1 for name, ratio in ratios.items()}
-    return replace(keeping(kept), copies=Repeats(rows, variant, wrong, alike))
+    return replace(keeping(kept), repeats=Repeats(rows, variant, wrong, alike))
 
 
-def unlike_copies(
-    name: str, array: Tokens, order: Order, models: Array
+def differing_copies(
+    name: str, array: CallTensor, order: Order, exemplars: Array
 ) -> Iterator[tuple[int, Array]]:
     """For each row, a few at a time, the tokens whose values differ from those of its model."""
     chunk = _CHUNK_VALUES_ON_A_DEVICE if isinstance(array, OnDevice) else _CHUNK_VALUES
@@ -126,23 +130,23 @@ def unlike_copies(
     for group in np.unique(groups):
         row, copies = group // 2, np.flatnonzero(groups == group)
         # Within a group the bits can be compared, which is several times as fast.
-        ends = unsigned(name, array, order, np.array([copies[0], models[row]]))
-        is_like_model = are_equal(*ends)
+        ends = without_signs(name, array, order, np.array([copies[0], exemplars[row]]))
+        is_like_exemplar = are_equal(*ends)
         for start in range(0, len(copies), step):
             tokens = copies[start : start + step]
             differ = _differ(array, tokens, copies[0])
-            if differ.any() or not is_like_model:
-                yield row, tokens[differ] if is_like_model else tokens
+            if differ.any() or not is_like_exemplar:
+                yield row, tokens[differ] if is_like_exemplar else tokens
 
 
-def are_the_same(first: Tokens, second: Tokens) -> bool:
+def are_the_same(first: CallTensor, second: CallTensor) -> bool:
     """A few tokens at a time, so that no large copy is made."""
     parts = np.array_split(np.arange(len(first)), math.prod(first.shape) // _CHUNK_VALUES + 1)
     return first.shape == second.shape and all(are_equal(first[p], second[p]) for p in parts)
 
 
-def _differ(array: Tokens, tokens: Array, model: int) -> Array:
+def _differ(array: CallTensor, tokens: Array, exemplar: int) -> Array:
     if isinstance(array, OnDevice):
-        return array.differ(tokens, model)
+        return array.differ(tokens, exemplar)
     bits = array.view(f"u{array.itemsize}")
-    return (bits[tokens] != bits[model]).reshape(len(tokens), -1).any(1)
+    return (bits[tokens] != bits[exemplar]).reshape(len(tokens), -1).any(1)

@@ -6,53 +6,51 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.ops.initial import init_params
+from mhc_np.verify.bounds.arithmetic import Bounded
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.model.ops import COEFFICIENTS
+from mhc_np.verify.model.ops import LAYER_COEFFICIENTS
 from mhc_np.verify.spec.evaluation import Evaluation
 from mhc_np.verify.spec.variant import Variant
 
 if TYPE_CHECKING:
-    from mhc_np.verify.model.traced_model import Model
+    from mhc_np.verify.model.traced_model import TracedModel
 
 
-class Loan(NamedTuple):
+class TensorRef(NamedTuple):
     """An edit's value. The lender is given by its distance, so that one edit suits any layer."""
 
     name: str
     distance: int = 0
 
     def node(self, e: Evaluation) -> Node:
-        lent, error = e.tape.constant(e.arrays[str(self)]), e.arrays[f"{self} error"]
-        return e.tape.widen_bound(lent, error) if error.any() else lent
+        borrowed, error = e.tape.constant(e.arrays[str(self)]), e.arrays[f"{self} error"]
+        return e.tape.widen_bound(borrowed, error) if error.any() else borrowed
 
 
-class Lent(NamedTuple):
-    value: Array
-    error: Array | float = 0.0
+def borrow(e: Evaluation, node: Node, ref: TensorRef) -> Node:
+    return ref.node(e)
 
 
-def borrow(e: Evaluation, node: Node, loan: Loan) -> Node:
-    return loan.node(e)
-
-
-def lend(model: "Model", k: int, variant: Variant, at: Array) -> dict[str, Array] | None:
+def borrowed_inputs(
+    model: "TracedModel", k: int, variant: Variant, at: Array
+) -> dict[str, Array] | None:
     """The inputs that a variant of layer k borrows for some tokens. None if one is not known."""
     inputs: dict[str, Array] = {}
     for edit in variant.edits:
-        for loan in edit.value if type(edit.value) is tuple else [edit.value]:
-            if isinstance(loan, Loan):
-                lent = _lend(model, k + loan.distance, loan.name, at)
-                if lent is None:
+        for ref in edit.value if type(edit.value) is tuple else [edit.value]:
+            if isinstance(ref, TensorRef):
+                borrowed = _look_up(model, k + ref.distance, ref.name, at)
+                if borrowed is None:
                     return None
-                inputs |= {str(loan): lent.value, f"{loan} error": np.asarray(lent.error)}
+                inputs |= {str(ref): borrowed.value, f"{ref} error": np.asarray(borrowed.error)}
     return inputs
 
 
-def _lend(model: "Model", k: int, name: str, at: Array) -> Lent | None:
+def _look_up(model: "TracedModel", k: int, name: str, at: Array) -> Bounded | None:
     value = None
     if name == "h_pre" and (model.is_gated or k == -1):
         value = None if model.is_gated else np.eye(model.n)[[0] * len(at)]
-    elif name in COEFFICIENTS:
+    elif name in LAYER_COEFFICIENTS:
         return model.coefficient(k, name, at) if k in model.trace.layers else None
     elif name in ("x", "y", "u"):
         value = model.tokens.rows(model.key(k, name), at) if model.has(k, name) else None
@@ -65,4 +63,4 @@ def _lend(model: "Model", k: int, name: str, at: Array) -> Lent | None:
         value = init_params(model.n, 1, layer_index=k, convention=model.convention).bias
     elif 0 <= k < model.depth:
         value = model.parameters(k).get(name)
-    return None if value is None else Lent(np.asarray(value, np.float64))
+    return None if value is None else Bounded(np.asarray(value, np.float64), 0.0)

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mhc_np.verify.diagnose.causes import Diagnosis
-from mhc_np.verify.diagnose.conclusion import diagnose_in_any_reading
+from mhc_np.verify.diagnose.conclusion import diagnose_in_any_placement
 from mhc_np.verify.diagnose.forms import Mistake
 from mhc_np.verify.diagnose.unknown import describe_errors
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import Observation, failures_of
-from mhc_np.verify.model.borrowing import lend
+from mhc_np.verify.model.borrowing import borrowed_inputs
 from mhc_np.verify.model.gradients import find_missing_tokens
-from mhc_np.verify.model.mistakes import LENDER, rare_mistakes, usual_mistakes
-from mhc_np.verify.model.report import label, list_places
+from mhc_np.verify.model.mistakes import OTHER_LAYER, rare_mistakes, usual_mistakes
+from mhc_np.verify.model.report import label, list_layers
 from mhc_np.verify.model.scopes import Scope, excess_by_token, narrower_scopes
-from mhc_np.verify.model.traced_model import Model, Source
-from mhc_np.verify.model.traced_op import Piece
+from mhc_np.verify.model.traced_model import FoundVariant, TracedModel
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.operations import has_tokens
-from mhc_np.verify.spec.variant import Variant, readings
+from mhc_np.verify.spec.variant import Variant, rounding_placements
 
 MOST_SEARCHES = 4  # layers that get the full search, which takes seconds at a real width
 _LEAST_WRONG_ENTRIES = 8  # fewer could come right by chance under nearly equal parameters
@@ -43,133 +43,137 @@ class Cause(NamedTuple):
     def faults_at(self, k: int) -> list[Fault]:
         distance = getattr(self.edits[-1].value, "distance", 0) if self.edits else 0
         return [
-            replace(f, message=f.message.replace(LENDER, label(k + distance)) + self.scope.words)
+            replace(
+                f, message=f.message.replace(OTHER_LAYER, label(k + distance)) + self.scope.words
+            )
             for f in self.faults
         ]
 
 
-class _Doubt(NamedTuple):
+class _Provisional(NamedTuple):
     """A piece that was explained before the later causes were known."""
 
-    piece: Piece
+    traced: TracedOp
     faults: list[Fault]
     causes_known: int
 
 
-class Detective:
-    def __init__(self, model: Model) -> None:
+class CauseFinder:
+    def __init__(self, model: TracedModel) -> None:
         self.model, self.searches = model, 0
         self.notes: list[tuple[int, str]] = []  # each with its layer
         self._causes: list[Cause] = []
-        self._doubts: list[_Doubt] = []
+        self._provisional: list[_Provisional] = []
 
-    def explain(self, piece: Piece, scan: Scan) -> list[Fault]:
+    def explain(self, traced: TracedOp, scan: Scan) -> list[Fault]:
         """Nothing if the searches are used up, and no earlier cause fits."""
-        piece = piece.under(scan.variant)
-        if piece.sums and (fault := find_missing_tokens(self.model, piece, scan)):
+        traced = traced.under(scan.variant)
+        if traced.sums and (fault := find_missing_tokens(self.model, traced, scan)):
             return [fault]
-        if known := self._first_that_fits(reversed(self._causes), piece, scan, is_known=True):
-            return self._accept(known, piece)
+        if known := self._first_that_fits(reversed(self._causes), traced, scan, is_known=True):
+            return self._accept(known, traced)
         if not failures_of(scan.variant, scan.observations()):  # only sums over several chunks
             failure, verdict = scan.sums.failures(scan.variant)[0]
             return [describe_errors([failure], want=verdict.expected.value)]
         if self.searches >= MOST_SEARCHES:
             return []
-        faults = self._search(piece, scan)
-        if len(self._doubts) < MOST_SEARCHES:
-            self._doubts.append(_Doubt(piece, faults, len(self._causes)))
+        faults = self._search(traced, scan)
+        if len(self._provisional) < MOST_SEARCHES:
+            self._provisional.append(_Provisional(traced, faults, len(self._causes)))
         return faults
 
-    def name_quickly(self, piece: Piece) -> list[Fault]:
+    def name_quickly(self, traced: TracedOp) -> list[Fault]:
         """From the usual mistakes alone."""
-        scan = self.scan(piece)
-        cause = self._first_that_fits(self._usual(piece), piece, scan)
-        return cause.faults_at(piece.k) if cause else []
+        scan = self.scan(traced)
+        cause = self._first_that_fits(self._usual(traced), traced, scan)
+        return cause.faults_at(traced.k) if cause else []
 
     def revisions(self) -> Iterator[tuple[int, list[Fault], list[Fault]]]:
         """A layer, its faults, and better ones. The first layers hide much that later ones show."""
-        for piece, faults, causes_known in self._doubts:
+        for traced, faults, causes_known in self._provisional:
             later = self._causes[causes_known:]
-            cause = later and self._first_that_fits(later, piece, self.scan(piece), is_known=True)
+            cause = later and self._first_that_fits(later, traced, self.scan(traced), is_known=True)
             if cause:
-                self.notes = [(k, note) for k, note in self.notes if k != piece.k]
-                yield piece.k, faults, cause.faults_at(piece.k)
+                self.notes = [(k, note) for k, note in self.notes if k != traced.k]
+                yield traced.k, faults, cause.faults_at(traced.k)
 
-    def scan(self, piece: Piece) -> Scan:
-        return Scan(piece, list_places([self.model.place(piece.k)]))
+    def scan(self, traced: TracedOp) -> Scan:
+        return Scan(traced, list_layers([self.model.layer_id(traced.k)]))
 
-    def _search(self, piece: Piece, scan: Scan) -> list[Fault]:
+    def _search(self, traced: TracedOp, scan: Scan) -> list[Fault]:
         """In all the tokens, and then in those to which the errors are confined."""
-        excess = excess_by_token(piece, scan.variant)
+        excess = excess_by_token(traced, scan.variant)
         scopes = [Scope(), *narrower_scopes(excess, self.model.tokens.call)]
         for scope in scopes:
-            usual = [cause._replace(scope=scope) for cause in self._usual(piece)]
-            if cause := self._first_that_fits(usual, piece, scan):
-                self._note_rival(cause, usual, piece, scan)
-                return self._learn(cause, piece)
+            usual = [cause._replace(scope=scope) for cause in self._usual(traced)]
+            if cause := self._first_that_fits(usual, traced, scan):
+                self._note_rival(cause, usual, traced, scan)
+                return self._learn(cause, traced)
 
         self.searches += 1
-        whole = diagnose_in_any_reading(scan.variant, scan.observations(), None)
+        whole = diagnose_in_any_placement(scan.variant, scan.observations(), None)
         # Tiles lie within a call, so errors in a trace's last tokens may as well be a call's.
         call, names = self.model.tokens.call, {fault.name for fault in whole.faults}
         is_one_call = call is not None and len(np.unique(call)) == 1
         is_false_tail = "tail" in names and (excess == 0).any() and not is_one_call
-        if not (whole.is_open or is_false_tail):
+        if not (whole.has_unknown or is_false_tail):
             cause = _as_cause(whole, scan.variant, Scope())
             for note in whole.notes:
-                self.note(piece.k, note)
-            return self._learn(cause, piece) if self._fits(cause, piece) else whole.faults
+                self.note(traced.k, note)
+            return self._learn(cause, traced) if self._fits(cause, traced) else whole.faults
         for scope in scopes[1:]:
-            part = self.scan(piece.only(scope.tokens))
-            found = diagnose_in_any_reading(part.variant, part.observations(), None)
+            part = self.scan(traced.only(scope.tokens))
+            found = diagnose_in_any_placement(part.variant, part.observations(), None)
             cause = _as_cause(found, scan.variant, scope)
-            if not found.is_open and self._fits(cause, piece):
-                return self._learn(cause, piece, found.notes)
-        rare = _causes_from(rare_mistakes(self.model.depth), piece.variant)
-        if other := self._first_that_fits(rare, piece, scan):
-            return self._learn(other, piece)
+            if not found.has_unknown and self._fits(cause, traced):
+                return self._learn(cause, traced, found.notes)
+        rare = _causes_from(rare_mistakes(self.model.depth), traced.variant)
+        if other := self._first_that_fits(rare, traced, scan):
+            return self._learn(other, traced)
         if is_false_tail:
             return [describe_errors(failures_of(scan.variant, scan.observations()))]
         return whole.faults
 
-    def _note_rival(self, cause: Cause, possible: list[Cause], piece: Piece, scan: Scan) -> None:
+    def _note_rival(
+        self, cause: Cause, possible: list[Cause], traced: TracedOp, scan: Scan
+    ) -> None:
         """One of another name, if there is one."""
         (found,) = cause.faults
         others = [other for other in possible if other.faults[0].message != found.message]
         others.sort(key=lambda other: other.faults[0].name == found.name)
-        if rival := self._first_that_fits(others, piece, scan):
-            (fault,) = rival.faults_at(piece.k)
-            self.note(piece.k, f"another explanation fits as well. {fault.name}: {fault.message}")
+        if rival := self._first_that_fits(others, traced, scan):
+            (fault,) = rival.faults_at(traced.k)
+            self.note(traced.k, f"another explanation fits as well. {fault.name}: {fault.message}")
 
-    def _usual(self, piece: Piece) -> Iterator[Cause]:
-        model, variant = self.model, piece.variant
-        for reading in readings(variant) if model.reading is None else [{}]:
+    def _usual(self, traced: TracedOp) -> Iterator[Cause]:
+        model, variant = self.model, traced.variant
+        for placement in rounding_placements(variant) if model.placement is None else [{}]:
             for cause in _causes_from(usual_mistakes(model.depth, model.norm_eps), variant):
-                yield cause._replace(changes=reading)
+                yield cause._replace(changes=placement)
 
-    def _learn(self, cause: Cause, piece: Piece, notes: Iterable[str] = ()) -> list[Fault]:
+    def _learn(self, cause: Cause, traced: TracedOp, notes: Iterable[str] = ()) -> list[Fault]:
         everywhere = cause._replace(scope=Scope())
-        if cause.scope.tokens is not None and self._fits(everywhere, piece):
+        if cause.scope.tokens is not None and self._fits(everywhere, traced):
             cause = everywhere
         self._causes.append(cause)
         for note in notes:
-            self.note(piece.k, note)
-        return self._accept(cause, piece)
+            self.note(traced.k, note)
+        return self._accept(cause, traced)
 
-    def _accept(self, cause: Cause, piece: Piece) -> list[Fault]:
+    def _accept(self, cause: Cause, traced: TracedOp) -> list[Fault]:
         """Under a lag the next layer uses this one's h_pre, and is not to be blamed for it."""
-        op = piece.variant.op
+        op = traced.variant.op
         if "weight" in op.inputs and not op.is_backward:
-            source = Source(cause.applied_to(piece.variant), cause.scope.tokens)
-            self.model.sources = {piece.k: source}
-        return cause.faults_at(piece.k)
+            source = FoundVariant(cause.applied_to(traced.variant), cause.scope.tokens)
+            self.model.found_variants = {traced.k: source}
+        return cause.faults_at(traced.k)
 
     def note(self, k: int, note: str) -> None:
         if all(note != earlier for _, earlier in self.notes):
             self.notes.append((k, note))
 
     def _first_that_fits(
-        self, causes: Iterable[Cause], piece: Piece, scan: Scan, is_known: bool = False
+        self, causes: Iterable[Cause], traced: TracedOp, scan: Scan, is_known: bool = False
     ) -> Cause | None:
         """It must reproduce every token. The worst one rules most out cheaply.
 
@@ -183,32 +187,34 @@ class Detective:
             for f in sorted(failures, key=lambda failure: -failure.wrong.sum())
             if has_tokens(f.output)
         ][:1]
-        for cause in (c for c in causes if c.is_backward == piece.variant.op.is_backward):
+        for cause in (c for c in causes if c.is_backward == traced.variant.op.is_backward):
             if cause.scope.tokens is not None and not samples:
                 continue  # only sums are wrong, and a scope has none
-            variant = cause.applied_to(piece.variant)
-            if self._pass(piece.k, samples, variant) and self._fits(cause, piece):
+            variant = cause.applied_to(traced.variant)
+            if self._pass(traced.k, samples, variant) and self._fits(cause, traced):
                 return cause
         return None
 
-    def _fits(self, cause: Cause, piece: Piece) -> bool:
+    def _fits(self, cause: Cause, traced: TracedOp) -> bool:
         """The port must have the cause within its scope, and be right outside it."""
-        variant, scope = cause.applied_to(piece.variant), cause.scope.tokens
+        variant, scope = cause.applied_to(traced.variant), cause.scope.tokens
         if scope is not None:
-            others = piece.only(~scope).chunks("")
-            is_inside = self._pass(piece.k, piece.only(scope).chunks(""), variant)
-            return is_inside and self._pass(piece.k, others, piece.variant)
-        if piece.sums:
-            scan = self.scan(piece.under(variant))
+            others = traced.only(~scope).chunks("")
+            is_inside = self._pass(traced.k, traced.only(scope).chunks(""), variant)
+            return is_inside and self._pass(traced.k, others, traced.variant)
+        if traced.sums:
+            scan = self.scan(traced.under(variant))
             return scan.worst_ratio <= 1 and not scan.sums.failures(scan.variant)
-        return self._pass(piece.k, piece.chunks(""), variant)
+        return self._pass(traced.k, traced.chunks(""), variant)
 
     def _pass(self, k: int, observations: Iterable[Observation], variant: Variant) -> bool:
         for observation in (o for o in observations if o.rows):
-            lent = lend(self.model, k, variant, observation.positions)
-            if lent is None:
+            borrowed = borrowed_inputs(self.model, k, variant, observation.positions)
+            if borrowed is None:
                 return False
-            verdicts = replace(observation, inputs={**observation.inputs, **lent}).judge(variant)
+            verdicts = replace(observation, inputs={**observation.inputs, **borrowed}).judge(
+                variant
+            )
             if any(verdict.wrong.any() for verdict in verdicts.values()):
                 return False
         return True
@@ -228,7 +234,7 @@ def _causes_from(mistakes: Iterable[Mistake], variant: Variant) -> Iterator[Caus
 
 def _as_cause(diagnosis: Diagnosis, intended: Variant, scope: Scope) -> Cause:
     found = diagnosis.variant
-    fields = "convention", "temperature", "output_norm_eps", "reading"
+    fields = "convention", "temperature", "output_norm_eps", "placement"
     changes = {name: found.get(name) for name in fields if found.get(name) != intended.get(name)}
     edits = found.edits[len(intended.edits) :]
     return Cause(diagnosis.faults, edits, changes, scope, found.op.is_backward)

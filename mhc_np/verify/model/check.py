@@ -8,12 +8,12 @@ from mhc_np.checkpoints.names import Rename
 from mhc_np.checks import check_flag, check_integer
 from mhc_np.conventions import ConventionLike
 from mhc_np.verify.bounds.roundings import check_roundings
-from mhc_np.verify.model.check_run import Inspection
-from mhc_np.verify.model.checkpoint_info import open_reference
+from mhc_np.verify.model.check_run import ModelCheckRun
+from mhc_np.verify.model.checkpoint_info import open_checkpoint_info
 from mhc_np.verify.model.recorded import Recorded
 from mhc_np.verify.model.report import ModelReport
 from mhc_np.verify.model.trace import Trace
-from mhc_np.verify.model.traced_model import Model
+from mhc_np.verify.model.traced_model import TracedModel
 from mhc_np.verify.spec.variant import as_list
 
 
@@ -66,18 +66,20 @@ def check_model(
         opened = Trace(trace, resources)
         stated = opened.settings
         convention = stated.convention if convention is None else convention
-        reference = resources.enter_context(open_reference(checkpoint, convention, names, part))
+        checkpoint_info = resources.enter_context(
+            open_checkpoint_info(checkpoint, convention, names, part)
+        )
         declared = [*check_roundings(as_list("rounding", rounding) or stated.rounding or [])]
         seen = trace if isinstance(trace, Recorded) else Recorded()
-        model = Model(
+        model = TracedModel(
             opened,
-            reference,
+            checkpoint_info,
             dtype or stated.dtype,
             declared + _undeclared(seen.rounding, declared),
             _undeclared(seen.mixing_rounding, declared),
-            _layers_of(changed_at, len(reference.checkpoint.layers)),
+            _layers_of(changed_at, len(checkpoint_info.checkpoint.layers)),
         )
-        return Inspection(model, check_flag("strict", strict) or bool(stated.strict)).run()
+        return ModelCheckRun(model, check_flag("strict", strict) or bool(stated.strict)).run()
 
 
 def _undeclared(seen: list[str], declared: list[str]) -> list[str]:

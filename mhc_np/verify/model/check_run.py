@@ -8,17 +8,17 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.progress import Progress
 from mhc_np.verify.model import handover
-from mhc_np.verify.model.causes import MOST_SEARCHES, Detective
-from mhc_np.verify.model.gradients import backward_pieces, expected_gradients
-from mhc_np.verify.model.report import ModelReport, Stage, list_places, merge_faults
-from mhc_np.verify.model.traced_model import Model
-from mhc_np.verify.model.traced_op import Piece
+from mhc_np.verify.model.causes import MOST_SEARCHES, CauseFinder
+from mhc_np.verify.model.gradients import backward_ops, expected_gradients
+from mhc_np.verify.model.report import ModelReport, Stage, list_layers, merge_faults
+from mhc_np.verify.model.traced_model import TracedModel
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.report import Fault, in_words, promote_warnings
 
 
-class Inspection:
-    def __init__(self, model: Model, strict: bool) -> None:
-        self.model, self.strict, self.detective = model, strict, Detective(model)
+class ModelCheckRun:
+    def __init__(self, model: TracedModel, strict: bool) -> None:
+        self.model, self.strict, self.finder = model, strict, CauseFinder(model)
         self.report = ModelReport(
             convention=model.convention,
             dtype=model.dtype,
@@ -43,7 +43,7 @@ class Inspection:
                     if self.stages[k].status == "failed":
                         gc.collect()  # a failure and its observation refer to each other
                     progress.advance()
-                for k, old, new in self.detective.revisions():
+                for k, old, new in self.finder.revisions():
                     stage = self.stages[k]
                     stage.faults = list(
                         dict.fromkeys(new + [f for f in stage.faults if f not in old])
@@ -71,31 +71,31 @@ class Inspection:
 
     def _stages_at(self, k: int) -> dict[int, Stage]:
         """Its own, and those of any layers that the streams skip after it."""
-        model, stage = self.model, Stage(self.model.place(k))
+        model, stage = self.model, Stage(self.model.layer_id(k))
         if k == 0 and self._has_entry() and (fault := handover.check_entry(model)):
             stage.fail(fault)
-        for piece in model.pieces(k):
-            self._judge(stage, piece)
-        for piece in model.after_the_norm(k) if stage.status != "failed" else ():
-            self._judge(stage, piece)
+        for traced in model.forward_ops(k):
+            self._judge(stage, traced)
+        for traced in model.ops_after_the_norm(k) if stage.status != "failed" else ():
+            self._judge(stage, traced)
         self._check_is_finite(stage, k)
         skipped = range(0)
         if k < model.depth and model.tokens.count:
             self._check_handover(stage, k)
             skipped = handover.skipped_after(model, k)
         if stage.status != "failed":  # or else the gradients are those of another function
-            for piece in backward_pieces(model, k):
-                self._judge(stage, piece)
+            for traced in backward_ops(model, k):
+                self._judge(stage, traced)
         absent = {j: Stage(j) for j in skipped}
         for other in absent.values():
             other.fail(Fault("wiring", "it is skipped: the streams go past it unchanged"))
         return {k: stage} | absent
 
-    def _judge(self, stage: Stage, piece: Piece) -> None:
-        scan, op = self.detective.scan(piece), piece.variant.op
+    def _judge(self, stage: Stage, traced: TracedOp) -> None:
+        scan, op = self.finder.scan(traced), traced.variant.op
         if not scan.rows:
             return
-        self.checked[piece.k].update(set(piece.outputs) - scan.spoilt)
+        self.checked[traced.k].update(set(traced.outputs) - scan.nan_sums)
         if not op.is_backward:
             stage.tokens = max(stage.tokens, scan.rows)
         sums = [float(found.ratio.max()) for found in scan.sums.verdicts(scan.variant).values()]
@@ -103,17 +103,17 @@ class Inspection:
         stage.ratio = max(stage.ratio, ratio)
         if ratio <= 1:
             if "weight" in op.inputs and not op.is_backward:
-                self.model.reading = scan.variant.reading
+                self.model.placement = scan.variant.placement
             stage.status = "failed" if stage.status == "failed" else "passed"
             return
-        faults = self.detective.explain(piece, scan)
+        faults = self.finder.explain(traced, scan)
         stage.status = "failed"
         stage.faults += [fault for fault in faults if fault not in stage.faults]
         wrong = {f.output for o in scan.observations() for f in o.summary(scan.variant).failures}
-        is_open = [fault.name for fault in faults] == ["unknown"]
-        if is_open and wrong == {"x_next"} and not self.model.has(piece.k, "x_next"):
-            self.detective.note(
-                piece.k,
+        is_unknown = [fault.name for fault in faults] == ["unknown"]
+        if is_unknown and wrong == {"x_next"} and not self.model.has(traced.k, "x_next"):
+            self.finder.note(
+                traced.k,
                 "x_next is the next layer's x. If the model changes its streams in between, give "
                 "that layer in changed_at",
             )
@@ -124,11 +124,11 @@ class Inspection:
         total, before = tokens.count - self.padding, self.stages.get(k - 1)
         if self.padding and not total and not self.stages:
             stage.fail(Fault("undefined", "every token enters with NaN or infinity"))
-        is_told = before is not None and before.ratio == np.inf  # as the fault of its x_next
+        is_reported = before is not None and before.ratio == np.inf  # as the fault of its x_next
         for name in ("x", "y") if k < model.depth else ("x",):
             lost = self.finite & ~tokens.finite(model.key(k, name))
             self.finite &= ~lost
-            if lost.any() and not (name == "x" and is_told):
+            if lost.any() and not (name == "x" and is_reported):
                 earlier = [u for u in ("u", "u_normed") if name == "y" and model.has(k, u)]
                 names = [u for u in earlier if not tokens.finite(model.key(k, u))[lost].all()]
                 message = (
@@ -140,9 +140,9 @@ class Inspection:
     def _check_handover(self, stage: Stage, k: int) -> None:
         model = self.model
         if k + 1 not in model.changed_at:
-            if fault := handover.check_handover(model, k, self.detective.name_quickly):
+            if fault := handover.check_handover(model, k, self.finder.name_quickly):
                 stage.fail(fault)
-        elif model.has(k + 1, "x") and handover.go_straight(model, k, model.key(k + 1, "x")):
+        elif model.has(k + 1, "x") and handover.streams_come_from(model, k, model.key(k + 1, "x")):
             self.checked[k].add("x_next")
             self.report.notes.append(
                 f"the streams were to be changed before {self._list([k + 1])}, and are not"
@@ -154,7 +154,7 @@ class Inspection:
 
     def _add_notes(self) -> None:
         notes, count = self.report.notes, self.model.tokens.count
-        notes += [f"at {self._list([k])}, {note}" for k, note in self.detective.notes]
+        notes += [f"at {self._list([k])}, {note}" for k, note in self.finder.notes]
         failed = [k for k, stage in self.stages.items() if stage.status == "failed"]
         if unexplained := [k for k in failed if not self.stages[k].faults]:
             where = self._list(unexplained)
@@ -194,4 +194,4 @@ class Inspection:
         return unchecked + ["the parameters' gradients"] * self.model.is_gated
 
     def _list(self, layers: list[int]) -> str:
-        return list_places([self.model.place(k) for k in layers])
+        return list_layers([self.model.layer_id(k) for k in layers])

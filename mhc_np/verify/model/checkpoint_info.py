@@ -14,7 +14,7 @@ from mhc_np.conventions import ConventionLike, as_convention
 
 
 @dataclass(frozen=True)
-class Reference:
+class CheckpointInfo:
     """Layers go by their k, and the exit by the model's depth. A `Checkpoint` says no more."""
 
     checkpoint: Checkpoint
@@ -25,28 +25,30 @@ class Reference:
 
 
 @contextlib.contextmanager
-def open_reference(
+def open_checkpoint_info(
     source: Any, convention: ConventionLike | None, names: Rename | None, part: str | None
-) -> Iterator[Reference]:
+) -> Iterator[CheckpointInfo]:
     """The files stay open, because the norms' weights are read only if the trace needs them."""
-    if not isinstance(source, Checkpoint | Reference):
+    if not isinstance(source, Checkpoint | CheckpointInfo):
         with open_model(source, names, part) as stored:
             yield _from_files(stored, convention)
         return
     if names is not None or part is not None:
         raise ValueError("names, part: expected None with a Checkpoint, which is loaded already")
-    reference = source if isinstance(source, Reference) else Reference(source)
+    checkpoint_info = source if isinstance(source, CheckpointInfo) else CheckpointInfo(source)
     if convention is not None:
-        checkpoint = reference.checkpoint._replace(convention=as_convention(convention))
-        reference = replace(reference, checkpoint=checkpoint)
-    yield reference
+        checkpoint = checkpoint_info.checkpoint._replace(convention=as_convention(convention))
+        checkpoint_info = replace(checkpoint_info, checkpoint=checkpoint)
+    yield checkpoint_info
 
 
-def _from_files(stored: StoredModel, convention: ConventionLike | None) -> Reference:
+def _from_files(stored: StoredModel, convention: ConventionLike | None) -> CheckpointInfo:
     checkpoint, config = to_checkpoint(stored, convention), stored.config
     types = {}
     if config.origin.endswith(".gguf"):
         modules = [*stored.layers, (checkpoint.head and stored.head()) or {}]
         types = {k: m["weight"].type_name for k, m in enumerate(modules) if "weight" in m}
     changed_at = frozenset(() if stored.part else config.changed_at())  # ids of the main model
-    return Reference(checkpoint, changed_at, types, stored.norm_weight, config.sublayer_norm_eps)
+    return CheckpointInfo(
+        checkpoint, changed_at, types, stored.norm_weight, config.sublayer_norm_eps
+    )

@@ -8,48 +8,48 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.files.tensors import StoredTensor
-from mhc_np.verify.files.recording import as_floats
+from mhc_np.verify.files.recording import as_float_tensor
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import failures_of
 from mhc_np.verify.model import ops
 from mhc_np.verify.model.report import list_numbers
 from mhc_np.verify.model.tokens import Tokens
 from mhc_np.verify.model.trace import PARAMETER_GRADIENTS
-from mhc_np.verify.model.traced_model import Model, Tensors, lagged, stored
-from mhc_np.verify.model.traced_op import Piece
+from mhc_np.verify.model.traced_model import Tensors, TracedModel, as_lag_inputs, stored_tensors
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.report import Fault, in_words
-from mhc_np.verify.spec.evaluation import values
+from mhc_np.verify.spec.evaluation import evaluate
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
 _RANKS = 2, 3, 4, 8
 _MOST_CALLS = 16  # of which each is tried as the one that is lost
 
 
-def expected_gradients(model: Model, k: int) -> tuple[str, ...]:
+def expected_gradients(model: TracedModel, k: int) -> tuple[str, ...]:
     """Those that layer k's backward pass makes."""
     has_parameters = not model.is_gated and (k < model.depth or model.convention.exit == "head")
     return ("grad_x", "grad_y")[: 1 + (k < model.depth)] + PARAMETER_GRADIENTS * has_parameters
 
 
-def backward_pieces(model: Model, k: int) -> Iterator[Piece]:
+def backward_ops(model: TracedModel, k: int) -> Iterator[TracedOp]:
     """One, with each gradient for which the trace has all that it depends on."""
-    found = _of_the_exit(model) if k == model.depth else _of_layer(model, k)
+    found = _exit_backward_inputs(model) if k == model.depth else _layer_backward_inputs(model, k)
     if found is None:
         return
     op, tensors, wanted = found
     tensors |= model.given(k, "x", "y", *(name for name in wanted if name in ("grad_x", "grad_y")))
     sums = {
-        name: as_floats(model.trace[model.key(k, name)], model.dtype)
+        name: as_float_tensor(model.trace[model.key(k, name)], model.dtype)
         for name in PARAMETER_GRADIENTS
         if name in wanted and model.has(k, name)
     }
     variant = ops.backward_of(model.variant(k, op), feeds_next="next_x" in tensors)
     narrow = [t.type_name for t in sums.values() if t.type_name in ("bfloat16", "float16")]
     variant = variant.changed({"parameter_dtype": narrow[0] if narrow else None})
-    yield from model.piece(k, variant, tensors | sums)
+    yield from model.traced_op(k, variant, tensors | sums)
 
 
-def _of_the_exit(model: Model) -> tuple[str, Tensors, tuple[str, ...]] | None:
+def _exit_backward_inputs(model: TracedModel) -> tuple[str, Tensors, tuple[str, ...]] | None:
     found = model.exit_inputs() if "exit.grad_out" in model.trace else None
     if found is None:
         return None
@@ -57,24 +57,26 @@ def _of_the_exit(model: Model) -> tuple[str, Tensors, tuple[str, ...]] | None:
     return found[0], found[1] | upstream, expected_gradients(model, model.depth)
 
 
-def _of_layer(model: Model, k: int) -> tuple[str, Tensors, tuple[str, ...]] | None:
+def _layer_backward_inputs(
+    model: TracedModel, k: int
+) -> tuple[str, Tensors, tuple[str, ...]] | None:
     # What the next layer hands back comes first, so that a gradient lost in between shows.
     keys = [model.key(k + 1, "grad_x")] * (k + 1 not in model.changed_at)
     upstream = [key for key in (*keys, model.key(k, "grad_x_next")) if key in model.trace]
     if not upstream:
         return None
-    tensors = stored(model.parameters(k)) | model.given(k, "grad_u")
+    tensors = stored_tensors(model.parameters(k)) | model.given(k, "grad_u")
     tensors["grad_x_next"] = model.tokens.tensor(upstream[0])
-    wanted, rules = expected_gradients(model, k), model.convention
+    wanted, convention = expected_gradients(model, k), model.convention
     if "grad_u" not in tensors:
         y = model.tokens.tensor(model.key(k, "y"))
         tensors["grad_u"] = _masked(y, np.zeros(model.tokens.count, bool))
         wanted = ("grad_y",)
-    if rules.pre_lag:
+    if convention.pre_lag:
         previous = model.pre_of(k - 1)
-        tensors |= lagged(previous or model.fixed_pre(np.zeros(model.n)))
+        tensors |= as_lag_inputs(previous or model.fixed_pre(np.zeros(model.n)))
         wanted = tuple(name for name in wanted if previous or name != "grad_x")
-    if rules.exit == "last_pre" if k + 1 == model.depth else rules.pre_lag:
+    if convention.exit == "last_pre" if k + 1 == model.depth else convention.pre_lag:
         following = model.given(k + 1, "x", "grad_u")
         if len(following) == 2:
             tensors |= {"next_x": following["x"], "grad_next_u": following["grad_u"]}
@@ -84,34 +86,34 @@ def _of_layer(model: Model, k: int) -> tuple[str, Tensors, tuple[str, ...]] | No
 
 
 @quiet
-def find_missing_tokens(model: Model, piece: Piece, scan: Scan) -> Fault | None:
+def find_missing_tokens(model: TracedModel, traced: TracedOp, scan: Scan) -> Fault | None:
     """Whether the wrong parameter gradients are the sums over a share of the tokens."""
     failures = failures_of(scan.variant, scan.observations())
     failures += [failure for failure, _ in scan.sums.failures(scan.variant)]
-    wrong = [name for name in piece.sums if any(failure.output == name for failure in failures)]
+    wrong = [name for name in traced.sums if any(failure.output == name for failure in failures)]
     shares = dict(_shares(model.tokens))
     if not shares or any(has_tokens(failure.output) for failure in failures):
         return None
 
     # Tokens that are in the same shares are summed together, so that one pass serves all shares.
     groups, group_of = np.unique(np.array([*shares.values()]), axis=1, return_inverse=True)
-    name = min(wrong, key=lambda name: (name == "grad_scale", piece.tensors[name].size))
-    got = piece.tensors[name].read_all().ravel()
+    name = min(wrong, key=lambda name: (name == "grad_scale", traced.tensors[name].size))
+    got = traced.tensors[name].read_all().ravel()
     sums = np.zeros((groups.shape[1], got.size))
-    for chunk in piece.chunks(""):
+    for chunk in traced.chunks(""):
         of_row = group_of.ravel()[chunk.positions]
         for group in np.unique(of_row):
             inputs = chunk.part((), np.flatnonzero(of_row == group)).inputs
-            sums[group] += values(scan.variant, inputs, [name])[name].ravel()
+            sums[group] += evaluate(scan.variant, inputs, [name])[name].ravel()
     words = [*shares][np.linalg.norm(groups @ sums - got, axis=1).argmin()]
 
-    replay = copy.copy(piece)
+    replay = copy.copy(traced)
     replay.outputs = wrong
     replay.tensors = {
         name: _masked(t, shares[words])
-        if is_gradient(name) and name in piece.variant.op.inputs
+        if is_gradient(name) and name in traced.variant.op.inputs
         else t
-        for name, t in piece.tensors.items()
+        for name, t in traced.tensors.items()
     }
     again = Scan(replay, "")
     if again.worst_ratio > 1 or again.sums.failures(again.variant):

@@ -7,8 +7,8 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.files.scan import Scan
-from mhc_np.verify.model.traced_model import Model
-from mhc_np.verify.model.traced_op import Piece
+from mhc_np.verify.model.traced_model import TracedModel
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.report import Fault
 
 # Each stream's factor on the input, for n streams.
@@ -19,7 +19,7 @@ _ENTRIES: dict[str, Callable[[int], Array]] = {
 }
 
 
-def check_entry(model: Model) -> Fault | None:
+def check_entry(model: TracedModel) -> Fault | None:
     """The trace must have the input and layer 0."""
     n = model.n
 
@@ -40,7 +40,9 @@ def check_entry(model: Model) -> Fault | None:
     return Fault("wiring", f"at the entry, the input {what}; each stream should be a copy of it")
 
 
-def check_handover(model: Model, k: int, name: Callable[[Piece], list[Fault]]) -> Fault | None:
+def check_handover(
+    model: TracedModel, k: int, name: Callable[[TracedOp], list[Fault]]
+) -> Fault | None:
     """Where the trace has the streams both as they leave layer k and as they enter the next.
 
     `name` finds the mistakes that turn an op's result into the one that was recorded.
@@ -63,17 +65,17 @@ def check_handover(model: Model, k: int, name: Callable[[Piece], list[Fault]]) -
     return Fault("wiring", f"{message}; if that is meant, give the next in changed_at")
 
 
-def skipped_after(model: Model, k: int) -> range:
+def skipped_after(model: TracedModel, k: int) -> range:
     """The layers after k that are not in the trace because the streams go straight past them."""
     trace = model.trace
     following = next((j for j in trace.layers if j > k), model.depth)
     entering = model.key(following, "x")
     if following == k + 1 or entering not in trace:
         return range(0)
-    return range(k + 1, following if go_straight(model, k, entering) else 0)
+    return range(k + 1, following if streams_come_from(model, k, entering) else 0)
 
 
-def go_straight(model: Model, k: int, entering: str) -> bool:
+def streams_come_from(model: TracedModel, k: int, entering: str) -> bool:
     """Whether those streams are the ones that leave layer k."""
     if model.has(k, "x_next"):
         has_values = (model.tokens.finite(entering) & model.tokens.present(entering)).any()
@@ -82,18 +84,18 @@ def go_straight(model: Model, k: int, entering: str) -> bool:
     return scan.rows > 0 and scan.worst_ratio <= 1
 
 
-def mixing_into(model: Model, k: int, entering: str) -> Piece:
+def mixing_into(model: TracedModel, k: int, entering: str) -> TracedOp:
     """Layer k's last op, with those streams for its result."""
-    *_, mixing = model.of_layer(k, entering)
+    *_, mixing = model.layer_ops(k, entering)
     return mixing
 
 
-def _are_the_same(model: Model, name: str, other: str) -> bool:
+def _are_the_same(model: TracedModel, name: str, other: str) -> bool:
     return _agree(model, name, lambda tokens: model.tokens.rows(other, tokens), other)
 
 
 @quiet
-def _agree(model: Model, name: str, expected: Callable[[Array], Array], *others: str) -> bool:
+def _agree(model: TracedModel, name: str, expected: Callable[[Array], Array], *others: str) -> bool:
     """But for a rounding to the streams' type, and for padding, which holds NaN."""
     spacing = FORMATS[model.dtype].spacing
     for tokens in model.tokens.chunks(model.tokens.present(name, *others)):

@@ -9,12 +9,12 @@ from itertools import product
 
 import numpy as np
 
-from mhc_np.verify.bounds.quantised import INT4, INT8, QUANTISERS, Blocks
-from mhc_np.verify.bounds.roundings import ggml_types, ways_of
+from mhc_np.verify.bounds.quantised import INT4, INT8, QUANTISERS, Quantiser
+from mhc_np.verify.bounds.roundings import ggml_types, schemes_of
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.forms import Form, Mistake, Words, both, edit, settings
 from mhc_np.verify.diagnose.mistakes import EXITS, MISTAKES, fix_weights
-from mhc_np.verify.model.borrowing import Loan, borrow
+from mhc_np.verify.model.borrowing import TensorRef, borrow
 from mhc_np.verify.report import in_words
 from mhc_np.verify.spec import edits as do
 from mhc_np.verify.spec.edits import Edit
@@ -22,9 +22,9 @@ from mhc_np.verify.spec.evaluation import Evaluation
 from mhc_np.verify.spec.steps import gate
 from mhc_np.verify.spec.variant import Variant
 
-LENDER = "<lender>"  # stands in a message for the layer from which the last edit borrows
+OTHER_LAYER = "<other layer>"  # stands in a message for the layer from which the last edit borrows
 _PARAMETERS = "weight", "bias", "scale"
-_HEAD = tuple(Loan(f"head_{name}") for name in _PARAMETERS)
+_HEAD = tuple(TensorRef(f"head_{name}") for name in _PARAMETERS)
 _WHOLE_ROW = 2**62  # as a block's size
 
 
@@ -45,7 +45,7 @@ def _has_float_weight(variant: Variant) -> bool:
 
 
 def _borrowing(distance: int, *names: str) -> Form:
-    return tuple(Edit(borrow, (name,), Loan(name, distance)) for name in names)
+    return tuple(Edit(borrow, (name,), TensorRef(name, distance)) for name in names)
 
 
 def _naming_sites(words: str, for_all_three: str) -> Words:
@@ -65,7 +65,7 @@ def _naming_exit(words: str) -> Words:
 _UNLOADED = {
     Edit(do.fill, ("weight",), 0.0): "the scale or the weight were 0",  # none can tell which
     Edit(do.fill, ("bias",), 0.0): "the bias were 0",
-    Edit(borrow, ("bias",), Loan("initial_bias")): "the bias were that of init_params",
+    Edit(borrow, ("bias",), TensorRef("initial_bias")): "the bias were that of init_params",
     Edit(do.fill, ("scale",), 1.0): "the scale were 1",
     Edit(do.fill, ("scale",), 0.01): "the scale were 0.01",
 }
@@ -88,22 +88,22 @@ def _unloaded_words(form: Form, found: Variant, right: Variant) -> str:
 # Actions.
 
 
-def _through_head(e: Evaluation, x_next: Node, head: tuple[Loan, ...]) -> Node:
+def _through_head(e: Evaluation, x_next: Node, head: tuple[TensorRef, ...]) -> Node:
     """Collapse the streams as the exit does, and copy the result into each."""
-    tape, n, eps = e.tape, e.layout.n, e.rules.norm_eps
-    weight, bias, scale = (loan.node(e) for loan in head)
-    inside, outside = (eps, 0) if e.rules.head_eps_inside else (0, eps)
+    tape, n, eps = e.tape, e.layout.n, e.convention.norm_eps
+    weight, bias, scale = (ref.node(e) for ref in head)
+    inside, outside = (eps, 0) if e.convention.head_eps_inside else (0, eps)
     streams = tape.may_round(x_next)
     v = tape.reshape(streams, e.tokens, n * e.width)
     mean_square = tape.scale(tape.sum_of_squares(v), 1 / (n * e.width))
     inverse = tape.apply(mean_square, lambda m: 1 / (np.sqrt(m + inside) + outside), np.zeros_like)
     mixes = tape.multiply(tape.matmul(v, tape.transpose(weight)), inverse)
-    pre = gate(e, tape.add(tape.multiply(mixes, scale), bias), 1, e.rules.pre_eps)
+    pre = gate(e, tape.add(tape.multiply(mixes, scale), bias), 1, e.convention.pre_eps)
     mixture = tape.scale(tape.reshape(pre, e.tokens, 1, n), np.ones((n, 1)))
     return tape.matmul(mixture, streams)
 
 
-def _times(e: Evaluation, u: Node, weight: Loan) -> Node:
+def _times(e: Evaluation, u: Node, weight: TensorRef) -> Node:
     return e.tape.multiply(e.tape.may_round(u), e.tape.may_round(weight.node(e)))
 
 
@@ -113,12 +113,12 @@ def _times(e: Evaluation, u: Node, weight: Loan) -> Node:
 def _as_ggml(type_name: str) -> Mistake:
     def applies(variant: Variant) -> bool:
         # Any engine may round to 16 bits, so only a GGUF file's type points at llama.cpp.
-        is_telling = type_name in QUANTISERS or variant.precision.weight_type is not None
+        is_informative = type_name in QUANTISERS or variant.precision.weight_type is not None
         is_possible = type_name in ggml_types(variant.precision)
-        return is_telling and is_possible and "ggml" not in variant.precision.rounding
+        return is_informative and is_possible and "ggml" not in variant.precision.rounding
 
     words = f"the port rounds v / r to {type_name}, as llama.cpp does to suit the weight's type"
-    forms = edit(do.round_to, "normalised", *ways_of(type_name))
+    forms = edit(do.round_to, "normalised", *schemes_of(type_name))
     return Mistake(
         "low_precision", "projection norm", words, forms, applies=applies, declaration="ggml"
     )
@@ -136,18 +136,18 @@ def _quantised_weights() -> Iterator[Mistake]:
             declaration=declaration,
         )
 
-    for name, ways in QUANTISERS.items():
-        yield row(name, edit(do.round_to, "weight", *ways), f"weight:{name}")
+    for name, schemes in QUANTISERS.items():
+        yield row(name, edit(do.round_to, "weight", *schemes), f"weight:{name}")
     weight, v = (edit(do.round_to, site, *QUANTISERS["q8_0"]) for site in ("weight", "normalised"))
     yield row("q8_0, and so is v / r, as in llama.cpp", both(weight, v), "weight:q8_0 ggml")
     yield row(
         "8 bits, with a scale for each row",
-        edit(do.round_to, "weight", Blocks(_WHOLE_ROW, INT8, 127)),
+        edit(do.round_to, "weight", Quantiser(_WHOLE_ROW, INT8, 127)),
     )
     for size in (32, 64, 128):
         yield row(
             f"4 bits, with a scale for each {size}",
-            edit(do.round_to, "weight", Blocks(size, INT4, 7)),
+            edit(do.round_to, "weight", Quantiser(size, INT4, 7)),
         )
 
 
@@ -158,16 +158,16 @@ _ROWS = [
     Mistake("missing_parameter", "projection norm logits", _unloaded_words, _unloaded_forms()),
     *(row for row in MISTAKES if row.name == "head" or (row.name == "wiring" and row.steps.startswith("mix"))),
     Mistake("head", "aggregate pre_gate", "the streams are summed with the last layer's h_pre; the convention's exit is {right.convention.exit!r}",
-            edit(borrow, "read_weights", Loan("h_pre", -1)), applies=lambda v: _is_exit(v) and v.convention.exit != "last_pre"),
+            edit(borrow, "read_weights", TensorRef("h_pre", -1)), applies=lambda v: _is_exit(v) and v.convention.exit != "last_pre"),
     Mistake("wiring", "mix", "the output y of the sublayer before is added, and not its own", [_borrowing(-1, "y")]),
-    Mistake("wiring", "mix", "the sublayer is skipped: its input u is added in place of y", edit(borrow, "y", Loan("u"))),
+    Mistake("wiring", "mix", "the sublayer is skipped: its input u is added in place of y", edit(borrow, "y", TensorRef("u"))),
     Mistake("wiring", "mix", "the streams go through the head and are copied afresh, as when each stage of a pipeline runs the model's exit and entry",
             edit(_through_head, "mix.x_next", _HEAD)),
     Mistake("wiring", "aggregate projection norm", "the port reads the old streams, from before the last layer's post step, for {sites}",
-            edit(borrow, "x_for_dots x_for_squares aggregate.x, x_for_dots x_for_squares, aggregate.x", Loan("x", -1)), applies=_is_layer),
+            edit(borrow, "x_for_dots x_for_squares aggregate.x, x_for_dots x_for_squares, aggregate.x", TensorRef("x", -1)), applies=_is_layer),
     Mistake("wiring", "aggregate", _naming_exit("the sublayer is fed {}, in place of u"), edit(fix_weights, "read_weights", *EXITS), applies=_has_no_lag),
     Mistake("pre_lag", "aggregate", "u is aggregated with the h_pre of the layer before; the convention has no lag",
-            edit(borrow, "read_weights", Loan("h_pre", -1)), applies=_has_no_lag),
+            edit(borrow, "read_weights", TensorRef("h_pre", -1)), applies=_has_no_lag),
     Mistake("pre_lag", "aggregate", _naming_exit("the h_pre of the layer before is lost, as when a pipeline's stage hands on only the streams: u is {}"),
             edit(fix_weights, "read_weights", *EXITS), applies=lambda v: v.has_lag),
     Mistake("wiring", "", _naming_sites("it reuses the {} of the layer before, as when an MLP keeps the attention's", "coefficients"),
@@ -184,7 +184,7 @@ def usual_mistakes(depth: int, norm_eps: float) -> list[Mistake]:
     words = "it has been through the norm that follows it; save it as u_normed, or at the exit as out_normed"
     normed = both(
         settings(output_norm_eps=[norm_eps]),
-        edit(_times, "output.u output.out", Loan("output_norm_weight")),
+        edit(_times, "output.u output.out", TensorRef("output_norm_weight")),
     )
     after_norm = Mistake(
         "output_norm",
@@ -208,7 +208,7 @@ def _other_parameters(depth: int, names: tuple[str, ...]) -> Mistake:
     return Mistake(
         "wrong_parameters",
         "projection norm logits",
-        _naming_sites(f"it matches the {{}} of {LENDER}", "parameters"),
+        _naming_sites(f"it matches the {{}} of {OTHER_LAYER}", "parameters"),
         [_borrowing(distance, *names) for distance in nearest_first],
         applies=_is_layer,
     )

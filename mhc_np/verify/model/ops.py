@@ -13,7 +13,7 @@ from mhc_np.verify.spec.relatives import INJECTION_GATE
 from mhc_np.verify.spec.steps import MIX, RESIDUAL, mixing_operands, step
 from mhc_np.verify.spec.variant import Variant, intended
 
-COEFFICIENTS = "h_pre", "h_post", "h_res"
+LAYER_COEFFICIENTS = "h_pre", "h_post", "h_res"
 
 
 def _may_round(e: Evaluation, node: Node, _: None) -> Node:
@@ -38,7 +38,7 @@ def variant_of(
         return replace(variant, op=_gated(variant.op, name), convention=convention)
     variant = intended(name, convention, dtype, options, rounding)
     if name == "layer":
-        return replace(variant, op=replace(variant.op, optional_outputs=COEFFICIENTS))
+        return replace(variant, op=replace(variant.op, optional_outputs=LAYER_COEFFICIENTS))
     return variant
 
 

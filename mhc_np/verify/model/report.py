@@ -9,11 +9,11 @@ from mhc_np.checkpoints.names import layer_name
 from mhc_np.conventions import Convention, describe
 from mhc_np.verify.report import Fault, Outcome, as_text, in_words
 
-Place = int | Literal["exit"]  # how a report refers to a layer, or to the exit
+LayerId = int | Literal["exit"]  # how a report refers to a layer, or to the exit
 
 # The messages of these differ from layer to layer, though the cause is likely the same.
-_TOLD_BY_THE_WORST = "unknown", "overflow", "tail", "early_stop", "undefined"
-_TOLD_ONCE = *_TOLD_BY_THE_WORST, "wrong_parameters"
+_QUOTED_FROM_WORST_LAYER = "unknown", "overflow", "tail", "early_stop", "undefined"
+_MERGED_BY_NAME = *_QUOTED_FROM_WORST_LAYER, "wrong_parameters"
 _MOST_RUNS_SHOWN = 6
 
 
@@ -21,7 +21,7 @@ _MOST_RUNS_SHOWN = 6
 class Stage:
     """One layer, or the exit. `ratio` is that of its largest error to the tolerance."""
 
-    layer: Place
+    layer: LayerId
     status: Literal["passed", "failed", "not checked"] = "not checked"
     ratio: float = 0.0
     faults: list[Fault] = field(default_factory=list)
@@ -55,7 +55,7 @@ class ModelReport(Outcome):
     dtype: str
     rounding: list[str]
     tokens: int
-    layer: Place | None = None
+    layer: LayerId | None = None
     faults: list[Fault] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
@@ -64,9 +64,9 @@ class ModelReport(Outcome):
 
     @property
     def title(self) -> str:
-        places = [stage.layer for stage in self.stages]
-        count = len(places) - places.count("exit")
-        size = f"{count} layer{'s' * (count != 1)}{' and the exit' * ('exit' in places)}"
+        layers = [stage.layer for stage in self.stages]
+        count = len(layers) - layers.count("exit")
+        size = f"{count} layer{'s' * (count != 1)}{' and the exit' * ('exit' in layers)}"
         outcome = "passed" if self.passed else "FAILED"
         if self.layer is not None:
             outcome += " at the exit" if self.layer == "exit" else f" from {label(self.layer)}"
@@ -93,8 +93,8 @@ class ModelReport(Outcome):
         statuses = [stage.status for stage in judged]
         before = [stage.layer for stage in judged[: statuses.index("failed")]]
         failing = [stage.layer for stage in judged if stage.status == "failed"]
-        parts = [f"{list_places(before)} pass{'es' * (len(before) == 1)}"] if before else []
-        wrong = list_places(failing)
+        parts = [f"{list_layers(before)} pass{'es' * (len(before) == 1)}"] if before else []
+        wrong = list_layers(failing)
         wrong = wrong.removeprefix("layers ").removeprefix("layer ") if before else wrong
         parts.append(f"{wrong} fail{'s' * (len(failing) == 1)}")
         if len(before) + len(failing) < len(judged):
@@ -107,20 +107,20 @@ def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
     groups: dict[object, list[tuple[Stage, Fault]]] = {}
     for stage in stages:
         for fault in stage.faults:
-            kind = fault.name if fault.name in _TOLD_ONCE else (fault.name, fault.message)
+            kind = fault.name if fault.name in _MERGED_BY_NAME else (fault.name, fault.message)
             groups.setdefault(kind, []).append((stage, fault))
     failing = [stage.layer for stage in stages if stage.status == "failed"]
     merged = []
     for group in groups.values():
         stage, fault = group[0]
-        places = list(dict.fromkeys(stage.layer for stage, _ in group))
-        where = f"at {list_places(places)}" if places != failing else ""
-        if fault.name in _TOLD_BY_THE_WORST and len(places) > 1:
+        layers = list(dict.fromkeys(stage.layer for stage, _ in group))
+        where = f"at {list_layers(layers)}" if layers != failing else ""
+        if fault.name in _QUOTED_FROM_WORST_LAYER and len(layers) > 1:
             stage, fault = max(group, key=lambda pair: pair[0].ratio)
-            others = list_places([place for place in places if place != stage.layer])
-            where = f"at {list_places([stage.layer])}, the worst; also at {others}"
+            others = list_layers([layer for layer in layers if layer != stage.layer])
+            where = f"at {list_layers([stage.layer])}, the worst; also at {others}"
         elif where and any(other.message != fault.message for _, other in group):
-            where = f"at {list_places(places[:1])}; likewise {list_places(places[1:] or places)}"
+            where = f"at {list_layers(layers[:1])}; likewise {list_layers(layers[1:] or layers)}"
         message = f"{fault.message.rstrip('.')} ({where})" if where else fault.message
         steps = tuple(dict.fromkeys(step for _, other in group for step in other.steps))
         steps = steps if all(other.steps for _, other in group) else ()
@@ -128,10 +128,10 @@ def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
     return merged
 
 
-def list_places(places: Sequence[Place]) -> str:
+def list_layers(layers: Sequence[LayerId]) -> str:
     """As in "layers 0 to 13, 20 and the exit"."""
-    numbers = [place for place in places if isinstance(place, int)]
-    return list_numbers("layer", numbers, *["the exit"] * ("exit" in places))
+    numbers = [layer for layer in layers if isinstance(layer, int)]
+    return list_numbers("layer", numbers, *["the exit"] * ("exit" in layers))
 
 
 def list_numbers(noun: str, numbers: Sequence[int], *others: str) -> str:

@@ -9,7 +9,7 @@ from mhc_np.arrays import Array
 from mhc_np.verify.diagnose.evidence import GROSS
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.model.report import list_numbers
-from mhc_np.verify.model.traced_op import Piece
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
 
@@ -19,10 +19,10 @@ class Scope(NamedTuple):
     words: str = ""  # to append to a message
 
 
-def excess_by_token(piece: Piece, variant: Variant) -> Array:
+def excess_by_token(traced: TracedOp, variant: Variant) -> Array:
     """Each token's largest `Verdict.excess`: 0 if it is right, and NaN if it is not judged."""
-    excess = np.full(piece.sizes.tokens, np.nan)
-    for chunk in (chunk for chunk in piece.chunks("") if chunk.rows):
+    excess = np.full(traced.sizes.tokens, np.nan)
+    for chunk in (chunk for chunk in traced.chunks("") if chunk.rows):
         excess[chunk.positions] = 0
         for verdict in chunk.part([*filter(has_tokens, chunk.outputs)]).judge(variant).values():
             excess[chunk.positions] = np.maximum(excess[chunk.positions], by_row(verdict.excess()))

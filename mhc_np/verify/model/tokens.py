@@ -8,7 +8,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.files.tensors import StoredTensor
-from mhc_np.verify.files.recording import as_floats
+from mhc_np.verify.files.recording import as_float_tensor
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.model.trace import Trace, count_tokens
 
@@ -88,7 +88,7 @@ class Tokens:
         return shapes.get(tensor, (self.width,))
 
     def _stored(self, name: str) -> StoredTensor:
-        tensor, shape = as_floats(self.trace[name], self.dtype), self._shape(name)
+        tensor, shape = as_float_tensor(self.trace[name], self.dtype), self._shape(name)
         is_flat = shape == (self.n, self.width) and tensor.shape[-1:] == (math.prod(shape),)
         if is_flat and tensor.shape[-2:] != shape:
             return replace(tensor, shape=(*tensor.shape[:-1], *shape))

@@ -12,30 +12,31 @@ from mhc_np.files.tensors import StoredTensor, in_memory
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.params import HeadParams
 from mhc_np.relatives import GatedParams
+from mhc_np.verify.bounds.arithmetic import Bounded
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.files.recording import as_floats, as_stored
+from mhc_np.verify.files.recording import as_float_tensor, as_stored
 from mhc_np.verify.model import ops
-from mhc_np.verify.model.borrowing import Lent, lend
-from mhc_np.verify.model.checkpoint_info import Reference
-from mhc_np.verify.model.report import Place
+from mhc_np.verify.model.borrowing import borrowed_inputs
+from mhc_np.verify.model.checkpoint_info import CheckpointInfo
+from mhc_np.verify.model.report import LayerId
 from mhc_np.verify.model.tokens import Tokens
 from mhc_np.verify.model.trace import Trace
-from mhc_np.verify.model.traced_op import Piece
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import expect
-from mhc_np.verify.spec.variant import Variant, readings, type_name
+from mhc_np.verify.spec.variant import Variant, rounding_placements, type_name
 
 Tensors = dict[str, StoredTensor]
 
 
-class Source(NamedTuple):
+class FoundVariant(NamedTuple):
     """How the port was found to compute a layer, in the tokens of a mask or in all."""
 
     variant: Variant
     tokens: Array | None
 
 
-class Model:
+class TracedModel:
     """A trace together with its checkpoint. The exit counts as layer k = `depth`.
 
     `mixing_rounding` is allowed only to the ops that mix the streams.
@@ -44,16 +45,16 @@ class Model:
     def __init__(
         self,
         trace: Trace,
-        reference: Reference,
+        checkpoint_info: CheckpointInfo,
         dtype: Any,
         rounding: Sequence[str],
         mixing_rounding: Sequence[str],
         changed_at: Collection[int],
     ) -> None:
-        layers, self.head, self.convention = reference.checkpoint
-        self.trace, self.reference, self.depth = trace, reference, len(layers)
+        layers, self.head, self.convention = checkpoint_info.checkpoint
+        self.trace, self.checkpoint_info, self.depth = trace, checkpoint_info, len(layers)
         self.rounding, self.mixing_rounding = rounding, mixing_rounding
-        self.changed_at = reference.changed_at | set(changed_at)
+        self.changed_at = checkpoint_info.changed_at | set(changed_at)
         if trace.layers[-1] >= self.depth:
             raise ValueError(
                 f"trace: has layer {trace.layers[-1]}, and the checkpoint has only the layers 0 "
@@ -75,14 +76,16 @@ class Model:
             length = shape[1]
         self.width = length // self.n
         x = trace[f"layers.{trace.layers[0]}.x"]
-        self.dtype = type_name(dtype or as_floats(x, None).type_name)
+        self.dtype = type_name(dtype or as_float_tensor(x, None).type_name)
         self.tokens = Tokens(trace, self.dtype, self.n, self.width)
-        self.reading: tuple[Edit, ...] | None = None  # where the port rounds, once a layer passes
-        self.sources: dict[int, Source] = {}  # of the layers that have been found to differ
+        self.placement: tuple[Edit, ...] | None = None  # where the port rounds, once a layer passes
+        self.found_variants: dict[
+            int, FoundVariant
+        ] = {}  # of the layers that have been found to differ
 
     # Names.
 
-    def place(self, k: int) -> Place:
+    def layer_id(self, k: int) -> LayerId:
         return "exit" if k == self.depth else k
 
     def key(self, k: int, tensor: str) -> str:
@@ -119,23 +122,23 @@ class Model:
             weight = self._required_norm_weight(k)
             if (FORMATS[self.dtype].round(weight) != weight).any():
                 variant = variant.edited([ops.NORM_WEIGHT_MAY_BE_CAST])
-        weight_type = self.reference.ggml_types.get(k)
-        return self._with_reading(variant.changed({"weight_type": weight_type}))
+        weight_type = self.checkpoint_info.ggml_types.get(k)
+        return self._with_placement(variant.changed({"weight_type": weight_type}))
 
     @property
     def norm_eps(self) -> float:
         """That of the sublayers' norms and of the final one."""
-        stated = self.reference.norm_eps()
+        stated = self.checkpoint_info.norm_eps()
         return self.convention.norm_eps if stated is None else stated
 
-    def pieces(self, k: int) -> Iterator[Piece]:
+    def forward_ops(self, k: int) -> Iterator[TracedOp]:
         """Those of the forward pass, from x to the streams that leave, or to the exit's result."""
         if k < self.depth:
-            yield from self.of_layer(k, self.leaving(k))
+            yield from self.layer_ops(k, self.leaving(k))
         elif found := self.exit_inputs():
-            yield from self._collapsing(k, *found, normed=not self.has(k, "u"))
+            yield from self._aggregating_op(k, *found, normed=not self.has(k, "u"))
 
-    def after_the_norm(self, k: int) -> Iterator[Piece]:
+    def ops_after_the_norm(self, k: int) -> Iterator[TracedOp]:
         """For a layer with both u and u_normed, and whose u is right: so its h_pre is too."""
         if not (self.has(k, "u") and self.has(k, "u_normed")):
             return
@@ -144,47 +147,49 @@ class Model:
             found = self.exit_inputs()
         else:
             pre = self.pre_of(k - (self.convention.pre_lag and k < self.depth))
-            found = ("aggregate", stored(pre)) if pre else None
+            found = ("aggregate", stored_tensors(pre)) if pre else None
         if found:
-            yield from self._collapsing(k, *found, normed=True)
+            yield from self._aggregating_op(k, *found, normed=True)
 
-    def of_layer(self, k: int, x_next: str | None) -> Iterator[Piece]:
+    def layer_ops(self, k: int, x_next: str | None) -> Iterator[TracedOp]:
         """Two ops if the trace has the coefficients that join them, and otherwise one."""
         normed = self.has(k, "u_normed") and not self.has(k, "u")
-        tensors = self.given(k, "x", "y", *ops.COEFFICIENTS) | stored(self.parameters(k))
-        tensors |= self._collapsed(k, normed)
+        tensors = self.given(k, "x", "y", *ops.LAYER_COEFFICIENTS) | stored_tensors(
+            self.parameters(k)
+        )
+        tensors |= self._aggregated_tensors(k, normed)
         if self.convention.pre_lag:
             previous = self.pre_of(k - 1) if "u" in tensors else None
             if previous is None:
                 tensors.pop("u", None)
-            tensors |= lagged(previous or self.fixed_pre(np.zeros(self.n)))
+            tensors |= as_lag_inputs(previous or self.fixed_pre(np.zeros(self.n)))
         leaving = {"x_next": self.tokens.tensor(x_next)} if x_next else {}
         present = self.tokens.present(*filter(None, [x_next]))
 
-        identity = stored({"h_res": np.eye(self.n)})
+        identity = stored_tensors({"h_res": np.eye(self.n)})
         for_mixing = (identity if self.convention.residual == "identity" else {}) | tensors
         if {"h_post", "h_res"} <= for_mixing.keys():
-            yield from self.piece(k, self.variant(k, "layer_pre", normed), tensors)
-            last = self.piece(k, self.variant(k, "layer_post"), for_mixing | leaving)
+            yield from self.traced_op(k, self.variant(k, "layer_pre", normed), tensors)
+            last = self.traced_op(k, self.variant(k, "layer_post"), for_mixing | leaving)
         else:
             whole = self.variant(k, "layer", normed)
-            last = self.piece(k, whole, tensors | leaving)
-            yield from self.piece(k, whole, tensors) if not present.all() else ()
-        yield from (piece.only(present) for piece in last)
+            last = self.traced_op(k, whole, tensors | leaving)
+            yield from self.traced_op(k, whole, tensors) if not present.all() else ()
+        yield from (traced.only(present) for traced in last)
 
     def exit_inputs(self) -> tuple[str, Tensors] | None:
         """The exit's op, and its inputs other than x, unless those are not known."""
         kind, n = self.convention.exit, self.n
         if kind == "head":
-            return "head", stored(self.parameters(self.depth))
+            return "head", stored_tensors(self.parameters(self.depth))
         even = self.fixed_pre(np.ones(n) / (n if kind == "mean" else 1))
         pre = self.pre_of(self.depth - 1) if kind == "last_pre" else even
-        return ("aggregate", stored(pre)) if pre else None
+        return ("aggregate", stored_tensors(pre)) if pre else None
 
     def given(self, k: int, *names: str) -> Tensors:
         return {name: self.tokens.tensor(self.key(k, name)) for name in names if self.has(k, name)}
 
-    def piece(self, k: int, variant: Variant, tensors: Tensors) -> Iterator[Piece]:
+    def traced_op(self, k: int, variant: Variant, tensors: Tensors) -> Iterator[TracedOp]:
         """None at all if the trace has none of the op's outputs."""
         op = variant.op
         if "pre_error" in tensors and op.base != "layer_post":
@@ -192,34 +197,34 @@ class Model:
         own = {name: tensors[name] for name in op.inputs + op.all_outputs if name in tensors}
         if own.keys() & set(op.all_outputs):
             try:
-                piece = Piece(k, replace(variant, op=op), own)
+                traced = TracedOp(k, replace(variant, op=op), own)
             except ValueError as error:
                 where = "the exit" if k == self.depth else f"layer {k}"
                 raise ValueError(f"trace: at {where}, {error}") from error
-            yield piece.under(self._with_reading(piece.variant))
+            yield traced.under(self._with_placement(traced.variant))
 
-    def _collapsing(self, k: int, op: str, inputs: Tensors, normed: bool) -> Iterator[Piece]:
-        tensors = inputs | self.given(k, "x") | self._collapsed(k, normed)
+    def _aggregating_op(self, k: int, op: str, inputs: Tensors, normed: bool) -> Iterator[TracedOp]:
+        tensors = inputs | self.given(k, "x") | self._aggregated_tensors(k, normed)
         keys = self.key(k, "x"), self.key(k, "u_normed" if normed else "u")
-        for piece in self.piece(k, self.variant(k, op, normed), tensors):
-            yield piece.only(self.tokens.present(*keys))
+        for traced in self.traced_op(k, self.variant(k, op, normed), tensors):
+            yield traced.only(self.tokens.present(*keys))
 
-    def _collapsed(self, k: int, normed: bool) -> Tensors:
+    def _aggregated_tensors(self, k: int, normed: bool) -> Tensors:
         """The port's u or out, under the op's name, and the weight of any norm that it is after."""
         given = self.given(k, "u_normed" if normed else "u").values()
         tensors = {"out" if k == self.depth else "u": tensor for tensor in given}
         weight = {"output_norm_weight": self._required_norm_weight(k)} if normed else {}
-        return tensors | stored(weight)
+        return tensors | stored_tensors(weight)
 
-    def _with_reading(self, variant: Variant) -> Variant:
+    def _with_placement(self, variant: Variant) -> Variant:
         """Layers whose weights have different types cannot share a reading."""
-        possible, found = readings(variant), {"reading": self.reading}
+        possible, found = rounding_placements(variant), {"placement": self.placement}
         return variant.changed(found if found in possible else possible[0])
 
     # Parameters.
 
     def _read_parameters(self, k: int) -> dict[str, Array]:
-        given = self.head if k == self.depth else self.reference.checkpoint.layers[k]
+        given = self.head if k == self.depth else self.checkpoint_info.checkpoint.layers[k]
         if given is None:
             raise ValueError("checkpoint: expected a head for this convention's exit, got none")
         names = GatedParams._fields if self.is_gated else HeadParams._fields
@@ -232,8 +237,8 @@ class Model:
     def norm_weight(self, k: int) -> Array | None:
         """That of the norm which follows u."""
         if self.has(k, "norm_weight"):
-            weight = as_floats(self.trace[self.key(k, "norm_weight")], self.dtype).read_all()
-        elif (stated := self.reference.norm_weight(k)) is not None:
+            weight = as_float_tensor(self.trace[self.key(k, "norm_weight")], self.dtype).read_all()
+        elif (stated := self.checkpoint_info.norm_weight(k)) is not None:
             weight = stated
         else:
             return None
@@ -271,33 +276,35 @@ class Model:
         zeros = np.zeros((self.tokens.count, self.n))
         return {"h_pre": zeros + h_pre, "pre_error": zeros}
 
-    def coefficient(self, k: int, name: str, at: Array) -> Lent:
+    def coefficient(self, k: int, name: str, at: Array) -> Bounded:
         """The h_pre, h_post or h_res that the port had in a traced layer, with its bound."""
         if self.has(k, name):
-            return Lent(self.tokens.rows(self.key(k, name), at))
+            return Bounded(self.tokens.rows(self.key(k, name), at), 0.0)
         x = self.tokens.rows(self.key(k, "x"), at)
         inputs = {"x": x, "y": x[:, 0], "previous_pre": x[..., 0], "pre_error": x[..., 0]}
         inputs |= {"output_norm_weight": np.ones(self.width), **self.parameters(k)}
 
-        def under(variant: Variant) -> Lent:
-            expected = expect(variant, inputs | (lend(self, k, variant, at) or {}), [name])[name]
-            return Lent(expected.value, expected.allowed)
+        def under(variant: Variant) -> Bounded:
+            expected = expect(
+                variant, inputs | (borrowed_inputs(self, k, variant, at) or {}), [name]
+            )[name]
+            return Bounded(expected.value, expected.allowed)
 
-        source = self.sources.get(k)
-        if source and source.tokens is None:
-            return under(source.variant)
+        found = self.found_variants.get(k)
+        if found and found.tokens is None:
+            return under(found.variant)
         op = "head" if k == self.depth else "layer" if self.is_gated else "layer_pre"
         right = under(self.variant(k, op))
-        if source is None or source.tokens is None:
+        if found is None or found.tokens is None:
             return right
-        differs, pairs = source.tokens[at], zip(under(source.variant), right, strict=True)
-        return Lent(*(np.where(differs, np.transpose(a), np.transpose(b)).T for a, b in pairs))
+        differs, pairs = found.tokens[at], zip(under(found.variant), right, strict=True)
+        return Bounded(*(np.where(differs, np.transpose(a), np.transpose(b)).T for a, b in pairs))
 
 
-def stored(arrays: Mapping[str, Array]) -> Tensors:
+def stored_tensors(arrays: Mapping[str, Array]) -> Tensors:
     return {name: in_memory(name, array) for name, array in arrays.items()}
 
 
-def lagged(pre: Mapping[str, Array]) -> Tensors:
+def as_lag_inputs(pre: Mapping[str, Array]) -> Tensors:
     """One layer's h_pre, as the inputs of the next."""
-    return stored({"previous_pre": pre["h_pre"], "pre_error": pre["pre_error"]})
+    return stored_tensors({"previous_pre": pre["h_pre"], "pre_error": pre["pre_error"]})

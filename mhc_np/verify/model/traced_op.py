@@ -1,4 +1,4 @@
-"""`Piece`: one op of a traced model, with the port's own inputs and outputs for it."""
+"""`TracedOp`: one op of a traced model, with the port's own inputs and outputs for it."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
 
 
-class Piece(Recording):
+class TracedOp(Recording):
     """It belongs to layer k, or to the exit if k is the model's depth."""
 
     def __init__(self, k: int, variant: Variant, tensors: Mapping[str, StoredTensor]) -> None:
@@ -28,7 +28,7 @@ class Piece(Recording):
         """The outputs that are sums over the tokens."""
         return [name for name in self.outputs if not has_tokens(name)]
 
-    def only(self, tokens: Array | None) -> "Piece":
+    def only(self, tokens: Array | None) -> "TracedOp":
         """Without the other tokens, and so without any sums."""
         if tokens is None or tokens.all():
             return self
@@ -37,7 +37,7 @@ class Piece(Recording):
         part.outputs = [name for name in self.outputs if has_tokens(name)]
         return part
 
-    def under(self, variant: Variant) -> "Piece":
+    def under(self, variant: Variant) -> "TracedOp":
         other = copy.copy(self)
         other.variant = variant
         return other

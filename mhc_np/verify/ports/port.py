@@ -18,9 +18,9 @@ from mhc_np.verify.judge.repeated_tokens import (
     Tensor,
     are_the_same,
     as_floats,
+    differing_copies,
     observe_repeated,
-    unlike_copies,
-    unsigned,
+    without_signs,
 )
 from mhc_np.verify.judge.verdict import are_equal
 from mhc_np.verify.ports.frameworks import Pullback, open_framework
@@ -30,16 +30,16 @@ from mhc_np.verify.spec.operations import (
     IN_PLACE,
     SPLIT_K,
     STATES_FIRST,
-    essential,
     gradients_of,
     has_channels,
     has_tokens,
     is_gradient,
+    squeezed,
 )
 from mhc_np.verify.spec.variant import Variant
 
 Tensors = dict[str, Tensor]
-_KEPT_PARAMETER = 2**16  # values
+_LARGEST_KEPT_PARAMETER = 2**16  # values
 _VERIFIER = Path(__file__).parents[1]
 
 
@@ -52,7 +52,7 @@ class PortError(Exception):
     def __init__(self, fault: str, message: str, kind: str) -> None:
         super().__init__(message)
         self.fault, self.kind = fault, kind
-        self.is_fair = False  # a port may refuse such inputs
+        self.may_refuse = False  # a port may refuse such inputs
         self.is_about_nan = False  # the inputs held NaN
 
 
@@ -139,7 +139,7 @@ class Port:
                 axis, type_name = int(name in STATES_FIRST), self.variant.type_of(name)
                 array = array.swapaxes(0, axis)
                 tensors[name] = self.framework.tensor(array, type_name, rows, axis)
-                if not has_tokens(name) and inputs[name].size <= _KEPT_PARAMETER:
+                if not has_tokens(name) and inputs[name].size <= _LARGEST_KEPT_PARAMETER:
                     self._parameters.append(tensors[name])
         return tensors
 
@@ -158,19 +158,23 @@ class Port:
     ) -> Call:
         """`mode` is one of the framework's, and leaves out the backward pass."""
         arguments, pullback = [tensors[name] for name in self.variant.op.inputs], None
-        with self._blamed(mode):
+        with self._as_port_errors(mode):
             if mode == "requires_grad":
-                outputs, _ = self.framework.differentiate(self._with_own_x, arguments)
+                outputs, _ = self.framework.differentiate(
+                    self._call_with_writable_inputs, arguments
+                )
             elif self.backward and not mode:
-                outputs, pullback = self.framework.differentiate(self._with_own_x, arguments)
+                outputs, pullback = self.framework.differentiate(
+                    self._call_with_writable_inputs, arguments
+                )
             else:
-                outputs = self._named(*arguments)
+                outputs = self._call_and_name_outputs(*arguments)
         order = token_order(case) if order is None else order
         return Call(case, inputs, order, tensors, outputs, pullback)
 
     def finish(self, call: Call) -> dict[str, Array]:
         """Run the backward pass if it is due, and read all the results."""
-        with self._blamed():
+        with self._as_port_errors():
             # JAX reports errors only once a result is read.
             results = self._read(call)
             if call.pullback:
@@ -204,10 +208,10 @@ class Port:
     def _is_in_place(self) -> bool:
         return "in_place" in self.variant.contract
 
-    def _with_own_x(self, *tensors: Tensor) -> Tensors:
+    def _call_with_writable_inputs(self, *tensors: Tensor) -> Tensors:
         """Autograd lets nothing be written over the tensors that it differentiates by."""
         names = self.variant.op.inputs if self._is_in_place else ()
-        return self._named(
+        return self._call_and_name_outputs(
             *(
                 self.framework.copy(tensor) if name in IN_PLACE else tensor
                 for name, tensor in zip_longest(names, tensors)
@@ -271,12 +275,12 @@ class Port:
                 rows, firsts, at = np.unique(
                     call.order.rows, return_index=True, return_inverse=True
                 )
-                changed = any(unlike_copies(name, array, call.order._replace(rows=at), firsts))
-                array, given = unsigned(name, array, call.order, firsts), given[rows]
+                changed = any(differing_copies(name, array, call.order._replace(rows=at), firsts))
+                array, given = without_signs(name, array, call.order, firsts), given[rows]
             if changed or not are_equal(as_floats(array), given):
                 self.mutated.setdefault(name, []).append(call.case.name)
 
-    def _named(self, *tensors: Tensor) -> Tensors:
+    def _call_and_name_outputs(self, *tensors: Tensor) -> Tensors:
         op, result = self.variant.op, self.fn(*tensors)
         if isinstance(result, Mapping):
             for name in result.keys() - set(op.all_outputs):
@@ -295,20 +299,20 @@ class Port:
         return dict(zip(names, outputs, strict=True))
 
     @contextlib.contextmanager
-    def _blamed(self, mode: str = "") -> Iterator[None]:
+    def _as_port_errors(self, mode: str = "") -> Iterator[None]:
         try:
             with self.framework.context(mode):
                 yield
         except PortError:
             raise
         except Exception as error:
-            where = f"{type(error).__name__}{_place(error)}"
+            where = f"{type(error).__name__}{_source_location(error)}"
             first_line = "".join(str(error).strip().splitlines()[:1])[:200]
             words = "".join(character for character in first_line if character.isalpha())
             raise PortError("raised", f"{where}: {first_line}", kind=where + words) from error
 
 
-def _place(error: Exception) -> str:
+def _source_location(error: Exception) -> str:
     """The innermost frame, and the last one in the port's own file if that is another."""
     frames = list(traceback.extract_tb(error.__traceback__))
     inside = [k for k, frame in enumerate(frames) if Path(frame.filename).is_relative_to(_VERIFIER)]
@@ -323,8 +327,8 @@ def _place(error: Exception) -> str:
 def _reshaped(name: str, array: Array, shape: Shape) -> Array:
     """Axes of length 1 may come and go, and the last two may be joined."""
     joined = (shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape
-    if essential(array.shape) in (essential(shape), essential(joined)):
+    if squeezed(array.shape) in (squeezed(shape), squeezed(joined)):
         return array.reshape(shape)
-    if name in SPLIT_K and essential(array.shape[1:]) == essential(shape):
+    if name in SPLIT_K and squeezed(array.shape[1:]) == squeezed(shape):
         return as_floats(array).sum(0, dtype=np.float64).reshape(shape)
     raise PortError("shape", f"expected {name} of shape {shape}, got {array.shape}", kind=name)

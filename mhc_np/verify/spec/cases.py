@@ -16,7 +16,7 @@ import numpy as np
 
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, only
+from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, exactly
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.steps import PROJECTION
 from mhc_np.verify.spec.values import (
@@ -67,7 +67,7 @@ _POOL, _SMALL_POOL = 17, 8
 _ALL_DISTINCT = 129  # the one large count that has no pool, so that rare values come up
 _WIDE_TOKEN = 2**12  # values
 # The gradient of Sinkhorn's limit is sharp only where Sinkhorn converges, as at this deviation.
-_CONVERGING = 0.5
+_CONVERGING_DEVIATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,9 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     """The op's cases, for each n. Those of an n other than 4 have names like mild-n8."""
     level = check_choice("level", selection.level, LEVELS)
     seed = check_integer("seed", selection.seed, minimum=0)
-    streams = _sizes("streams", selection.streams, 1, MOST_STREAMS) or []
-    widths = _sizes("widths", selection.widths, 1, MOST_VALUES_IN_A_TOKEN // max(streams))
-    counts = _sizes("tokens", selection.tokens, 0, MOST_TOKENS)
+    streams = _checked_sizes("streams", selection.streams, 1, MOST_STREAMS) or []
+    widths = _checked_sizes("widths", selection.widths, 1, MOST_VALUES_IN_A_TOKEN // max(streams))
+    counts = _checked_sizes("tokens", selection.tokens, 0, MOST_TOKENS)
     if level == "quick" and selection.cases is not None:
         level = "standard"  # naming a case is enough to run it
     cases = []
@@ -142,7 +142,7 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     return [case for case in cases if {case.name, kind_of(case.name)} & wanted]
 
 
-def witness_for(cases: list[Case]) -> Case | None:
+def control_case(cases: list[Case]) -> Case | None:
     """A mild case at the size of the first that runs, which any right port passes.
 
     Zero tokens, a stress case or a refused NaN shows nothing right, and could not pass alone.
@@ -186,20 +186,20 @@ class _Plan(NamedTuple):
     seed: int
 
     def cases(self) -> list[Case]:
-        cases = [*self._of_values(), *self._of_sizes(), *self._of_calling()]
+        cases = [*self._value_cases(), *self._size_cases(), *self._calling_cases()]
         if self.level == "quick":
             cases = [case for case in cases if case.name in _QUICK or case.is_named]
         else:
             cases += [Case(v.name, v) for v in STRESS if v.applies(self.variant)]
             cases += self._combinations()
-        return list({case.name: case for case in map(self._finished, cases)}.values())
+        return list({case.name: case for case in map(self._fitted_to_port, cases)}.values())
 
-    def _of_values(self) -> list[Case]:
+    def _value_cases(self) -> list[Case]:
         kinds = SINGLE + (GRADIENTS if self.abilities.gradients else [])
         cases = [Case(values.name, values) for values in kinds if values.applies(self.variant)]
         return cases + [Case(f"only_{name}", upstream=name) for name in self._upstream()]
 
-    def _of_sizes(self) -> Iterator[Case]:
+    def _size_cases(self) -> Iterator[Case]:
         op, widths, counts = self.variant.op, self.widths or [], self.counts or []
         usual_width, usual_counts = _nearest(widths, Case.width), set(_COUNTS)
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
@@ -219,7 +219,7 @@ class _Plan(NamedTuple):
             if op.has_streams or c == Case.width:
                 yield Case(f"size_{_nearest(counts, t)}x{c}", tokens=t, width=c)
 
-    def _of_calling(self) -> Iterator[Case]:
+    def _calling_cases(self) -> Iterator[Case]:
         for layout in self.abilities.layouts:
             if layout != "broadcast" or self.variant.op.has_streams:
                 yield Case(layout, layout=layout)
@@ -238,7 +238,7 @@ class _Plan(NamedTuple):
         # The rows of a simplex are never as long as a model is wide.
         usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
         widths = _as_classes(self.widths) or usual_widths
-        calls = [c for c in self._of_calling() if c.name not in self.abilities.refusals]
+        calls = [c for c in self._calling_cases() if c.name not in self.abilities.refusals]
         blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]
         factors = (
             tokens,
@@ -259,7 +259,7 @@ class _Plan(NamedTuple):
             cases.append(Case(name, values, t, c, layout, way, upstream, is_named=is_named))
         return sorted(cases, key=lambda case: case.tokens * case.width)
 
-    def _finished(self, case: Case) -> Case:
+    def _fitted_to_port(self, case: Case) -> Case:
         """The case at the nearest sizes that the port supports, with a pool if it is large."""
         n = self.n
         case = replace(case, name=case.name if n == 4 else f"{case.name}-n{n}", n=n, seed=self.seed)
@@ -274,11 +274,11 @@ class _Plan(NamedTuple):
         rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
         case = replace(case, width=width).with_rows(rows, tokens)
         if case.values in (ORDINARY, *GRADIENTS) and "implicit_gradient" in self.variant.contract:
-            case = replace(case, values=replace(case.values, deviation=_CONVERGING))
+            case = replace(case, values=replace(case.values, deviation=_CONVERGING_DEVIATION))
         other = min(set(self.counts or (1, 2)) - {0, tokens}, default=0)
-        return replace(case, other_batch=other, skip=self._obstacle(case))
+        return replace(case, other_batch=other, skip=self._reason_to_skip(case))
 
-    def _obstacle(self, case: Case) -> str:
+    def _reason_to_skip(self, case: Case) -> str:
         variant, op = self.variant, self.variant.op
         if reason := self.abilities.refusals.get(case.layout or case.way):
             return reason
@@ -306,7 +306,7 @@ class _Plan(NamedTuple):
 
 
 def _as_classes(sizes: list[int] | None) -> tuple[range, ...]:
-    return tuple(only(size) for size in sizes or () if size)
+    return tuple(exactly(size) for size in sizes or () if size)
 
 
 def _is_beyond_its_type(values: Values, variant: Variant) -> bool:
@@ -330,7 +330,7 @@ def _nearest(supported: list[int] | None, size: int) -> int:
     return min(positive, key=lambda candidate: abs(candidate - size), default=size)
 
 
-def _sizes(name: str, values: Any, least: int, most: int) -> list[int] | None:
+def _checked_sizes(name: str, values: Any, least: int, most: int) -> list[int] | None:
     if values is None and name != "streams":
         return None
     sizes = [check_integer(name, value, minimum=least) for value in as_list(name, values)]

@@ -13,15 +13,22 @@ from mhc_np.verify.spec.values import Values
 Row = tuple[Any, ...]  # a class of each factor
 
 
-def only(size: int) -> range:
+def exactly(size: int) -> range:
     return range(size, size + 1)
 
 
 # Each class is a range, from which the seed draws a size for each case.
 _PAST_16_BITS = range(2**16 + 1, 2**16 + 512)  # more than a GPU's grid has along y or z
 _TINY, _RAGGED, _ALIGNED = range(4, 9, 4), range(33, 128, 2), range(128, 385, 128)
-TOKEN_CLASSES = only(1), range(2, 9), range(9, 65), range(65, 129), range(512, 577), _PAST_16_BITS
-WIDTH_CLASSES = _TINY, _RAGGED, _ALIGNED, only(2560), only(4096), only(7168)
+TOKEN_CLASSES = (
+    exactly(1),
+    range(2, 9),
+    range(9, 65),
+    range(65, 129),
+    range(512, 577),
+    _PAST_16_BITS,
+)
+WIDTH_CLASSES = _TINY, _RAGGED, _ALIGNED, exactly(2560), exactly(4096), exactly(7168)
 
 # Costs are in values of the streams. A pair that would cost more than the budget is left out.
 BUDGETS = {"standard": 2**25, "thorough": 2**28}

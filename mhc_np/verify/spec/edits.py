@@ -11,7 +11,7 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.verify.bounds.precision import FORMATS, TF32
-from mhc_np.verify.bounds.roundings import Way
+from mhc_np.verify.bounds.roundings import Scheme
 from mhc_np.verify.bounds.tape import Node
 
 if TYPE_CHECKING:
@@ -92,12 +92,12 @@ def drop(e: "Evaluation", streams: Node, lost: tuple[str, int]) -> Node:
     return e.tape.scale(streams, ~is_lost.reshape(e.layout.n, e.width))
 
 
-def round_to(e: "Evaluation", node: Node, way: Way) -> Node:
+def round_to(e: "Evaluation", node: Node, scheme: Scheme) -> Node:
     """Round it to a float type, as its gradient may be too, or quantise it."""
-    if not isinstance(way, str):
-        return e.tape.quantise(node, way)
-    errors = e.variant.precision.errors_of(way) if way in FORMATS else (TF32.unit, 0)
-    return e.tape.round(node, _FORMATS[way].round, lambda g: e.tape.math.rounded(g, *errors))
+    if not isinstance(scheme, str):
+        return e.tape.quantise(node, scheme)
+    errors = e.variant.precision.errors_of(scheme) if scheme in FORMATS else (TF32.unit, 0)
+    return e.tape.round(node, _FORMATS[scheme].round, lambda g: e.tape.math.rounded(g, *errors))
 
 
 def truncate_to(e: "Evaluation", node: Node, type_name: str) -> Node:
@@ -126,7 +126,7 @@ def _parts(e: "Evaluation", node: Node, order: tuple[str, ...]) -> list[Node]:
     layout = e.layout
     if node.shape == (layout.scales,) != (layout.logits,):
         present = [part for part in order if part in layout.parts]
-        places = [slice(k, k + 1) for k in map(present.index, layout.parts)]
+        slices = [slice(k, k + 1) for k in map(present.index, layout.parts)]
     else:
-        places = [layout.position(part, order) for part in layout.parts]
-    return [e.tape.take(node, place) for place in places]
+        slices = [layout.position(part, order) for part in layout.parts]
+    return [e.tape.take(node, part_slice) for part_slice in slices]

@@ -9,7 +9,7 @@ import numpy as np
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import Bounded, Copies
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.bounds.roundings import ways_of
+from mhc_np.verify.bounds.roundings import schemes_of
 from mhc_np.verify.bounds.tape import Node, Tape
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.operations import has_channels, is_gradient
@@ -46,7 +46,7 @@ def expect(
 
 
 @quiet
-def values(
+def evaluate(
     variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
 ) -> dict[str, Array]:
     """`names` may also be those of tensors between the steps, if the op has them."""
@@ -70,8 +70,10 @@ def output_rounding(
     # The port may round to the streams' type before it quantises, and does so after it dequantises.
     sizes, slack = np.abs(magnitudes) + first, 2 * (error + first)
     errors = [
-        rounding_to(way, sizes) if isinstance(way, str) else way.largest_error(sizes, slack)
-        for way in ways_of(narrow)
+        rounding_to(scheme, sizes)
+        if isinstance(scheme, str)
+        else scheme.largest_error(sizes, slack)
+        for scheme in schemes_of(narrow)
     ]
     second = np.max(errors, 0)
     return first + second + rounding_to(type_name, sizes + second)
@@ -94,7 +96,7 @@ class Evaluation:
     """
 
     def __init__(self, variant: Variant, arrays: Mapping[str, Array], with_bounds: bool) -> None:
-        self.variant, self.rules, self.arrays = variant, variant.convention, arrays
+        self.variant, self.convention, self.arrays = variant, variant.convention, arrays
         self.tokens, n, self.width = variant.sizes_of(arrays)
         self.layout = variant.layout(n)
         has_copies = "copies" in arrays and self.tokens

@@ -71,7 +71,7 @@ def make_inputs(case: Case, variant: Variant, draw: str = "") -> Mapping[str, Ar
             inputs[name] = _shared_weight(shape, case.values.projection, type_name, draw)
             continue
         rng.seed(zlib.crc32(f"{case.name}/{name}{draw}".encode()))
-        values = _shaped(name, rng.standard_normal(shape), case, variant, rng, inputs)
+        values = _draw(name, rng.standard_normal(shape), case, variant, rng, inputs)
         is_zero = is_gradient(name) and case.upstream not in ("", name)
         inputs[name] = np.zeros(shape) if is_zero else FORMATS[type_name].round(values)
     return inputs
@@ -125,7 +125,7 @@ def _normal(count: int, draw: str) -> Array:
     return _generator(f"weight{draw}").standard_normal(count)
 
 
-def _shaped(
+def _draw(
     name: str, normal: Array, case: Case, variant: Variant, rng: Random, earlier: dict[str, Array]
 ) -> Array:
     if is_gradient(name):
@@ -165,7 +165,7 @@ def _shaped(
     return _coefficients(name, normal, case, variant)
 
 
-def _by_token(
+def _token_magnitudes(
     case: Case, ends: tuple[float, float], every: tuple[float, ...], limits: tuple[float, float]
 ) -> Array:
     """Each token's magnitude: from one of the `ends` to the other, or `every` one in turn."""
@@ -195,9 +195,11 @@ def _streams(name: str, normal: Array, case: Case, variant: Variant) -> Array:
     apart = case.values.apart and case.width > case.n and case.layout != "broadcast"
     if name == "y":
         magnitudes = case.values.y_magnitude, case.values.y_magnitude
-        sizes = _by_token(case, magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
+        sizes = _token_magnitudes(case, magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
         return normal * sizes[:, None] * (owner == case.n if apart else 1)
-    sizes = _by_token(case, case.values.magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
+    sizes = _token_magnitudes(
+        case, case.values.magnitudes, _STREAM_MAGNITUDES, _stream_range(variant)
+    )
     if "zero" in case.values.patterns:
         sizes[::4] = 0
     if variant.op.is_broadcast:
@@ -211,7 +213,9 @@ def _upstream(normal: Array, case: Case, variant: Variant) -> Array:
     limits = _FLOAT16_GRADIENTS if variant.precision.dtype == "float16" else (0, np.inf)
     if case.layout == "broadcast":
         return normal[:1].repeat(case.rows, 0)
-    return (normal.T * _by_token(case, case.values.gradients, _GRADIENT_MAGNITUDES, limits)).T
+    return (
+        normal.T * _token_magnitudes(case, case.values.gradients, _GRADIENT_MAGNITUDES, limits)
+    ).T
 
 
 def _coefficients(name: str, normal: Array, case: Case, variant: Variant) -> Array:

@@ -11,7 +11,7 @@ from mhc_np.verify.bounds.probing import Backward
 
 # All but the first apply the limit's formula, P ⊙ (grad − a1ᵀ − 1bᵀ), to the matrix that the
 # iterations reached. They differ in how they find a and b.
-LIMIT_GRADIENTS = "at the limit", "solved", "solved with sums of 1", "by as many sweeps"
+LIMIT_SOLVERS = "at the limit", "solved", "solved with sums of 1", "by as many sweeps"
 _SINGULAR = 1e-9  # a and b are determined only up to a constant
 
 # A token's doubt is how far P's sums are from 1, times the condition of the system for a and b.
@@ -21,22 +21,23 @@ _ANY_FINITE = 1e6  # beyond it they differ by up to 1e5 times the gradient
 _ROUNDINGS_OF_P = 16
 
 
-def limit_gradient(way: str, rules: Convention) -> Backward:
+def limit_gradient(solver: str, convention: Convention) -> Backward:
     def backward(grad: Array, z: Array) -> Array:
         grad, z = np.broadcast_arrays(grad, z)
         n = z.shape[-1]
-        if way == "at the limit":
+        if solver == "at the limit":
             return birkhoff_backward(grad.reshape(-1, n, n), z.reshape(-1, n, n)).reshape(z.shape)
-        p = np.nan_to_num(reference.sinkhorn(z, rules))
+        p = np.nan_to_num(reference.sinkhorn(z, convention))
         by_row, by_column = (grad * p).sum(-1)[..., None], (grad * p).sum(-2)[..., None]
-        if way == "by as many sweeps":
+        if solver == "by as many sweeps":
             b = np.zeros_like(by_column)
-            for _ in range(rules.iterations):
+            for _ in range(convention.iterations):
                 a = by_row - p @ b
                 b = by_column - p.mT @ a
         else:
             rows, columns = (
-                np.eye(n) * (p.sum(axis)[..., None] if way == "solved" else 1) for axis in (-1, -2)
+                np.eye(n) * (p.sum(axis)[..., None] if solver == "solved" else 1)
+                for axis in (-1, -2)
             )
             rows, columns = np.broadcast_arrays(rows, columns, p)[:2]
             system = np.block([[rows, p], [p.mT, columns]])
@@ -47,9 +48,11 @@ def limit_gradient(way: str, rules: Convention) -> Backward:
     return backward
 
 
-def solver_error(grad: Array, z: Array, rules: Convention, unit: float, unit_of_p: float) -> Array:
+def solver_error(
+    grad: Array, z: Array, convention: Convention, unit: float, unit_of_p: float
+) -> Array:
     """How far from the way "solved" an honest solver may be. It may have stored P narrow."""
-    p = np.nan_to_num(reference.sinkhorn(z, rules))
+    p = np.nan_to_num(reference.sinkhorn(z, convention))
     sums = np.concatenate([p.sum(-1), p.sum(-2)], -1)
     singular_values = np.linalg.svd(p, compute_uv=False)
     gap = singular_values[:, 0] - singular_values[:, 1:2].sum(1)
@@ -59,9 +62,10 @@ def solver_error(grad: Array, z: Array, rules: Convention, unit: float, unit_of_
     relative = _DOUBTS_ALLOWED * doubt + _ROUNDINGS_OF_P * unit_of_p / gap
     error = np.where(is_sharp[:, None, None], relative[:, None, None] * p, _ANY_FINITE)
     error *= np.abs(grad).max(MATRIX, keepdims=True)
-    if rules.eps and is_sharp.any():  # which moves the limit, and a port may leave that out
+    if convention.eps and is_sharp.any():  # which moves the limit, and a port may leave that out
         exact, solved = (
-            limit_gradient(way, rules)(grad[is_sharp], z[is_sharp]) for way in LIMIT_GRADIENTS[:2]
+            limit_gradient(solver, convention)(grad[is_sharp], z[is_sharp])
+            for solver in LIMIT_SOLVERS[:2]
         )
         error[is_sharp] += np.abs(exact - solved)
     return error

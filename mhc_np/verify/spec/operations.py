@@ -116,7 +116,7 @@ class Operation:
         return next((name for name in self.optional_outputs if self.made_as(name) == "h_pre"), None)
 
     @property
-    def eps_placement(self) -> str:
+    def eps_inside_field(self) -> str:
         """The field of a convention that says where this op's norm has its eps."""
         return "head_eps_inside" if self.is_head else "norm_eps_inside"
 
@@ -179,7 +179,7 @@ def is_gradient(tensor: str) -> bool:
     return tensor.startswith("grad_")
 
 
-def essential(shape: Shape) -> Shape:
+def squeezed(shape: Shape) -> Shape:
     """The shape without its axes of length 1, which ports add and drop freely."""
     return tuple(length for length in shape if length != 1)
 

@@ -43,7 +43,7 @@ def CHANNEL_GATES(e: "Evaluation") -> None:
     e["z_low"] = tape.scale(_linear(e, e["v"], "down"), 1 / e.layout.n)
     e["low"] = tape.multiply(e["z_low"], tape.apply(e["z_low"], sigmoid, sigmoid_slope, True))
     e["z_pre"] = _linear(e, e["low"], "up")
-    e["gates"] = gate(e, e["z_pre"], 1, e.rules.pre_eps)
+    e["gates"] = gate(e, e["z_pre"], 1, e.convention.pre_eps)
 
 
 @step("aggregate", "u")
@@ -57,7 +57,7 @@ def GATED_MEAN(e: "Evaluation") -> None:
 @step("post_gate", "h_post")
 def INJECTION_GATE(e: "Evaluation") -> None:
     e["z_post"] = e.tape.scale(_linear(e, e["v"], "inject"), 1 / e.layout.n)
-    e["h_post"] = gate(e, e["z_post"], e.rules.post_scale, e.rules.post_eps)
+    e["h_post"] = gate(e, e["z_post"], e.convention.post_scale, e.convention.post_eps)
 
 
 @step("scores", "weights")
@@ -90,11 +90,11 @@ def TANH_COEFFICIENTS(e: "Evaluation") -> None:
     e["tanh"] = tape.apply(e["dots"], np.tanh, lambda z: np.cosh(z) ** -2, slope_cancels=True)
     bias = tape.reshape(e["bias"], (n + 2) * n)
     for k, part in enumerate(e.layout.parts):
-        place = e.layout.position(part)
+        position = e.layout.position(part)
         e["scaled"] = tape.multiply(
-            tape.take(e["tanh"], place), tape.take(e["scale"], slice(k, k + 1))
+            tape.take(e["tanh"], position), tape.take(e["scale"], slice(k, k + 1))
         )
-        h = tape.add(e["scaled"], tape.take(bias, place))
+        h = tape.add(e["scaled"], tape.take(bias, position))
         e[f"h_{part}"] = tape.reshape(h, e.tokens, n, n) if part == "res" else h
 
 

@@ -79,37 +79,37 @@ def LOGITS(e: "Evaluation") -> None:
         parts.append(tape.add(e["scaled"], bias))
     e["logits"] = tape.concatenate(parts)
     for part in layout.parts:
-        limit = e.rules.res_clamp if part == "res" else e.rules.gate_clamp
+        limit = e.convention.res_clamp if part == "res" else e.convention.gate_clamp
         e[f"z_{part}"] = _clamped(e, tape.take(e["logits"], layout.position(part)), limit)
 
 
 @step("pre_gate", "h_pre")
 def PRE_GATE(e: "Evaluation") -> None:
-    e["h_pre"] = gate(e, e["z_pre"], 1, e.rules.pre_eps)
+    e["h_pre"] = gate(e, e["z_pre"], 1, e.convention.pre_eps)
 
 
 @step("post_gate", "h_post")
 def POST_GATE(e: "Evaluation") -> None:
-    e["h_post"] = gate(e, e["z_post"], e.rules.post_scale, e.rules.post_eps)
+    e["h_post"] = gate(e, e["z_post"], e.convention.post_scale, e.convention.post_eps)
 
 
 @step("residual", "h_res")
 def RESIDUAL(e: "Evaluation") -> None:
     """The convention's constraint."""
     z_res = e["z_res"] if "z_res" in e.nodes else e.tape.constant(np.zeros((e.tokens, 0)))
-    _constrain(e, z_res, e.rules.residual)
+    _constrain(e, z_res, e.convention.residual)
 
 
 @step("residual", "h_res")
 def SINKHORN(e: "Evaluation") -> None:
-    e["z_res"] = _clamped(e, e["logits"], e.rules.res_clamp)
+    e["z_res"] = _clamped(e, e["logits"], e.convention.res_clamp)
     _constrain(e, e["z_res"], "sinkhorn")
 
 
 @step("residual", "h_res")
 def BIRKHOFF(e: "Evaluation") -> None:
     e["z_res"] = e["logits"]
-    _constrain(e, e["z_res"], e.rules.residual)
+    _constrain(e, e["z_res"], e.convention.residual)
 
 
 @step("simplex", "weights")
@@ -128,7 +128,7 @@ def FLOORED_SIMPLEX(e: "Evaluation") -> None:
 def AGGREGATE(e: "Evaluation") -> None:
     """u = Σ_j h_pre[j] · x[j]."""
     tape = e.tape
-    pre = e["previous_pre" if e.rules.pre_lag and "previous_pre" in e.nodes else "h_pre"]
+    pre = e["previous_pre" if e.convention.pre_lag and "previous_pre" in e.nodes else "h_pre"]
     if "pre_error" in e.nodes:  # the port has its own h_pre of the layer before, and we have ours
         pre = tape.widen_bound(pre, e["pre_error"].value)
     e["read_weights"] = pre
@@ -144,7 +144,7 @@ def MIX(e: "Evaluation") -> None:
         y = tape.may_round(tape.add(y, e["y_bias"]))
     post = tape.reshape(e["h_post"], e.tokens, e.layout.n, 1)
     e["written"] = tape.matmul(post, tape.reshape(y, e.tokens, 1, e.width), operands)
-    e["applied"] = tape.transpose(e["h_res"]) if e.rules.transpose else e["h_res"]
+    e["applied"] = tape.transpose(e["h_res"]) if e.convention.transpose else e["h_res"]
     e["mixed"] = tape.matmul(e["applied"], e["x"], operands)
     e["x_next"] = tape.add(e["mixed"], e["written"])
 
@@ -181,8 +181,8 @@ def OUTPUT_NORM(e: "Evaluation") -> None:
 
 def inverse_norm(e: "Evaluation", squares: Node, count: int) -> Node:
     """1 / r, from the sum of that many squares."""
-    eps = e.rules.norm_eps
-    inside, outside = (eps, 0) if e.variant.get(e.variant.op.eps_placement) else (0, eps)
+    eps = e.convention.norm_eps
+    inside, outside = (eps, 0) if e.variant.get(e.variant.op.eps_inside_field) else (0, eps)
 
     def inverse_r(mean_square: Array) -> Array:
         return 1 / (np.sqrt(mean_square + inside) + outside)
@@ -248,13 +248,16 @@ def _constrain(e: "Evaluation", z: Node, residual: object) -> None:
     if e.variant.temperature != 1:
         z = tape.scale(z, 1 / e.variant.temperature)
     if residual == "sinkhorn":
-        z, passes = tape.reshape(z, e.tokens, n, n), sinkhorn_passes(e.rules, e.variant.choices)
-        e["h_res"] = probing.sinkhorn_node(tape, z, e.rules, *passes, _solver_error(e))
+        z, passes = (
+            tape.reshape(z, e.tokens, n, n),
+            sinkhorn_passes(e.convention, e.variant.choices),
+        )
+        e["h_res"] = probing.sinkhorn_node(tape, z, e.convention, *passes, _solver_error(e))
     elif residual == "unconstrained":
         e["h_res"] = tape.reshape(z, e.tokens, n, n)
     else:
         flat = tape.reshape(z, e.tokens, int(np.prod(z.shape[1:])))
-        e["h_res"] = probing.residual_node(tape, flat, n, e.rules)
+        e["h_res"] = probing.residual_node(tape, flat, n, e.convention)
 
 
 def _solver_error(e: "Evaluation") -> probing.Backward | None:
@@ -266,5 +269,5 @@ def _solver_error(e: "Evaluation") -> probing.Backward | None:
     usual = precision.dtype if variant.op.has(SINKHORN) else precision.compute_type
     stored = FORMATS[held if held in FORMATS else usual]
     return functools.partial(
-        solver_error, rules=e.rules, unit=precision.unit, unit_of_p=stored.unit
+        solver_error, convention=e.convention, unit=precision.unit, unit_of_p=stored.unit
     )

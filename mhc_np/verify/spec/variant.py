@@ -14,7 +14,7 @@ from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.projections import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
 from mhc_np.verify.bounds.precision import FORMATS, Precision
-from mhc_np.verify.bounds.roundings import Way, check_roundings, ggml_types, ways_of
+from mhc_np.verify.bounds.roundings import Scheme, check_roundings, ggml_types, schemes_of
 from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
 from mhc_np.verify.spec.steps import (
@@ -80,7 +80,9 @@ class Variant:
     mix_normed: bool = False
 
     contract: frozenset[str] = frozenset()  # of CONTRACTS
-    reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
+    placement: tuple[
+        Edit, ...
+    ] = ()  # where the port does its declared rounding: see `rounding_placements`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
@@ -93,7 +95,7 @@ class Variant:
     @functools.cached_property
     def edits_by_site(self) -> dict[str, list[Edit]]:
         by_site: dict[str, list[Edit]] = {}
-        for edit in self.edits + self.reading:
+        for edit in self.edits + self.placement:
             for site in edit.sites:
                 by_site.setdefault(site, []).append(edit)
         return by_site
@@ -199,7 +201,7 @@ def intended(
         takes = ", ".join(operation.options) or "none"
         raise ValueError(f"options: expected those of {op} ({takes}), got {name!r}")
 
-    rules = _rules(operation, convention, given)
+    resolved = _convention_of(operation, convention, given)
     methods = IDENTITY_METHODS if operation.has(FLOORED_SIMPLEX) else SIMPLEX_METHODS
     epsilon, temperature, method = check_identity_options(
         given.get("epsilon", 0.1),
@@ -213,10 +215,10 @@ def intended(
         check_roundings(as_list("rounding", rounding)),
         None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype"),
     )
-    operation = _with_added_inputs(operation, rules, given)
+    operation = _with_added_inputs(operation, resolved, given)
     variant = Variant(
         operation,
-        rules,
+        resolved,
         precision,
         temperature,
         epsilon,
@@ -227,10 +229,10 @@ def intended(
         check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
         frozenset(check_choice("contract", w, CONTRACTS) for w in as_list("contract", contract)),
     )
-    return variant.changed(readings(variant)[0])
+    return variant.changed(rounding_placements(variant)[0])
 
 
-def readings(variant: Variant) -> list[Changes]:
+def rounding_placements(variant: Variant) -> list[Changes]:
     """The places at which an honest port may do the rounding that it has declared.
 
     A rounding is replayed exactly, so that it widens no tolerance, and a port passes if it matches
@@ -239,27 +241,31 @@ def readings(variant: Variant) -> list[Changes]:
     precision, op = variant.precision, variant.op
     has_norm_weight = "norm_weight" in op.forward_inputs
 
-    def rounding(ways: Iterable[Way], *groups: str) -> list[tuple[Edit, ...]]:
-        return [(Edit(round_to, tuple(sites.split()), way),) for way in ways for sites in groups]
+    def rounding(schemes: Iterable[Scheme], *groups: str) -> list[tuple[Edit, ...]]:
+        return [
+            (Edit(round_to, tuple(sites.split()), scheme),)
+            for scheme in schemes
+            for sites in groups
+        ]
 
-    ways = ways_of(precision.held_in("weight", "parameters"))
-    weights = rounding(ways, "weight", *["folded_weight"] * has_norm_weight)
-    others = rounding(ways_of(precision.held_in("parameters")), "bias scale norm_weight")
+    schemes = schemes_of(precision.held_in("weight", "parameters"))
+    weights = rounding(schemes, "weight", *["folded_weight"] * has_norm_weight)
+    others = rounding(schemes_of(precision.held_in("parameters")), "bias scale norm_weight")
     norms = []
     if op.has(PROJECTION) and op.has(LOGITS):
-        ways = ways_of(precision.held_in("normalised"))
-        floats = [way for way in ways if isinstance(way, str)]
-        norms = rounding(ways, "normalised") + rounding(floats, "normalised 1/r", "1/r")
+        schemes = schemes_of(precision.held_in("normalised"))
+        floats = [scheme for scheme in schemes if isinstance(scheme, str)]
+        norms = rounding(schemes, "normalised") + rounding(floats, "normalised 1/r", "1/r")
         if has_norm_weight:
             norms += rounding(floats, "weighted normalised", "weighted normalised 1/r")
             divides_first = Edit(setting, ("normalised",))  # which forms v / r, and keeps it wide
-            norms += [(*edits, divides_first) for edits in rounding(ways, "weighted")]
+            norms += [(*edits, divides_first) for edits in rounding(schemes, "weighted")]
         for narrow in ggml_types(precision) if "ggml" in precision.rounding else ():
-            norms += rounding(ways_of(narrow), "normalised")
+            norms += rounding(schemes_of(narrow), "normalised")
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
     choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
-    return [{"reading": sum(edits, ())} for edits in choices]
+    return [{"placement": sum(edits, ())} for edits in choices]
 
 
 def type_name(dtype: Any, argument: str = "dtype") -> str:
@@ -277,29 +283,31 @@ def as_list(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _rules(op: Operation, convention: ConventionLike | None, options: Changes) -> Convention:
+def _convention_of(op: Operation, given: ConventionLike | None, options: Changes) -> Convention:
     if "eps" in op.own_options:  # a relative, which takes nothing from a convention
         return Convention(norm_eps=check_number("eps", options.get("eps", _RELATIVES_EPS)))
-    rules = as_convention("plain" if convention is None else convention)
-    if not op.needs_convention and not isinstance(convention, Convention):
-        rules = replace(rules, iterations=PROJECTION_ITERATIONS)
+    convention = as_convention("plain" if given is None else given)
+    if not op.needs_convention and not isinstance(given, Convention):
+        convention = replace(convention, iterations=PROJECTION_ITERATIONS)
     if options.get("iterations") is not None:
-        rules = replace(rules, iterations=options["iterations"])
-    if rules.iterations > MOST_ITERATIONS:
+        convention = replace(convention, iterations=options["iterations"])
+    if convention.iterations > MOST_ITERATIONS:
         raise ValueError(
-            f"iterations: expected at most {MOST_ITERATIONS} to verify, got {rules.iterations}"
+            f"iterations: expected at most {MOST_ITERATIONS} to verify, got {convention.iterations}"
         )
-    return replace(rules, residual="birkhoff") if op.has(BIRKHOFF) else rules
+    return replace(convention, residual="birkhoff") if op.has(BIRKHOFF) else convention
 
 
-def _with_added_inputs(op: Operation, rules: Convention, options: Changes) -> Operation:
+def _with_added_inputs(op: Operation, convention: Convention, options: Changes) -> Operation:
     def is_on(option: str) -> bool:
         value = options.get(option)
         if option != "output_norm_eps" and not isinstance(value, bool | None):
             raise TypeError(f"options: expected True or False for {option}, got {value!r}")
         return value is not None and value is not False
 
-    added = ["previous_pre"] if rules.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
+    added = (
+        ["previous_pre"] if convention.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
+    )
     added += [
         name for option, (name, step) in EXTRA_INPUTS.items() if op.has(step) and is_on(option)
     ]
