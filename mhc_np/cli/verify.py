@@ -120,7 +120,8 @@ def add_parser(commands: Any) -> None:
             nargs="+",
             action="extend",
             metavar="WHAT[:TYPE]",
-            help=f"what the port does on purpose: {', '.join(ROUNDINGS)}. Types: {', '.join(TYPES)}",
+            help=f"what the port does on purpose: {', '.join(ROUNDINGS)}. "
+            f"Types: {', '.join(TYPES)}",
         )
         parser.add_argument(
             "--contract",

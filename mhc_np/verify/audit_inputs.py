@@ -19,7 +19,7 @@ from mhc_np.verify.spec.evaluation import evaluate
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant, intended
 
-_SMALLEST_USUAL_TILE = 8
+_SMALLEST_USUAL_TILE = 8  # a multiple of this may leave a kernel no tail
 _USUAL_STOP = 1e-3  # the error of Sinkhorn's sums at which ports stop early
 
 

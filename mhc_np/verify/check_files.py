@@ -11,7 +11,7 @@ from mhc_np.progress import Progress
 from mhc_np.verify.compare_arrays import compare_recording
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.files import names
-from mhc_np.verify.files.manifest import Manifest, Settings, open_dump
+from mhc_np.verify.files.manifest import Manifest, Settings, list_keys, open_dump
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.saved_failures import recorded_faults
 from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
@@ -37,7 +37,7 @@ def verify_files(
     else:
         reports = [_verify_dump(path, flags, manifest)]
     if manifest is not None and (unknown := manifest.unknown_keys()):
-        keys = in_words([repr(key) for key in unknown[:6]])
+        keys = list_keys(unknown)
         reports[0].warnings.append(Fault("unknown_key", f"{manifest.path}: ignored {keys}"))
     for report in reports if flags.strict else ():
         promote_warnings(report)

@@ -18,6 +18,9 @@ from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 REPORT_VERSION = 1
+_LINE_WIDTH, _MOST_CASES_SHOWN = 100, 3
+_FEWEST_DIGITS, _MOST_DIGITS = 4, 17  # of a printed value; 17 tell any two float64 apart
+_MOST_RATIO_COUNTED = 100  # beyond so many tolerances, the larger error is the more visible one
 _HOW_TO_REPLAY = 'to replay it with no port: report.save("failure"), then mhc-np verify failure'
 
 
@@ -47,9 +50,10 @@ class Worst:
     allowed: float
 
     def __str__(self) -> str:
-        error, digits = abs(self.got - self.want), 4
+        error, digits = abs(self.got - self.want), _FEWEST_DIGITS
         if 0 < error < abs(self.want):
-            digits = min(max(2 + int(np.log10(abs(self.want) / error)), 4), 17)
+            needed = 2 + int(np.log10(abs(self.want) / error))  # to show where the two differ
+            digits = min(max(needed, _FEWEST_DIGITS), _MOST_DIGITS)
         return (
             f'{self.output}[{", ".join(map(str, self.index))}] in case "{self.case}": got '
             f"{self.got:.{digits}g}, want {self.want:.{digits}g}, allowed ±{self.allowed:.1e}"
@@ -214,7 +218,7 @@ def promote_warnings(report: Outcome) -> None:
 
 
 def as_text(title: str, lines: list[str]) -> str:
-    wrapper = textwrap.TextWrapper(100, initial_indent="  ", subsequent_indent="    ")
+    wrapper = textwrap.TextWrapper(_LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
     return "\n".join([title, *map(wrapper.fill, lines)])
 
 
@@ -224,15 +228,18 @@ def in_words(names: list[str]) -> str:
 
 def list_cases(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
-    shown = ", ".join(f'"{name}"' for name in names[:3])
-    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+    shown = ", ".join(f'"{name}"' for name in names[:_MOST_CASES_SHOWN])
+    hidden = len(names) - _MOST_CASES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def worst_entry(case: str, output: str, verdict: Verdict, positions: Array) -> Worst:
     """Among the wrong entries, the one whose error is most visible."""
     with np.errstate(all="ignore"):
         error = np.nan_to_num(np.abs(verdict.got - verdict.expected.value), nan=np.inf)
-        prominence = np.where(verdict.wrong, error * np.minimum(verdict.ratio, 100), -1)
+        prominence = np.where(
+            verdict.wrong, error * np.minimum(verdict.ratio, _MOST_RATIO_COUNTED), -1
+        )
     at = np.unravel_index(prominence.argmax(), prominence.shape)
     index = [int(i) for i in at]
     if has_tokens(output):

@@ -15,6 +15,10 @@ from mhc_np.verify.bounds.precision import Precision
 # Independent errors add up like a random walk. Their sum is allowed this many of its deviations,
 # which is less than the worst case once there are more than DEVIATIONS² of them.
 DEVIATIONS = 5
+# A sum of L terms may be off by this many times sqrt(L) roundings of its running sum. That is about
+# six standard deviations of the error of adding one term after another.
+LONG_SUM_FACTOR = 1.5
+_FUNCTION_ROUNDINGS = 4  # the error allowed to a sigmoid, a root or a reciprocal
 _SHORT_SUM = 5  # terms, for which the worst case of adding them is allowed
 _TENSOR_CORE_BLOCK = 16  # terms, after each of which a tensor core truncates its running sum
 
@@ -103,7 +107,9 @@ class Arithmetic:
             return Bounded(value)
         unit = self.precision.function_unit
         moved = spread(function, Bounded(a.value, a.bound + unit * magnitude(a.value)), value)
-        return Bounded(value, moved + 4 * unit * np.abs(value) + self.precision.underflow)
+        return Bounded(
+            value, moved + _FUNCTION_ROUNDINGS * unit * np.abs(value) + self.precision.underflow
+        )
 
     def sum_to(self, a: Bounded, shape: Shape, copies: Copies | None) -> Bounded:
         """Undo a broadcast. `copies` applies if that sums over the tokens."""
@@ -176,7 +182,7 @@ class Arithmetic:
     def _error_of_adding(self, length: float) -> tuple[float, float]:
         """The error of a sum in any usual order, as factors on Σ|t| and on |Σ t| + sqrt(Σ t²)."""
         unit = self.precision.unit
-        on_sum = 1.5 * math.sqrt(length) * unit if length > _SHORT_SUM else 0.0
+        on_sum = LONG_SUM_FACTOR * math.sqrt(length) * unit if length > _SHORT_SUM else 0.0
         return (min(length, _SHORT_SUM) + 1) * unit, on_sum
 
     def _error_of_identical_copies(self, value: Array, distinct: int, copies: Copies) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from mhc_np.arrays import Array
 
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
+_FAST_MATH_FACTOR = 8  # how much less accurate exp, roots and reciprocals may be with "fast_math"
 
 
 class Format(NamedTuple):
@@ -56,6 +57,7 @@ FORMATS = {
     "float16": Format(11, -14, 15),
     "bfloat16": Format(8, -126, 127),
 }
+HALF_TYPES = "bfloat16", "float16"
 _NATIVE = {FORMATS[name]: name for name in ("float64", "float32")}
 TF32 = Format(11, -126, 127)
 
@@ -77,6 +79,11 @@ class Precision:
     @property
     def has_16_bits(self) -> bool:
         return self.dtype != self.compute_type
+
+    @property
+    def item_size(self) -> int:
+        """The bytes that one value of the streams takes."""
+        return int(self.dtype[-2:]) // 8
 
     def held_in(self, *names: str) -> str | None:
         """The narrow type that the first of these roundings declares, if any does."""
@@ -104,7 +111,7 @@ class Precision:
     @property
     def function_unit(self) -> float:
         """That of exp, a root or a reciprocal."""
-        return self.unit * (8 if "fast_math" in self.rounding else 1)
+        return self.unit * (_FAST_MATH_FACTOR if "fast_math" in self.rounding else 1)
 
     @property
     def stream_unit(self) -> float:

@@ -27,9 +27,10 @@ _PROBED_VALUES = 2**16  # at a time, which stay in the cache
 # A port's entry that underflowed may, in exact arithmetic, grow back by this over the iterations.
 _REGROWTH = 1e8
 _SOLVER_ROUNDINGS = 16  # of the largest entry, times n, for a constraint of unknown algorithm
+_MOST_COMPOUNDED_MOVE = 2  # of a logit, so that `_compounding` stays finite
 _UNSHIFTED_LOGITS = 256  # temperatures; a simplex port need not subtract a smaller maximum
 
-Backward = Callable[[Array, Array], Array]  # from the gradient and the logits
+Backward = Callable[[Array, Array], Array]  # (upstream gradient, logits) to the logits' gradient
 
 
 def sinkhorn_node(
@@ -173,7 +174,9 @@ def _probe_backward(
 def _compounding(moves: Array, like: Array) -> Array:
     """Through exp, large moves multiply each other's effects. For small ones this is 1."""
     largest = moves.reshape(len(moves), math.prod(moves.shape[1:])).max(1)
-    return np.exp(2 * np.minimum(largest, 2)).reshape(-1, *[1] * (like.ndim - 1))
+    return np.exp(2 * np.minimum(largest, _MOST_COMPOUNDED_MOVE)).reshape(
+        -1, *[1] * (like.ndim - 1)
+    )
 
 
 def tokens_innermost(matrices: Array) -> Array:

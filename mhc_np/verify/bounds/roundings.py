@@ -18,9 +18,9 @@ ROUNDINGS = (
     "ggml",
 )
 TYPES = "float16", "bfloat16", *QUANTISERS
-_GGML_ACTIVATIONS = "float16", "bfloat16", "q8_0", "q8_k"
+GGML_ACTIVATIONS = "float16", "bfloat16", "q8_0", "q8_k"  # to which llama.cpp may round v / r
 
-Scheme = str | Quantiser  # of rounding: a float type's name, or a quantiser
+Scheme = str | Quantiser  # how a value is rounded: to the float type of this name, or in blocks
 
 
 def check_roundings(roundings: Iterable[object]) -> frozenset[str]:
@@ -51,8 +51,8 @@ def ggml_types(precision: Precision) -> tuple[str, ...]:
     weight = precision.held_in("weight", "parameters") or precision.weight_type
     weight = (weight or precision.parameter_dtype or "").lower()
     if not weight:
-        return _GGML_ACTIVATIONS
+        return GGML_ACTIVATIONS
     if "float" in weight:
-        return (weight,) if weight in _GGML_ACTIVATIONS else ()
+        return (weight,) if weight in GGML_ACTIVATIONS else ()
     in_blocks_of_256 = weight.endswith("_k") or weight.startswith(("iq", "tq"))
     return ("q8_k" if in_blocks_of_256 and weight != "iq4_nl" else "q8_0",)

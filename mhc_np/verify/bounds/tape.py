@@ -21,7 +21,8 @@ from mhc_np.verify.bounds.arithmetic import (
 from mhc_np.verify.bounds.precision import FORMATS, Precision
 from mhc_np.verify.bounds.quantised import QUANTISERS, Quantiser
 
-Pull = Callable[[Bounded], Bounded]  # from a result's gradient to a term of an argument's
+# A pullback: from the gradient of an operation's result to a term of one argument's gradient.
+Pull = Callable[[Bounded], Bounded]
 Elementwise = Callable[[Array], Array]
 
 
@@ -30,9 +31,11 @@ class Node:
         self.bounded, self.parents = bounded, parents
         self.value, self.shape = bounded.value, bounded.value.shape
         self.gradient_terms: list[Bounded] = []
-        self.is_constant = False
-        self.is_stored = False  # in the streams' type, in which autograd then adds up its gradient
-        self.recall: Callable[[], Bounded] | None = None  # set if backward reads something else
+        self.is_constant = False  # it needs no gradient
+        # It is a tensor of the streams' type, so autograd adds up its gradient in that type.
+        self.is_stored = False
+        # If set, it gives what the backward pass reads in place of this value.
+        self.recall: Callable[[], Bounded] | None = None
 
     @property
     def saved(self) -> Bounded:

@@ -18,8 +18,8 @@ from mhc_np.verify.spec.inputs import make_inputs, token_order
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
 Problems = Iterator[Fault | PortError]
-_REPEATS = 3
-_MOST_EARLIER_CALLS = 12
+_REPEATS = 3  # of one call, in which a varying result should show
+_MOST_EARLIER_CALLS = 12  # whose inputs are tried as the stale ones, since each costs a reference
 _DEPENDS_ON_PREVIOUS_CALL = "a call's result depends on the inputs of the call before it"
 
 

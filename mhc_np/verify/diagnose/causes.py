@@ -32,7 +32,7 @@ _FINDERS: list[Callable[[Evidence], Finding | None]] = [
     positions.find_size,
     solvers.find_threshold,
 ]
-_MOST_FINDINGS = 4
+_MOST_FINDINGS = 4  # after these, what is left is described and not searched
 
 
 class Diagnosis(NamedTuple):

@@ -16,9 +16,10 @@ from mhc_np.verify.spec.cases import Case, is_combination, is_ordinary
 from mhc_np.verify.spec.values import ORDINARY
 from mhc_np.verify.spec.variant import Sizes
 
-_MOST_ERRORS_SHOWN = 4
+_MOST_ERRORS_SHOWN, _MOST_TYPES_SHOWN = 4, 2  # to keep a report short
+# The placement of rounding is chosen after each of these, so that later cases are judged with it.
 _EARLY_CASES = 4
-_MOST_SIZES_RERUN = 3
+_MOST_SIZES_RERUN = 3  # each costs a call of the port
 
 
 class CheckRun:
@@ -26,8 +27,9 @@ class CheckRun:
         self.port, self.strict, self.required = port, strict, required
         self.report = replace(conclusion.new_report(port.variant), seed=seed)
         self.experiments = Experiments(port)
+        # By their kind and by whether they are only warnings. Each comes with its case's name.
         self.errors: dict[tuple[str, bool], list[tuple[str, PortError]]] = {}
-        self.call_faults: list[tuple[Fault, Observation]] = []  # of the tests of calling
+        self.call_faults: list[tuple[Fault, Observation]] = []  # from `calling`
         self._sizes_compared: set[Sizes] = set()
 
     @property
@@ -221,7 +223,7 @@ class CheckRun:
                 f"{name} is {type_name}, and not {port.variant.type_of(name)}"
                 for name, type_name in port.other_types.items()
             ]
-            report.warnings.append(Fault("dtype", in_words(types[:2])))
+            report.warnings.append(Fault("dtype", in_words(types[:_MOST_TYPES_SHOWN])))
 
 
 def _is_a_race(fault: Fault) -> bool:

@@ -20,8 +20,9 @@ from mhc_np.verify.spec.variant import Variant, as_list, rounding_placements
 # With one of these, what is wrong in the stress cases may be one more symptom of it.
 _OPEN_ENDED = {"unknown", "undefined", "low_precision", "implicit_gradient", "early_stop"}
 _OPEN_ENDED |= {"tail", "size", "batch_dependent", "threshold", "state", "nondeterministic"}
-_CASES_FOR_A_PLACEMENT = 3
+_CASES_FOR_A_PLACEMENT = 3  # on which all placements are tried
 _BETTER_PLACEMENT = 0.7  # of the present one's misfit: a smaller gain may be chance
+_MOST_EXCESS_COUNTED = 1e3  # so that a few NaN do not decide which failure is shown as the worst
 
 
 def new_report(intended: Variant) -> Report:
@@ -91,7 +92,10 @@ def _judge_cases(
     if failures := failures_of(intended, [o for o in observations if strict or not o.stress]):
         first = of_first_output(failures)
         plain = [f for f in first if not is_combination(f.observation.case)]
-        worst = max(plain or first, key=lambda f: f.excess.clip(max=1e3).mean() * f.wrong.mean())
+        worst = max(
+            plain or first,
+            key=lambda f: f.excess.clip(max=_MOST_EXCESS_COUNTED).mean() * f.wrong.mean(),
+        )
         observation = worst.observation
         report.worst = worst_entry(
             observation.case, worst.output, worst.verdict, observation.positions

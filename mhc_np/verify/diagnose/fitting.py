@@ -15,20 +15,32 @@ from mhc_np.verify.spec.evaluation import Evaluation, evaluate, output_rounding
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant
 
-Score = Callable[[float], float]
+Score = Callable[[float], float]  # from a mistake's number to the misfit
 
 _HOPELESS = 1e9  # the most that one entry can count, in tolerances
-_MOST_FITTED_ITERATIONS = 3200
+_MOST_FITTED_ITERATIONS = 3200  # beyond `COUNTS`, the count is doubled up to this
 _FORMS_SWEPT = 2  # of a setting: sweeping the grid for every form would be slow
-_WORTH_REFINING = 0.9  # of the misfit without the mistake
-_SECANT_STEPS, _NARROWING_STEPS = 4, 24
+_OUTPUT_ROUNDINGS = 4  # added to a tolerance, since the port's values may dwarf the expected ones
+
+# Fitting a number.
+_WORTH_REFINING = 0.9  # of the misfit without the mistake: a smaller gain is not worth the time
+_SECANT_STEPS, _NARROWING_STEPS = 4, 24  # each step evaluates the samples again
+_SECANT_PARTS, _SECANT_STEP_AT_ZERO = 100, 1e-9  # a slope is taken over a hundredth of the number
+_MOST_NARROWING_RATIO = 1e4  # below the best point, since a geometric mean cannot start from 0
+_AS_GOOD = 1.0001  # a number with fewer digits is preferred if its misfit is within this factor
+_MOST_DIGITS = 8  # about those of float32
+
+# Fitting a limit, such as a clamp's. The grid has quantiles of the tensor, and the usual limits.
 _QUANTILES = 0.03, 0.25, 0.5, 0.75, 0.97
-_LEAST_SPARED = 0.01  # of the values, by a limit that is a real one
+_GRID_MARGIN = 10  # the factor by which the grid goes beyond the tensor's values at each end
+_LEAST_SPARED = 0.01  # of the values: a limit that changes all of them stands for another fault
 _LIMITS_OF_LOGITS = 10.0, 15.0, 20.0, 30.0
-_LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24
+_LIMITS_OF_TYPES = 65504.0, 2.0**-14, 2.0**-24  # float16's largest, least normal and least number
+
+# The samples are small, because hundreds of variants are evaluated on them.
 _SAMPLE_CASES, _SAMPLE_ROWS, _WIDE_SAMPLE_ROWS = 3, 6, 2
 _WIDE = 1024  # channels
-_MOST_ROWS_FOR_SUMS = 32
+_MOST_ROWS_FOR_SUMS = 32  # a case with no more is kept whole, for the parameters' gradients
 
 
 def samples_of(failures: Sequence[Failure]) -> list[Observation]:
@@ -75,7 +87,8 @@ class Misfit:
         self._tolerances = [
             {
                 name: (
-                    np.nan_to_num(expected.error) + 4 * current.precision.unit * np.abs(got),
+                    np.nan_to_num(expected.error)
+                    + _OUTPUT_ROUNDINGS * current.precision.unit * np.abs(got),
                     output_rounding(current, name, got),
                 )
                 for name, (got, expected, _) in observation.judge(current).items()
@@ -97,7 +110,7 @@ class Misfit:
     @quiet
     def secant(self, variant_at: Callable[[float], Variant], value: float) -> float:
         """The number at which the outputs would be the port's, were they linear in it."""
-        step = value / 100 or 1e-9
+        step = value / _SECANT_PARTS or _SECANT_STEP_AT_ZERO
         here, there = (self._residuals(variant_at(v)) for v in (value, value + step))
         slopes = (here - there) / step
         informative = np.isfinite(slopes * here) & (slopes != 0)
@@ -177,11 +190,11 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
         best = guess
     if start > 0 and 0 < score(best) < _WORTH_REFINING * misfit(base):
         best = min(best, _narrow(score, grid, start, lambda a, b: math.sqrt(a * b)), key=score)
-    shorter = [float(f"{best:.{digits}g}") for digits in range(1, 9)]
+    shorter = [float(f"{best:.{digits}g}") for digits in range(1, _MOST_DIGITS + 1)]
     if mistake.grid is LIMITS:  # many may fit alike, and then the roundest is the likeliest
         decade = 10.0 ** round(math.log10(best))
         shorter = [*(v for v in _LIMITS_OF_TYPES if 0.5 < v / best < 2), decade, *shorter]
-    return tuned(form, next((v for v in shorter if score(v) <= 1.0001 * score(best)), best))
+    return tuned(form, next((v for v in shorter if score(v) <= _AS_GOOD * score(best)), best))
 
 
 def _narrow(
@@ -189,7 +202,10 @@ def _narrow(
 ) -> float:
     """Halve the intervals on both sides of the grid's best point, by turns."""
     at = grid.index(best)
-    ends = [max(grid[max(at - 1, 0)], best / 1e4), grid[min(at + 1, len(grid) - 1)]]
+    ends = [
+        max(grid[max(at - 1, 0)], best / _MOST_NARROWING_RATIO),
+        grid[min(at + 1, len(grid) - 1)],
+    ]
     for step in range(_NARROWING_STEPS if score(best) else 0):
         side = step % 2
         trial = between(best, ends[side]) or best
@@ -207,9 +223,9 @@ def _limit_grid(form: Form, base: Variant, samples: Sequence[Observation]) -> li
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
     if not len(sizes):
         return [1.0]
-    low, high = sizes.min() / 10, sizes.max()
+    low, high = sizes.min() / _GRID_MARGIN, sizes.max()
     usual = [limit for limit in _LIMITS_OF_LOGITS + _LIMITS_OF_TYPES if low < limit < high]
-    return sorted({low, *np.quantile(sizes, _QUANTILES).tolist(), *usual, 10 * high})
+    return sorted({low, *np.quantile(sizes, _QUANTILES).tolist(), *usual, _GRID_MARGIN * high})
 
 
 def spares_some(form: Form, base: Variant, cases: Sequence[Observation]) -> bool:

@@ -14,7 +14,7 @@ from mhc_np.verify.spec.edits import Action, Edit
 from mhc_np.verify.spec.evaluation import sites_of
 from mhc_np.verify.spec.variant import Variant
 
-Form = tuple[Edit, ...]
+Form = tuple[Edit, ...]  # one way to make a mistake
 Words = Callable[[Form, Variant, Variant], str]  # from the form, the variant found and the intended
 
 # Grids of values, from which a mistake's number is fitted.
@@ -77,7 +77,7 @@ def forms_of(mistake: Mistake, variant: Variant) -> list[Form]:
     return list(dict.fromkeys(form for form in cut if all(edit.sites for edit in form)))
 
 
-# Ways to write forms.
+# Shorthands for the forms in the tables of mistakes.
 
 
 def edit(action: Action, sites: str, *values: Any, of: Any = "tensor") -> list[Form]:

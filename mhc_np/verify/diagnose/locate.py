@@ -23,16 +23,19 @@ from mhc_np.verify.spec.variant import Variant
 
 Inputs = Mapping[str, Array]
 _PERTURBATION = 1e3  # enough to bring a logit back from any clamp or saturation
-_TOKENS_TRIED, _CASES_TRIED = 3, 8
+_TOKENS_TRIED = 3  # in experiments, each of which calls the port many times
+_FAILURES_TRIED = 8  # for a result that no coefficients could give
+_MOST_EXCESS_RANKED = 1e4  # errors beyond this are all alike in being easy to see
+_UNCHANGED = 1e-12  # a relative change that the reference's own rounding could make
 _AFTER_LOGITS = "pre_gate post_gate residual aggregate mix output_norm"
 
 
 class Simplification(NamedTuple):
     """Other inputs for one token. The `unchanged` steps get the same values as before."""
 
-    needs: str  # inputs
+    needs: str  # the names of the inputs that the op must have
     change: Callable[[Inputs, Inputs], Inputs]  # from the inputs and the tensors between the steps
-    unchanged: str
+    unchanged: str  # the names of steps
 
 
 def _logits_from_the_bias(inputs: Inputs, inner: Inputs) -> Inputs:
@@ -42,6 +45,7 @@ def _logits_from_the_bias(inputs: Inputs, inner: Inputs) -> Inputs:
 
 def _one_column_of_weight(inputs: Inputs, inner: Inputs) -> Inputs:
     v = inner["x"][0].ravel() * inputs.get("norm_weight", 1)
+    # An early column, which a sum that loses its later parts still has.
     at, weight = np.abs(v[: len(v) // 16 + 1]).argmax(), 0 * inputs["weight"]
     weight[:, at] = np.nan_to_num(inputs["weight"] @ v / v[at], posinf=0, neginf=0)
     return {"weight": weight}
@@ -90,7 +94,7 @@ def locate(evidence: Evidence) -> tuple[str, ...]:
         return variant.op.step_names
     is_backward = is_gradient(failures[0].output)
     failures = [f for f in failures if is_gradient(f.output) == is_backward]
-    if step := next(filter(None, map(_wrong_mixing_step, failures[:_CASES_TRIED])), None):
+    if step := next(filter(None, map(_wrong_mixing_step, failures[:_FAILURES_TRIED])), None):
         return (step,)
     suspects = upstream_steps(failures) - _steps_shown_right(evidence)
     if evidence.experiments:
@@ -153,7 +157,7 @@ def _by_experiment(evidence: Evidence, failures: Sequence[Failure]) -> Iterator[
         key=lambda f: (
             f.observation.is_large,
             f.observation.sizes.width <= f.observation.sizes.n,
-            -np.median(np.minimum(f.excess, 1e4)),
+            -np.median(np.minimum(f.excess, _MOST_EXCESS_RANKED)),
         ),
     )
     for failure in ranked[:_TOKENS_TRIED]:
@@ -279,7 +283,7 @@ def _entries_reached(
         ]
         results = [evaluate(variant.edited(edits), inputs, outputs) for edits in trials]
         reach[name] = {
-            output: np.any([~np.isclose(r[output], value, 1e-12, 0) for r in results], axis=0)
+            output: np.any([~np.isclose(r[output], value, _UNCHANGED, 0) for r in results], axis=0)
             for output, value in right.items()
         }
     return reach

@@ -11,6 +11,7 @@ import numpy as np
 from mhc_np.conventions import Convention, active_guard, entry_eps, shift_of
 from mhc_np.layout import PARTS
 from mhc_np.ops.projections import IDENTITY_METHODS
+from mhc_np.verify.bounds.precision import HALF_TYPES
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.forms import (
     COUNTS,
@@ -63,7 +64,7 @@ def _has_output_norm(variant: Variant) -> bool:
     return variant.output_norm_eps is not None
 
 
-def _ends_the_model(variant: Variant) -> bool:
+def is_exit(variant: Variant) -> bool:
     return variant.op.forward_outputs == ("out",)
 
 
@@ -211,6 +212,7 @@ _SINKHORN_EPS += settings(start=("matrix_shift", "exp"), guard=("add", "max"), e
 
 # fmt: off
 # ruff: noqa: E501  (the table reads best with a row's name and words on one line)
+# A row is: Mistake(name, steps, words, forms, grid, usual, applies).
 _FORMULAS = [
     # The projection and the norm.
     Mistake("norm_eps", "norm", _norm_words,
@@ -280,7 +282,7 @@ _FORMULAS = [
     # The aggregation and the output norm.
     Mistake("pre_lag", "aggregate", "u is aggregated with the layer's own h_pre; the convention uses previous_pre", settings(pre_lag=[False]), applies=lambda v: v.has_lag),
     Mistake("head", "aggregate pre_gate", _about({k: f"the result is {words}, which is not the convention's exit" for k, words in EXITS.items()}),
-            edit(fix_weights, "read_weights", *EXITS), applies=_ends_the_model),
+            edit(fix_weights, "read_weights", *EXITS), applies=is_exit),
     Mistake("output_norm", "output_norm", "output_norm_weight is ignored", edit(do.fill, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "output_norm_weight is applied as 1 + output_norm_weight", edit(do.shift, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "the output norm is skipped", settings(output_norm_eps=[None]), applies=_has_output_norm),
@@ -337,9 +339,9 @@ _FORMULAS = [
             settings(temperature=FITTED), (1e-3, 0.05, 0.1, 0.5, 1, 2, 10, 1e3), lambda v: [v.temperature / 2]),
 ]
 
-# Rows without steps can lie anywhere, and their steps are found by experiment.
-_HALVES = "bfloat16", "float16"
+# The rows from here on that have no steps can lie anywhere, and their steps are found by experiment.
 _ALL_COEFFICIENTS = " ".join(COEFFICIENTS)
+# From the roundings that would declare it to the groups of sites that a port rounds together.
 _ROUNDED_TOGETHER = {
     "weight": "weight",
     "parameters": "weight bias scale, bias scale, bias, scale",
@@ -352,15 +354,14 @@ _ROUNDED_TOGETHER = {
     "coefficients": f"{_ALL_COEFFICIENTS}, h_post h_res, h_res, h_post, h_pre previous_pre, mixed written, h_post h_res mixed written, {_ALL_COEFFICIENTS} mixed written",
     "": "output.u output.out output.x_next, x y, squared, squares, dots squares",
 }
-_OUTPUTS = "output.u output.out output.x_next output.h_res output.weights"
 _ROUNDINGS = [
     Mistake("low_precision", "aggregate projection norm mix", "the port reads x_next before it is rounded to {right.precision.dtype}, for {sites}",
             [(Edit(do.swap, readers, "x_next"),) for readers in SEAM_READERS if readers],
             applies=lambda v: "previous_x" in sites_of(v) and _has_16_bits(v) and "seam" not in v.precision.rounding, declaration="seam"),
-    *(Mistake("low_precision", "", "the port rounds {sites} to {value}", edit(do.round_to, sites, *_HALVES), declaration=declaration)
+    *(Mistake("low_precision", "", "the port rounds {sites} to {value}", edit(do.round_to, sites, *HALF_TYPES), declaration=declaration)
       for declaration, sites in _ROUNDED_TOGETHER.items()),
     Mistake("low_precision", "", "the port rounds {sites} to {value}",
-            edit(do.round_to, "dots, mixes, logits, weight bias scale, weight, h_pre h_post h_res, mix.x_next, mix.x aggregate.x projection.x", *_HALVES, of="gradient")),
+            edit(do.round_to, "dots, mixes, logits, weight bias scale, weight, h_pre h_post h_res, mix.x_next, mix.x aggregate.x projection.x", *HALF_TYPES, of="gradient")),
     *(Mistake("low_precision", "projection norm", f"the projection's operands are {how} to TF32", edit(action, "x_for_dots weight, x_for_dots x_for_squares weight", "TF32"), declaration="tf32")
       for how, action in (("truncated", do.truncate_to), ("rounded", do.round_to))),
     Mistake("low_precision", "pre_gate post_gate", "small gates have lost their digits, as ½·tanh(z/2) + ½ makes them", edit(do.quantise, "sigmoid", 2.0**-25),

@@ -12,7 +12,7 @@ from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.edits import round_to
 from mhc_np.verify.spec.variant import rounding_placements
 
-_MOST_RIVALS_SHOWN = 2
+_MOST_RIVALS_SHOWN = 2  # to keep a report short
 
 
 def find_replay(evidence: Evidence) -> Finding | None:

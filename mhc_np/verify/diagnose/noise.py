@@ -20,11 +20,12 @@ from mhc_np.verify.spec.cases import is_ordinary
 _NUDGE = 0.03  # of each input: far more than a rounding, and too little to change a formula's error
 _MOST_SAME_SIGNS = 0.7  # among the errors before and after the nudge; noise has a half
 _FEWEST_ERRORS = 20  # that can tell noise from a pattern
-_LARGEST_NOISE = 12 * FORMATS["bfloat16"].unit  # of an output's size
+_LARGEST_NOISE = 12 * FORMATS["bfloat16"].unit  # of an output's size: a dozen roundings
 _MOST_BIAS = 0.3  # the mean sign of the errors, or their correlation with the values
 _LEAST_SPREAD = 1.5  # between the quartiles of the relative errors; roundings differ in size
 _LEAST_NOISY_ROWS = 0.3  # rounding spares no token
-_SAMPLES = 3
+_CHANCE_DEVIATIONS = 3  # of a mean of random signs, which are added to `_MOST_BIAS`
+_SAMPLES = 3  # failures that are examined, each with another call of the port
 
 
 @quiet
@@ -110,7 +111,7 @@ def _looks_like_rounding(failure: Failure) -> bool:
     low, high = np.quantile(np.abs(errors / values), [0.25, 0.75])
     return bool(
         _relative_error(verdict) < _LARGEST_NOISE
-        and np.abs(biases).max() < _MOST_BIAS + 3 / np.sqrt(len(errors))
+        and np.abs(biases).max() < _MOST_BIAS + _CHANCE_DEVIATIONS / np.sqrt(len(errors))
         and high > _LEAST_SPREAD * low
         and by_row(failure.wrong).mean() > _LEAST_NOISY_ROWS
     )

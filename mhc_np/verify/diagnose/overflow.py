@@ -16,6 +16,7 @@ from mhc_np.verify.spec.evaluation import evaluate, sites_of
 from mhc_np.verify.spec.variant import Variant
 
 _EXP_RANGE = 80  # float32's exp overflows at 88
+_FLOAT16_HEADROOM = 8  # a weighted sum of the streams may be several times the largest
 _HUGE_IN_FLOAT32 = 1e7  # its cube, which a norm's gradient may take, is close to overflow
 
 
@@ -28,7 +29,7 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
         largest = by_row(np.abs(x))
         float16 = FORMATS["float16"].largest
         streams = np.maximum(largest, by_row(np.abs(inputs.get("y", x))))
-        found["activations that float16 cannot hold"] = streams > float16 / 8
+        found["activations that float16 cannot hold"] = streams > float16 / _FLOAT16_HEADROOM
     if op.has_norm or variant.output_norm_eps is not None:
         found["an all-zero token"] = largest == 0
         is_float16 = variant.precision.dtype == "float16"

@@ -10,7 +10,7 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.locate import locate
 from mhc_np.verify.diagnose.noise import could_be_rounding, is_noise
-from mhc_np.verify.diagnose.words import size_rule
+from mhc_np.verify.diagnose.words import LARGEST_TILE, size_rule
 from mhc_np.verify.judge.observation import Failure, Observation, of_first_output, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
@@ -20,9 +20,12 @@ from mhc_np.verify.spec.relatives import STREAM_NORM
 from mhc_np.verify.spec.steps import PROJECTION
 from mhc_np.verify.spec.variant import Sizes, Variant
 
-_TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
+_TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, LARGEST_TILE
 _SUM_OVER_CHANNELS = PROJECTION, STREAM_NORM
-_CASES_TRIED = 3
+_CASES_RERUN = 3  # in an experiment, since each costs calls of the port
+# For a tail to be named, it must be wrong in this share of the cases that have one, and on average
+# in this share of its length. Neither is 1, since some values hide an error.
+_LEAST_FAILING_TAILS, _LEAST_OF_A_TAIL_WRONG = 0.7, 0.5
 _LEAST_RIGHT_TOKENS = 4  # at the sizes with no tail: fewer could be right by chance
 _LEAST_WRONG_ROWS = 0.25  # for a size to be blamed with no experiment: fewer may be rare values
 
@@ -57,7 +60,7 @@ def find_wrap(evidence: Evidence) -> Finding | None:
     first = of_first_output(evidence.failures)
     if not has_tokens(first[0].output) or not all(f.observation.sizes.is_huge for f in first):
         return None
-    item = int(evidence.variant.precision.dtype[-2:]) // 8
+    item = evidence.variant.precision.item_size
     for bits, (unit, size) in product((31, 32), (("values", 1), ("bytes", item))):
         starts = [2**bits / (size * f.observation.sizes._replace(tokens=1).values) for f in first]
         if all(abs(f.wrong_tokens()[0] - at) < 1 for f, at in zip(first, starts, strict=True)):
@@ -144,7 +147,10 @@ def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
         len(_wrong_along(tail.axis, f)) / tail.length(f.observation.sizes) if shows else 1
         for f in first
     ]
-    return bool(np.mean([o in failing for o in exposed]) >= 0.7 and np.mean(covered) >= 0.5)
+    failing_share = np.mean([o in failing for o in exposed])
+    return bool(
+        failing_share >= _LEAST_FAILING_TAILS and np.mean(covered) >= _LEAST_OF_A_TAIL_WRONG
+    )
 
 
 def find_size(evidence: Evidence) -> Finding | None:
@@ -164,7 +170,7 @@ def find_size(evidence: Evidence) -> Finding | None:
     widths = {o.sizes[1:] for o in right}
     samples = sorted(
         gross, key=lambda f: (f.observation.sizes[1:] not in widths, f.observation.sizes[::-1])
-    )[:_CASES_TRIED]
+    )[:_CASES_RERUN]
     if all(map(could_be_rounding, samples)) and is_noise(evidence, samples) is not False:
         return None
     in_batches = _is_right_in_batches(evidence, samples, right)
@@ -224,7 +230,7 @@ def find_leak(evidence: Evidence) -> Finding | None:
     """Keep every other token, and negate and halve the rest. The kept ones must not change."""
     experiments = evidence.experiments
     failing = dict.fromkeys(f.observation for f in evidence.failures if f.observation.rows > 1)
-    for first in [o for o in failing if o.repeats is None][:_CASES_TRIED] if experiments else ():
+    for first in [o for o in failing if o.repeats is None][:_CASES_RERUN] if experiments else ():
         for parity in (0, 1):
             kept = np.arange(first.rows) % 2 == parity
             inputs = {

@@ -27,7 +27,12 @@ Mistakes = dict[Mistake, Form]  # the mistakes that a port is thought to make
 _MOST_ROUNDS = 4  # each adds a mistake, or refits one
 _PROMISING = 3  # mistakes, that go on from the worst sample to all the samples
 _PROGRESS = 0.95  # the most that a new mistake may leave of the misfit
-_NEAR_MATCH, _MATCH = 0.1, 0.01  # of the misfit: a mistake that leaves less is tried at once
+# A mistake is tried at once if it leaves at most these shares of the misfit: the first on the
+# worst sample, and then the second on all samples.
+_NEAR_MATCH, _MATCH = 0.1, 0.01
+_LEAST_GAIN = 2  # the factor by which a replay must divide the misfit of what it mends
+_RIVAL_MISFIT = 2  # times the replay's: a mistake with more is no rival, and need not be tried
+_SAME_EXCESS = 1e-3  # a relative change below which a mistake has not touched a failure
 _FIRST_CASES = 24  # of the failing ones and of the others, on which a replay is tried before all
 _FAR = 1e8  # a factor that takes a limit beyond all values
 _FEWEST_ENTRIES = 16  # that a replay must mend if it leaves others: fewer could be chance
@@ -38,10 +43,10 @@ class Replay(NamedTuple):
 
     mistakes: Mistakes
     variant: Variant
-    left: list[Failure]  # that they do not mend
+    left: list[Failure]  # the failures that they do not mend
     broken: list[Failure]  # right in the port, and wrong in the replay
-    size_condition: str  # the sizes at which the port makes them, unless it does at all sizes
-    is_accepted: bool
+    size_condition: str  # the sizes at which the port makes them, in words; empty for all sizes
+    is_accepted: bool  # the evidence is strong enough to report them
 
     @property
     def is_complete(self) -> bool:
@@ -106,7 +111,7 @@ class Search:
             if mistake is not found and mistake.name != "unknown" and mistake.grid is not LIMITS:
                 rivals.append({mistake: fit(mistake, forms, self.intended, misfit)})
         for mistakes in rivals:
-            is_near = misfit(self.variant_with(mistakes)) <= 2 * misfit(replay.variant)
+            is_near = misfit(self.variant_with(mistakes)) <= _RIVAL_MISFIT * misfit(replay.variant)
             if mistakes != replay.mistakes and is_near and self.is_as_good(mistakes, replay):
                 yield mistakes
 
@@ -196,7 +201,9 @@ class Search:
 
         whole = [failure for failure in mended if _is_mended(failure.output, mended, left)]
         # An output that the mistakes change and yet leave wrong speaks against them.
-        changed = [f for f in left if not np.allclose(f.excess, before[f.key].excess, rtol=1e-3)]
+        changed = [
+            f for f in left if not np.allclose(f.excess, before[f.key].excess, rtol=_SAME_EXCESS)
+        ]
         if not all(_is_mended(output, mended, left) for output in {f.output for f in changed}):
             whole = []
         size_condition = size_rule(_sizes(mended), _sizes(broken)) if mended else None
@@ -213,7 +220,7 @@ class Search:
         """A variant must not pass merely because its own tolerances are wide."""
         outputs = {failure.output for failure in mended}
         misfit = Misfit(self.intended, [sample.part(outputs) for sample in samples_of(mended)])
-        return misfit(variant) <= misfit(self.intended) / 2
+        return misfit(variant) <= misfit(self.intended) / _LEAST_GAIN
 
     def _has_real_limits(self, replay: Replay) -> bool:
         """A limit only stands for lost values if it spares none, or could as well be far off."""

@@ -16,12 +16,17 @@ from mhc_np.verify.spec.limit_gradient import LIMIT_SOLVERS
 from mhc_np.verify.spec.operations import is_gradient
 from mhc_np.verify.spec.variant import Variant
 
-_CASES_TRIED, _CASES_FOR_THE_LIMIT = 8, 48  # few tokens of a case are far enough off to show it
+_CASES_FOR_AN_EARLY_STOP = 8  # each is evaluated once for every count of iterations
+_CASES_FOR_THE_LIMIT = 48  # more, since few tokens of a case are far enough off to show it
+_LARGE_CASES_TRIED = 3  # if no small case fails
 _MOST_COUNTS = 200  # of iterations at which a port may have stopped
-_NEAR_CONVERGENCE = 0.15  # the largest distance of a sum from 1
+_NEAR_CONVERGENCE = 0.15  # the furthest from 1 that a port could take for a converged sum
 _UNCONVERGED = 0.01  # the least relative error of a token that shows the limit's gradient
 _LEAST_EXPLAINED, _SHARE_EXPLAINED = 5, 0.55  # of such tokens: a few can match by chance
-_BESIDE_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"  # and not after it
+_LEAST_GAIN = 10  # a token is explained if the limit's gradient divides its error by this
+# The share of a simplex's wrong rows that must have a wrong sum, or else a wrong count of nonzeros.
+_SHARE_WITH_WRONG_SUM, _SHARE_WITH_WRONG_SUPPORT = 0.5, 0.9
+_NOT_AFTER_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"
 
 
 @quiet
@@ -31,10 +36,10 @@ def find_early_stop(evidence: Evidence) -> Finding | None:
     output = first[0].output
     if not variant.runs_sinkhorn or is_gradient(output) or variant.get("iterations") > _MOST_COUNTS:
         return None
-    if any(failure.output in _BESIDE_SINKHORN for failure in evidence.failures):
+    if any(failure.output in _NOT_AFTER_SINKHORN for failure in evidence.failures):
         return None
     counts, distances = [], []
-    for failure in _sample_of(first):
+    for failure in _sample_of(first, _CASES_FOR_AN_EARLY_STOP):
         rows = by_row(failure.wrong)
         observation = failure.observation.part([output], rows)
         got, expected, _ = observation.judge(variant)[output]
@@ -101,7 +106,7 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
             is_far = (failure.excess > GROSS) & (
                 before > _UNCONVERGED * by_row(np.abs(expected.value))
             )
-            explained += list((after < before / 10)[is_far])
+            explained += list((after < before / _LEAST_GAIN)[is_far])
         if sum(explained) >= _LEAST_EXPLAINED and np.mean(explained) >= _SHARE_EXPLAINED:
             message = (
                 f"{output} is the gradient of Sinkhorn's limit, and so wrong where Sinkhorn has "
@@ -132,17 +137,17 @@ def find_threshold(evidence: Evidence) -> Finding | None:
         sums += list(got.sum(1)[is_off])
         by_sum += list(is_off[rows])
         by_support += list((is_ranked & by_row((got != 0) != (expected.value != 0)))[rows])
-    if np.mean(by_sum) >= 0.5:
+    if np.mean(by_sum) >= _SHARE_WITH_WRONG_SUM:
         message = f"the rows sum to between {min(sums):.6g} and {max(sums):.6g}, and not to 1"
-    elif np.mean(by_support) >= 0.9:
+    elif np.mean(by_support) >= _SHARE_WITH_WRONG_SUPPORT:
         message = "the rows keep another number of their largest entries than the projection does"
     else:
         return None
     return explaining_all(evidence, Fault("threshold", message, ("simplex",)))
 
 
-def _sample_of(failures: list[Failure], count: int = _CASES_TRIED) -> list[Failure]:
+def _sample_of(failures: list[Failure], count: int) -> list[Failure]:
     """Spread over the small cases, where there are any."""
     finite = [f for f in failures if np.isfinite(f.got).all()] or failures
-    small = [f for f in finite if not f.observation.is_large] or finite[:3]
+    small = [f for f in finite if not f.observation.is_large] or finite[:_LARGE_CASES_TRIED]
     return small[:: -(-len(small) // count)]

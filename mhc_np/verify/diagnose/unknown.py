@@ -15,13 +15,17 @@ from mhc_np.verify.spec.cases import kind_of
 from mhc_np.verify.spec.operations import has_channels, has_tokens, is_gradient
 from mhc_np.verify.spec.steps import LOGITS
 
-_LARGE_ONES_SAMPLED = 3
-# What it says of a fault that such a case passes.
+_LARGE_ONES_SAMPLED = 3  # failures, if all are large, since their verdicts are not kept
+# A message names those of these cases that pass, because each rules out some causes.
 _INFORMATIVE_CASES = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
-_OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"
+_OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"  # have parts pre, post and res
 _LATE_START = 8  # an index before which errors would have shown, were they everywhere
 # A dependence on scale shows if so many tokens are right that are so far beyond the wrong ones.
 _LEAST_TOKENS, _LEAST_SPAN = 3, 100
+# Errors are called one factor if the ratios between these quantiles differ by less than this share
+# of the factor's distance from 1.
+_LOW_QUANTILE, _HIGH_QUANTILE, _MOST_SPREAD = 0.1, 0.9, 0.1
+_MOST_INDICES_SHOWN = 3  # more are given as a range, or not at all
 
 
 def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...] = ()) -> Fault:
@@ -127,8 +131,8 @@ def _size_of_errors(got: Array, want: Array) -> str:
     sizes = [f"{np.mean(~finite):.0%} NaN or infinite"] if not finite.all() else []
     factors = (got / want)[np.isfinite(got / want)]
     if len(factors):
-        low, middle, high = np.quantile(factors, [0.1, 0.5, 0.9])
-        if len(factors) > 2 and high - low < 0.1 * abs(middle - 1):
+        low, middle, high = np.quantile(factors, [_LOW_QUANTILE, 0.5, _HIGH_QUANTILE])
+        if len(factors) > 2 and high - low < _MOST_SPREAD * abs(middle - 1):
             sizes.append(f"about {middle:.6g} times the right values")
         else:
             sizes.append(f"off by a median {np.median(np.abs(factors - 1)):.1e} of their size")
@@ -151,7 +155,7 @@ def _indices_along(axis: int, failures: list[Failure]) -> str:
         if runs_over_logits and failures[0].variant.op.has(LOGITS):
             return _parts_hit(failures, hits)
     hit = np.unique(np.concatenate(hits))
-    if len(hit) <= 3 and len(hit) < length:
+    if len(hit) <= _MOST_INDICES_SHOWN and len(hit) < length:
         return f"index {', '.join(map(str, hit))} of axis {axis}{what}"
     if hit[0] >= _LATE_START or (hit[-1] < length / 2 and len(hit) == hit[-1] + 1 - hit[0]):
         return f"indices {hit[0]} to {hit[-1]} of axis {axis}{what}"

@@ -39,7 +39,7 @@ _MEASURES: dict[str, Callable[[Array], Array]] = {  # of rows of `Sizes`
     "n": lambda sizes: sizes[:, 1],
     "tokens · C": lambda sizes: sizes[:, 0] * sizes[:, 2],
 }
-_LARGEST_TILE = 4096
+LARGEST_TILE = 4096  # that a kernel is suspected of
 _MOST_CONDITIONS = 3  # with more, any sizes could be told from any others
 
 
@@ -63,7 +63,7 @@ def size_rule(
     fails: dict[str, Array] = {}  # for each condition, the right sizes that do not meet it
     for name, measure in _MEASURES.items():
         own, other = measure(np.array(list(wrong))), measure(others)
-        low, high, tiles = own.min(), own.max(), np.gcd(own, _LARGEST_TILE)
+        low, high, tiles = own.min(), own.max(), np.gcd(own, LARGEST_TILE)
         if low == high and name != "tokens · C":
             fails[f"{name} = {low}"] = other != low
         fails |= {f"{name} ≥ {low}": other < low, f"{name} ≤ {high}": other > high}

@@ -10,11 +10,14 @@ from mhc_np.conventions import Convention, as_convention, plain_fields
 from mhc_np.files.documents import check_stored_iterations, path_named_in, read_json_object
 from mhc_np.files.tensors import FileError, StoredTensor, open_raw, open_tensors
 from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.files.names import MOST_NAMES_SHOWN
+from mhc_np.verify.report import in_words
 from mhc_np.verify.spec.variant import as_list
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 3  # each has only added keys, so all read alike
 VECTORS_FORMAT = "mhc-np vectors"
+_MOST_KEYS_SHOWN = 6
 _OTHER_KEYS = "format", "version", "cases_version", "written_by", "cases", "tensors", "recorded"
 _KEYS_OF_A_TENSOR = "file", "dtype", "shape"
 
@@ -125,7 +128,7 @@ class Manifest:
             if key in containers[path]:
                 tensors[name] = containers[path][key]
             elif not may_lack:
-                held = ", ".join(sorted(containers[path])[:12]) or "nothing"
+                held = ", ".join(sorted(containers[path])[:MOST_NAMES_SHOWN]) or "nothing"
                 raise FileError(
                     f"{path}: lacks {name}, which the manifest puts there; it has {held}"
                 )
@@ -154,3 +157,8 @@ def open_dump(
     if not files:
         raise FileError(f"{path}: holds neither .npy files nor a {MANIFEST_NAME}")
     return {name: t for file in files for name, t in open_tensors(file, resources).items()}
+
+
+def list_keys(keys: list[str]) -> str:
+    """The first few keys, quoted, for a warning."""
+    return in_words([repr(key) for key in keys[:_MOST_KEYS_SHOWN]])

@@ -20,7 +20,8 @@ _ALIASES = {
     "dots": "gemm_out_mul",
     "squares": "sqrsum gemm_out_sqrsum",
 }
-_ONLY_OUTPUT = "out output"
+_ONLY_OUTPUT = "out output"  # further aliases, if the op has just one output
+MOST_NAMES_SHOWN = 12  # in an error
 
 
 def match_names(
@@ -70,4 +71,8 @@ def refuse_undeclared_inputs(op: Operation, stored: Collection[str]) -> None:
 
 
 def _some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "") or "nothing"
+    return (
+        ", ".join(sorted(names)[:MOST_NAMES_SHOWN])
+        + (", ..." if len(names) > MOST_NAMES_SHOWN else "")
+        or "nothing"
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike, as_float, quiet
 from mhc_np.files.tensors import StoredTensor, in_memory, widen_bfloat16
-from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.bounds.precision import FORMATS, HALF_TYPES
 from mhc_np.verify.files import shapes
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.judge.repeated_tokens import observe_repeated, without_signs
@@ -18,8 +18,8 @@ from mhc_np.verify.spec.inputs import Order
 from mhc_np.verify.spec.operations import SPLIT_K, STATES_FIRST, has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Variant, rounding_placements, type_name
 
-CHUNK_VALUES = 2**19  # of the streams; a logit counts for more, because it is probed
-_COST_OF_A_LOGIT = 8
+CHUNK_VALUES = 2**19  # of the streams, that are read and judged at a time
+_COST_OF_A_LOGIT = 8  # in such values, because each res logit is probed
 _LARGEST_ABSENT_TOKEN = 2**22  # values; with no tokens, no data bounds the sizes in a header
 
 
@@ -44,7 +44,7 @@ class Recording:
         self.variant = variant.changed({"dtype": dtype or first.type_name})
         if "bias" in tensors and variant.precision.parameter_dtype is None:
             stored_type = self.tensors["bias"].type_name
-            if stored_type in ("bfloat16", "float16"):  # and so their gradients are too
+            if stored_type in HALF_TYPES:  # and so their gradients are too
                 self.variant = self.variant.changed({"parameter_dtype": stored_type})
         self.variant = self.variant.changed(rounding_placements(self.variant)[0])
 
@@ -54,6 +54,7 @@ class Recording:
         if tokens == 0 and n * max(n, width) > _LARGEST_ABSENT_TOKEN:
             raise ValueError(f"{first.origin}: expected some tokens, got the shape {first.shape}")
         self.outputs = [name for name in op.all_outputs if name in tensors]
+        # For the report: each tensor that was found under another name or shape.
         self.read_as = [
             f"{stored_as[name]} {shape} as {name} {variant.shape_of(name, self.sizes)}"
             for name, shape in given_shapes.items()
@@ -155,7 +156,7 @@ def as_float_tensor(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
         return tensor
     if tensor.type_name not in ("uint16", "int16"):
         raise ValueError(f"{tensor.origin}: expected {', '.join(FORMATS)}, got {tensor.type_name}")
-    if dtype not in ("bfloat16", "float16"):
+    if dtype not in HALF_TYPES:
         raise ValueError(
             f"{tensor.origin}: holds {tensor.type_name}, which may be the bits of bfloat16 or of "
             "float16; give one of those as the dtype"

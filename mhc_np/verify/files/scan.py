@@ -7,7 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.progress import Progress
-from mhc_np.verify.bounds.arithmetic import DEVIATIONS, independent
+from mhc_np.verify.bounds.arithmetic import DEVIATIONS, LONG_SUM_FACTOR, independent
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.judge.observation import Failure, Observation, is_too_loose
@@ -25,6 +25,7 @@ class Scan:
         self.worst_ratio = 0.0  # of any token's error to its tolerance
         self.sums = _TokenSums([name for name in recording.outputs if not has_tokens(name)])
         self.nan_sums: set[str] = set()  # sums that the padding has made NaN
+        # The first chunk, the first and last wrong ones, and the worst. Each has its excess.
         self._kept: dict[str, tuple[float, Observation]] = {}
         self._sharp: set[str] = set()  # outputs whose tolerance is not too loose
         for index, chunk in enumerate(recording.chunks(case)):
@@ -93,7 +94,9 @@ class _TokenSums:
     def verdicts(self, variant: Variant) -> dict[str, Verdict]:
         found, precision = {}, variant.precision
         for name, (value, sizes, worst, squares) in self.totals.items():
-            adding = 1.5 * math.sqrt(self.last.sizes.tokens) * precision.unit * np.abs(value)
+            adding = (
+                LONG_SUM_FACTOR * math.sqrt(self.last.sizes.tokens) * precision.unit * np.abs(value)
+            )
             error = independent(worst, squares, value, sizes) + adding
             allowed = error + output_rounding(variant, name, np.abs(value) + error)
             found[name] = verdict(

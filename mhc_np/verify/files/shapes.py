@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 from mhc_np.arrays import Shape
 from mhc_np.reference.residuals import layouts_with
+from mhc_np.verify.spec.cases import USUAL_STREAMS
 from mhc_np.verify.spec.operations import SPLIT_K, has_tokens, squeezed
 from mhc_np.verify.spec.variant import Sizes, Variant
-
-_USUAL_STREAMS = 4
 
 
 def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
@@ -30,7 +29,7 @@ def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
         raise ValueError(min(complaints.values(), key=len)[0])
     # A lone 4 × 4 is surely one matrix, but 16 × 16 may be sixteen flattened ones.
     is_matrix = first == "logits" and len(shapes[first]) == 2
-    if is_matrix and len(fitting) > 1 and fitting[0].n > _USUAL_STREAMS:
+    if is_matrix and len(fitting) > 1 and fitting[0].n > USUAL_STREAMS:
         one, many = ((sizes.tokens, sizes.n, sizes.n) for sizes in fitting)
         raise ValueError(f"logits: the shape {shapes[first]} may mean {one} or {many}; reshape it")
     return fitting[0]

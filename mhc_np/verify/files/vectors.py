@@ -39,7 +39,7 @@ from mhc_np.verify.spec.operations import OPERATIONS, STATES_FIRST, has_tokens
 from mhc_np.verify.spec.steps import RESIDUAL
 from mhc_np.verify.spec.variant import PROJECTION_ITERATIONS, Variant, intended, rounding_placements
 
-Groups = dict[str, dict[str, Array]]
+Groups = dict[str, dict[str, Array]]  # for each of _GROUPS, its tensors by name
 
 FILE_FORMATS = "npz", "safetensors", "raw"
 _GROUPS = "inputs", "expected", "tolerances", "outputs"

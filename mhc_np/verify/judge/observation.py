@@ -17,7 +17,11 @@ from mhc_np.verify.spec.variant import Sizes, Variant
 # A verdict takes 32 bytes for each value, so only the last few of the large ones are kept.
 _LARGE_VERDICT = 2**16
 _large_ones: deque["weakref.ref[Observation]"] = deque()
-_LARGE_ONES_KEPT, _VARIANTS_KEPT = 3, 4
+_LARGE_ONES_KEPT = 3
+_VARIANTS_KEPT = 4  # in the caches of one observation, since a diagnosis tries hundreds
+# An output is hardly checked if zeros would pass in one of this many entries. So one loose scale
+# among a layer's three is enough.
+_LOOSE_ONE_IN = 3
 
 
 class Repeats(NamedTuple):
@@ -28,8 +32,8 @@ class Repeats(NamedTuple):
 
     rows: Array  # which row each token is a copy of
     variant: Variant
-    wrong: Mapping[str, Array]  # under that variant
-    like_their_row: Mapping[str, Array]
+    wrong: Mapping[str, Array]  # the tokens that are wrong under that variant
+    like_their_row: Mapping[str, Array]  # the tokens that are close to the copy that was kept
 
 
 class Summary(NamedTuple):
@@ -190,7 +194,7 @@ def is_too_loose(found: Verdict) -> bool:
     """Whether zeros would pass in a third of the entries, as in one of a layer's three scales."""
     sizes = np.abs(found.expected.value)
     loose = np.count_nonzero((found.expected.allowed >= sizes) & (sizes > 0))
-    return bool(loose > 0 and 3 * loose >= np.count_nonzero(sizes))
+    return bool(loose > 0 and _LOOSE_ONE_IN * loose >= np.count_nonzero(sizes))
 
 
 def _forget_all_but_first_and_latest(by_variant: dict[Variant, Any]) -> None:

@@ -16,6 +16,7 @@ from mhc_np.verify.spec.inputs import Order
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Sizes, Variant
 
+# How many values are compared at a time, so that no large copy is made.
 _CHUNK_VALUES, _CHUNK_VALUES_ON_A_DEVICE = 2**17, 2**21
 
 Tensor = Any  # of any framework

@@ -55,7 +55,7 @@ class _Provisional(NamedTuple):
 
     traced: TracedOp
     faults: list[Fault]
-    causes_known: int
+    causes_known: int  # how many, at that time
 
 
 class CauseFinder:

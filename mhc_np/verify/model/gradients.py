@@ -8,6 +8,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.files.tensors import StoredTensor
+from mhc_np.verify.bounds.precision import HALF_TYPES
 from mhc_np.verify.files.recording import as_float_tensor
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.judge.observation import failures_of
@@ -21,7 +22,7 @@ from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.evaluation import evaluate
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
-_RANKS = 2, 3, 4, 8
+_RANKS = 2, 3, 4, 8  # the counts of ranks over which the tokens may have been split
 _MOST_CALLS = 16  # of which each is tried as the one that is lost
 
 
@@ -44,7 +45,7 @@ def backward_ops(model: TracedModel, k: int) -> Iterator[TracedOp]:
         if name in wanted and model.has(k, name)
     }
     variant = ops.backward_of(model.variant(k, op), feeds_next="next_x" in tensors)
-    narrow = [t.type_name for t in sums.values() if t.type_name in ("bfloat16", "float16")]
+    narrow = [t.type_name for t in sums.values() if t.type_name in HALF_TYPES]
     variant = variant.changed({"parameter_dtype": narrow[0] if narrow else None})
     yield from model.traced_op(k, variant, tensors | sums)
 

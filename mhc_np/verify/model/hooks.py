@@ -16,7 +16,7 @@ _LAYERS = (
     ("ffn_hc", "post_attention_layernorm", "mlp"),
 )
 _PARAMETERS = {"fn": "weight", "base": "bias", "scale": "scale"}  # by the ends of their names
-_UNDER_AUTOCAST = "normalised", "weight", "logits"
+_UNDER_AUTOCAST = "normalised", "weight", "logits"  # the roundings that autocast makes
 
 
 class Event(NamedTuple):

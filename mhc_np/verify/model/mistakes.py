@@ -10,30 +10,26 @@ from itertools import product
 import numpy as np
 
 from mhc_np.verify.bounds.quantised import INT4, INT8, QUANTISERS, Quantiser
-from mhc_np.verify.bounds.roundings import ggml_types, schemes_of
+from mhc_np.verify.bounds.roundings import GGML_ACTIVATIONS, ggml_types, schemes_of
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.forms import Form, Mistake, Words, both, edit, settings
-from mhc_np.verify.diagnose.mistakes import EXITS, MISTAKES, fix_weights
+from mhc_np.verify.diagnose.mistakes import EXITS, MISTAKES, fix_weights, is_exit
 from mhc_np.verify.model.borrowing import TensorRef, borrow
 from mhc_np.verify.report import in_words
 from mhc_np.verify.spec import edits as do
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.evaluation import Evaluation
+from mhc_np.verify.spec.operations import PARAMETERS
 from mhc_np.verify.spec.steps import gate
 from mhc_np.verify.spec.variant import Variant
 
 OTHER_LAYER = "<other layer>"  # stands in a message for the layer from which the last edit borrows
-_PARAMETERS = "weight", "bias", "scale"
-_HEAD = tuple(TensorRef(f"head_{name}") for name in _PARAMETERS)
-_WHOLE_ROW = 2**62  # as a block's size
-
-
-def _is_exit(variant: Variant) -> bool:
-    return variant.op.forward_outputs == ("out",)
+_HEAD = tuple(TensorRef(f"head_{name}") for name in PARAMETERS)
+_WHOLE_ROW = 2**62  # a block size that no row exceeds
 
 
 def _is_layer(variant: Variant) -> bool:
-    return not _is_exit(variant)
+    return not is_exit(variant)
 
 
 def _has_no_lag(variant: Variant) -> bool:
@@ -72,7 +68,7 @@ _UNLOADED = {
 
 
 def _unloaded_forms() -> list[Form]:
-    choices = ([None, *(e for e in _UNLOADED if e.sites == (name,))] for name in _PARAMETERS)
+    choices = ([None, *(e for e in _UNLOADED if e.sites == (name,))] for name in PARAMETERS)
     forms = [
         tuple(filter(None, (weight, bias, scale)))
         for weight, bias, scale in product(*choices)
@@ -158,7 +154,7 @@ _ROWS = [
     Mistake("missing_parameter", "projection norm logits", _unloaded_words, _unloaded_forms()),
     *(row for row in MISTAKES if row.name == "head" or (row.name == "wiring" and row.steps.startswith("mix"))),
     Mistake("head", "aggregate pre_gate", "the streams are summed with the last layer's h_pre; the convention's exit is {right.convention.exit!r}",
-            edit(borrow, "read_weights", TensorRef("h_pre", -1)), applies=lambda v: _is_exit(v) and v.convention.exit != "last_pre"),
+            edit(borrow, "read_weights", TensorRef("h_pre", -1)), applies=lambda v: is_exit(v) and v.convention.exit != "last_pre"),
     Mistake("wiring", "mix", "the output y of the sublayer before is added, and not its own", [_borrowing(-1, "y")]),
     Mistake("wiring", "mix", "the sublayer is skipped: its input u is added in place of y", edit(borrow, "y", TensorRef("u"))),
     Mistake("wiring", "mix", "the streams go through the head and are copied afresh, as when each stage of a pipeline runs the model's exit and entry",
@@ -172,7 +168,7 @@ _ROWS = [
             edit(fix_weights, "read_weights", *EXITS), applies=lambda v: v.has_lag),
     Mistake("wiring", "", _naming_sites("it reuses the {} of the layer before, as when an MLP keeps the attention's", "coefficients"),
             [_borrowing(-1, *names.split()) for names in ("h_post", "h_res", "h_post h_res", "h_pre h_post h_res")], applies=_is_layer),
-    *map(_as_ggml, ("float16", "bfloat16", "q8_0", "q8_k")),
+    *map(_as_ggml, GGML_ACTIVATIONS),
     *_quantised_weights(),
 ]
 # fmt: on
@@ -193,13 +189,13 @@ def usual_mistakes(depth: int, norm_eps: float) -> list[Mistake]:
         normed,
         applies=lambda v: v.output_norm_eps is None,
     )
-    return [*_ROWS, after_norm, _other_parameters(depth, _PARAMETERS)]
+    return [*_ROWS, after_norm, _other_parameters(depth, PARAMETERS)]
 
 
 @functools.lru_cache(4)
 def rare_mistakes(depth: int) -> list[Mistake]:
     """These have so many forms that they are tried only when all else has failed."""
-    groups = [*((name,) for name in _PARAMETERS), _PARAMETERS[1:]]
+    groups = [*((name,) for name in PARAMETERS), PARAMETERS[1:]]
     return [_other_parameters(depth, names) for names in groups]
 
 

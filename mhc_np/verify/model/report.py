@@ -14,7 +14,7 @@ LayerId = int | Literal["exit"]  # how a report refers to a layer, or to the exi
 # The messages of these differ from layer to layer, though the cause is likely the same.
 _QUOTED_FROM_WORST_LAYER = "unknown", "overflow", "tail", "early_stop", "undefined"
 _MERGED_BY_NAME = *_QUOTED_FROM_WORST_LAYER, "wrong_parameters"
-_MOST_RUNS_SHOWN = 6
+_MOST_RUNS_SHOWN = 6  # of consecutive numbers, in one list
 
 
 @dataclass

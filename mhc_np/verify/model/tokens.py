@@ -12,7 +12,7 @@ from mhc_np.verify.files.recording import as_float_tensor
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.model.trace import Trace, count_tokens
 
-_TOKENS_AT_ONCE = 32
+_TOKENS_AT_ONCE = 32  # few, so that a chunk is small at a real width
 
 
 class Tokens:

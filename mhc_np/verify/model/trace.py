@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mhc_np.files.tensors import StoredTensor, printable
-from mhc_np.verify.files.manifest import Manifest, Settings, find_manifest, open_dump
+from mhc_np.verify.files.manifest import Manifest, Settings, find_manifest, list_keys, open_dump
 from mhc_np.verify.files.recording import as_stored
-from mhc_np.verify.report import in_words
+from mhc_np.verify.spec.operations import PARAMETERS, gradients_of
 
 TRACE_VERSION = 2  # which only added names, so version 1 reads alike
-PARAMETER_GRADIENTS = "grad_weight", "grad_bias", "grad_scale"
+PARAMETER_GRADIENTS = gradients_of(PARAMETERS)
 _LAYER_KEY = re.compile(r"layers\.(\d{1,9})\.(?:(attn|ffn)\.)?(\w+)")
 _OF_BOTH = "x", "norm_weight", "grad_x", *PARAMETER_GRADIENTS
 _OF_A_LAYER = {"y", "u", "u_normed", "h_pre", "h_post", "h_res", "x_next", *_OF_BOTH}
@@ -53,7 +53,7 @@ class Trace:
         self.layers = sorted(numbers)
         self._check()
         if self.unknown_keys:
-            self.ignored.append(f"the trace has {_some(self.unknown_keys)}, which is ignored")
+            self.ignored.append(f"the trace has {list_keys(self.unknown_keys)}, which is ignored")
 
     @property
     def has_exit(self) -> bool:
@@ -72,9 +72,11 @@ class Trace:
     def _read_manifest(self, manifest: Manifest) -> None:
         self.settings, path = manifest.settings(), printable(str(manifest.path))
         if unknown := manifest.unknown_keys():
-            self.ignored.append(f"{path}: ignored {_some(unknown)}")
+            self.ignored.append(f"{path}: ignored {list_keys(unknown)}")
         if unused := [key for key in _SETTINGS_OF_ONE_OP if getattr(self.settings, key)]:
-            self.ignored.append(f"{path}: ignored {_some(unused)}, which only a dump of one op has")
+            self.ignored.append(
+                f"{path}: ignored {list_keys(unused)}, which only a dump of one op has"
+            )
 
     def _add(self, key: Any) -> None:
         name = key
@@ -108,10 +110,6 @@ class Trace:
                     f"trace: lacks {name}. Every layer needs its x and its y, and exit.out needs "
                     "exit.x"
                 )
-
-
-def _some(keys: list[str]) -> str:
-    return in_words([repr(key) for key in keys[:6]])
 
 
 def count_tokens(tensor: StoredTensor, values_of_a_token: int) -> int:

@@ -78,10 +78,8 @@ class TracedModel:
         x = trace[f"layers.{trace.layers[0]}.x"]
         self.dtype = type_name(dtype or as_float_tensor(x, None).type_name)
         self.tokens = Tokens(trace, self.dtype, self.n, self.width)
-        self.placement: tuple[Edit, ...] | None = None  # where the port rounds, once a layer passes
-        self.found_variants: dict[
-            int, FoundVariant
-        ] = {}  # of the layers that have been found to differ
+        self.placement: tuple[Edit, ...] | None = None  # of rounding, once a layer has passed
+        self.found_variants: dict[int, FoundVariant] = {}  # of the latest layer with a known cause
 
     # Names.
 

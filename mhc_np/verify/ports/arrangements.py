@@ -14,7 +14,7 @@ from mhc_np.verify.ports.frameworks import NumPyFramework
 
 # From a contiguous tensor to an equal one, or to None if it does not apply.
 Arrangement = Callable[[NumPyFramework, Tensor], Tensor]
-_FILLER = 0.75
+_FILLER = 0.75  # what the buffer holds outside the view: any ordinary number but 0
 
 
 def _within(

@@ -39,7 +39,8 @@ from mhc_np.verify.spec.operations import (
 from mhc_np.verify.spec.variant import Variant
 
 Tensors = dict[str, Tensor]
-_LARGEST_KEPT_PARAMETER = 2**16  # values
+_LARGEST_KEPT_PARAMETER = 2**16  # values; larger ones would hold too much memory
+_MOST_ERROR_CHARACTERS = 200  # of an exception that a report quotes
 _VERIFIER = Path(__file__).parents[1]
 
 
@@ -52,7 +53,7 @@ class PortError(Exception):
     def __init__(self, fault: str, message: str, kind: str) -> None:
         super().__init__(message)
         self.fault, self.kind = fault, kind
-        self.may_refuse = False  # a port may refuse such inputs
+        self.may_refuse = False  # a port may refuse such inputs, so the error is only a warning
         self.is_about_nan = False  # the inputs held NaN
 
 
@@ -307,7 +308,7 @@ class Port:
             raise
         except Exception as error:
             where = f"{type(error).__name__}{_source_location(error)}"
-            first_line = "".join(str(error).strip().splitlines()[:1])[:200]
+            first_line = "".join(str(error).strip().splitlines()[:1])[:_MOST_ERROR_CHARACTERS]
             words = "".join(character for character in first_line if character.isalpha())
             raise PortError("raised", f"{where}: {first_line}", kind=where + words) from error
 

@@ -36,6 +36,7 @@ WAYS = "repeat", "held_results", "interleaved", "reused_tensors", "autograd_mode
 BY_CONTRACT = "left out by the contract"
 _NOT_NAMED = "not among the sizes that were named"
 
+USUAL_STREAMS = 4  # as in the released models. Cases with another n have it in their names.
 MOST_STREAMS = 32
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
@@ -44,8 +45,8 @@ _SHARE_OF_MEMORY = 0.75  # for a call's tensors, which leaves some for the port'
 # A size that the user did not name is kept within these values and bytes.
 _USUAL_LIMITS = {"quick": (HUGE, 1.2e9), "standard": (HUGE, 1.2e9), "thorough": (2**29, math.inf)}
 
-# Each range between two counts at which kernels switch paths has a whole number of tiles, and a
-# ragged one.
+# Token counts. Each range between two counts at which kernels switch paths has a whole number
+# of tiles, and a ragged one.
 _COUNTS = [0, 1, 2, 3, 4, 8, 16, 31, 32, 33, 63, 64, 65, 128, 129, 256, 259, 512, 1024, 1031]
 _COUNTS += [2048, 2055, 4096, 4101, 4608]
 _COUNTS_AT_NARROW_WIDTHS_ONLY = 31, 63, 512, 4096, 4608
@@ -57,7 +58,7 @@ _THOROUGH_SIZES = (
     *((tokens, 4096) for tokens in (1, 2, 8, 256, 1024, 2048, 4097)),
     *((2049, 5120), (1, 7168), (4096, 7168), (1031, 16385), (16385, 1024)),
 )
-_QUICK_SHAPES = 5
+_QUICK_SHAPES = 5  # few, because some ports compile each shape
 _QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates negative_scales
     offset_up small_coefficients tiny_tokens small_gradients tokens_1 tokens_16 tokens_33 width_65
     width_256 permuted held_results""".split()  # noqa: SIM905
@@ -65,7 +66,11 @@ _QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates 
 # A larger case repeats a pool of distinct tokens, so that its reference stays cheap.
 _POOL, _SMALL_POOL = 17, 8
 _ALL_DISTINCT = 129  # the one large count that has no pool, so that rare values come up
-_WIDE_TOKEN = 2**12  # values
+_WIDE_TOKEN = 2**12  # values; such a token gets the small pool, and fewer token counts
+_WIDTH_CASE_TOKENS, _REPEAT_CASE_TOKENS = 4, 64
+# At each further width that the user names: a ragged and a whole count, and larger for "thorough".
+_COUNTS_AT_NAMED_WIDTHS, _THOROUGH_COUNTS_AT_NAMED_WIDTHS = (67, 1024), (4097, 16385)
+_LARGEST_DRAW = 6  # standard deviations, which a normal draw all but never exceeds
 # The gradient of Sinkhorn's limit is sharp only where Sinkhorn converges, as at this deviation.
 _CONVERGING_DEVIATION = 0.5
 
@@ -76,12 +81,12 @@ class Case:
     values: Values = ORDINARY
     tokens: int = 16  # in one call
     width: int = 32
-    layout: str = ""  # one of LAYOUTS, or contiguous
-    way: str = ""  # one of WAYS, or a single plain call
-    upstream: str = ""  # the only upstream gradient that is not 0, or all are
-    n: int = 4
+    layout: str = ""  # one of LAYOUTS; if empty, contiguous
+    way: str = ""  # of calling: one of WAYS; if empty, a single plain call
+    upstream: str = ""  # the only upstream gradient that is not 0; if empty, none is 0
+    n: int = USUAL_STREAMS
     seed: int = 0
-    distinct: int = 0  # tokens, if that is another number than `tokens`
+    distinct: int = 0  # how many different tokens it has; 0 if that is `tokens`
     is_named: bool = False  # the user asked for this size, so the report cannot pass without it
     other_batch: int = 0  # the smallest other token count that the port supports, if it has one
     skip: str = ""  # why it cannot run
@@ -104,7 +109,7 @@ class Selection(NamedTuple):
     """The arguments of `check` that choose the cases, not yet checked."""
 
     cases: Iterable[str] | None = None
-    streams: Iterable[int] = (4,)
+    streams: Iterable[int] = (USUAL_STREAMS,)
     widths: Iterable[int] | None = None
     tokens: Iterable[int] | None = None
     level: str = "standard"
@@ -131,7 +136,7 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     if level == "quick" and selection.cases is not None:
         level = "standard"  # naming a case is enough to run it
     cases = []
-    for n in [4] if variant.op.is_simplex else streams:
+    for n in [USUAL_STREAMS] if variant.op.is_simplex else streams:
         variant.layout(n)  # which refuses an n that the residual cannot take
         own_widths = widths if variant.op.has_width else None
         cases += _Plan(variant, abilities, n, own_widths, counts, level, seed).cases()
@@ -209,12 +214,16 @@ class _Plan(NamedTuple):
             yield Case(f"tokens_{t}", tokens=t, is_named=t in counts, skip=skip)
         for c in sorted({*_WIDTHS, *widths}) if op.has_width else ():
             skip = _NOT_NAMED if widths and c not in widths else ""
-            yield Case(f"width_{c}", tokens=4, width=c, is_named=c in widths, skip=skip)
+            yield Case(
+                f"width_{c}", tokens=_WIDTH_CASE_TOKENS, width=c, is_named=c in widths, skip=skip
+            )
 
-        sizes = [(t, c) for c in widths for t in (67, 1024) if c != usual_width]
+        sizes = [(t, c) for c in widths for t in _COUNTS_AT_NAMED_WIDTHS if c != usual_width]
         sizes += [] if widths else _REAL_SIZES
         if self.level == "thorough":
-            sizes += [(t, c) for c in widths for t in (4097, 16385)] or _THOROUGH_SIZES
+            sizes += [
+                (t, c) for c in widths for t in _THOROUGH_COUNTS_AT_NAMED_WIDTHS
+            ] or _THOROUGH_SIZES
         for t, c in sizes:
             if op.has_streams or c == Case.width:
                 yield Case(f"size_{_nearest(counts, t)}x{c}", tokens=t, width=c)
@@ -224,7 +233,7 @@ class _Plan(NamedTuple):
             if layout != "broadcast" or self.variant.op.has_streams:
                 yield Case(layout, layout=layout)
         for way in self.abilities.ways:
-            yield Case(way, tokens=64 if way == "repeat" else Case.tokens, way=way)
+            yield Case(way, tokens=_REPEAT_CASE_TOKENS if way == "repeat" else Case.tokens, way=way)
 
     def _upstream(self) -> tuple[str, ...]:
         """The upstream gradients that can be given alone."""
@@ -262,7 +271,8 @@ class _Plan(NamedTuple):
     def _fitted_to_port(self, case: Case) -> Case:
         """The case at the nearest sizes that the port supports, with a pool if it is large."""
         n = self.n
-        case = replace(case, name=case.name if n == 4 else f"{case.name}-n{n}", n=n, seed=self.seed)
+        name = case.name if n == USUAL_STREAMS else f"{case.name}-n{n}"
+        case = replace(case, name=name, n=n, seed=self.seed)
         if case.skip:
             return case
         width = _nearest(self.widths, case.width)
@@ -294,7 +304,7 @@ class _Plan(NamedTuple):
             return f"too large: the verifier takes weights of up to {_MOST_IN_A_WEIGHT:,} values"
         in_a_call = sum(math.prod(variant.shape_of(t, case.sizes)) for t in op.inputs + op.outputs)
         by_autograd = self.abilities.gradients and not op.is_backward
-        size = in_a_call * int(variant.precision.dtype[-2:]) // 8 * (1 + by_autograd)
+        size = in_a_call * variant.precision.item_size * (1 + by_autograd)
         most_values, most_bytes = _USUAL_LIMITS[self.level]
         if not case.is_named and (case.tokens * in_a_token > most_values or size > most_bytes):
             return f'too large for the memory of the level "{self.level}"'
@@ -311,7 +321,7 @@ def _as_classes(sizes: list[int] | None) -> tuple[range, ...]:
 
 def _is_beyond_its_type(values: Values, variant: Variant) -> bool:
     dtype = variant.precision.dtype
-    reach = (abs(values.offset) + 6 * values.deviation) * variant.temperature
+    reach = (abs(values.offset) + _LARGEST_DRAW * values.deviation) * variant.temperature
     return reach > FORMATS[dtype].largest or (values.name, dtype) == ("beyond_float16", "float16")
 
 

@@ -33,10 +33,11 @@ WIDTH_CLASSES = _TINY, _RAGGED, _ALIGNED, exactly(2560), exactly(4096), exactly(
 # Costs are in values of the streams. A pair that would cost more than the budget is left out.
 BUDGETS = {"standard": 2**25, "thorough": 2**28}
 _LEAST_COST_OF_A_TOKEN, _LEAST_COST_OF_A_CASE = 512, 2**18
+_CALLS_FOR_A_LAYOUT, _CALLS_FOR_A_WAY = 2, 3  # roughly, beyond the plain call
 _WEIGHT_IN_TOKENS = 48  # what a wide weight costs to draw, convert and bound
-# One token hides most layouts, and a ragged width takes a kernel's slow path, so such rows are
-# taken only for the pairs that need them.
-_TELLS_LESS = 8
+# One token hides most layouts, and a ragged width takes a kernel's slow path, so the cost of such
+# a row is multiplied by this. It is then taken only for the pairs that need it.
+_WEAK_ROW_PENALTY = 8
 # A row's count of new pairs is raised to this power before it is divided by the row's cost. At 1,
 # many cheap rows would bring a pair or two each.
 _NEW_PAIRS_POWER = 5
@@ -64,9 +65,10 @@ def combine(factors: tuple[Sequence[Any], ...], n: int, budget: int) -> list[Com
         if not is_possible(tokens, width):
             return math.inf
         in_a_call = (tokens[-1] + _WEIGHT_IN_TOKENS) * max(n * width[-1], _LEAST_COST_OF_A_TOKEN)
-        total = _LEAST_COST_OF_A_CASE + (1 + 2 * bool(layout) + 3 * bool(way)) * in_a_call
-        tells_less = tokens[-1] == 1 or width is _RAGGED
-        return min(total * _TELLS_LESS, budget) if tells_less and total < budget else total
+        calls = 1 + _CALLS_FOR_A_LAYOUT * bool(layout) + _CALLS_FOR_A_WAY * bool(way)
+        total = _LEAST_COST_OF_A_CASE + calls * in_a_call
+        is_weak = tokens[-1] == 1 or width is _RAGGED
+        return min(total * _WEAK_ROW_PENALTY, budget) if is_weak and total < budget else total
 
     def is_possible(tokens: range, width: range) -> bool:
         """Only so many tokens take the tiny widths, and they take no wide one."""

@@ -113,6 +113,7 @@ def _limiting(function: Callable[[Array, float], Array]) -> Action:
     return lambda e, node, limit: e.tape.limit(node, lambda a: function(a, limit))
 
 
+# Actions that change only the values beyond a limit.
 clamp = _limiting(lambda a, limit: np.clip(a, -limit, limit))
 cap = _limiting(np.minimum)
 floor = _limiting(np.maximum)

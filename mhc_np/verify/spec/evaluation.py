@@ -8,7 +8,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import Bounded, Copies
-from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.bounds.precision import FORMATS, HALF_TYPES
 from mhc_np.verify.bounds.roundings import schemes_of
 from mhc_np.verify.bounds.tape import Node, Tape
 from mhc_np.verify.spec.edits import Edit
@@ -61,7 +61,7 @@ def output_rounding(
     type_name, precision = variant.type_of(name), variant.precision
 
     def rounding_to(type_name: str, sizes: Array) -> Array:
-        truncates = "truncate" in precision.rounding and type_name in ("bfloat16", "float16")
+        truncates = "truncate" in precision.rounding and type_name in HALF_TYPES
         return FORMATS[type_name].spacing(sizes) / (1 if truncates else 2)
 
     first, narrow = rounding_to(type_name, magnitudes), precision.held_in("output")

@@ -15,10 +15,10 @@ LIMIT_SOLVERS = "at the limit", "solved", "solved with sums of 1", "by as many s
 _SINGULAR = 1e-9  # a and b are determined only up to a constant
 
 # A token's doubt is how far P's sums are from 1, times the condition of the system for a and b.
-# Up to this doubt, those ways and conjugate gradients agree within so many times the doubt.
+# Up to this doubt, those solvers and conjugate gradients agree within so many times the doubt.
 _MOST_DOUBT, _DOUBTS_ALLOWED = 3e-5, 100
-_ANY_FINITE = 1e6  # beyond it they differ by up to 1e5 times the gradient
-_ROUNDINGS_OF_P = 16
+_ANY_FINITE = 1e6  # with more doubt they differ by up to 1e5 times the gradient
+_ROUNDINGS_OF_P = 16  # that a port's own P may have gone through
 
 
 def limit_gradient(solver: str, convention: Convention) -> Backward:

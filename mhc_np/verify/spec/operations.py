@@ -42,7 +42,7 @@ _TENSORS = TENSORS | {
     "down": Tensor(Kind.PARAMETER, ("rank", "n·C")),
     "up": Tensor(Kind.PARAMETER, ("n·C", "rank")),
     "inject": Tensor(Kind.PARAMETER, ("n", "n·C")),
-    # Those that the verifier adds to a port's inputs. See `Observation` and `model.stages`.
+    # Those that the verifier adds to a port's inputs. See `Observation` and `TracedModel`.
     "copies": Tensor(Kind.COEFFICIENT, ()),
     "net_copies": Tensor(Kind.COEFFICIENT, ()),
     "stored_x_next": TENSORS["x_next"],
@@ -59,7 +59,8 @@ EXTRA_INPUTS = {
     "y_bias": ("y_bias", MIX),
     "output_norm_eps": ("output_norm_weight", OUTPUT_NORM),
 }
-STATES_FIRST = "history", "grad_history"  # a port has these with the tokens on their second axis
+PARAMETERS = "weight", "bias", "scale"
+STATES_FIRST = "history", "grad_history"  # for a port, these have the tokens on their second axis
 IN_PLACE = {"x": "x_next", "grad_x_next": "grad_x"}  # an input, and what may be written over it
 SPLIT_K = "dots", "squares"  # may come as parts along a leading axis, of which the sum counts
 
@@ -188,7 +189,6 @@ def gradients_of(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"grad_{name}" for name in names)
 
 
-_PARAMETERS = "weight", "bias", "scale"
 _CONSTRAIN = LOGITS, PRE_GATE, POST_GATE, RESIDUAL
 _LAYER_PRE = PROJECTION, NORM, *_CONSTRAIN, AGGREGATE, OUTPUT_NORM
 _FORWARD = [
@@ -199,7 +199,7 @@ _FORWARD = [
     Operation(
         "layer_pre",
         _LAYER_PRE,
-        ("x", *_PARAMETERS),
+        ("x", *PARAMETERS),
         ("u", "h_post", "h_res"),
         optional_outputs=("h_pre", "logits"),
     ),
@@ -208,21 +208,21 @@ _FORWARD = [
     Operation(
         "layer",
         (*_LAYER_PRE, MIX),
-        ("x", "y", *_PARAMETERS),
+        ("x", "y", *PARAMETERS),
         ("u", "x_next"),
         optional_outputs=("h_pre",),
     ),
     Operation(
         "head",
         (PROJECTION, NORM, LOGITS, PRE_GATE, AGGREGATE, OUTPUT_NORM),
-        ("x", *_PARAMETERS),
+        ("x", *PARAMETERS),
         ("out",),
         is_head=True,
     ),
     Operation(
         "post_pre",
         (MIX, SEAM, *_LAYER_PRE),
-        ("x", "y", "h_post", "h_res", *_PARAMETERS),
+        ("x", "y", "h_post", "h_res", *PARAMETERS),
         ("x_next", "u", "next_post", "next_res"),
         optional_outputs=("next_pre",),
     ),
@@ -300,7 +300,7 @@ _FORWARD = [
     Operation(
         "tanh_pre",
         (relatives.STREAM_NORM, relatives.TANH_COEFFICIENTS, AGGREGATE),
-        ("x", *_PARAMETERS),
+        ("x", *PARAMETERS),
         ("u", "h_post", "h_res"),
         optional_outputs=("h_pre",),
         own_options=("eps",),

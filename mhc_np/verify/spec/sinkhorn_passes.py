@@ -15,7 +15,7 @@ from mhc_np.reference.residuals.sinkhorn import COLUMN, ROW, first_axis_as_rows
 from mhc_np.verify.bounds.probing import Backward, tokens_innermost
 from mhc_np.verify.spec.limit_gradient import limit_gradient
 
-_MOST_CACHED_VALUES = 2**12
+_MOST_CACHED_VALUES = 2**12  # enough for the samples of a diagnosis, and keeps the cache small
 _FIELDS = "iterations", "first", "start", "guard", "eps"  # of a convention, that Sinkhorn reads
 
 

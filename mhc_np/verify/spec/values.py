@@ -55,7 +55,7 @@ class Values:
     magnitudes: tuple[float, float] = (1, 1)  # of the first token and the last
     y_magnitude: float = 1
     gradients: tuple[float, float] = (1, 1)  # the same for the upstream gradients
-    every_magnitude: bool = False  # in place of those: see `inputs`
+    every_magnitude: bool = False  # in place of those three, the tokens take magnitudes in turn
     apart: bool = False  # each channel is 0 in all but one of the streams and y
 
     projection: float = 1  # the deviation of weight @ v / r
@@ -63,7 +63,7 @@ class Values:
     offset: float = 0  # of the res logits
     gates: tuple[float, float] = (-2, 2)  # the range of the gates' biases
     scale_signs: tuple[int, int, int] = (1, 1, 1)
-    patterns: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()  # special structure, which `inputs` looks up by name
 
     stress: bool = False  # beyond what trained models produce
 

@@ -30,11 +30,11 @@ from mhc_np.verify.spec.steps import (
 )
 
 CONTRACTS = "contiguous", "nonempty", "in_place", "implicit_gradient", "batch_invariant"
-# A call with more values runs only if the user asks for it. It is then compared on the port's
-# device, and is not repeated for experiments.
+# A call with more values than this runs only if the user asks for it. It is then compared on the
+# port's device, and is not repeated for experiments.
 HUGE = 2**27
-PROJECTION_ITERATIONS = 10
-_RELATIVES_EPS = 1e-6
+PROJECTION_ITERATIONS = 10  # the default of `project_doubly_stochastic`
+_RELATIVES_EPS = 1e-6  # the default of their option "eps"
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
 _CONVENTION_FIELDS = frozenset(field.name for field in fields(Convention))
 _PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
@@ -46,7 +46,7 @@ SEAM_READERS = [
     for aggregation in ((), ("aggregate.x",))
 ]
 
-Changes = Mapping[str, Any]
+Changes = Mapping[str, Any]  # new values for fields: see `Variant.changed`
 
 
 class Sizes(NamedTuple):
@@ -80,9 +80,7 @@ class Variant:
     mix_normed: bool = False
 
     contract: frozenset[str] = frozenset()  # of CONTRACTS
-    placement: tuple[
-        Edit, ...
-    ] = ()  # where the port does its declared rounding: see `rounding_placements`
+    placement: tuple[Edit, ...] = ()  # of its declared rounding: see `rounding_placements`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
@@ -204,8 +202,8 @@ def intended(
     resolved = _convention_of(operation, convention, given)
     methods = IDENTITY_METHODS if operation.has(FLOORED_SIMPLEX) else SIMPLEX_METHODS
     epsilon, temperature, method = check_identity_options(
-        given.get("epsilon", 0.1),
-        given.get("temperature", 1.0),
+        given.get("epsilon", Variant.epsilon),
+        given.get("temperature", Variant.temperature),
         check_choice("method", given.get("method", methods[0]), methods),
     )
     norm_eps = given.get("output_norm_eps")
