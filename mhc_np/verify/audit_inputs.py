@@ -24,7 +24,7 @@ _USUAL_STOP = 1e-3  # the error of Sinkhorn's sums at which ports stop early
 
 
 class UserTest(NamedTuple):
-    """A user's test."""
+    """A user's test: its inputs in `chunks`, the right outputs, and how it compares with them."""
 
     variant: Variant
     chunks: Sequence[Observation]
@@ -113,11 +113,13 @@ def _is_contiguous(array: Any) -> bool:
 
 
 def _has_no_hazard(test: UserTest) -> bool:
+    """Whether the op has logits, and no token would make naive code overflow."""
     has_logits = not {"bias", "logits"}.isdisjoint(test.variant.op.forward_inputs)
     return has_logits and not any(hazardous(test.variant, chunk).any() for chunk in test.chunks)
 
 
 def _has_no_tail(test: UserTest) -> bool:
+    """Whether the tokens or the channels fill whole tiles."""
     tokens, _, width = test.chunks[0].sizes
     sizes = [tokens, width] if test.variant.op.has_width else [tokens]
     return any(size % _SMALLEST_USUAL_TILE == 0 for size in sizes)
@@ -125,6 +127,7 @@ def _has_no_tail(test: UserTest) -> bool:
 
 @quiet
 def _accepts_early_stop(test: UserTest) -> bool:
+    """Whether a Sinkhorn would pass that stops for each token once it has nearly converged."""
     names = [name for name in test.expected if has_tokens(name)]
     if not test.variant.runs_sinkhorn:
         return False
@@ -141,12 +144,16 @@ def _accepts_early_stop(test: UserTest) -> bool:
 
 
 def _has_alike_tokens(test: UserTest) -> bool:
+    """Whether the outputs would pass if each token got its neighbour's."""
     expected = test.expected
     return test.accepts({n: np.roll(a, 1, 0) if has_tokens(n) else a for n, a in expected.items()})
 
 
 def _has_no_partial_support(test: UserTest) -> bool:
-    """A threshold is tested only by rows that drop some entries and keep several."""
+    """Whether no row of a simplex drops some entries and keeps several.
+
+    Only such a row tests the threshold.
+    """
     variant = test.variant
     if not variant.op.is_simplex or variant.method == "softmax":
         return False
@@ -163,7 +170,7 @@ def _accepts_limit_gradient(test: UserTest) -> bool:
 
 
 def _accepts_zeros(test: UserTest) -> bool:
-    """The usual result of an upstream gradient of ones."""
+    """Whether gradients of 0 would pass, as they often do for an upstream gradient of ones."""
     return test.variant.op.is_backward and test.accepts(dict.fromkeys(test.expected, 0.0))
 
 

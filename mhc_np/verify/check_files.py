@@ -24,7 +24,10 @@ from mhc_np.verify.spec.variant import Variant
 def verify_files(
     path: Path, flags: Settings, manifest: Manifest | None, cases: list[str] | None
 ) -> list[Report]:
-    """One report for a dump, and for vectors one for each op that has outputs."""
+    """Verify a dump or a folder of vectors.
+
+    A dump and a saved failure give one report. Vectors give one for each op that has outputs.
+    """
     if manifest is not None and manifest.is_vectors:
         faults = [] if cases or flags.op else recorded_faults(manifest, flags)
         reports = (
@@ -64,6 +67,7 @@ def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Repo
 def _recording(
     variant: Variant, stored: dict[str, StoredTensor], settings: Settings, dtype: str | None
 ) -> Recording:
+    """Find the op's tensors among the stored ones. All inputs and some output must be there."""
     op = variant.op
     for name in settings.names.keys() - {*op.inputs, *op.all_outputs}:
         raise ValueError(
@@ -105,7 +109,10 @@ def _verify_vectors(
 
 
 def _verify_saved_failure(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
-    """A saved failure is judged afresh. Naming it took other cases, so the names are recorded."""
+    """Judge the cases that `Report.save` wrote, and report the faults that it recorded.
+
+    The faults are not diagnosed again, since naming them took other cases.
+    """
     op = manifest.get(manifest.document["recorded"], "op", str)
     report = conclusion.new_report(variant_of(op, settings))
     report.faults, unseen = faults, {fault.case for fault in faults}
@@ -125,6 +132,7 @@ def _verify_saved_failure(manifest: Manifest, settings: Settings, faults: list[F
 def _verify_op(
     manifest: Manifest, entries: list[Any], variant: Variant, settings: Settings, progress: Progress
 ) -> Report:
+    """Judge the port's outputs for all the vectors of one op."""
     report, strict = conclusion.new_report_of_files(variant), bool(settings.strict)
     required, observations = required_of(variant, settings), []
     for entry in entries:
@@ -148,7 +156,10 @@ def _verify_op(
 def _observe(
     manifest: Manifest, entry: Any, variant: Variant, settings: Settings
 ) -> Observation | None:
-    """The expected values are computed afresh: the stored ones are for the port's own use."""
+    """Read one case of the vectors with the port's outputs, or return None if it wrote none.
+
+    The stored expected values are not read: they are for the port's own use.
+    """
     wanted = manifest.get(entry, "outputs", dict)
     written = {name: output for name, output in wanted.items() if manifest.file(output).exists()}
     if not written:

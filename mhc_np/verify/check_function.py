@@ -149,6 +149,7 @@ def identify(
     seen: dict[object, Observation | PortError] = {}
 
     def agrees(port: Port, case: Case, required: list[str]) -> bool:
+        """Whether the port passes the case. Conventions with the same inputs share one call."""
         variant = port.variant
         key = case, variant.op.inputs, variant.convention.residual
         if key not in seen:
@@ -193,11 +194,12 @@ def identify(
 
 
 def _identifies(case: Case, selection: Selection, strict: bool) -> bool:
+    """Whether `identify` runs the case. Unless cases are named, only those of values do."""
     if case.skip or not case.tokens or (case.values.stress and not strict):
         return False
     return selection.cases is not None or case.values.name == kind_of(case.name)
 
 
 def _listed(values: Any) -> Any:
-    """An iterator would run out after the first convention."""
+    """Turn an iterator into a list, since it would run out after the first convention."""
     return list(values) if isinstance(values, Iterator) else values

@@ -69,6 +69,7 @@ def compare(
 
 
 def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
+    """Judge every token of a recording, diagnose a few chunks, and return the report."""
     variant, tokens = recording.variant, recording.sizes.tokens
     report = conclusion.new_report_of_files(variant)
     report.notes += [f"read {'; '.join(recording.read_as)}"] if recording.read_as else []

@@ -40,7 +40,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Worst:
-    """The wrong entry that a report shows, from the first stage that is wrong."""
+    """The wrong entry that a report shows, from the first output that is wrong."""
 
     output: str
     index: tuple[int, ...]
@@ -74,6 +74,7 @@ class Coverage:
     def of(
         cls, variant: Variant, sizes: Sequence[Sizes], too_loose: list[str]
     ) -> "Coverage | None":
+        """The coverage of calls of these sizes, or None if there were none."""
         if not sizes:
             return None
         tokens, streams, widths = (sorted(set(axis)) for axis in zip(*sizes, strict=True))
@@ -99,7 +100,7 @@ class Coverage:
 
 
 class Outcome:
-    """What every kind of report can do."""
+    """The base of `Report` and `ModelReport`: whether it passed, and its form as JSON."""
 
     FORMAT: ClassVar[str]
     convention: Convention
@@ -117,7 +118,7 @@ class Outcome:
             raise AssertionError(str(self))
 
     def to_dict(self: Any) -> dict[str, Any]:
-        """Plain values, with null for NaN and infinity."""
+        """The report as plain values, with None for NaN and infinity."""
         header = {"format": self.FORMAT, "version": REPORT_VERSION, "passed": self.passed}
         fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
         return strict_json(header | fields | {"convention": plain_fields(self.convention)})
@@ -218,15 +219,18 @@ def promote_warnings(report: Outcome) -> None:
 
 
 def as_text(title: str, lines: list[str]) -> str:
+    """A report's text: the title, and below it the lines, indented and wrapped."""
     wrapper = textwrap.TextWrapper(_LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
     return "\n".join([title, *map(wrapper.fill, lines)])
 
 
 def in_words(names: list[str]) -> str:
+    """Join the names as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def list_cases(names: list[str]) -> str:
+    """Quote the first few names, and count the rest."""
     names = list(dict.fromkeys(names))
     shown = ", ".join(f'"{name}"' for name in names[:_MOST_CASES_SHOWN])
     hidden = len(names) - _MOST_CASES_SHOWN

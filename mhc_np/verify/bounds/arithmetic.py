@@ -1,6 +1,6 @@
-"""Sums and products of values that carry a bound on the error of an honest port.
+"""Sums and products of `Bounded` values, which carry a bound on an honest port's error.
 
-docs/tolerances.md derives the constants.
+`Tape` does all its arithmetic here, forward and backward. docs/tolerances.md derives the formulas.
 """
 
 import math
@@ -24,21 +24,29 @@ _TENSOR_CORE_BLOCK = 16  # terms, after each of which a tensor core truncates it
 
 
 class Bounded(NamedTuple):
-    """`error` is None for an exact value, and wherever bounds are not wanted."""
+    """A value in float64, and the most by which an honest port's may differ from it.
+
+    `error` is None for an exact value, and wherever bounds are not wanted.
+    """
 
     value: Array
     error: Any = None
 
     @property
     def bound(self) -> Any:
+        """The error, with 0 for None."""
         return 0.0 if self.error is None else self.error
 
     def map(self, rearrange: Callable[[Array], Array]) -> "Bounded":
+        """Reshape, slice or transpose the value and its error alike."""
         return Bounded(rearrange(self.value), None if self.error is None else rearrange(self.error))
 
 
 class Operands(NamedTuple):
-    """The relative and absolute error of operands or products held in fewer digits than sums."""
+    """The extra error of a matrix product whose operands or terms are held in few digits.
+
+    `unit` is relative, and `underflow` absolute.
+    """
 
     unit: float = 0.0
     underflow: float = 0.0
@@ -49,7 +57,11 @@ EXACT_OPERANDS = Operands()
 
 
 class Copies(NamedTuple):
-    """How many terms of a sum each token stands for: the `count`, and the `net` of their signs."""
+    """How often each distinct token occurs in a call that repeats its tokens.
+
+    A sum over the call's tokens has `count` terms for it. Their upstream gradients have random
+    signs, and `net` is the sum of those signs.
+    """
 
     count: Any = 1
     net: Any = 1
@@ -60,24 +72,35 @@ class Copies(NamedTuple):
         return np.maximum(self.count, self.net**2)
 
     def along_first_axis(self, ndim: int) -> "Copies":
+        """Shape the factors to broadcast against an array with the tokens first."""
         return Copies(*(np.reshape(factors, (-1,) + (1,) * (ndim - 1)) for factors in self))
 
 
 class Arithmetic:
+    """Operations on `Bounded` values, at a port's precision.
+
+    Each passes on the errors of its arguments, and adds that of its own rounding. Without
+    `with_bounds` it computes the value alone, which is faster.
+    """
+
     def __init__(self, precision: Precision, with_bounds: bool) -> None:
         self.precision, self.with_bounds = precision, with_bounds
 
     def rounded(self, a: Bounded, unit: float, underflow: float = 0.0) -> Bounded:
-        """After a rounding with that relative and absolute error."""
+        """Widen the bound by one rounding with this relative and absolute error."""
         if not self.with_bounds or unit == 0:
             return a
         return Bounded(a.value, a.bound + unit * magnitude(a.value) + underflow)
 
     def in_stream_type(self, a: Bounded) -> Bounded:
+        """Widen the bound by one rounding to the streams' type."""
         return self.rounded(a, self.precision.stream_unit, self.precision.stream_underflow)
 
     def total(self, terms: list[Bounded], in_stream_type: bool = False) -> Bounded:
-        """With `in_stream_type`, each term is rounded to it, and they are added up in it."""
+        """Add up a few terms, entry by entry.
+
+        With `in_stream_type`, the port may round each term to that type, and add them up in it.
+        """
         if len(terms) == 1:
             return terms[0]
         value = sum((term.value for term in terms[1:]), terms[0].value)
@@ -101,7 +124,7 @@ class Arithmetic:
         return Bounded(value, error)
 
     def function(self, function: Callable[[Array], Array], a: Bounded) -> Bounded:
-        """An elementwise one, such as a sigmoid or a root."""
+        """Apply an elementwise function, such as a sigmoid or a root."""
         value = function(a.value)
         if not self.with_bounds:
             return Bounded(value)
@@ -112,7 +135,10 @@ class Arithmetic:
         )
 
     def sum_to(self, a: Bounded, shape: Shape, copies: Copies | None) -> Bounded:
-        """Undo a broadcast. `copies` applies if that sums over the tokens."""
+        """Sum over the axes along which `shape` was broadcast, as a gradient needs.
+
+        If that sums over the tokens, each counts as often as `copies` says.
+        """
         if a.value.shape == shape:
             return a
         padded = (1,) * (a.value.ndim - len(shape)) + shape
@@ -142,7 +168,10 @@ class Arithmetic:
         operands: Operands = EXACT_OPERANDS,
         copies: Copies | None = None,
     ) -> Bounded:
-        """With `copies`, the sums run over the tokens."""
+        """Multiply two matrices, or two stacks of them.
+
+        Give `copies` if the sums run over the tokens, so that each counts as often as it occurs.
+        """
         copies = copies.along_first_axis(2) if copies else None
 
         def product(left: Array, right: Array, factors: str = "count") -> Array:
@@ -186,9 +215,10 @@ class Arithmetic:
         return (min(length, _SHORT_SUM) + 1) * unit, on_sum
 
     def _error_of_identical_copies(self, value: Array, distinct: int, copies: Copies) -> Any:
-        """What copies of one sign add: each rounds a running sum the same way.
+        """The extra error of a sum whose repeated terms all have one sign.
 
-        The cases give their copies random signs, and get none of this. Stored vectors may not.
+        Such terms round the running sum the same way each time. The cases give their copies random
+        signs, so this is 0 for them. Stored vectors may need it.
         """
         if np.any(copies.net != copies.count):
             return 0.0
@@ -197,16 +227,18 @@ class Arithmetic:
 
 
 def independent(worst: Any, squares: Any, value: Array, sizes: Array) -> Array:
-    """What the errors e of the terms t do to their sum `value`, from Σe, Σe² and Σ|t|.
+    """Bound the error that a sum inherits from its terms, if their errors are independent.
 
-    The second part is for an error that all terms have in common, in proportion to their size.
+    For terms t with errors e, `worst` is Σe, `squares` is Σe², `value` is Σt and `sizes` is Σ|t|.
+    The bound is that of a random walk, plus a part for a relative error that all terms share. It is
+    never more than `worst`.
     """
     in_common = worst * np.abs(value) / sizes
     return np.fmin(worst, DEVIATIONS * np.sqrt(squares) + in_common)
 
 
 def magnitude(values: Array) -> Array:
-    """A mask of −inf is exact."""
+    """Absolute values, with 0 for infinity: a mask of −inf is exact, and adds no error."""
     sizes = np.abs(values)
     return sizes if sizes.max(initial=0) < np.inf else np.where(np.isinf(sizes), 0, sizes)
 

@@ -13,6 +13,8 @@ _FAST_MATH_FACTOR = 8  # how much less accurate exp, roots and reciprocals may b
 
 
 class Format(NamedTuple):
+    """A binary float format, which can be simulated on float64 arrays."""
+
     digits: int  # of the significand, with the hidden bit
     min_exponent: int
     max_exponent: int
@@ -40,6 +42,7 @@ class Format(NamedTuple):
         return in_range * (2 * self.unit)
 
     def round(self, values: Array) -> Array:
+        """Round to the nearest number of the format. The result is in float64."""
         if native := _NATIVE.get(self):  # which is several times as fast
             return np.asarray(values, native).astype(np.float64)
         spacing = self.spacing(values)
@@ -47,6 +50,7 @@ class Format(NamedTuple):
         return np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, values), rounded)
 
     def truncate(self, values: Array) -> Array:
+        """Round towards zero."""
         spacing = self.spacing(values)
         return np.trunc(values / spacing) * spacing
 
@@ -64,16 +68,17 @@ TF32 = Format(11, -126, 127)
 
 @dataclass(frozen=True)
 class Precision:
-    """A port's types and roundings. `arithmetic` is a 16-bit type that it might compute in."""
+    """The types that a port uses, and the roundings that it has declared."""
 
     dtype: str
     rounding: frozenset[str] = frozenset()
     parameter_dtype: str | None = None
-    arithmetic: str | None = None
+    arithmetic: str | None = None  # a 16-bit type that a diagnosis supposes it to compute in
     weight_type: str | None = None  # in the checkpoint, where it may be quantised
 
     @property
     def compute_type(self) -> str:
+        """The type in which the port is expected to compute, also for 16-bit streams."""
         return "float64" if self.dtype == "float64" else "float32"
 
     @property
@@ -86,12 +91,15 @@ class Precision:
         return int(self.dtype[-2:]) // 8
 
     def held_in(self, *names: str) -> str | None:
-        """The narrow type that the first of these roundings declares, if any does."""
+        """The narrow type of the first of these roundings that is declared, or None."""
         return next((self.narrow_types[name] for name in names if name in self.narrow_types), None)
 
     @functools.cached_property
     def narrow_types(self) -> dict[str, str]:
-        """Each declared word's own type, or else that of 16-bit streams."""
+        """The type to which each declared rounding rounds, by the rounding's name.
+
+        That is the type after its colon, or else the streams' type if that has 16 bits.
+        """
         parts = [rounding.partition(":") for rounding in self.rounding]
         of_streams = {name: self.dtype for name, _, _ in parts if self.has_16_bits}
         return of_streams | {name: own for name, _, own in parts if own}
@@ -103,24 +111,27 @@ class Precision:
 
     @property
     def unit(self) -> float:
-        """The relative error of one operation. In float64 the reference rounds as the port does."""
+        """The relative error of one operation.
+
+        It is doubled for float64, where the reference rounds as much as the port does.
+        """
         if self.arithmetic:
             return FORMATS[self.arithmetic].unit
         return FORMATS[self.compute_type].unit * (2 if self.dtype == "float64" else 1)
 
     @property
     def function_unit(self) -> float:
-        """That of exp, a root or a reciprocal."""
+        """The relative error of exp, a root or a reciprocal."""
         return self.unit * (_FAST_MATH_FACTOR if "fast_math" in self.rounding else 1)
 
     @property
     def stream_unit(self) -> float:
-        """That of a rounding to 16-bit streams. With wider streams, `unit` covers it."""
+        """The relative error of rounding to 16-bit streams. It is 0 for wider ones."""
         return self.errors_of(self.dtype)[0] if self.has_16_bits else 0.0
 
     @property
     def stream_underflow(self) -> float:
-        """The absolute error of that rounding among the subnormal numbers."""
+        """The absolute error of rounding to 16-bit streams, among the subnormal numbers."""
         return self.errors_of(self.dtype)[1] if self.has_16_bits else 0.0
 
     @property

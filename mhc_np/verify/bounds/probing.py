@@ -1,6 +1,8 @@
-"""Sinkhorn, the other constraints and the projections, as operations of a `Tape`.
+"""Sinkhorn, the other constraints and the projections, each as one operation of a `Tape`.
 
-Their bounds come from probing: move each input by its own bound, and add up what each move does.
+No simple formula bounds their errors, so the bounds come from probing: move each input by its own
+bound, and add up what each move does to the result. The small integers that multiply `unit` are
+allowances for the roundings of a port's own steps: see docs/tolerances.md.
 """
 
 import math
@@ -41,7 +43,11 @@ def sinkhorn_node(
     backward: Backward,
     solver_error: Backward | None = None,
 ) -> Node:
-    """Sinkhorn, with these passes. Its bounds are the convention's, and any solver's own error."""
+    """Record Sinkhorn on the tape, as computed by `forward` and `backward`.
+
+    The passes may be faulty ones, but the allowance for rounding is always that of the convention's
+    iterations. `solver_error` gives a further bound on the gradient, for a port that solves for it.
+    """
     z, unit = logits.value, tape.precision.function_unit
     steps, floor = 2 * convention.iterations, _REGROWTH * tape.precision.underflow
     p = forward(z)
@@ -76,7 +82,7 @@ def sinkhorn_node(
 
 
 def residual_node(tape: Tape, logits: Node, n: int, convention: Convention) -> Node:
-    """Any other constraint, from (tokens, k) logits."""
+    """Record a residual constraint other than Sinkhorn, from (tokens, k) logits to h_res."""
     z, unit = logits.value, tape.precision.function_unit
 
     def forward(z: Array) -> Array:
@@ -115,7 +121,7 @@ def residual_node(tape: Tape, logits: Node, n: int, convention: Convention) -> N
 
 
 def simplex_node(tape: Tape, logits: Node, epsilon: float, temperature: float, method: str) -> Node:
-    """`project_identity_preserving`, which at an epsilon of 0 is `project_simplex`."""
+    """Record `project_identity_preserving`, which at an epsilon of 0 is `project_simplex`."""
     z, unit = logits.value, tape.precision.function_unit
 
     def forward(z: Array) -> Array:
@@ -149,7 +155,10 @@ def simplex_node(tape: Tape, logits: Node, epsilon: float, temperature: float, m
 
 
 def _probe(function: Callable[[Array], Array], at: Array, moves: Array, value: Array) -> Array:
-    """Σ_k |function(at + moves[k]) − value|, over each token's entries k."""
+    """Bound how far `function` strays from `value` when each entry of `at` is off by its move.
+
+    This is Σ_k |function(at with entry k moved) − value|, over the entries k of each token.
+    """
     shape = at.shape[1:]
     entries, total = math.prod(shape), np.zeros(value.shape)
     count, batch = min(entries, _PROBES), _PROBED_VALUES // max(at.size, 1) + 1
@@ -164,7 +173,7 @@ def _probe(function: Callable[[Array], Array], at: Array, moves: Array, value: A
 def _probe_backward(
     backward: Backward, grad: Bounded, z: Array, moves: Array, value: Array
 ) -> Array:
-    """What the errors of the logits do to a backward pass, and those of the gradient."""
+    """Bound the error that a backward pass inherits from the logits and the upstream gradient."""
     error = _probe(lambda z: backward(grad.value, z), z, moves, value)
     if grad.error is not None:
         error += _probe(lambda g: backward(g, z), np.zeros(grad.value.shape), grad.error, 0 * value)
@@ -172,7 +181,10 @@ def _probe_backward(
 
 
 def _compounding(moves: Array, like: Array) -> Array:
-    """Through exp, large moves multiply each other's effects. For small ones this is 1."""
+    """A factor for each token's probed bound, which is close to 1 for small moves.
+
+    Probing adds the moves' effects, but through exp large ones multiply each other.
+    """
     largest = moves.reshape(len(moves), math.prod(moves.shape[1:])).max(1)
     return np.exp(2 * np.minimum(largest, _MOST_COMPOUNDED_MOVE)).reshape(
         -1, *[1] * (like.ndim - 1)

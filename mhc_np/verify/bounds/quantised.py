@@ -1,4 +1,4 @@
-"""Types in which a block of values shares a scale, and what quantising to them does."""
+"""Quantised types, in which a block of values shares a scale, and bounds on their errors."""
 
 from typing import Literal, NamedTuple
 
@@ -27,9 +27,10 @@ INT4 = Levels(Format(3, 2, 2), 7)
 
 
 class Quantiser(NamedTuple):
-    """A quantiser. Each `size` values along the last axis have the scale max|value| / `top`.
+    """One way to quantise: each `size` values along the last axis share a scale.
 
-    `scale` is the type that holds it, or the direction in which it goes to a power of two.
+    The scale is max|value| / `top`. The field `scale` is the type that holds it, or else the
+    direction in which it is rounded to a power of two.
     """
 
     size: int
@@ -79,7 +80,7 @@ class Quantiser(NamedTuple):
         return self.scale in ("up", "down")
 
     def _scales(self, sizes: Array) -> Array:
-        """One for each value. The last block may be short."""
+        """The scale of each value's block, in the shape of `sizes`. The last block may be short."""
         length = sizes.shape[-1]
         largest = np.maximum.reduceat(sizes, np.arange(0, length, self.size), axis=-1)
         scales = np.maximum(largest, self.floor) / self.top
@@ -88,6 +89,7 @@ class Quantiser(NamedTuple):
         return scales[..., np.arange(length) // self.size]
 
     def _stored(self, scales: Array) -> Array:
+        """The scales as the quantiser stores them."""
         return FORMATS["float16"].round(scales) if self.scale == "float16" else scales
 
 

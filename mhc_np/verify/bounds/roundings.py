@@ -1,4 +1,4 @@
-"""What a port may declare that it rounds, and to which type. docs/tolerances.md defines them."""
+"""The roundings that a port may declare, and their types. docs/tolerances.md defines them."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ Scheme = str | Quantiser  # how a value is rounded: to the float type of this na
 
 
 def check_roundings(roundings: Iterable[object]) -> frozenset[str]:
-    """Check that each is a WORD or a WORD:TYPE, and that no word has two types."""
+    """Check that each is a NAME or a NAME:TYPE, and that no name has two types."""
     checked, types = set(), dict[str, str]()
     for rounding in roundings:
         if isinstance(rounding, str) and ":" in rounding:
@@ -42,12 +42,15 @@ def check_roundings(roundings: Iterable[object]) -> frozenset[str]:
 
 
 def schemes_of(type_name: str | None) -> tuple[Scheme, ...]:
-    """The ways in which ports round to this type, if there is one."""
+    """The schemes by which ports round to this type. None has no schemes."""
     return () if type_name is None else QUANTISERS.get(type_name, (type_name,))
 
 
 def ggml_types(precision: Precision) -> tuple[str, ...]:
-    """The type to which llama.cpp rounds v / r, or all that it may if the weight's is not known."""
+    """The types to which llama.cpp may round v / r, which depend on the weight's type.
+
+    There is at most one if the weight's type is known.
+    """
     weight = precision.held_in("weight", "parameters") or precision.weight_type
     weight = (weight or precision.parameter_dtype or "").lower()
     if not weight:

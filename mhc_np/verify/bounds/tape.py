@@ -1,6 +1,7 @@
-"""A record of a formula's operations, from which its gradients and their bounds follow.
+"""Reverse-mode differentiation of `Bounded` values, so that gradients get bounds too.
 
-These gradients owe nothing to the package's hand-derived ones, except through the constraints.
+The steps in `spec` write their formulas on a `Tape`. Its gradients do not use the package's
+hand-written backward passes, except those of the constraints and projections in `probing`.
 """
 
 from collections.abc import Callable
@@ -27,6 +28,8 @@ Elementwise = Callable[[Array], Array]
 
 
 class Node:
+    """A tensor on the tape. Each of its `parents` is an argument, with the pullback to it."""
+
     def __init__(self, bounded: Bounded, *parents: tuple["Node", Pull]) -> None:
         self.bounded, self.parents = bounded, parents
         self.value, self.shape = bounded.value, bounded.value.shape
@@ -44,7 +47,10 @@ class Node:
 
 
 class Tape:
-    """`copies` says how many tokens of the port's call each token here stands for."""
+    """Computes operations on nodes, and records them for `backward`.
+
+    `copies` says how many tokens of the port's call each token here stands for.
+    """
 
     def __init__(self, precision: Precision, with_bounds: bool, copies: Copies | None) -> None:
         self.precision, self.with_bounds, self.copies = precision, with_bounds, copies
@@ -52,6 +58,7 @@ class Tape:
         self.nodes: list[Node] = []
 
     def record(self, bounded: Bounded, *parents: tuple[Node, Pull]) -> Node:
+        """Add an operation's result, with a pair of node and pullback for each argument."""
         self.nodes.append(Node(bounded, *parents))
         return self.nodes[-1]
 
@@ -71,6 +78,7 @@ class Tape:
                 node.gradient_terms = []
 
     def gradient(self, node: Node) -> Bounded:
+        """Add up the terms of the gradient that have reached the node."""
         terms = node.gradient_terms or [Bounded(np.zeros(node.shape))]
         return self.math.total(terms, node.is_stored)
 
@@ -83,7 +91,7 @@ class Tape:
         return self._rearranged(a, _transposed, _transposed)
 
     def take(self, a: Node, indices: slice) -> Node:
-        """Along the last axis."""
+        """Slice the last axis."""
 
         def scatter(grad: Array) -> Array:
             result = np.zeros(a.shape)
@@ -93,12 +101,12 @@ class Tape:
         return self._rearranged(a, lambda array: array[..., indices], scatter)
 
     def for_each_token(self, a: Node, tokens: int) -> Node:
-        """A parameter, repeated along a new first axis."""
+        """Repeat a parameter along a new first axis."""
         repeated = a.bounded.map(lambda array: np.broadcast_to(array, (tokens, *a.shape)))
         return self.record(repeated, (a, lambda g: self._sum_to(g, a.shape)))
 
     def for_each_stream(self, a: Node, n: int) -> Node:
-        """From (tokens, C) to n copies. Autograd gives each a gradient in the streams' type."""
+        """Copy (tokens, C) into n streams. Each copy's gradient has the streams' type."""
         tokens, width = a.shape
         one = self.reshape(a, tokens, 1, width)
         repeated = one.bounded.map(lambda array: array.repeat(n, 1))
@@ -107,7 +115,7 @@ class Tape:
         )
 
     def concatenate(self, parts: list[Node]) -> Node:
-        """Along the last axis."""
+        """Join along the last axis."""
 
         def pull_to(start: int, stop: int) -> Pull:
             return lambda g: g.map(lambda array: array[..., start:stop])
@@ -123,7 +131,11 @@ class Tape:
     def with_other_backward(
         self, a: Node, pull: Pull | None = None, recall: Callable[[], Bounded] | None = None
     ) -> Node:
-        """The same value, with a change to its gradient or to what the backward pass reads."""
+        """Keep the value, and alter the backward pass.
+
+        `pull` changes the gradient that passes through. `recall` gives the value that the backward
+        passes of later operations read.
+        """
         node = self.record(a.bounded, (a, pull or _same))
         node.recall = recall
         return node
@@ -158,7 +170,10 @@ class Tape:
         )
 
     def sum_of_squares(self, v: Node, operands: Operands = EXACT_OPERANDS) -> Node:
-        """Of each row, as a column. After one huge term, the small ones all round the same way."""
+        """Sum the squares of each row, into a column.
+
+        The bound also allows for small terms that vanish when they are added to a huge one.
+        """
         tokens, length = v.shape
         row = v.bounded.map(lambda array: array.reshape(tokens, 1, length))
         total = self.math.matmul(row, row.map(_transposed), operands).map(lambda a: a[:, 0])
@@ -168,7 +183,7 @@ class Tape:
             total = Bounded(total.value, total.error + absorbed.sum(1, keepdims=True))
 
         def pull(g: Bounded) -> Bounded:
-            """Autograd may keep the two factors of v·v apart, so each is a term."""
+            """The gradient through one factor of v·v. Autograd may keep the two apart."""
             product = self.math.product(g, v.saved)
             return self.math.rounded(product, 5 * operands.unit + self.precision.unit)
 
@@ -182,7 +197,11 @@ class Tape:
         slope_cancels: bool = False,
         absolute_slope: float = 0.0,
     ) -> Node:
-        """With `slope_cancels`, a port may take the slope as f·(1 − f), or be off by a constant."""
+        """Apply an elementwise function whose derivative is `slope`.
+
+        With `slope_cancels`, a port may compute the slope from the result f, as in f·(1 − f), which
+        loses digits. The slope may then also be off by `absolute_slope`.
+        """
         result = self.math.function(function, a.bounded)
 
         def pull(g: Bounded) -> Bounded:
@@ -195,7 +214,7 @@ class Tape:
         return self.record(result, (a, pull))
 
     def limit(self, a: Node, function: Elementwise) -> Node:
-        """A function that leaves some values as they are, and makes the others constant."""
+        """Apply a function such as a clamp, which keeps some values and makes the rest constant."""
         value = function(a.value)
 
         def is_kept(array: Array) -> Array:
@@ -214,18 +233,21 @@ class Tape:
     # Rounding.
 
     def round(self, a: Node, rounding: Elementwise, pull: Pull | None = None) -> Node:
-        """A value that the port does round. Near a tie, it may fall on either side."""
+        """Round as the port is known to. The bound covers a tie that falls on the other side."""
         value = rounding(a.value)
         result = Bounded(value, self._spread(rounding, a, value))
         return self.record(result, (a, pull or self.math.in_stream_type))
 
     def quantise(self, a: Node, quantiser: Quantiser) -> Node:
-        """A value that the port does quantise. Its gradient passes straight through."""
+        """Quantise as the port is known to. The gradient passes straight through."""
         error = quantiser.spread(a.value, a.bounded.bound) if self.with_bounds else None
         return self.record(Bounded(quantiser.round(a.value), error), (a, _same))
 
     def may_round(self, a: Node, type_name: str | None = None) -> Node:
-        """A value that the port may round, with its gradient: by default to the streams' type."""
+        """Keep the value, and widen the bounds for a port that rounds it and its gradient.
+
+        The type is by default that of the streams.
+        """
         if not (self.with_bounds and (type_name or self.precision.has_16_bits)):
             return a
         type_name, bound = type_name or self.precision.dtype, a.bounded.bound
@@ -246,12 +268,16 @@ class Tape:
         )
 
     def widen_bound(self, a: Node, error: Any) -> Node:
+        """Keep the value, and add `error` to its bound."""
         if not self.with_bounds:
             return a
         return self.record(Bounded(a.value, a.bounded.bound + error + 0 * a.value), (a, _same))
 
     def stored(self, a: Node, value: Array | None = None) -> Node:
-        """As a tensor in the streams' type. Its `value` may be known, from the port's output."""
+        """Round to the streams' type, as storing the tensor does.
+
+        If the port's own stored `value` is known, that is taken instead, as exact.
+        """
         if value is None:
             node = self.round(a, FORMATS[self.precision.dtype].round)
         else:

@@ -1,6 +1,7 @@
-"""A case's layout in memory and its way of calling, and the faults that they isolate.
+"""Tests for the faults that depend on how a port is called: strides, state and races.
 
-Each test gets the result of a plain call, its `baseline`, and then the same result in another way.
+Each test takes the result of a plain call, its baseline, and gets the same result in another way:
+with the case's layout in memory, or by its way of calling. `_WAYS` lists the ways.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,11 +25,14 @@ _DEPENDS_ON_PREVIOUS_CALL = "a call's result depends on the inputs of the call b
 
 
 class LastBits(Fault):
-    """Results that vary from call to call, but only by rounding."""
+    """The fault `nondeterministic`, where results vary from call to call only by rounding."""
 
 
 class Caller:
-    """Calls the port on one case, in the case's layout for as long as the port takes that well."""
+    """Runs the tests of one case's layout and way of calling.
+
+    If the port takes the layout well, the way of calling is tested in that layout too.
+    """
 
     def __init__(self, experiments: Experiments, baseline: Observation) -> None:
         self.experiments, self.port = experiments, experiments.port
@@ -38,7 +42,7 @@ class Caller:
         self.arrangement: Arrangement | None = None
 
     def problems(self) -> Problems:
-        """The faults, and the exceptions that the port raises."""
+        """Run the tests. Yield the faults found, and the errors that the port raises."""
         yield from self._other_strides() if self.case.layout else ()
         try:
             yield from _WAYS[self.case.way](self) if self.case.way else ()
@@ -50,7 +54,7 @@ class Caller:
         return make_inputs(self.case, self.port.variant, draw)
 
     def tensors(self, inputs: Mapping[str, Array], only: str = "") -> Tensors:
-        """All in the present arrangement, or `only` that one."""
+        """Make a call's tensors. All get the present arrangement, or `only` the one named."""
         tensors = self.port.tensors(inputs, token_order(self.case))
         if self.arrangement is None:
             return tensors
@@ -66,7 +70,7 @@ class Caller:
         return self.port.start(self.case, inputs, tensors or self.tensors(inputs), mode)
 
     def differs_from_baseline(self, call: Call) -> bool:
-        """Whether the call, once finished, gives another result than the baseline."""
+        """Finish the call, and say whether its result differs by more than rounding."""
         result = self.port.observe(call)
         shared = self.baseline.outputs.keys() & result.outputs.keys()
         is_whole = len(shared) == len(self.baseline.outputs)  # then its verdicts are at hand
@@ -74,7 +78,11 @@ class Caller:
         return self.experiments.differs(baseline, result)
 
     def _other_strides(self) -> Problems:
-        """All inputs at once. In a small case each goes alone too, since mistakes may cancel."""
+        """Try each arrangement of the case's layout, on all inputs at once.
+
+        Each input is then arranged alone if that failed, to find which matters. In the layout's own
+        case that is always done, since two mistakes may cancel.
+        """
         inputs, is_harmless = self.inputs(), True
         for words, arrangement in ARRANGEMENTS[self.case.layout].items():
             self.arrangement, wrong, names = arrangement, [], [""]
@@ -97,8 +105,9 @@ class Caller:
 def find_variation(
     experiments: Experiments, first: Observation, repeats: int = _REPEATS
 ) -> Fault | None:
-    """Whether the same call gives another result, and whether other calls are the reason.
+    """Repeat a call, and name the fault if its result varies.
 
+    The fault is `state` if the call before decides the result, and otherwise `nondeterministic`.
     The last bits may change once, as they do when a port warms up or loads faster kernels.
     """
     exactly = "atomics" not in experiments.port.variant.precision.rounding
@@ -118,7 +127,7 @@ def find_variation(
 
 
 def find_batch_variance(experiments: Experiments, first: Observation) -> Fault | None:
-    """Whether a token's last bits depend on its place in the batch, or on the batch's size."""
+    """Find last bits that depend on a token's place in the batch, or on the batch's size."""
     tokens, other = first.sizes.tokens, experiments.cases[first].other_batch
     if first.varying:
         where = f"at different places in a batch of {tokens}"
@@ -145,7 +154,7 @@ def _batch_variance_fault(outputs: list[str], where: str) -> Fault:
 def find_stale_input(
     experiments: Experiments, wrong: Observation, earlier: Sequence[Observation]
 ) -> Fault | None:
-    """Whether the result is the right one for an input of an earlier call."""
+    """Find an input of an earlier call for which the wrong result would be right."""
     variant = experiments.port.variant
     parameters = [name for name in variant.op.inputs if not has_tokens(name)]
     groups = [[name] for name in variant.op.inputs] + [parameters, list(variant.op.inputs)]
@@ -164,6 +173,7 @@ def find_stale_input(
 
 
 def _repeat(caller: Caller) -> Problems:
+    """Test that the same call gives the same result again."""
     experiments, baseline = caller.experiments, caller.baseline
     probe = Experiments(caller.port)
     probe.cases[baseline] = caller.case
@@ -178,6 +188,7 @@ def _repeat(caller: Caller) -> Problems:
 
 
 def _held_results(caller: Caller) -> Problems:
+    """Test that a later call leaves the results of an earlier one alone."""
     port, held = caller.port, caller.start(caller.inputs())
     before = port.observe(held)
     port.finish(caller.start(caller.inputs("another")))
@@ -188,7 +199,7 @@ def _held_results(caller: Caller) -> Problems:
 
 
 def _interleaved(caller: Caller) -> Problems:
-    """As in any network: two forward passes, and then their backward passes, the later first."""
+    """Test two forward passes and then their backward passes, the later first, as in a network."""
     first, second = caller.start(caller.inputs()), caller.start(caller.inputs("another"))
     caller.port.finish(second)
     result = caller.port.observe(first)
@@ -199,7 +210,7 @@ def _interleaved(caller: Caller) -> Problems:
 
 
 def _reused_tensors(caller: Caller) -> Problems:
-    """The same tensors with new values, as in training. Then the same parameters, as in serving."""
+    """Test the same tensors with new values, as in training, and then `_same_parameters`."""
     port, inputs, other = caller.port, caller.inputs(), caller.inputs("another")
     tensors = caller.tensors(other)
     port.finish(caller.start(other, tensors))
@@ -220,6 +231,7 @@ def _reused_tensors(caller: Caller) -> Problems:
 
 
 def _same_parameters(caller: Caller, mode: str) -> Problems:
+    """Test the same parameter tensors with new tokens, as in serving."""
     inputs, other = caller.inputs(), caller.inputs("another")
     earlier = {name: (other if has_tokens(name) else inputs)[name] for name in inputs}
     tensors = caller.tensors(earlier)
@@ -233,6 +245,7 @@ def _same_parameters(caller: Caller, mode: str) -> Problems:
 
 
 def _autograd_modes(caller: Caller) -> Problems:
+    """Test that the result is the same under no_grad, and with inputs that require gradients."""
     if caller.differs_from_baseline(caller.start(caller.inputs(), mode="no_grad")):
         yield Fault("state", "the result is different under no_grad")
     else:
@@ -246,7 +259,7 @@ def _autograd_modes(caller: Caller) -> Problems:
 
 @quiet
 def _nan_token(caller: Caller) -> Problems:
-    """What the NaN token itself gives is up to the port."""
+    """Test that a token of NaN leaves the other tokens alone. Its own result may be anything."""
     baseline = caller.baseline
     is_good = np.arange(baseline.rows) != baseline.rows // 3
     inputs = {
@@ -260,7 +273,10 @@ def _nan_token(caller: Caller) -> Problems:
 
 
 def _follows_the_previous_call(experiments: Experiments, first: Observation) -> bool:
-    """Whether it is the same after the same other call, and different after a different one."""
+    """Whether a call's result is decided by the call before it.
+
+    It must be the same twice after one other call, and different after another.
+    """
     port, case = experiments.port, experiments.cases[first]
 
     def after(draw: str) -> Observation:

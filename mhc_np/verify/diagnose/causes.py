@@ -1,6 +1,6 @@
-"""From a port's wrong outputs to their causes.
+"""The search for the causes of a port's wrong outputs.
 
-Each finder accounts for some of the failures or for none. The first that succeeds is believed, and
+Each finder accounts for some of the failures, or for none. The first that succeeds is accepted, and
 the search starts again on what it leaves, so that one fault does not hide another.
 """
 
@@ -42,12 +42,14 @@ class Diagnosis(NamedTuple):
 
     @property
     def has_unknown(self) -> bool:
+        """Whether some errors were left with no name."""
         return any(fault.name == "unknown" for fault in self.faults)
 
 
 def diagnose(
     intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
 ) -> Diagnosis:
+    """Account for every failure of the observations. What no finder explains is `unknown`."""
     observations = [observation for observation in observations if observation.rows]
     evidence = Evidence(intended, observations, failures_of(intended, observations), experiments)
     findings: list[Finding] = []
@@ -71,6 +73,9 @@ def diagnose(
 
 
 def smallest_case(failures: Sequence[Failure]) -> str:
-    """Of those with gross errors, if any have them, since a slight one may not come again."""
+    """The name of the smallest case among the failures.
+
+    Cases with gross errors come first, since a slight error may not come again.
+    """
     smallest = min(failures, key=lambda f: (f.excess.max() < GROSS, f.observation.sizes.values))
     return smallest.observation.case

@@ -23,6 +23,8 @@ _MOST_SIZES_RERUN = 3  # each costs a call of the port
 
 
 class CheckRun:
+    """Runs a port on its cases, and builds the report."""
+
     def __init__(self, port: Port, strict: bool, required: Sequence[str], seed: int) -> None:
         self.port, self.strict, self.required = port, strict, required
         self.report = replace(conclusion.new_report(port.variant), seed=seed)
@@ -37,7 +39,10 @@ class CheckRun:
         return list(self.experiments.cases)
 
     def run(self, cases: list[Case], control: Case | None = None) -> Report:
-        """`control` is run too, if none of the cases could show the port to be right."""
+        """Run the cases, diagnose what fails, and return the finished report.
+
+        The `control` case is run too, if none of the cases could show the port to be right.
+        """
         report, port, waiting = self.report, self.port, list(cases)
         with Progress(f"checking {report.op}", len(waiting) + 1) as progress:
             try:
@@ -72,12 +77,14 @@ class CheckRun:
         return report
 
     def _attempt(self, case: Case) -> list[Observation]:
+        """Run a case that is no part of the report. The list is empty if the port raises."""
         try:
             return [self.port.run(case)]
         except PortError:
             return []
 
     def _run_case(self, case: Case) -> None:
+        """Make the plain call, and then the tests of the case's layout and way of calling."""
         port, report = self.port, self.report
         if case.skip:
             return skip(report, case.name, case.skip)
@@ -109,7 +116,7 @@ class CheckRun:
                 skip(self.report, case.name, "the port refuses NaN")
 
     def _call_in_another_batch(self, first: Observation) -> None:
-        """Once for each size, and only where the result is right but for its last bits."""
+        """Test the contract "batch_invariant", once for each size at which the port is right."""
         if first.sizes in self._sizes_compared or first not in self.experiments.cases:
             return
         if first.rows and first.passes(self.port.variant):
@@ -118,13 +125,16 @@ class CheckRun:
                 self.call_faults.append((fault, first))
 
     def _note_error(self, error: PortError, case: Case) -> None:
-        """A port may fairly refuse some inputs. That is only a warning."""
+        """Keep an error for the report. It is only a warning if the port may refuse such inputs."""
         lenient = error.may_refuse and not self.strict
         self.errors.setdefault((error.kind, lenient), []).append((case.name, error))
         mark(self.report, case.name, "warned" if lenient else "failed")
 
     def _rerun_sizes_on_ordinary_values(self) -> None:
-        """If only combinations fail, run their sizes on ordinary values, to tell which matters."""
+        """Run the failing sizes on ordinary values, to tell whether sizes or values matter.
+
+        That is not needed if a case fails that has ordinary values, or the first case's size.
+        """
         variant, cases = self.port.variant, self.experiments.cases
         failing = [case for o, case in cases.items() if not (o.stress or o.passes(variant))]
         if any(
@@ -138,7 +148,10 @@ class CheckRun:
             cases |= dict.fromkeys(self._attempt(plain), plain)
 
     def _repeatable_observations(self) -> list[Observation]:
-        """The observations that a formula could explain, once races and state are ruled out."""
+        """Look for races and state, and return the observations that are fit for a diagnosis.
+
+        If either is found, only those that pass are returned: no formula could explain the others.
+        """
         variant, observations = self.port.variant, self.observations
         usual = [o for o in observations if o.rows and not o.stress]
         failures = failures_of(variant, usual)
@@ -168,6 +181,7 @@ class CheckRun:
     def _find_state(
         self, usual: list[Observation], failing: list[Observation]
     ) -> tuple[Fault, Observation] | None:
+        """Find a result that depends on earlier calls or varies, and the fault that this shows."""
         experiments = self.experiments
         for wrong in failing[:1]:
             if fault := calling.find_stale_input(experiments, wrong, usual[: usual.index(wrong)]):
@@ -183,6 +197,7 @@ class CheckRun:
         return None
 
     def _note_interruption(self, waiting: list[Case]) -> None:
+        """After Ctrl-C, skip the cases that have not run, and describe the errors so far."""
         report, done = self.report, {o.case for o in self.observations}
         for case in waiting:
             if case.name not in done:
@@ -227,4 +242,5 @@ class CheckRun:
 
 
 def _is_a_race(fault: Fault) -> bool:
+    """Whether results vary from call to call by more than their last bits."""
     return fault.name == "nondeterministic" and not isinstance(fault, calling.LastBits)

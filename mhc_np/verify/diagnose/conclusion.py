@@ -1,4 +1,8 @@
-"""From observations to a finished report: the part that every way of verifying shares."""
+"""From observations to a finished report: the part that functions, dumps and vectors share.
+
+A caller makes a `new_report`, chooses the `best_placement`, has `explain` add the faults, and ends
+with `finish`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -37,7 +41,7 @@ def new_report(intended: Variant) -> Report:
 
 
 def new_report_of_files(intended: Variant) -> Report:
-    """Recorded results cannot show that a promise about other calls is kept."""
+    """A new report for recorded results, which cannot show that a port is batch-invariant."""
     report = new_report(intended)
     report.not_checked += intended.contract & {"batch_invariant"}
     return report
@@ -48,13 +52,13 @@ def skip(report: Report, case: str, reason: str) -> None:
 
 
 def mark(report: Report, case: str, status: str) -> None:
-    """A case keeps the worst status that it is given."""
+    """Give a case this status, unless it already has a worse one."""
     order = ["passed", "warned", "failed"]
     report.cases[case] = max(report.cases.get(case, "passed"), status, key=order.index)
 
 
 def best_placement(variant: Variant, observations: Sequence[Observation]) -> Variant:
-    """The place for the declared rounding that suits the port best."""
+    """The variant with its declared rounding at the place that fits the observations best."""
     others = rounding_placements(variant)
     failing = [o for o in observations if len(others) > 1 and not (o.stress or o.passes(variant))]
     if not failing:
@@ -67,7 +71,10 @@ def best_placement(variant: Variant, observations: Sequence[Observation]) -> Var
 def diagnose_in_any_placement(
     intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
 ) -> Diagnosis:
-    """A fault hides where the port rounds, so that is chosen again if errors are left over."""
+    """Diagnose, and if errors stay unknown, try once more with the rounding placed elsewhere.
+
+    A fault can hide where the port rounds, so the first placement may have been wrong.
+    """
     first = diagnose(intended, observations, experiments)
     if not first.has_unknown or len(rounding_placements(intended)) == 1:
         return first
@@ -118,7 +125,10 @@ def explain(
     strict: bool,
     experiments: Experiments | None = None,
 ) -> None:
-    """Add the faults that account for the observations' errors."""
+    """Add to the report the faults that account for the observations' errors.
+
+    Errors in the stress cases get no full search. They become warnings, or faults if `strict`.
+    """
     usual = [o for o in observations if not o.stress]
     found, faults, notes = diagnose_in_any_placement(intended, usual, experiments)
     known = {fault.name for fault in report.faults}
@@ -152,10 +162,10 @@ def finish(
     judged_apart: Sequence[str] = (),
     controls: Sequence[Observation] = (),
 ) -> None:
-    """Complete a report whose faults have been looked for. Every way of verifying ends here.
+    """Complete a report whose faults have been looked for: statuses, coverage, missing outputs.
 
-    `judged_apart` are outputs that were checked, though the observations may lack them.
-    `controls` are no cases of the report, and only show that the port gets something right.
+    `judged_apart` are outputs that were checked, though the observations may lack them. `controls`
+    are no cases of the report, and only show that the port gets something right.
     """
     _judge_cases(report, intended, observations, strict)
     # Several calls that make up one case may lack their sums over tokens.
@@ -177,7 +187,7 @@ def finish(
 
 
 def required_outputs(variant: Variant, require: Any, with_autograd: bool = False) -> list[str]:
-    """From the argument `require`, not yet checked."""
+    """Check the argument `require`, and return the names of the outputs that it stands for."""
     op = variant.op
     gradients = gradients_of(op.inputs) if with_autograd else ()
     names = as_list("require", require)
@@ -187,7 +197,10 @@ def required_outputs(variant: Variant, require: Any, with_autograd: bool = False
 
 
 def expected_outputs(variant: Variant) -> list[str]:
-    """Under a lag, h_pre is needed too: only the next layer would show that it is wrong."""
+    """The outputs that a port should return for the op to be checked in full.
+
+    Under a lag they include h_pre, since only the next layer would show that it is wrong.
+    """
     op = variant.op
     own_pre = [op.own_pre] if variant.has_lag and op.own_pre and not op.is_backward else []
     is_unused = variant.convention.residual == "identity" and "h_res" in op.forward_inputs
@@ -200,6 +213,11 @@ def _note_missing_outputs(
     by_case: Mapping[str, Collection[str]],
     required: Sequence[str],
 ) -> None:
+    """List the outputs that the port left out, as not checked.
+
+    One that is required, or that other cases have, is also a fault. `by_case` has the outputs that
+    each case has.
+    """
     op = variant.op
     if not by_case:
         return

@@ -1,4 +1,4 @@
-"""What is known when a cause is looked for, and what finding one gives."""
+"""What a finder is given, `Evidence`, and what it returns, a `Finding`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +16,11 @@ GROSS = 20
 
 
 class Evidence(NamedTuple):
-    """`variant` is the nearest to the port so far. There are no `experiments` on files."""
+    """The state of a diagnosis: all observations, and the failures still to be explained.
+
+    `variant` is the nearest to the port so far. `experiments` is None if the port cannot be called,
+    as with files.
+    """
 
     variant: Variant
     observations: Sequence[Observation]
@@ -27,6 +31,7 @@ class Evidence(NamedTuple):
     def failures_under(
         self, variant: Variant, observations: Iterable[Observation]
     ) -> list[Failure]:
+        """The observations' failures under another variant, without the rows already explained."""
         nothing = np.zeros((), bool)
         return remaining(
             [
@@ -37,10 +42,13 @@ class Evidence(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """The faults that a finder has found, and the evidence that is left for the next."""
+
     faults: list[Fault]
     rest: Evidence  # with the failures that they leave
     notes: Sequence[str] = ()
 
 
 def explaining_all(evidence: Evidence, fault: Fault) -> Finding:
+    """A finding in which this one fault accounts for all the failures."""
     return Finding([fault], evidence._replace(failures=[]))

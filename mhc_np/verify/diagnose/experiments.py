@@ -19,7 +19,10 @@ _OWN_ROUNDINGS = 1000
 
 
 class Experiments:
-    """Holds the port, and the case of each observation that was made of it."""
+    """Calls the port again, on changed forms of an observation.
+
+    `cases` has the case from which each observation was made.
+    """
 
     def __init__(self, port: Port) -> None:
         self.port = port
@@ -31,7 +34,7 @@ class Experiments:
         inputs: Mapping[str, Array] | None = None,
         case: Case | None = None,
     ) -> Observation:
-        """The same case again, with some other `inputs`, or as another `case`."""
+        """Run an observation's case again, with some `inputs` replaced, or as another `case`."""
         case, variant = case or self.cases[first], self.port.variant
         given = {**first.inputs, **(inputs or {})}
         rounded = {
@@ -46,7 +49,7 @@ class Experiments:
         inputs: Mapping[str, Array] | None = None,
         case: Case | None = None,
     ) -> Observation | None:
-        """`rerun`, or None if the call is huge or the port raises: such a test shows nothing."""
+        """Like `rerun`, but return None if the call would be huge or the port raises."""
         if (case or self.cases[first]).sizes.is_huge:
             return None
         try:
@@ -55,11 +58,11 @@ class Experiments:
             return None
 
     def in_batches(self, first: Observation, tokens: int) -> Observation | None:
-        """The same distinct tokens, with that many in each call."""
+        """Run the same distinct tokens again, with `tokens` in each call."""
         return self.attempt(first, case=self.cases[first].with_rows(first.rows, tokens))
 
     def with_one_token(self, first: Observation, token: Mapping[str, Array]) -> Observation | None:
-        """A call of the same size, filled with copies of that token."""
+        """Run a call of the same size, filled with copies of one token."""
         case = self.cases[first].with_rows(1, first.sizes.tokens)
         return self.attempt(replace(first, inputs={}), token, case)
 
@@ -83,6 +86,7 @@ class Experiments:
 
 
 def have_the_same_values(first: Observation, second: Observation) -> bool:
+    """Whether the outputs that both observations have are exactly equal."""
     return all(
         are_equal(array, second.outputs[name])
         for name, array in first.outputs.items()

@@ -1,4 +1,7 @@
-"""Finding the form of one mistake, and its number, that best reproduce a port's outputs."""
+"""Finding the form of one mistake, and its number, that best reproduce a port's outputs.
+
+`replay` chooses which mistakes to fit. The fit minimises a `Misfit` on a few sample tokens.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -44,7 +47,10 @@ _MOST_ROWS_FOR_SUMS = 32  # a case with no more is kept whole, for the parameter
 
 
 def samples_of(failures: Sequence[Failure]) -> list[Observation]:
-    """A few small cases on which to try many variants: the worst, a usual one, and others."""
+    """Cut a few small observations out of the failures, on which to try many variants.
+
+    They come from the worst case, a middling one, and the worst for each other output.
+    """
     of_gradients = is_gradient(failures[0].output)
     failures = remaining([f.outside(~np.isfinite(f.got)) for f in failures]) or failures
     too_wide = max(_WIDE, 2 * min(f.observation.sizes.width for f in failures))
@@ -74,7 +80,7 @@ def samples_of(failures: Sequence[Failure]) -> list[Observation]:
 
 
 class Misfit:
-    """How far a variant is from the samples: 0 if it is within tolerance.
+    """A function that says how far a variant is from the samples: 0 if within tolerance.
 
     Errors count by their logarithm, so that mending one fault shows while another remains.
     Tolerances are those of `current`, because deriving each candidate's own would be slow.
@@ -109,7 +115,7 @@ class Misfit:
 
     @quiet
     def secant(self, variant_at: Callable[[float], Variant], value: float) -> float:
-        """The number at which the outputs would be the port's, were they linear in it."""
+        """Take one secant step from `value`, towards the number that gives the port's outputs."""
         step = value / _SECANT_PARTS or _SECANT_STEP_AT_ZERO
         here, there = (self._residuals(variant_at(v)) for v in (value, value + step))
         slopes = (here - there) / step
@@ -128,6 +134,7 @@ class Misfit:
         return np.concatenate(parts, axis=None)
 
     def _outputs(self, variant: Variant) -> list[tuple[Array, Array, tuple[Array, Array]]]:
+        """For each output of each sample: the port's, the variant's, and the tolerance's parts."""
         return [
             (observation.outputs[name], want, tolerances[name])
             for observation, tolerances in zip(self.samples, self._tolerances, strict=True)
@@ -136,7 +143,10 @@ class Misfit:
 
 
 def fit(mistake: Mistake, forms: Sequence[Form], base: Variant, misfit: Misfit) -> Form:
-    """The best of these forms to add to `base`. Of equals, the one that changes least."""
+    """Choose the form, and fit its number, that bring `base` closest to the port.
+
+    Of forms that fit equally well, the one that changes least is chosen.
+    """
 
     def rank(form: Form) -> tuple[float, int]:
         changes = sum(base.edited([edit]) != base for edit in form)
@@ -158,6 +168,11 @@ def fit(mistake: Mistake, forms: Sequence[Form], base: Variant, misfit: Misfit) 
 
 
 def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
+    """Fit the number of one form: take the best of the mistake's grid, and refine it.
+
+    Of numbers that fit equally well, the one with the fewest digits is chosen.
+    """
+
     def variant_at(value: float) -> Variant:
         return base.edited(tuned(form, value))
 
@@ -200,7 +215,7 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
 def _narrow(
     score: Score, grid: list[float], best: float, between: Callable[[float, float], float]
 ) -> float:
-    """Halve the intervals on both sides of the grid's best point, by turns."""
+    """Refine the grid's best point, by halving the intervals on its two sides in turn."""
     at = grid.index(best)
     ends = [
         max(grid[max(at - 1, 0)], best / _MOST_NARROWING_RATIO),
@@ -218,7 +233,7 @@ def _narrow(
 
 @quiet
 def _limit_grid(form: Form, base: Variant, samples: Sequence[Observation]) -> list[float]:
-    """Limits that would touch some of the edited tensors' values, and leave others."""
+    """The limits worth trying for a clamp or the like, from the values that it would meet."""
     sizes = np.abs(_before_and_after(tuned(form, 1.0), base, samples)[0])
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
     if not len(sizes):

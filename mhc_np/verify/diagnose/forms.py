@@ -1,4 +1,8 @@
-"""`Mistake`: a fault that can be replayed, as a name and the edits that make it."""
+"""What a mistake is, and the shorthands in which `mistakes` writes its table.
+
+A mistake has one or more forms. Each form is a tuple of edits that makes the reference faulty in
+that way.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -26,11 +30,26 @@ LIMITS = (np.nan,)  # stands for a grid that comes from the tensor's own values
 
 @dataclass(frozen=True, eq=False)
 class Mistake:
-    """A fault that is any one of `forms`. With a `grid`, a form's last value is fitted.
+    """A fault that can be replayed, by editing the reference in any one of `forms`.
 
-    `steps` are those in which a port could make it, and the op must have the first. `words` is a
-    format string with `value`, `sites`, and the variants `found` and `right`. The `usual` forms, or
-    values, are those that `audit` tries: by default all the forms.
+    Attributes
+    ----------
+    name
+        The fault's name in a report.
+    steps
+        The steps in which a port could make it, parted by spaces. The op must have the first. With
+        none, they are located afresh for each port.
+    words
+        The message: a function, or a format string with `value`, `sites`, and the variants `found`
+        and `right`.
+    grid
+        If there is one, the value of a form's last edit is a number, fitted from these points.
+    usual
+        With a grid, the numbers that are tried where none is fitted, as in `audit`.
+    applies
+        Whether a port of the variant could make it.
+    declaration
+        The roundings, parted by spaces, that make it honest if they are declared.
     """
 
     name: str
@@ -40,15 +59,17 @@ class Mistake:
     grid: Sequence[float] = ()
     usual: Sequence[float] | Callable[[Variant], Sequence[float]] = ()
     applies: Callable[[Variant], bool] = lambda variant: True
-    declaration: str = ""  # the rounding that makes it honest
+    declaration: str = ""
 
     def describe(self, form: Form, found: Variant, right: Variant) -> str:
+        """The message for this form. `found` is the variant with it, `right` the one without."""
         if callable(self.words):
             return self.words(form, found, right)
         sites = site_words(form[-1].sites, form[-1].of)
         return self.words.format(value=form[-1].value, sites=sites, found=found, right=right)
 
     def usual_forms(self, intended: Variant) -> list[Form]:
+        """The forms to try when no number can be fitted, without those that change nothing."""
         forms = forms_of(self, intended)
         values = self.usual(intended) if callable(self.usual) else self.usual
         forms = [tuned(forms[0], value) for value in values] if self.grid else forms
@@ -56,6 +77,7 @@ class Mistake:
 
 
 def tuned(form: Form, value: float) -> Form:
+    """The form with this number as the value of its last edit."""
     return (*form[:-1], form[-1]._replace(value=value))
 
 
@@ -81,7 +103,10 @@ def forms_of(mistake: Mistake, variant: Variant) -> list[Form]:
 
 
 def edit(action: Action, sites: str, *values: Any, of: Any = "tensor") -> list[Form]:
-    """A form for each value, at each group of sites. Commas part the groups."""
+    """A form of one edit for each value, at each group of sites.
+
+    In `sites`, spaces part the sites of a group, and commas part the groups.
+    """
     groups = [tuple(group.split()) for group in sites.split(",")]
     return [(Edit(action, group, v, of),) for group in groups for v in values or [None]]
 
@@ -93,6 +118,7 @@ def settings(**choices: Iterable[Any]) -> list[Form]:
 
 
 def both(first: Sequence[Form], second: Sequence[Form]) -> list[Form]:
+    """Each form of the first list, joined with each of the second."""
     return [one + other for one, other in product(first, second)]
 
 

@@ -1,8 +1,8 @@
-"""Finding the steps in which a fault may lie, when no replay names it.
+"""Finding the steps in which a fault may lie, when no replay says so.
 
-A step is cleared if spoiling it in the reference changes no entry that is wrong; if an output shows
-its result, and is right; or if the port comes right on inputs that give the step the same values as
-before, and make other steps trivial.
+A step is cleared if perturbing it in the reference changes no entry that is wrong; if an output
+shows its result, and is right; or if the port comes right on inputs that give the step the same
+values as before, and make other steps trivial.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +31,11 @@ _AFTER_LOGITS = "pre_gate post_gate residual aggregate mix output_norm"
 
 
 class Simplification(NamedTuple):
-    """Other inputs for one token. The `unchanged` steps get the same values as before."""
+    """A change to one token's inputs that makes some steps trivial.
+
+    The `unchanged` steps get the same values as before. So if the port comes right, they are
+    cleared.
+    """
 
     needs: str  # the names of the inputs that the op must have
     change: Callable[[Inputs, Inputs], Inputs]  # from the inputs and the tensors between the steps
@@ -39,11 +43,13 @@ class Simplification(NamedTuple):
 
 
 def _logits_from_the_bias(inputs: Inputs, inner: Inputs) -> Inputs:
+    """Put the logits in the bias, and make the weight and the scale 0."""
     zeros = {name: 0 * inputs[name] for name in ("weight", "scale") if name in inputs}
     return zeros | {"bias": inner["logits"][0]}
 
 
 def _one_column_of_weight(inputs: Inputs, inner: Inputs) -> Inputs:
+    """Get the same projection from one column of the weight, so that its sums have one term."""
     v = inner["x"][0].ravel() * inputs.get("norm_weight", 1)
     # An early column, which a sum that loses its later parts still has.
     at, weight = np.abs(v[: len(v) // 16 + 1]).argmax(), 0 * inputs["weight"]
@@ -52,6 +58,7 @@ def _one_column_of_weight(inputs: Inputs, inner: Inputs) -> Inputs:
 
 
 def _unit_norm(inputs: Inputs, inner: Inputs) -> Inputs:
+    """Scale the token to a mean square of 1, and the weight to give the same mixes."""
     factor = np.nan_to_num(inner["mean_square"][0, 0] ** -0.5, posinf=1)
     again = inner["1/r"][0, 0] / factor  # what eps had made of the norm
     scaled = {name: inputs[name] * factor for name in ("x", "y", "y_bias") if name in inputs}
@@ -59,11 +66,15 @@ def _unit_norm(inputs: Inputs, inner: Inputs) -> Inputs:
 
 
 def _no_scale(inputs: Inputs, inner: Inputs) -> Inputs:
+    """Make the scale 1, and change the bias to give the same logits."""
     return {"scale": 1 + 0 * inputs["scale"], "bias": (inner["logits"] - inner["mixes"])[0]}
 
 
 def _one_stream_a_channel(inputs: Inputs, inner: Inputs) -> Inputs:
-    """Each coefficient then shows alone. The logits must no longer depend on x."""
+    """Make each channel 1 in just one of the streams or y, so that each coefficient shows alone.
+
+    That needs logits that no longer depend on x. Where it does not apply, nothing is changed.
+    """
     _, n, width = inner["x"].shape
     if (
         width <= n
@@ -104,7 +115,7 @@ def locate(evidence: Evidence) -> tuple[str, ...]:
 
 
 def upstream_steps(failures: Sequence[Failure]) -> set[str]:
-    """The steps on which the wrong outputs depend, for any inputs."""
+    """The steps on which the wrong outputs depend at all, found on a small random token."""
     variant, sizes = failures[0].variant, failures[0].observation.sizes._replace(tokens=1, width=3)
     rng, outputs = np.random.RandomState(0), {failure.output for failure in failures}
     names = [name for name in failures[0].observation.inputs if "copies" not in name]
@@ -126,7 +137,10 @@ def _steps_shown_right(evidence: Evidence) -> set[str]:
 
 @quiet
 def _wrong_mixing_step(failure: Failure) -> str | None:
-    """The step that makes u or x_next, if no coefficients at all could give the port's result."""
+    """Name the step that makes u or x_next, if no coefficients could give the port's result.
+
+    The result must be a linear combination of the streams and y, which least squares tests.
+    """
     variant, observation, op = failure.variant, failure.observation, failure.variant.op
     step = {"u": AGGREGATE, "x_next": MIX}.get(op.made_as(failure.output))
     if step is None or not op.has(step) or variant.output_norm_eps is not None:
@@ -168,14 +182,17 @@ def _by_experiment(evidence: Evidence, failures: Sequence[Failure]) -> Iterator[
 
 
 class _Experiment:
-    """Calls of the size of `observation`, in which all tokens are the same."""
+    """Narrows down the suspect steps, by calls of the observation's size on one token."""
 
     def __init__(self, evidence: Evidence, observation: Observation, is_backward: bool) -> None:
         self.evidence, self.variant, self.observation = evidence, evidence.variant, observation
         self.is_backward, self.adds_to_gradients = is_backward, False
 
     def suspects(self, token: Inputs) -> set[str] | None:
-        """None if the fault does not show in such a call."""
+        """The steps that stay suspect for this token, or None if the fault does not show on it.
+
+        A backward pass is tried with each upstream gradient alone.
+        """
         upstream = [name for name in token if is_gradient(name)]
         zeros = {name: 0 * token[name] for name in upstream}
         if not self.is_backward:
@@ -188,6 +205,10 @@ class _Experiment:
         return set().union(*found) if found else self._narrow(token)
 
     def _narrow(self, inputs: Inputs) -> set[str] | None:
+        """Try each simplification in turn, and keep those under which the port is still wrong.
+
+        Returns the steps that stay suspect, or None if the inputs show no gross error.
+        """
         result = self._run(inputs)
         if not (result and _is_gross(result[1])):
             return None
@@ -215,8 +236,11 @@ class _Experiment:
         return (suspects - {"logits"} or suspects) if self._clears_logits(inputs) else suspects
 
     def _clears_logits(self, inputs: Inputs) -> bool:
-        """With all logits the same, none can be misread. So one output that is then right shows
-        them to be right for another that is still wrong."""
+        """Whether a call in which all logits are the same clears the step "logits".
+
+        None of them can then be misread. So an output that is right shows the logits to be right,
+        also for another output that is still wrong.
+        """
         if self.is_backward or inputs["scale"].any():
             return False
         gates = inputs["bias"][: 2 * self.observation.sizes.n]
@@ -232,6 +256,7 @@ class _Experiment:
         return False
 
     def _run(self, token: Inputs) -> tuple[Observation, list[Failure]] | None:
+        """Call the port on copies of the token, and judge this pass. None if that cannot run."""
         experiments = self.evidence.experiments
         observation = experiments and experiments.with_one_token(self.observation, token)
         if not observation:
@@ -242,8 +267,10 @@ class _Experiment:
         return own, failures_of(self.variant, [own])
 
     def _steps_reaching(self, observation: Observation, failures: list[Failure]) -> set[str]:
-        """The steps that can change the wrong entries. An output whose errors may follow from
-        another's adds none of its own."""
+        """The steps that can change the wrong entries.
+
+        An output whose errors may follow from another's adds no steps of its own.
+        """
         outputs = [failure.output for failure in failures]
         reach = _entries_reached(self.variant, observation.inputs, outputs, self.adds_to_gradients)
         groups = [
@@ -255,6 +282,7 @@ class _Experiment:
 
 
 def _is_gross(failures: list[Failure]) -> bool:
+    """Whether the outputs are finite, and some error is too large to be chance."""
     is_finite = all(np.isfinite(failure.got).all() for failure in failures)
     return is_finite and any(failure.excess.max() > GROSS for failure in failures)
 
@@ -266,9 +294,9 @@ def _entries_reached(
     outputs: Sequence[str] | set[str] | Inputs,
     adds_to_gradients: bool,
 ) -> dict[str, dict[str, Array]]:
-    """For each step, the entries of each output that change when the step is spoilt.
+    """For each step, masks of the outputs' entries that change when the step is perturbed.
 
-    With `adds_to_gradients`, a spoilt backward pass gives a gradient even where it gets none.
+    With `adds_to_gradients`, a perturbed backward pass gives a gradient even where it gets none.
     """
     right, reach = evaluate(variant, inputs, outputs), {}
     for name in variant.op.step_names:
@@ -290,6 +318,7 @@ def _entries_reached(
 
 
 def _perturb(e: Evaluation, node: Node, how: tuple[int, bool]) -> Node:
+    """An edit's action: add large noise of one sign to a tensor, or else scale it by noise."""
     sign, adds = how
     noise = np.random.RandomState(0).uniform(0.5, 1, node.shape)
     if not adds:

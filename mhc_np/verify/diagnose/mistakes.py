@@ -1,4 +1,4 @@
-"""The mistakes that the verifier can replay. Each is one row: a name, and the edits that make it.
+"""The table of mistakes that the verifier can replay. `forms` defines a row, `Mistake`.
 
 The rows drive the diagnosis of functions, files and models, `audit`, and a test that plants each.
 """
@@ -65,6 +65,7 @@ def _has_output_norm(variant: Variant) -> bool:
 
 
 def is_exit(variant: Variant) -> bool:
+    """Whether the op is a model's exit, which collapses the streams into `out`."""
     return variant.op.forward_outputs == ("out",)
 
 
@@ -103,10 +104,12 @@ def _order_words(form: Form, found: Variant, right: Variant) -> str:
 
 
 def _about(by_value: dict[Any, str]) -> Words:
+    """Words that are looked up by the form's value."""
     return lambda form, found, right: by_value[form[-1].value]
 
 
 def _about_parts(words: str) -> Words:
+    """Words into which go the names of the parts that the form fills."""
     return lambda form, found, right: words.format(in_words([*form[-1].value[0]]))
 
 
@@ -122,12 +125,16 @@ def _clamp_words(logits: str, field: str) -> Words:
 
 
 def _mix_again(e: Evaluation, x_next: Node, _: None) -> Node:
+    """Apply the post step a second time."""
     mixed = e.tape.matmul(e["applied"], e.tape.may_round(x_next))
     return e.tape.add(e.tape.may_round(mixed), e["written"])
 
 
 def _mix_in_place(e: Evaluation, x_next: Node, _: None) -> Node:
-    """Stream i reads the new streams before it: x' − x = (I − L)⁻¹ (x_next − x)."""
+    """Mix so that each stream reads the new values of those before it.
+
+    With L the part of the matrix below its diagonal, x' − x = (I − L)⁻¹ (x_next − x).
+    """
     tape, lower = e.tape, np.tril(e["applied"].value, -1)
     change = tape.add(x_next, tape.scale(e["x"], -1))
     inverse = np.linalg.inv(np.eye(e.layout.n) - np.nan_to_num(lower))
@@ -139,15 +146,18 @@ def _fixed_weights(kind: str, n: int) -> Any:
 
 
 def fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
+    """Replace the aggregation's weights by those of one of `EXITS`."""
     return do.fill(e, weights, _fixed_weights(kind, e.layout.n))
 
 
 def _collapse(e: Evaluation, x_next: Node, kind: str) -> Node:
+    """Replace every stream by the result of one of `EXITS`."""
     mixture = do.fill(e, e["applied"], _fixed_weights(kind, e.layout.n))
     return e.tape.matmul(mixture, e.tape.may_round(x_next))
 
 
 def _count(e: Evaluation, count: Node, formula: str) -> Node:
+    """Replace the count by which a norm divides its squares."""
     length = e.layout.n * e.width
     counts = {"1": 1, "n·C": length, "n·C − 1": max(length - 1, 1), "n·C + 1": length + 1}
     counts |= {f"n·C rounded up to {block}": -(-length // block) * block for block in _BLOCKS}
@@ -395,10 +405,11 @@ MISTAKES = [*_FORMULAS, *_ROUNDINGS, *_LIMITS, *_FACTORS]
 
 
 def mistakes_of(variant: Variant) -> list[Mistake]:
-    """Those that a port of this variant could make."""
+    """The mistakes that a port of this variant could make."""
     return [mistake for mistake in MISTAKES if forms_of(mistake, variant)]
 
 
 def _parts_of(variant: Variant) -> list[tuple[str, ...]]:
+    """The groups of the parts pre, post and res for which a parameter may be missing."""
     present = variant.layout(1).parts
     return [group for group in dict.fromkeys((present, *_SOME_PARTS)) if set(group) <= set(present)]

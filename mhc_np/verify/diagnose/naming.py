@@ -1,4 +1,4 @@
-"""From a replay that matches the port to its faults, with their steps, advice and notes."""
+"""The finder that replays mistakes: it runs the search of `replay`, and words the faults."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,7 @@ _MOST_RIVALS_SHOWN = 2  # to keep a report short
 
 
 def find_replay(evidence: Evidence) -> Finding | None:
+    """Search for mistakes that reproduce the port, and make a fault of each."""
     search = Search(evidence)
     replay = search.run()
     if replay is None:
@@ -46,7 +47,10 @@ def find_replay(evidence: Evidence) -> Finding | None:
 
 
 def _rest(search: Search, replay: Replay) -> Evidence:
-    """What is still wrong. Gradients may follow from a forward mistake, or have their own."""
+    """The evidence that the replay leaves unexplained.
+
+    Wrong gradients are judged again: they may follow from a forward mistake, or have their own.
+    """
     evidence, searched = search.evidence, {failure.key for failure in search.failures}
     gradients = [failure for failure in evidence.failures if failure.key not in searched]
     cases = dict.fromkeys(failure.observation for failure in gradients)
@@ -59,6 +63,7 @@ def _rest(search: Search, replay: Replay) -> Evidence:
 
 
 def _among(failures: Sequence[Failure], others: Sequence[Failure]) -> list[Failure]:
+    """The failures whose observation and output are also those of one of the `others`."""
     keys = {failure.key for failure in others}
     return [failure for failure in failures if failure.key in keys]
 
@@ -70,6 +75,7 @@ def _words(search: Search, mistake: Mistake, mistakes: Mistakes) -> str:
 
 
 def _notes(search: Search, replay: Replay, rivals: list[Mistakes]) -> list[str]:
+    """Notes on other conventions, and on other mistakes, that match the port as well."""
     notes = []
     conventions = search.other_conventions() if not replay.left else {}
     if names := [
@@ -91,7 +97,7 @@ def _notes(search: Search, replay: Replay, rivals: list[Mistakes]) -> list[str]:
 
 
 def _advice(search: Search, mistake: Mistake, replay: Replay) -> str:
-    """How to declare a rounding that was replayed, if the port then passes."""
+    """Words on how to declare a replayed rounding, if the port would then pass. Otherwise ""."""
     precision, edit = search.intended.precision, replay.mistakes[mistake][-1]
     is_typed = edit.action is round_to and edit.value not in (precision.dtype, "TF32")
     if is_typed and edit.sites[0].startswith("output.") and not precision.has_16_bits:

@@ -1,7 +1,7 @@
-"""The fault `low_precision`, where the rounding cannot be replayed.
+"""Finders of the fault `low_precision`, where the rounding cannot be replayed.
 
-Rounding in an unknown order is named only if the errors are small, have no bias, and turn out to
-be noise when the port runs again on nudged inputs.
+Rounding in an unknown order is named only if the errors are small, have no bias, and turn out to be
+noise when the port runs again on nudged inputs.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,10 @@ _SAMPLES = 3  # failures that are examined, each with another call of the port
 
 @quiet
 def find_truncation(evidence: Evidence) -> Finding | None:
-    """Every wrong output must be exactly what cutting off its last bits gives."""
+    """Find 16-bit outputs that are truncated, where they should be rounded.
+
+    Every wrong output must be exactly what cutting off its last bits gives.
+    """
     for failure in evidence.failures:
         format_ = FORMATS[evidence.variant.type_of(failure.output)]
         if format_.digits >= FORMATS["float32"].digits:
@@ -49,6 +52,7 @@ def find_truncation(evidence: Evidence) -> Finding | None:
 
 @quiet
 def find_noise(evidence: Evidence) -> Finding | None:
+    """Find errors that are the rounding noise of too narrow a type."""
     first = of_first_output(evidence.failures)
     informative = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
     informative = [f for f in informative if is_ordinary(f.observation.case)] or informative
@@ -81,7 +85,10 @@ def could_be_rounding(failure: Failure) -> bool:
 
 @quiet
 def is_noise(evidence: Evidence, samples: Sequence[Failure]) -> bool | None:
-    """Whether the errors get new signs after a nudge to every input. None if that is not known."""
+    """Whether the errors get new signs after a nudge to every input, as rounding errors do.
+
+    None if the port cannot be called, or too few errors come again.
+    """
     same: list[bool] = []
     for failure in samples if evidence.experiments else ():
         first, rng, before = failure.observation, np.random.RandomState(0), failure.verdict
@@ -97,13 +104,14 @@ def is_noise(evidence: Evidence, samples: Sequence[Failure]) -> bool | None:
 
 @quiet
 def _relative_error(verdict: Verdict) -> float:
-    """In the root mean square."""
+    """The norm of an output's error, over the norm of its expected value."""
     values = verdict.expected.value
     return float(np.linalg.norm(verdict.got - values) / np.linalg.norm(values))
 
 
 @quiet
 def _looks_like_rounding(failure: Failure) -> bool:
+    """Whether the errors are small, unbiased, of varied sizes, and in many of the tokens."""
     got, expected, _ = verdict = failure.verdict
     errors, values = (got - expected.value)[failure.wrong], expected.value[failure.wrong]
     varying: Array = (expected.value - expected.value.mean(0))[failure.wrong]

@@ -1,4 +1,4 @@
-"""The fault `overflow`: NaN or infinity on just those tokens where naive code gives them."""
+"""The finder of `overflow`: NaN or infinity on just those tokens where naive code gives them."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,10 @@ _HUGE_IN_FLOAT32 = 1e7  # its cube, which a norm's gradient may take, is close t
 
 @quiet
 def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
-    """The rows on which naive code overflows or divides 0 by 0, by what is special about them."""
+    """Masks of the rows on which naive code overflows or divides 0 by 0.
+
+    Each is under the words for what is special about its rows.
+    """
     op, inputs, found = variant.op, observation.inputs, {}
     if op.has_streams:
         x = inputs[op.forward_inputs[0]]
@@ -46,12 +49,17 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
 
 
 def hazardous(variant: Variant, observation: Observation) -> Array:
+    """A mask of the rows that have any hazard."""
     nothing = np.zeros(observation.rows, bool)
     return np.any([nothing, *hazards(variant, observation).values()], axis=0)
 
 
 def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | None:
-    """Account for the errors on hazardous tokens, if some are not finite and no others are."""
+    """Find NaN or infinity that appears only on tokens with a hazard, or else in a tail.
+
+    The finding accounts for all errors on those tokens. With `finite_too`, finite errors there are
+    enough.
+    """
     if not finite_too and not _not_finite(evidence.failures):
         return None
     variant, inside, outside = evidence.variant, [], []
@@ -81,4 +89,5 @@ def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | Non
 
 
 def _not_finite(failures: Sequence[Failure]) -> list[Failure]:
+    """The failures, cut down to their entries that are NaN or infinite."""
     return remaining([failure.outside(np.isfinite(failure.got)) for failure in failures])

@@ -1,4 +1,7 @@
-"""The faults that show in where the errors lie: `tail`, `size` and `batch_dependent`."""
+"""Finders of the faults that show in which tokens, channels or sizes are wrong.
+
+Those are `tail`, `size` and `batch_dependent`.
+"""
 
 from collections.abc import Sequence
 from itertools import product
@@ -31,7 +34,7 @@ _LEAST_WRONG_ROWS = 0.25  # for a size to be blamed with no experiment: fewer ma
 
 
 class Tail(NamedTuple):
-    """What is left along an axis after the last whole tile, or with no tile, the last entry."""
+    """What is left along an axis after the last whole tile. With no tile, the last entry."""
 
     axis: str  # "tokens" or "channels"
     tile: int | None
@@ -44,7 +47,10 @@ class Tail(NamedTuple):
         return self._count(sizes) - self.start(sizes)
 
     def shows_in(self, output: str, variant: Variant) -> bool:
-        """Whether the output has this axis. A channel left out of a sum spoils all that follows."""
+        """Whether a fault in the tail would make only the tail of this output wrong.
+
+        It would not if the output lacks the axis, or comes after a sum that has lost channels.
+        """
         if self.axis == "tokens":
             return has_tokens(output)
         return has_channels(output) and (
@@ -56,7 +62,10 @@ class Tail(NamedTuple):
 
 
 def find_wrap(evidence: Evidence) -> Finding | None:
-    """The errors must start at the very token whose offset a 32-bit integer cannot hold."""
+    """Find an offset that wraps around in a 32-bit integer.
+
+    The errors must start at the very token whose offset such an integer cannot hold.
+    """
     first = of_first_output(evidence.failures)
     if not has_tokens(first[0].output) or not all(f.observation.sizes.is_huge for f in first):
         return None
@@ -74,7 +83,7 @@ def find_wrap(evidence: Evidence) -> Finding | None:
 
 
 def find_tail(evidence: Evidence) -> Finding | None:
-    """It must account for all the errors, or else for all those that are not finite."""
+    """Find a tail that holds all the errors, or else all those that are not finite."""
     if fault := _tail_of(evidence):
         return explaining_all(evidence, fault)
     not_finite = remaining([f.outside(np.isfinite(f.got)) for f in evidence.failures])
@@ -90,6 +99,7 @@ def find_tail(evidence: Evidence) -> Finding | None:
 
 
 def _tail_of(evidence: Evidence) -> Fault | None:
+    """The fault `tail`, for the first axis and tile that account for all the failures."""
     axes = ["tokens", "channels"] if evidence.variant.op.has_width else ["tokens"]
     output = evidence.failures[0].output
     for tail in (Tail(axis, tile) for axis in axes for tile in (None, *_TILES)):
@@ -108,12 +118,14 @@ def _tail_of(evidence: Evidence) -> Fault | None:
 
 
 def _wrong_along(axis: str, failure: Failure) -> Array:
+    """The indices of the wrong tokens, or of the wrong channels, in order."""
     if axis == "tokens":
         return failure.wrong_tokens()
     return np.flatnonzero(by_row(np.moveaxis(failure.wrong, -1, 0)))
 
 
 def _is_within(tail: Tail, failure: Failure) -> bool:
+    """Whether a fault in this tail could cause the failure."""
     sizes = failure.observation.sizes
     if tail.shows_in(failure.output, failure.variant):
         return bool(_wrong_along(tail.axis, failure)[0] >= tail.start(sizes))
@@ -121,7 +133,7 @@ def _is_within(tail: Tail, failure: Failure) -> bool:
 
 
 def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
-    """The output must be wrong wherever there is a tail, and right in some place that has none."""
+    """Whether the output is wrong in most tails, and right in some place that is no tail."""
     first = of_first_output(evidence.failures)
     output, failing = first[0].output, {f.observation for f in evidence.failures}
     shows = tail.shows_in(output, evidence.variant)
@@ -154,9 +166,9 @@ def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
 
 
 def find_size(evidence: Evidence) -> Finding | None:
-    """A condition on sizes must part the wrong cases from the right ones with such values.
+    """Find a condition on sizes that parts the wrong cases from right ones with such values.
 
-    And the errors must be a step, not a slow drift or a rounding that grows with the size.
+    The errors must set in abruptly, and not be a slow drift or a rounding that grows with the size.
     """
     failing = {failure.observation for failure in evidence.failures}
     kinds = {values_name(o.case) for o in failing}
@@ -186,7 +198,7 @@ def find_size(evidence: Evidence) -> Finding | None:
 def _is_right_in_batches(
     evidence: Evidence, samples: list[Failure], right: list[Observation]
 ) -> bool | None:
-    """Whether the same tokens come out right in calls of another size, if that is known."""
+    """Whether the wrong tokens come out right in calls of another size. None if not known."""
     outcomes = []
     for observation in dict.fromkeys(failure.observation for failure in samples):
         counts = [o.sizes.tokens for o in right if o.sizes[1:] == observation.sizes[1:]]
@@ -212,7 +224,7 @@ def _stands_out(evidence: Evidence, gross: list[Failure], right: list[Observatio
 
 
 def _where_it_starts(failures: Sequence[Failure]) -> str:
-    """A sentence to append, about the smallest of the cases."""
+    """A sentence to append to a message, on the first wrong entry of the smallest case."""
     first = min(
         of_first_output(failures),
         key=lambda f: (f.observation.sizes[::-1], not is_ordinary(f.observation.case)),
@@ -227,7 +239,10 @@ def _where_it_starts(failures: Sequence[Failure]) -> str:
 
 @quiet
 def find_leak(evidence: Evidence) -> Finding | None:
-    """Keep every other token, and negate and halve the rest. The kept ones must not change."""
+    """Find tokens whose result depends on other tokens.
+
+    The port is called again with every second token changed. The results of the rest must stay.
+    """
     experiments = evidence.experiments
     failing = dict.fromkeys(f.observation for f in evidence.failures if f.observation.rows > 1)
     for first in [o for o in failing if o.repeats is None][:_CASES_RERUN] if experiments else ():

@@ -1,8 +1,8 @@
-"""Naming a fault by replaying it: finding the mistakes with which the reference matches the port.
+"""The search for mistakes with which the reference matches the port. `naming` words the result.
 
 Mistakes are fitted to a few sample tokens, one at a time, and then tried on every case. A case that
-refutes them joins the samples. They are believed only if they make some output right wherever the
-port takes the faulty path.
+refutes them joins the samples. They are accepted only if they make some output right at all the
+sizes at which the port makes them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -50,11 +50,15 @@ class Replay(NamedTuple):
 
     @property
     def is_complete(self) -> bool:
+        """Whether the mistakes are accepted, and leave no failure."""
         return self.is_accepted and not self.left
 
 
 class Search:
-    """Looks for mistakes in the forward pass if that is wrong, and otherwise in the gradients."""
+    """Looks for mistakes in the forward pass if that is wrong, and otherwise in the gradients.
+
+    `forms` has the mistakes that could reach the wrong outputs, each with its forms.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.intended = evidence, evidence.variant
@@ -74,6 +78,7 @@ class Search:
                 self.forms[mistake] = forms
 
     def run(self) -> Replay | None:
+        """Return the best replay that is accepted, with no needless mistakes, or None."""
         found = self._best_replay()
         found = found and self._simplified(found)
         return found if found and self._has_real_limits(found) else None
@@ -126,6 +131,7 @@ class Search:
         )
 
     def _best_replay(self) -> Replay | None:
+        """Try the other conventions, and then add or refit one mistake in each round."""
         samples = samples_of(self.failures)
         for mistakes in self.other_conventions().values():
             fits = all(sample.passes(self.variant_with(mistakes)) for sample in samples)
@@ -158,7 +164,10 @@ class Search:
         return accepted or next((replay for replay in alone if replay.is_accepted), None)
 
     def _candidates(self, mistakes: Mistakes, misfit: Misfit) -> Iterator[Mistakes]:
-        """`mistakes`, with one mistake added or refitted. A match comes as soon as it is found."""
+        """Yield promising guesses, each of which adds one to `mistakes` or refits one.
+
+        A close match comes as soon as it is found, so that the caller can stop early.
+        """
         current = self.variant_with(mistakes)
         on_worst = Misfit(current, misfit.samples[:1])
 
@@ -188,10 +197,12 @@ class Search:
         yield from (candidate for candidate in best_first if share_left(candidate) < _PROGRESS)
 
     def _try(self, mistakes: Mistakes) -> Replay:
+        """Replay the mistakes on the first cases, and on all if those accept them."""
         replay = self._try_on(mistakes, self.first_cases)
         return self._try_on(mistakes, self.cases) if replay.is_accepted else replay
 
     def _try_on(self, mistakes: Mistakes, cases: Sequence[Observation]) -> Replay:
+        """Replay the mistakes on these cases, and decide whether to accept them."""
         variant = self.variant_with(mistakes)
         before = {f.key: f for f in self.failures if f.observation in cases}
         after = {f.key: f for f in self._failures_under(variant, cases)}
@@ -217,13 +228,20 @@ class Search:
         return Replay(mistakes, variant, left, broken, size_condition or "", is_accepted)
 
     def _reduces_misfit(self, variant: Variant, mended: list[Failure]) -> bool:
-        """A variant must not pass merely because its own tolerances are wide."""
+        """Whether the variant is much closer to the port than the intended one is.
+
+        A variant must not pass merely because its own tolerances are wide.
+        """
         outputs = {failure.output for failure in mended}
         misfit = Misfit(self.intended, [sample.part(outputs) for sample in samples_of(mended)])
         return misfit(variant) <= misfit(self.intended) / _LEAST_GAIN
 
     def _has_real_limits(self, replay: Replay) -> bool:
-        """A limit only stands for lost values if it spares none, or could as well be far off."""
+        """Whether each clamp or other limit in the replay is likely to be the port's own.
+
+        A limit that changes nearly all values only imitates their loss. So does one that would
+        match as well with a far larger or smaller number.
+        """
         limits = {
             mistake: form for mistake, form in replay.mistakes.items() if mistake.grid is LIMITS
         }
@@ -256,7 +274,7 @@ class Search:
         return simple if simple.is_accepted and len(simple.left) <= len(replay.left) else replay
 
     def _without_compensating(self, replay: Replay) -> Mistakes:
-        """One mistake may only make up for another's number, which a better fit would get right."""
+        """Drop any mistake that only makes up for a poor fit of another's number."""
         mistakes = replay.mistakes
         for compensating in sorted(replay.mistakes, key=lambda mistake: mistake.name != "unknown"):
             others = {m: form for m, form in mistakes.items() if m is not compensating}
@@ -278,7 +296,7 @@ class Search:
 
 
 def _complexity(mistake: Mistake) -> tuple[bool, ...]:
-    """One with a name comes before one without, and one with no number to fit before one with."""
+    """A key that sorts named mistakes first, and among them those with no number to fit."""
     return mistake.name == "unknown", mistake.grid is LIMITS, bool(mistake.grid)
 
 
@@ -287,6 +305,9 @@ def _sizes(failures: Sequence[Failure], output: str | None = None) -> set[Sizes]
 
 
 def _is_mended(output: str, mended: Sequence[Failure], left: Sequence[Failure]) -> bool:
-    """A near miss is no replay: what is left of an output must be the lesser part, on one path."""
+    """Whether a replay mends this output, and does not merely come near it.
+
+    It must mend more sizes than it leaves, and one condition on sizes must part the two.
+    """
     right, wrong = (_sizes(failures, output) for failures in (mended, left))
     return len(right) > len(wrong) and size_rule(right, wrong, most_conditions=1) is not None

@@ -1,4 +1,7 @@
-"""Faults of the iterative parts, which ports write in too many ways for one formula to replay."""
+"""Finders for Sinkhorn's stopping rule, its implicit gradient, and the simplex's threshold.
+
+Ports write these in too many ways for one formula to replay them.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -31,7 +34,10 @@ _NOT_AFTER_SINKHORN = "u", "h_pre", "h_post", "next_pre", "next_post", "logits"
 
 @quiet
 def find_early_stop(evidence: Evidence) -> Finding | None:
-    """Each wrong token must be what fewer iterations give, with its sums by then close to 1."""
+    """Find a Sinkhorn that stops once it has nearly converged.
+
+    Each wrong token must be what fewer iterations give, with its sums by then close to 1.
+    """
     variant, first = evidence.variant, of_first_output(evidence.failures)
     output = first[0].output
     if not variant.runs_sinkhorn or is_gradient(output) or variant.get("iterations") > _MOST_COUNTS:
@@ -71,7 +77,10 @@ def find_early_stop(evidence: Evidence) -> Finding | None:
 def after_each_iteration(
     variant: Variant, observation: Observation, names: list[str]
 ) -> Iterator[tuple[int, Mapping[str, Array], Array]]:
-    """Each count short of the convention's, with its results and how far their sums are from 1."""
+    """Yield the results of Sinkhorn after each count of iterations below the convention's.
+
+    Each item has the count, the tensors in `names`, and how far each token's sums are from 1.
+    """
     for count in range(1, min(variant.convention.iterations, _MOST_COUNTS)):
         results = evaluate(
             variant.changed({"iterations": count}), observation.inputs, [*names, "h_res"]
@@ -86,9 +95,10 @@ def with_limit_gradient(variant: Variant, solver: str = LIMIT_SOLVERS[0]) -> Var
 
 @quiet
 def find_limit_gradient(evidence: Evidence) -> Finding | None:
-    """Solving for it is ill-conditioned, so a replay must match most wrong tokens, and not all.
+    """Find a backward pass that differentiates Sinkhorn's limit, and not its iterations.
 
-    Only tokens that are far off count. Near convergence, many small mistakes look like it.
+    Solving for that gradient is ill-conditioned, so a replay must match most wrong tokens, and not
+    all. Only tokens that are far off count: near convergence, many small mistakes look like it.
     """
     first = of_first_output(evidence.failures)
     output = first[0].output
@@ -119,7 +129,11 @@ def find_limit_gradient(evidence: Evidence) -> Finding | None:
 
 @quiet
 def find_threshold(evidence: Evidence) -> Finding | None:
-    """A row of a simplex is its logits less one threshold, and at least 0."""
+    """Find a projection onto the simplex that has the wrong threshold.
+
+    A right row is max(logits − threshold, 0). With another threshold its sum is not 1, or it keeps
+    another number of its largest entries.
+    """
     first = of_first_output(evidence.failures)
     if not evidence.variant.op.is_simplex or first[0].output != "weights":
         return None
@@ -147,7 +161,7 @@ def find_threshold(evidence: Evidence) -> Finding | None:
 
 
 def _sample_of(failures: list[Failure], count: int) -> list[Failure]:
-    """Spread over the small cases, where there are any."""
+    """At most `count` failures, evenly spaced. Finite and small ones are preferred."""
     finite = [f for f in failures if np.isfinite(f.got).all()] or failures
     small = [f for f in finite if not f.observation.is_large] or finite[:_LARGE_CASES_TRIED]
     return small[:: -(-len(small) // count)]

@@ -29,7 +29,11 @@ _MOST_INDICES_SHOWN = 3  # more are given as a range, or not at all
 
 
 def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...] = ()) -> Fault:
-    """The fault `unknown`, with the steps in which it may lie. `replay` is what matches it."""
+    """Make the fault `unknown`: the errors, what is right, and the steps that may be faulty.
+
+    `replay` is a sentence on an edit that matches the port, if one does. `steps` are located if
+    none are given.
+    """
     mild = [o for o in evidence.observations if o.case == "mild" and o.passes(evidence.variant)]
     fault = describe_errors(evidence.failures, passing=mild)
     if fault.name != "unknown":
@@ -51,7 +55,10 @@ def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...
 def describe_errors(
     failures: Sequence[Failure], want: Array | None = None, passing: Sequence[Observation] = ()
 ) -> Fault:
-    """The errors of the output that is computed first, since later ones may follow from them.
+    """Make a fault that says where the errors lie and how large they are.
+
+    It is `unknown`, or `undefined` if the reference gives NaN. It describes the output that is
+    computed first, since later ones may follow from it.
 
     `want` is the expected value of a lone failure whose observation cannot give it. `passing` are
     cases of ordinary magnitudes, against which a dependence on scale shows.
@@ -83,7 +90,7 @@ def describe_errors(
 
 
 def _what_is_right(evidence: Evidence) -> str:
-    """The outputs that are right in every case, and the telling cases that pass."""
+    """A sentence on the outputs that are always right, and the sizes or cases that pass."""
     variant, failures = evidence.variant, evidence.failures
     wrong = {f.output for o in evidence.observations for f in o.summary(variant).failures}
     right = [name for name in failures[0].observation.outputs if name not in wrong]
@@ -101,7 +108,7 @@ def _what_is_right(evidence: Evidence) -> str:
 
 
 def _dependence_on_scale(failures: Sequence[Failure], passing: Sequence[Observation]) -> str:
-    """Whether only the tokens with large values are wrong, or only those with small ones."""
+    """A clause to say that only tokens with large values are wrong, or only small ones, or ""."""
     output, inputs = failures[0].output, failures[0].observation.inputs
     for name in inputs if has_tokens(output) else ():
         if not (has_channels(name) or is_gradient(name)):
@@ -123,6 +130,7 @@ def _dependence_on_scale(failures: Sequence[Failure], passing: Sequence[Observat
 
 
 def _size_of_errors(got: Array, want: Array) -> str:
+    """Words for how the wrong entries relate to the right ones."""
     finite = np.isfinite(got)
     if not finite.any():
         return "all NaN or infinite"
@@ -140,7 +148,7 @@ def _size_of_errors(got: Array, want: Array) -> str:
 
 
 def _indices_along(axis: int, failures: list[Failure]) -> str:
-    """The indices at which the errors lie, if that says anything."""
+    """Words for the indices along an axis at which the errors lie, or "" if they are all over."""
     output, last_axis = failures[0].output, failures[0].wrong.ndim - 1
     others = tuple(other for other in range(last_axis + 1) if other != axis)
     if axis == 0 and has_tokens(output):
@@ -163,7 +171,7 @@ def _indices_along(axis: int, failures: list[Failure]) -> str:
 
 
 def _parts_hit(failures: list[Failure], hits: list[Array]) -> str:
-    """As in "the res rows", unless all of pre, post and res are hit."""
+    """Words such as "the res rows", or "" if all of pre, post and res have errors."""
     output, parts = failures[0].output, dict[str, None]()
     for failure, hit in zip(failures, hits, strict=True):
         layout = failure.variant.layout(failure.observation.sizes.n)

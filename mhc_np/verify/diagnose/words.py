@@ -1,4 +1,4 @@
-"""The words for sites, sizes and errors in a fault's message."""
+"""The words for sites and for conditions on sizes in a fault's message."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import combinations
@@ -44,6 +44,7 @@ _MOST_CONDITIONS = 3  # with more, any sizes could be told from any others
 
 
 def site_words(sites: Sequence[str], of: str = "tensor") -> str:
+    """Name an edit's sites as a user knows them. `of` is as in `Edit`."""
     if of == "gradient" and len(sites) == 1 and sites[0] in _TERMS:
         return _TERMS[sites[0]]
     known = _SITES if of == "tensor" else {k: v for k, v in _SITES.items() if "." not in k}
@@ -56,8 +57,8 @@ def size_rule(
 ) -> str | None:
     """Words for the simplest condition on sizes that all `wrong` ones meet, and no `right` one.
 
-    None if there is no such condition, and so no dispatch on size could tell them apart. With no
-    right ones, no words are needed.
+    Returns None if there is no such condition, so that no dispatch on size could tell them apart.
+    Returns "" if there are no right ones.
     """
     others = np.array(list(right), int).reshape(-1, 3)
     fails: dict[str, Array] = {}  # for each condition, the right sizes that do not meet it

@@ -1,4 +1,7 @@
-"""manifest.json: what a folder of vectors or a dump holds. docs/file-formats.md defines it."""
+"""Reading manifest.json, which says what a folder of vectors or a dump holds, and opening dumps.
+
+docs/file-formats.md defines the format.
+"""
 
 import contextlib
 from dataclasses import dataclass, field, fields
@@ -24,7 +27,7 @@ _KEYS_OF_A_TENSOR = "file", "dtype", "shape"
 
 @dataclass
 class Settings:
-    """How to verify. None stands for "not given"."""
+    """The settings of a verification, from flags or a manifest. None stands for "not given"."""
 
     op: str | None = None
     convention: Convention | None = None
@@ -38,7 +41,7 @@ class Settings:
     names: dict[str, str] = field(default_factory=dict)
 
     def over(self, defaults: "Settings") -> "Settings":
-        """Each setting, or else its default. Dicts are merged."""
+        """Fill in from `defaults` each setting that is not given. Dicts are merged."""
         merged = {}
         for name, value in vars(self).items():
             default = getattr(defaults, name)
@@ -48,6 +51,8 @@ class Settings:
 
 
 class Manifest:
+    """A manifest's document, with readers that check what they return."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.document = path, read_json_object(path)
         version = self.get(self.document, "version", int)
@@ -59,6 +64,7 @@ class Manifest:
         self.is_vectors = self.document.get("format") == VECTORS_FORMAT
 
     def get(self, entry: Any, key: str, kind: Any, required: bool = True) -> Any:
+        """Return `entry[key]`, or raise a `FileError` if that is not of the type `kind`."""
         if not isinstance(entry, dict):
             raise FileError(f"{self.path}: expected an object with {key!r}, got {entry!r:.60}")
         value = entry.get(key)
@@ -95,7 +101,7 @@ class Manifest:
         )
 
     def unknown_keys(self) -> list[str]:
-        """They are ignored, so a misspelt setting would quietly not apply."""
+        """The keys that have no meaning. They deserve a warning, as they may be misspelt."""
         known = {*_OTHER_KEYS, *(item.name for item in fields(Settings))}
         unknown = [key for key in self.document if key not in known]
         for name, entry in (self.get(self.document, "tensors", dict, required=False) or {}).items():
@@ -113,7 +119,11 @@ class Manifest:
     def open(
         self, entries: dict[str, Any], resources: contextlib.ExitStack, may_lack: bool = False
     ) -> dict[str, StoredTensor]:
-        """Each entry names a raw file, or a container that holds a tensor of the entry's name."""
+        """Open the tensors that these entries describe.
+
+        Each entry names a raw file, or a container that holds a tensor of the entry's name. With
+        `may_lack`, a tensor that its container does not hold is left out.
+        """
         containers: dict[Path, dict[str, StoredTensor]] = {}
         tensors = {}
         for name, entry in entries.items():
@@ -136,11 +146,13 @@ class Manifest:
 
 
 def settings_document(settings: Settings) -> dict[str, Any]:
+    """The settings as a manifest of vectors stores them."""
     document = {key: value for key, value in vars(settings).items() if key not in ("op", "names")}
     return document | {"convention": settings.convention and plain_fields(settings.convention)}
 
 
 def find_manifest(path: Path) -> Manifest | None:
+    """Read the manifest that `path` is, or that the folder `path` holds. None if there is none."""
     if path.is_dir():
         return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
     return Manifest(path) if path.suffix == ".json" else None
@@ -149,6 +161,7 @@ def find_manifest(path: Path) -> Manifest | None:
 def open_dump(
     path: Path, manifest: Manifest | None, resources: contextlib.ExitStack
 ) -> dict[str, StoredTensor]:
+    """Open a dump's tensors: those of its manifest, of one file, or of a folder's .npy files."""
     if manifest is not None:
         return manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
     if not path.is_dir():

@@ -1,4 +1,4 @@
-"""The names under which people save an op's tensors."""
+"""Finding an op's tensors among the names under which people save them."""
 
 from collections.abc import Collection, Mapping
 
@@ -27,7 +27,10 @@ MOST_NAMES_SHOWN = 12  # in an error
 def match_names(
     op: Operation, wanted: Collection[str], stored: Collection[str], mapping: Mapping[str, str]
 ) -> dict[str, str]:
-    """From each wanted name that can be found to the name under which it is stored."""
+    """Map each wanted name to the one under which it is stored, and leave out those not found.
+
+    The user's `mapping` comes first. Otherwise the name itself or an alias matches, in any case.
+    """
     free = [name for name in stored if name not in mapping.values()]
     found = {}
     for name in wanted:
@@ -54,7 +57,7 @@ def match_names(
 def require(
     op: Operation, found: Collection[str], stored: Collection[str], needed: Collection[str] = ()
 ) -> None:
-    """By default, all the inputs are needed."""
+    """Raise unless all the `needed` tensors were found. By default those are the op's inputs."""
     if missing := [name for name in needed or op.inputs if name not in found]:
         raise ValueError(
             f"{op.name} needs {', '.join(missing)}, which is not among: {_some(stored)}; "
@@ -63,7 +66,10 @@ def require(
 
 
 def refuse_undeclared_inputs(op: Operation, stored: Collection[str]) -> None:
-    """The port may well have used such a tensor, and would be judged without it."""
+    """Raise if there is a tensor, such as y_bias, whose option was not given.
+
+    The port may well have used it, and would be judged without it.
+    """
     for option in set(op.options) - set(op.own_options):
         name, _ = EXTRA_INPUTS.get(option, (option, None))
         if name in stored and name not in op.inputs:

@@ -1,4 +1,4 @@
-"""An op's stored tensors, read as observations."""
+"""Reading the stored inputs and outputs of one op as observations."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,12 @@ _LARGEST_ABSENT_TOKEN = 2**22  # values; with no tokens, no data bounds the size
 
 
 class Recording:
-    """`tensors` are under the op's own names, and `stored_as` gives those that they came with."""
+    """The stored tensors of one call of an op, which are read on demand.
+
+    `tensors` are under the op's own names, and `stored_as` gives those that they came with. The
+    sizes come from their shapes. The variant takes its types from them too, unless `dtype` is
+    given.
+    """
 
     def __init__(
         self,
@@ -67,7 +72,7 @@ class Recording:
         self.fits_in_a_chunk = self.chunk_count == 1
 
     def chunks(self, case: str) -> Iterator[Observation]:
-        """Without the tokens that are padding."""
+        """Read the call a few tokens at a time, and leave out those that are padding."""
         for start in range(0, self.chunk_count * self._step, self._step):
             stop = min(start + self._step, self.sizes.tokens)
             inputs, outputs = self._arrays(start, stop)
@@ -80,7 +85,10 @@ class Recording:
             yield Observation(case, inputs, outputs, self.sizes, start + kept)
 
     def whole(self, case: str, stress: bool) -> Observation:
-        """A large case of the vectors repeats its tokens, and each is computed only once."""
+        """Read the call as one observation.
+
+        If it repeats its tokens, as a large case of the vectors does, each is kept only once.
+        """
         tokens = self.sizes.tokens
         inputs, outputs = self._arrays(0, tokens)
         firsts, order = _distinct_tokens(inputs)
@@ -99,6 +107,10 @@ class Recording:
 
     @quiet
     def _read(self, name: str, start: int, stop: int) -> Array:
+        """Read the tokens from `start` to `stop`, or a whole parameter, in float64.
+
+        Coefficients that all tokens share are repeated, and split-K parts are summed.
+        """
         tensor = self.tensors[name]
         shape = self.variant.shape_of(name, self.sizes._replace(tokens=stop - start))
         if not has_tokens(name):
@@ -115,6 +127,7 @@ class Recording:
 
 
 def _tokens_first(name: str, tensor: StoredTensor) -> StoredTensor:
+    """Move the states of a history behind its tokens. Other tensors stay as they are."""
     if name not in STATES_FIRST or len(tensor.shape) < 2:
         return tensor
     states = np.moveaxis(tensor.read_all(), 0, -2)
@@ -122,7 +135,10 @@ def _tokens_first(name: str, tensor: StoredTensor) -> StoredTensor:
 
 
 def _is_padding(inputs: Mapping[str, Array], rows: int) -> Array:
-    """Logits of −inf are masks, and a NaN in an upstream gradient alone is no padding."""
+    """A mask of the tokens whose inputs hold NaN or infinity.
+
+    Logits of −inf do not count, since they are masks. Nor do upstream gradients.
+    """
     padding = np.zeros(rows, bool)
     for name, array in inputs.items():
         if has_tokens(name) and not is_gradient(name) and rows:
@@ -132,7 +148,7 @@ def _is_padding(inputs: Mapping[str, Array], rows: int) -> Array:
 
 
 def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Order]:
-    """Where each first comes, and for every token which of them it is, with which sign."""
+    """Find the distinct tokens. Return where each first comes, and the order of their copies."""
     per_token = {name: array for name, array in inputs.items() if has_tokens(name)}
     known: dict[bytes, tuple[int, int]] = {}
     firsts: list[int] = []
@@ -152,6 +168,7 @@ def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Order]:
 
 
 def as_float_tensor(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
+    """Check that a tensor holds floats. 16-bit integers are read as the bits of `dtype`."""
     if tensor.type_name in FORMATS:
         return tensor
     if tensor.type_name not in ("uint16", "int16"):
@@ -170,6 +187,6 @@ def as_float_tensor(tensor: StoredTensor, dtype: str | None) -> StoredTensor:
 
 
 def as_stored(name: str, array: ArrayLike) -> StoredTensor:
-    """16-bit integers may be the bits of floats, as in a file."""
+    """Wrap an array as a stored tensor. 16-bit integers stay, as they may be the bits of floats."""
     is_bits = isinstance(array, np.ndarray) and array.dtype.name in ("uint16", "int16")
     return in_memory(name, array if is_bits else as_float(name, array))

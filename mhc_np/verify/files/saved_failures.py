@@ -26,7 +26,11 @@ _MOST_VALUES = 2**24  # of the streams: a report holds the outputs of such a cal
 
 
 class FailingCall(NamedTuple):
-    """`inputs` has the distinct tokens. `outputs` has all, in `order`, unless the port raised."""
+    """One call that shows a fault.
+
+    `inputs` has the distinct tokens. `outputs` has all tokens, in `order`, or is empty if the port
+    raised.
+    """
 
     op: str
     case: Case
@@ -70,7 +74,11 @@ class Failures(NamedTuple):
 def keep_failures(
     report: Report, experiments: Experiments, cases: list[Case], settings: Settings
 ) -> Failures:
-    """The call that shows each fault. One that no single case shows gets the first that failed."""
+    """Collect, for `Report.save`, the call that shows each fault.
+
+    A fault that no single case shows gets the first case that failed. Calls that are too large are
+    left out.
+    """
     observed = {observation.case: observation for observation in experiments.cases}
     known = {case.name: case for case in (*cases, *experiments.cases.values())}
     failed = [name for name, status in report.cases.items() if status == "failed"]
@@ -87,6 +95,7 @@ def keep_failures(
 
 
 def _failing_call(experiments: Experiments, case: Case, seen: Observation | None) -> FailingCall:
+    """Reduce a case to one call with all its outputs. `seen` is None if the port raised."""
     port = experiments.port
     variant, inputs, order = port.variant, make_inputs(case, port.variant), token_order(case)
     failures = seen.summary(variant).failures if seen else []
@@ -113,7 +122,7 @@ def _failing_call(experiments: Experiments, case: Case, seen: Observation | None
 
 
 def recorded_faults(manifest: Manifest, settings: Settings) -> list[Fault]:
-    """Those that `check` found, for as long as the outputs and the settings are still its own."""
+    """The faults that `Report.save` recorded, or none if the outputs or settings have changed."""
     recorded = manifest.get(manifest.document, "recorded", dict, required=False)
     if recorded is None or replace(settings, op=None, strict=None) != replace(
         manifest.settings(), strict=None

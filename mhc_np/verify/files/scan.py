@@ -18,7 +18,11 @@ from mhc_np.verify.spec.variant import Variant
 
 
 class Scan:
-    """One pass over all the chunks, which keeps a few of them for the diagnosis."""
+    """One pass over all the chunks of a recording, which keeps a few for the diagnosis.
+
+    Making it does the work. Its `variant` then has the placement of rounding that fits the first
+    chunk.
+    """
 
     def __init__(self, recording: Recording, case: str, progress: Progress | None = None) -> None:
         self.variant, self.rows = recording.variant, 0
@@ -39,15 +43,18 @@ class Scan:
             self.sums.forget(self.nan_sums)
 
     def observations(self) -> list[Observation]:
+        """The chunks that were kept."""
         kept = dict.fromkeys(chunk for _, chunk in self._kept.values())
         return [o.part(o.outputs.keys() - self.nan_sums) if self.nan_sums else o for o in kept]
 
     def too_loose(self, outputs: Sequence[str]) -> list[str]:
+        """Those of the outputs whose tolerance is too loose in every chunk."""
         sums = self.sums.verdicts(self.variant)
         sharp = self._sharp | {name for name, found in sums.items() if not is_too_loose(found)}
         return [name for name in outputs if name not in sharp and self.rows]
 
     def _add(self, chunk: Observation, is_whole: bool) -> None:
+        """Judge a chunk. Unless it `is_whole`, its share of the sums over tokens goes to `sums`."""
         if not chunk.rows and self._kept:
             return
         whole = chunk
@@ -72,7 +79,7 @@ class Scan:
 
 
 class _TokenSums:
-    """The parameters' gradients, which no one chunk can judge."""
+    """Adds up the parameters' expected gradients over the chunks, since no one chunk has them."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -92,6 +99,7 @@ class _TokenSums:
 
     @quiet
     def verdicts(self, variant: Variant) -> dict[str, Verdict]:
+        """Compare the port's gradients with the totals. There are none for a single chunk."""
         found, precision = {}, variant.precision
         for name, (value, sizes, worst, squares) in self.totals.items():
             adding = (

@@ -1,4 +1,4 @@
-"""The sizes of an op's tensors, from the shapes in which people save them."""
+"""Inferring the sizes of a call from the shapes in which people save its tensors."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from mhc_np.verify.spec.variant import Sizes, Variant
 
 
 def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
-    """The one reading of the first input with which every other shape agrees."""
+    """The sizes with which all the shapes agree. Raises if there are none, or it is unclear."""
     first = variant.op.forward_inputs[0]
     candidates = _candidate_sizes(variant, shapes)
     if not candidates:
@@ -36,14 +36,17 @@ def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
 
 
 def is_shared(variant: Variant, name: str, shape: Shape, sizes: Sizes) -> bool:
-    """Whether it holds one set of coefficients for all the tokens, as a static layer's does."""
+    """Whether the tensor has one set of coefficients for all tokens, as in a static layer."""
     op, trailing = variant.op, variant.shape_of(name, sizes)[1:]
     is_coefficient = name in op.inputs and name.startswith(("h_", "previous_"))
     return is_coefficient and not op.is_backward and math.prod(shape) == math.prod(trailing)
 
 
 def _candidate_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
-    """With the axes apart first, and then joined."""
+    """The sizes that the first input's shape could mean.
+
+    Those with a separate axis for the streams come before those in which two axes are joined.
+    """
     shape = shapes[variant.op.forward_inputs[0]]
     if not shape or shape[-1] == 0:
         return []
@@ -70,12 +73,14 @@ def _candidate_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> list[Size
 
 
 def _streams_for(logits: int, variant: Variant) -> list[int]:
+    """The values of n that give this many logits."""
     if variant.op.is_head:
         return [logits]
     return [layout.n for layout in layouts_with(logits, variant.convention)]
 
 
 def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> list[str]:
+    """Say what is wrong with each shape that does not agree with these sizes."""
     try:
         variant.layout(sizes.n)
     except ValueError as error:
@@ -111,6 +116,7 @@ def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> 
 
 
 def _leading_axes(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
+    """The token axes of `shape`, if it ends in `trailing` or in that flattened. Otherwise None."""
     for form in (trailing, squeezed((math.prod(trailing),))):
         leading = shape[: len(shape) - len(form)]
         if leading + form == shape and math.prod(leading) == tokens:

@@ -57,7 +57,7 @@ def write_vectors(
     small_only: bool,
     overwrite: bool,
 ) -> dict[str, Any]:
-    """Returns the manifest."""
+    """Write the selected cases of each op into `folder`, and return the manifest."""
     check_destination(folder, overwrite)
     work = list(_plan(ops, settings, selection, small_only))
     entries = []
@@ -86,7 +86,7 @@ def write_manifest(root: Path, settings: Settings, contents: dict[str, Any]) -> 
 
 
 def settings_of(variant: Variant, options: Mapping[str, Any] | None, strict: bool) -> Settings:
-    """Those from which `variant_of` gives this variant again."""
+    """The settings from which `variant_of` gives this variant again."""
     precision, options = variant.precision, dict(options or {})
     if "iterations" in variant.op.options:
         options["iterations"] = variant.convention.iterations
@@ -102,7 +102,7 @@ def settings_of(variant: Variant, options: Mapping[str, Any] | None, strict: boo
 
 
 def variant_of(op: str, settings: Settings) -> Variant:
-    """Of options that several ops share, each op takes its own."""
+    """The intended variant of an op. It takes those of the settings' options that it knows."""
     takes = OPERATIONS[op].options if op in OPERATIONS else ()
     given, convention = settings.options or {}, settings.convention
     options = {name: value for name, value in given.items() if name in takes}
@@ -116,12 +116,13 @@ def variant_of(op: str, settings: Settings) -> Variant:
 
 
 def required_of(variant: Variant, settings: Settings) -> list[str]:
-    """Of the required outputs, each op takes its own."""
+    """Those of the settings' required outputs that this op has."""
     own = ("all", *variant.op.all_outputs)
     return required_outputs(variant, [name for name in settings.require or () if name in own])
 
 
 def check_settings_apply(ops: list[str], settings: Settings) -> None:
+    """Raise if an option or a required output belongs to none of the ops."""
     operations = [OPERATIONS[op] for op in ops]
     taken = {name for op in operations for name in op.options}
     if any(op.has(RESIDUAL) for op in operations):
@@ -136,13 +137,14 @@ def check_settings_apply(ops: list[str], settings: Settings) -> None:
 
 
 def flag_of(option: str) -> str:
-    """On the command line. `--eps` is short for `--epsilon` there."""
+    """The command line's flag for an option. `--eps` is taken: it is short for `--epsilon`."""
     return "--rms-eps" if option == "eps" else f"--{option.replace('_', '-')}"
 
 
 def _plan(
     ops: list[str], settings: Settings, selection: Selection, small_only: bool
 ) -> Iterator[tuple[Variant, Case]]:
+    """Check the selection, and yield each case to be written, with its variant."""
     check_settings_apply(ops, settings)
     unknown = set(selection.cases or ())
     for op in ops:
@@ -164,6 +166,7 @@ def _plan(
 
 
 def _is_large(case: Case, selection: Selection) -> bool:
+    """Whether the case is too large to be written by default."""
     if selection.tokens or (selection.widths and case.tokens <= _MOST_TOKENS_AT_A_NAMED_WIDTH):
         return False
     most = _MOST_VALUES_OF_A_COMBINATION if is_combination(case.name) else _MOST_VALUES_OF_A_CASE
@@ -171,7 +174,7 @@ def _is_large(case: Case, selection: Selection) -> bool:
 
 
 def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> dict[str, Expected]:
-    """With tolerances that cover each place at which a port may do its declared rounding."""
+    """The expected outputs, with tolerances that cover every placement of declared rounding."""
     usual, *others = (
         expect(variant.changed(r), inputs, names) for r in rounding_placements(variant)
     )
@@ -186,7 +189,10 @@ def _expected(variant: Variant, inputs: dict[str, Array], names: list[str]) -> d
 def arrays_of(
     variant: Variant, drawn: Mapping[str, Array], order: Order | None, settings: Settings
 ) -> Groups:
-    """One call's arrays, from its distinct tokens. The outputs are the port's to write."""
+    """The arrays of one call, for each of `_GROUPS`, from its distinct tokens.
+
+    The outputs are the port's to write, so that group only gives their shapes.
+    """
     inputs = {name: drawn[name] for name in variant.op.inputs}
     if order is not None:
         inputs = {
@@ -210,6 +216,7 @@ def arrays_of(
 def write_case(
     root: Path, file_format: str, variant: Variant, case: Case, groups: Groups
 ) -> dict[str, Any]:
+    """Write one case's files, and return its entry for the manifest."""
     where = f"{variant.op.name}/{case.name}"
     (root / where).mkdir(parents=True)
     entry: dict[str, Any] = {"op": variant.op.name, "name": case.name, "stress": case.values.stress}
@@ -236,7 +243,7 @@ def write_case(
 
 
 def _encode(array: Array, type_name: str) -> Array:
-    """The values are exact in the type. bfloat16 becomes its bits."""
+    """Convert values that are exact in the type, to little-endian. bfloat16 becomes its bits."""
     if type_name == "bfloat16":
         return (array.astype(np.float32, order="C").view(np.uint32) >> 16).astype("<u2")
     return array.astype(np.dtype(type_name).newbyteorder("<"), order="C")
@@ -259,7 +266,11 @@ def _save(root: Path, file_format: str, files: dict[str, str], arrays: dict[str,
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
-    """Even when told to overwrite, replace nothing but vectors and the outputs for them."""
+    """Raise unless the vectors may be written to this folder.
+
+    It must be new or empty. With `overwrite` it may also hold vectors and their outputs, but
+    nothing else.
+    """
     if not folder.exists():
         return
     if not folder.is_dir():

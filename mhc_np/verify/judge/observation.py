@@ -1,4 +1,7 @@
-"""What a port returned for some inputs, and where that differs from a variant's result."""
+"""`Observation`: what a port returned for some inputs. `Failure`: an output of it that is wrong.
+
+An observation can be judged against any variant, which is how a diagnosis tests its guesses.
+"""
 
 import weakref
 from collections import deque
@@ -25,9 +28,10 @@ _LOOSE_ONE_IN = 3
 
 
 class Repeats(NamedTuple):
-    """Of a call that repeated its tokens: what became of the copies that were not kept.
+    """How each token fared, in a call that repeats its tokens and gets some copies wrong.
 
-    Each mask has an entry for each token of the call, and is under an output's name.
+    The observation keeps only one copy of each. The masks here have an entry for every token of the
+    call, and are under the outputs' names.
     """
 
     rows: Array  # which row each token is a copy of
@@ -37,6 +41,8 @@ class Repeats(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """What is remembered of an observation's verdicts under one variant. It is smaller."""
+
     failures: list["Failure"]
     too_loose: frozenset[str]  # outputs for which the tolerance is often as large as the value
     worst_ratio: float  # of any error to its tolerance
@@ -44,10 +50,10 @@ class Summary(NamedTuple):
 
 @dataclass(eq=False)
 class Observation:
-    """One case, or some tokens of a dump. Inputs are float64.
+    """A port's inputs and outputs for one case, or for some tokens of a dump.
 
-    Each row stands for the token at its entry of `positions`, in a call of `sizes`. If that call
-    repeated its tokens, the inputs "copies" and "net_copies" say how often.
+    The inputs are float64. Each row stands for the token at its entry of `positions`, in a call of
+    `sizes`. If that call repeated its tokens, the inputs "copies" and "net_copies" say how often.
     """
 
     case: str
@@ -74,9 +80,11 @@ class Observation:
 
     @property
     def is_large(self) -> bool:
+        """Whether it is slow to judge, and its verdicts take too much memory to keep."""
         return sum(array.size for array in self.outputs.values()) > _LARGE_VERDICT
 
     def judge(self, variant: Variant) -> dict[str, Verdict]:
+        """Compare each output with what the variant gives."""
         verdicts = self._verdicts.get(variant)
         if verdicts is None:
             verdicts = {
@@ -88,6 +96,7 @@ class Observation:
         return verdicts
 
     def summary(self, variant: Variant) -> Summary:
+        """Judge the outputs, and return the failures and a few figures."""
         if variant not in self._summaries:
             verdicts = self.judge(variant)
             failures = [
@@ -108,7 +117,10 @@ class Observation:
         return all(failure.output != output for failure in self.summary(variant).failures)
 
     def part(self, names: Collection[str], rows: Array | None = None) -> "Observation":
-        """Some of the outputs; and of some rows only, which drops the sums over tokens."""
+        """Keep only the outputs in `names`, and only these `rows` if they are given.
+
+        Choosing rows drops the outputs that are sums over the tokens.
+        """
         outputs = {name: array for name, array in self.outputs.items() if name in names}
         if rows is None:
             return replace(self, outputs=outputs)
@@ -118,10 +130,11 @@ class Observation:
         return replace(self, inputs=inputs, outputs=outputs, positions=positions, repeats=None)
 
     def all_positions(self) -> Array:
-        """Those of all the tokens that were judged."""
+        """The positions in the call of the rows, or of all its tokens if it has `repeats`."""
         return self.positions if self.repeats is None else np.arange(self.sizes.tokens)
 
     def _make_room(self) -> None:
+        """Forget older verdicts, here or in other large observations, before one is added."""
         if not self.is_large:
             return _forget_all_but_first_and_latest(self._verdicts)
         self._verdicts = {}
@@ -142,7 +155,7 @@ class Failure(NamedTuple):
 
     @property
     def key(self) -> tuple[Observation, str]:
-        """The same under any variant."""
+        """Identifies the observation's output, whichever variant it was judged against."""
         return self.observation, self.output
 
     @property
@@ -154,17 +167,21 @@ class Failure(NamedTuple):
         return self.observation.judge(self.variant)[self.output]
 
     def outside(self, region: Array) -> "Failure":
+        """The same failure, without the wrong entries that the mask `region` covers."""
         wrong = self.wrong & ~region
         return self._replace(wrong=wrong, excess=np.where(by_row(wrong), self.excess, 0))
 
     def entries_of(self, rows: Array) -> Array:
-        """From a mask of rows to one of entries. A sum over tokens is touched by any."""
+        """Turn a mask of rows into one that broadcasts against the output.
+
+        A sum over the tokens is wholly covered if any row is.
+        """
         if not has_tokens(self.output):
             return np.asarray(rows.any())
         return rows.reshape(-1, *[1] * (self.wrong.ndim - 1))
 
     def wrong_tokens(self) -> Array:
-        """Their positions in the call, in order. The output must have tokens."""
+        """The positions in the call of the wrong tokens, in order. The output must have tokens."""
         observation, rows = self.observation, by_row(self.wrong)
         repeats = observation.repeats
         if repeats is None:
@@ -177,27 +194,29 @@ class Failure(NamedTuple):
 
 
 def failures_of(variant: Variant, observations: Sequence[Observation]) -> list[Failure]:
-    """Those of the output that is computed first come first."""
+    """All the failures under this variant, sorted by the order in which outputs are computed."""
     found = [failure for o in observations for failure in o.summary(variant).failures]
     return sorted(found, key=lambda failure: variant.op.position_of(failure.output))
 
 
 def remaining(failures: Sequence[Failure]) -> list[Failure]:
+    """The failures that still have wrong entries."""
     return [failure for failure in failures if failure.wrong.any()]
 
 
 def of_first_output(failures: Sequence[Failure]) -> list[Failure]:
+    """The failures of the same output as the first. Later outputs' errors may follow from it."""
     return [failure for failure in failures if failure.output == failures[0].output]
 
 
 def is_too_loose(found: Verdict) -> bool:
-    """Whether zeros would pass in a third of the entries, as in one of a layer's three scales."""
+    """Whether the tolerance is so wide that zeros would pass in many of the nonzero entries."""
     sizes = np.abs(found.expected.value)
     loose = np.count_nonzero((found.expected.allowed >= sizes) & (sizes > 0))
     return bool(loose > 0 and _LOOSE_ONE_IN * loose >= np.count_nonzero(sizes))
 
 
 def _forget_all_but_first_and_latest(by_variant: dict[Variant, Any]) -> None:
-    """The first is the intended variant."""
+    """Trim a cache to its latest few entries and its first, which is the intended variant's."""
     for stale in list(by_variant)[1 : 1 - _VARIANTS_KEPT]:
         del by_variant[stale]

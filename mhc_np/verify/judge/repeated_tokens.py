@@ -1,4 +1,8 @@
-"""Judging a large call that repeats a few distinct tokens, without a reference of its size."""
+"""Judging a large call that repeats a few distinct tokens, without a reference of its size.
+
+The reference is computed once for each distinct token. Copies that equal each other share a
+verdict, so only those that differ are judged on their own.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +27,10 @@ Tensor = Any  # of any framework
 
 
 class OnDevice:
-    """Gives the tokens that are asked for as a NumPy array. They are on the first axis."""
+    """A tensor that is too large to copy to the host, with the tokens on its first axis.
+
+    Indexing it fetches just those tokens, as a NumPy array.
+    """
 
     def __init__(
         self,
@@ -41,7 +48,7 @@ class OnDevice:
         return self._on_host(self._take(self._tensor, tokens))
 
     def differ(self, tokens: Array, exemplar: int) -> Array:
-        """For each of the tokens, whether any of its values is not that of the token `exemplar`."""
+        """For each of the tokens, whether it differs from the token `exemplar`."""
         copies, wanted = (self._take(self._tensor, at) for at in (tokens, np.array([exemplar])))
         return self._on_host((copies != wanted).reshape(len(tokens), -1).any(1) * 1.0) != 0
 
@@ -50,14 +57,14 @@ CallTensor = Array | OnDevice  # a tensor of a call, with the tokens on its firs
 
 
 def as_floats(array: Array) -> Array:
-    """A copy in float32 or float64. A port's bfloat16 comes as its bits, in uint16."""
+    """Copy a port's array to float32 or float64. bfloat16 comes as its bits, in uint16."""
     if array.dtype == np.uint16:
         return widen_bfloat16(array)
     return array.astype(np.float64 if array.itemsize == 8 else np.float32)
 
 
 def without_signs(name: str, array: CallTensor, order: Order, tokens: Array) -> Array:
-    """Some tokens of a tensor as floats, with their copies' signs taken out of a gradient."""
+    """Fetch some tokens of a tensor as floats. In a gradient, undo the signs of `order`."""
     floats = as_floats(array[tokens])
     return (floats.T * order.signs[tokens].astype(floats.dtype)).T if is_gradient(name) else floats
 
@@ -71,9 +78,10 @@ def observe_repeated(
     sizes: Sizes,
     order: Order,
 ) -> Observation:
-    """Judge every copy, and keep the first of each token, or the worst if any is wrong.
+    """Make the observation of such a call, with one copy of each distinct token.
 
-    `inputs` has the distinct tokens, and `outputs` all of them, in `order`.
+    It keeps the first copies, or the worst if copies differ and some are wrong. `inputs` has the
+    distinct tokens, and `outputs` has all tokens, in `order`.
     """
     inputs, rows = {**inputs, **order.counts()}, order.rows
     firsts = np.unique(rows, return_index=True)[1]
@@ -124,7 +132,11 @@ def observe_repeated(
 def differing_copies(
     name: str, array: CallTensor, order: Order, exemplars: Array
 ) -> Iterator[tuple[int, Array]]:
-    """For each row, a few at a time, the tokens whose values differ from those of its model."""
+    """Yield a row and some of its copies, for all copies that differ from the row's exemplar.
+
+    `exemplars` has, for each row, the position of the copy to compare with. If the first copy with
+    some sign differs from it, all copies with that sign are yielded.
+    """
     chunk = _CHUNK_VALUES_ON_A_DEVICE if isinstance(array, OnDevice) else _CHUNK_VALUES
     step = chunk // max(math.prod(array.shape[1:]), 1) + 1
     groups = order.signed_rows if is_gradient(name) else 2 * order.rows
@@ -141,7 +153,7 @@ def differing_copies(
 
 
 def are_the_same(first: CallTensor, second: CallTensor) -> bool:
-    """A few tokens at a time, so that no large copy is made."""
+    """Whether two tensors are equal. It takes a few tokens at a time, to make no large copy."""
     parts = np.array_split(np.arange(len(first)), math.prod(first.shape) // _CHUNK_VALUES + 1)
     return first.shape == second.shape and all(are_equal(first[p], second[p]) for p in parts)
 

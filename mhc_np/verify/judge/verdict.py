@@ -1,4 +1,4 @@
-"""One output of a port, held against its expected value."""
+"""Comparing one output of a port with its expected value, entry by entry."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from mhc_np.verify.spec.variant import Variant
 
 
 class Verdict(NamedTuple):
-    """`ratio` is each entry's error over its tolerance, and inf for NaN."""
+    """One output, compared. `ratio` is each entry's error over its tolerance, and inf for NaN."""
 
     got: Array
     expected: Expected
@@ -23,9 +23,10 @@ class Verdict(NamedTuple):
 
     @quiet
     def excess(self) -> Array:
-        """How many times its bound each error must have been before the output was rounded.
+        """How large each wrong entry's error was before the output was rounded, in bounds.
 
-        In 16 bits this shows how large a fault is, where `ratio` mostly shows the rounding.
+        It is at least 1 for a wrong entry, and 0 for a right one. In 16 bits this shows how large a
+        fault is, where `ratio` mostly shows the rounding.
         """
         value, error, allowed = self.expected
         excess = (np.abs(self.got - value) - (allowed - error)) / error
@@ -34,6 +35,7 @@ class Verdict(NamedTuple):
 
 @quiet
 def verdict(variant: Variant, name: str, got: Array, expected: Expected) -> Verdict:
+    """Compare the values that the port gave for the output `name` with the expected ones."""
     allowed, format_ = expected.allowed, FORMATS[variant.type_of(name)]
     if "truncate" in variant.precision.rounding and format_.digits < FORMATS["float32"].digits:
         away_from_zero = np.abs(got) > np.abs(expected.value)  # where truncating cannot lead
@@ -48,7 +50,10 @@ def verdict(variant: Variant, name: str, got: Array, expected: Expected) -> Verd
 
 
 def are_equal(first: Array, second: Array) -> bool:
-    """With NaN equal to NaN, which NumPy is slow to allow, and so is asked only if need be."""
+    """Whether two arrays are equal, with NaN equal to NaN.
+
+    NumPy is slow to allow for NaN, so the plain comparison comes first.
+    """
     return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)
 
 

@@ -1,4 +1,8 @@
-"""Loans: tensors of other layers, which an edit puts in the place of a layer's own."""
+"""Edits that put another layer's tensor in the place of a layer's own.
+
+Such an edit has a `TensorRef` as its value. Before the variant is evaluated, `borrowed_inputs`
+fetches each tensor that is referred to, as a further input.
+"""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,24 +21,32 @@ if TYPE_CHECKING:
 
 
 class TensorRef(NamedTuple):
-    """An edit's value. The lender is given by its distance, so that one edit suits any layer."""
+    """Refers to the tensor `name` of the layer that lies `distance` layers further on.
+
+    The distance is relative, so that one edit suits any layer.
+    """
 
     name: str
     distance: int = 0
 
     def node(self, e: Evaluation) -> Node:
+        """The tensor with its bound, from the inputs that `borrowed_inputs` added."""
         borrowed, error = e.tape.constant(e.arrays[str(self)]), e.arrays[f"{self} error"]
         return e.tape.widen_bound(borrowed, error) if error.any() else borrowed
 
 
 def borrow(e: Evaluation, node: Node, ref: TensorRef) -> Node:
+    """An edit's action: use the tensor that `ref` refers to instead."""
     return ref.node(e)
 
 
 def borrowed_inputs(
     model: "TracedModel", k: int, variant: Variant, at: Array
 ) -> dict[str, Array] | None:
-    """The inputs that a variant of layer k borrows for some tokens. None if one is not known."""
+    """Fetch the tensors that the edits of layer k's variant refer to, for the tokens `at`.
+
+    Returns None if any of them is not known.
+    """
     inputs: dict[str, Array] = {}
     for edit in variant.edits:
         for ref in edit.value if type(edit.value) is tuple else [edit.value]:
@@ -47,6 +59,7 @@ def borrowed_inputs(
 
 
 def _look_up(model: "TracedModel", k: int, name: str, at: Array) -> Bounded | None:
+    """Fetch a tensor of layer k from the trace or the checkpoint. None if it is not known."""
     value = None
     if name == "h_pre" and (model.is_gated or k == -1):
         value = None if model.is_gated else np.eye(model.n)[[0] * len(at)]

@@ -29,7 +29,10 @@ _LEAST_WRONG_ENTRIES = 8  # fewer could come right by chance under nearly equal 
 
 
 class Cause(NamedTuple):
-    """Some faults, and what turns the intended variant of any layer into one that has them."""
+    """Some faults, and what turns the intended variant of any layer into one that has them.
+
+    `scope` has the tokens in which the port makes them.
+    """
 
     faults: list[Fault]
     edits: tuple[Edit, ...]
@@ -41,6 +44,7 @@ class Cause(NamedTuple):
         return variant.changed(self.changes).edited(self.edits)
 
     def faults_at(self, k: int) -> list[Fault]:
+        """The faults as they are worded for layer k."""
         distance = getattr(self.edits[-1].value, "distance", 0) if self.edits else 0
         return [
             replace(
@@ -51,7 +55,7 @@ class Cause(NamedTuple):
 
 
 class _Provisional(NamedTuple):
-    """A piece that was explained before the later causes were known."""
+    """An op's faults, which a cause that is found in a later layer may still replace."""
 
     traced: TracedOp
     faults: list[Fault]
@@ -59,6 +63,11 @@ class _Provisional(NamedTuple):
 
 
 class CauseFinder:
+    """Explains the failing ops of one model, and remembers the causes.
+
+    Most faults are the same in every layer, so known causes are tried before any search.
+    """
+
     def __init__(self, model: TracedModel) -> None:
         self.model, self.searches = model, 0
         self.notes: list[tuple[int, str]] = []  # each with its layer
@@ -66,7 +75,10 @@ class CauseFinder:
         self._provisional: list[_Provisional] = []
 
     def explain(self, traced: TracedOp, scan: Scan) -> list[Fault]:
-        """Nothing if the searches are used up, and no earlier cause fits."""
+        """The faults of an op that failed its scan.
+
+        There are none if no known cause fits, and the searches are used up.
+        """
         traced = traced.under(scan.variant)
         if traced.sums and (fault := find_missing_tokens(self.model, traced, scan)):
             return [fault]
@@ -83,13 +95,16 @@ class CauseFinder:
         return faults
 
     def name_quickly(self, traced: TracedOp) -> list[Fault]:
-        """From the usual mistakes alone."""
+        """The fault of the first usual mistake that fits the op, with no full search."""
         scan = self.scan(traced)
         cause = self._first_that_fits(self._usual(traced), traced, scan)
         return cause.faults_at(traced.k) if cause else []
 
     def revisions(self) -> Iterator[tuple[int, list[Fault], list[Fault]]]:
-        """A layer, its faults, and better ones. The first layers hide much that later ones show."""
+        """Yield (k, old faults, new faults) for each op that a later layer's cause explains.
+
+        In the first layers the streams are nearly copies, which hides much that later ones show.
+        """
         for traced, faults, causes_known in self._provisional:
             later = self._causes[causes_known:]
             cause = later and self._first_that_fits(later, traced, self.scan(traced), is_known=True)
@@ -101,7 +116,10 @@ class CauseFinder:
         return Scan(traced, list_layers([self.model.layer_id(traced.k)]))
 
     def _search(self, traced: TracedOp, scan: Scan) -> list[Fault]:
-        """In all the tokens, and then in those to which the errors are confined."""
+        """Look for a new cause: by the usual mistakes, the full diagnosis, and the rare mistakes.
+
+        The first two are tried on all tokens, and then on those to which the errors are confined.
+        """
         excess = excess_by_token(traced, scan.variant)
         scopes = [Scope(), *narrower_scopes(excess, self.model.tokens.call)]
         for scope in scopes:
@@ -137,7 +155,7 @@ class CauseFinder:
     def _note_rival(
         self, cause: Cause, possible: list[Cause], traced: TracedOp, scan: Scan
     ) -> None:
-        """One of another name, if there is one."""
+        """Note another cause that fits as well, if any does. One of another name is preferred."""
         (found,) = cause.faults
         others = [other for other in possible if other.faults[0].message != found.message]
         others.sort(key=lambda other: other.faults[0].name == found.name)
@@ -146,12 +164,14 @@ class CauseFinder:
             self.note(traced.k, f"another explanation fits as well. {fault.name}: {fault.message}")
 
     def _usual(self, traced: TracedOp) -> Iterator[Cause]:
+        """The usual mistakes as causes, in each placement of rounding while that is not known."""
         model, variant = self.model, traced.variant
         for placement in rounding_placements(variant) if model.placement is None else [{}]:
             for cause in _causes_from(usual_mistakes(model.depth, model.norm_eps), variant):
                 yield cause._replace(changes=placement)
 
     def _learn(self, cause: Cause, traced: TracedOp, notes: Iterable[str] = ()) -> list[Fault]:
+        """Remember a new cause for later layers, without its scope if it fits all tokens."""
         everywhere = cause._replace(scope=Scope())
         if cause.scope.tokens is not None and self._fits(everywhere, traced):
             cause = everywhere
@@ -161,7 +181,10 @@ class CauseFinder:
         return self._accept(cause, traced)
 
     def _accept(self, cause: Cause, traced: TracedOp) -> list[Fault]:
-        """Under a lag the next layer uses this one's h_pre, and is not to be blamed for it."""
+        """Return the cause's faults, and tell the model how the port computes this layer.
+
+        Under a lag the next layer uses this one's h_pre, and is not to be blamed for it.
+        """
         op = traced.variant.op
         if "weight" in op.inputs and not op.is_backward:
             source = FoundVariant(cause.applied_to(traced.variant), cause.scope.tokens)
@@ -169,15 +192,17 @@ class CauseFinder:
         return cause.faults_at(traced.k)
 
     def note(self, k: int, note: str) -> None:
+        """Add a note on layer k, unless some layer already has the same."""
         if all(note != earlier for _, earlier in self.notes):
             self.notes.append((k, note))
 
     def _first_that_fits(
         self, causes: Iterable[Cause], traced: TracedOp, scan: Scan, is_known: bool = False
     ) -> Cause | None:
-        """It must reproduce every token. The worst one rules most out cheaply.
+        """The first of the causes that reproduces every token, or None.
 
-        A cause that `is_known` from other layers needs less evidence.
+        Each is tried on one wrong token first, which rules out most cheaply. A cause that
+        `is_known` from other layers needs less evidence.
         """
         failures = failures_of(scan.variant, scan.observations())
         if not is_known and sum(f.wrong.sum() for f in failures) < _LEAST_WRONG_ENTRIES:
@@ -196,7 +221,7 @@ class CauseFinder:
         return None
 
     def _fits(self, cause: Cause, traced: TracedOp) -> bool:
-        """The port must have the cause within its scope, and be right outside it."""
+        """Whether the port matches the cause within its scope, and is right outside it."""
         variant, scope = cause.applied_to(traced.variant), cause.scope.tokens
         if scope is not None:
             others = traced.only(~scope).chunks("")
@@ -208,6 +233,7 @@ class CauseFinder:
         return self._pass(traced.k, traced.chunks(""), variant)
 
     def _pass(self, k: int, observations: Iterable[Observation], variant: Variant) -> bool:
+        """Whether all these observations of layer k pass under the variant."""
         for observation in (o for o in observations if o.rows):
             borrowed = borrowed_inputs(self.model, k, variant, observation.positions)
             if borrowed is None:
@@ -221,7 +247,10 @@ class CauseFinder:
 
 
 def _causes_from(mistakes: Iterable[Mistake], variant: Variant) -> Iterator[Cause]:
-    """Each form of these, unless the op is a backward pass, whose forward pass was right."""
+    """Make a cause of each usual form of the mistakes.
+
+    A backward op gets none: these are mistakes of the forward pass, which was right.
+    """
     for mistake in mistakes if not variant.op.is_backward else ():
         steps = tuple(step for step in variant.op.step_names if step in mistake.steps.split())
         words = [f'"{word}"' for word in mistake.declaration.split()]
@@ -233,6 +262,7 @@ def _causes_from(mistakes: Iterable[Mistake], variant: Variant) -> Iterator[Caus
 
 
 def _as_cause(diagnosis: Diagnosis, intended: Variant, scope: Scope) -> Cause:
+    """Turn one layer's diagnosis into a cause that can be tried on others."""
     found = diagnosis.variant
     fields = "convention", "temperature", "output_norm_eps", "placement"
     changes = {name: found.get(name) for name in fields if found.get(name) != intended.get(name)}

@@ -1,4 +1,4 @@
-"""`check_model`."""
+"""`check_model`: open the trace and the checkpoint, and hand them to a `ModelCheckRun`."""
 
 import contextlib
 from collections.abc import Iterable
@@ -83,12 +83,13 @@ def check_model(
 
 
 def _undeclared(seen: list[str], declared: list[str]) -> list[str]:
-    """The roundings that `record` saw, unless the user gave that word a type."""
+    """The roundings that `record` saw, without those for which the user declared a type."""
     typed = {rounding.partition(":")[0] for rounding in declared if ":" in rounding}
     return [rounding for rounding in seen if rounding.partition(":")[0] not in typed]
 
 
 def _layers_of(changed_at: Any, depth: int) -> list[int]:
+    """Check the argument `changed_at`, and return its layers, with `depth` for the exit."""
     given = as_list("changed_at", changed_at)
     layers = [depth if k == "exit" else check_integer("changed_at", k, minimum=0) for k in given]
     if max(layers, default=0) > depth:

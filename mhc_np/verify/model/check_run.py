@@ -17,6 +17,8 @@ from mhc_np.verify.report import Fault, in_words, promote_warnings
 
 
 class ModelCheckRun:
+    """Judges a traced model's layers in order, and builds the report."""
+
     def __init__(self, model: TracedModel, strict: bool) -> None:
         self.model, self.strict, self.finder = model, strict, CauseFinder(model)
         self.report = ModelReport(
@@ -70,7 +72,7 @@ class ModelCheckRun:
         return report
 
     def _stages_at(self, k: int) -> dict[int, Stage]:
-        """Its own, and those of any layers that the streams skip after it."""
+        """Judge layer k. Return its stage, and a failed one for each layer skipped after it."""
         model, stage = self.model, Stage(self.model.layer_id(k))
         if k == 0 and self._has_entry() and (fault := handover.check_entry(model)):
             stage.fail(fault)
@@ -92,6 +94,7 @@ class ModelCheckRun:
         return {k: stage} | absent
 
     def _judge(self, stage: Stage, traced: TracedOp) -> None:
+        """Scan one op, and add its outcome and any faults to the stage."""
         scan, op = self.finder.scan(traced), traced.variant.op
         if not scan.rows:
             return
@@ -119,7 +122,10 @@ class ModelCheckRun:
             )
 
     def _check_is_finite(self, stage: Stage, k: int) -> None:
-        """An op leaves out the tokens whose inputs are not finite, so none may go unreported."""
+        """Fail the stage if a token first holds NaN or infinity in this layer's x or y.
+
+        An op takes such tokens for padding and leaves them out, so nothing else would report them.
+        """
         model, tokens = self.model, self.model.tokens
         total, before = tokens.count - self.padding, self.stages.get(k - 1)
         if self.padding and not total and not self.stages:
@@ -138,6 +144,7 @@ class ModelCheckRun:
                 stage.fail(Fault("undefined", message))
 
     def _check_handover(self, stage: Stage, k: int) -> None:
+        """Check that the streams reach the next layer unchanged, unless it is in `changed_at`."""
         model = self.model
         if k + 1 not in model.changed_at:
             if fault := handover.check_handover(model, k, self.finder.name_quickly):
@@ -149,6 +156,7 @@ class ModelCheckRun:
             )
 
     def _has_entry(self) -> bool:
+        """Whether the trace lets the expansion of the input into streams be checked."""
         model = self.model
         return "input" in model.trace and 0 in model.trace.layers and 0 not in model.changed_at
 
@@ -164,7 +172,7 @@ class ModelCheckRun:
             notes.append(f"left out {self.padding} of {count} tokens {why}")
 
     def _list_unchecked(self) -> list[str]:
-        """Fill in the report's list, and return the part of it that `strict` does not excuse."""
+        """Fill in the report's `not_checked`, and return the part of it that fails `strict`."""
         model, unchecked = self.model, self.report.not_checked
         layers = [k for k in model.trace.layers if k in self.stages]
 

@@ -15,7 +15,11 @@ from mhc_np.conventions import ConventionLike, as_convention
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """Layers go by their k, and the exit by the model's depth. A `Checkpoint` says no more."""
+    """A checkpoint, with what its files say about the rest of the model.
+
+    Layers go by their k, and the exit by the model's depth. The defaults are for a bare
+    `Checkpoint`, which has no files.
+    """
 
     checkpoint: Checkpoint
     changed_at: frozenset[int] = frozenset()
@@ -28,7 +32,10 @@ class CheckpointInfo:
 def open_checkpoint_info(
     source: Any, convention: ConventionLike | None, names: Rename | None, part: str | None
 ) -> Iterator[CheckpointInfo]:
-    """The files stay open, because the norms' weights are read only if the trace needs them."""
+    """Open a checkpoint in any form that `check_model` takes.
+
+    Its files stay open, because the norms' weights are read only if the trace needs them.
+    """
     if not isinstance(source, Checkpoint | CheckpointInfo):
         with open_model(source, names, part) as stored:
             yield _from_files(stored, convention)

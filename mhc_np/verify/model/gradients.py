@@ -1,4 +1,4 @@
-"""The backward pass of a traced model."""
+"""The backward pass of a traced model: its ops, and the finder of `missing_tokens`."""
 
 import copy
 from collections.abc import Iterator
@@ -27,13 +27,16 @@ _MOST_CALLS = 16  # of which each is tried as the one that is lost
 
 
 def expected_gradients(model: TracedModel, k: int) -> tuple[str, ...]:
-    """Those that layer k's backward pass makes."""
+    """The names of the gradients that layer k's backward pass makes."""
     has_parameters = not model.is_gated and (k < model.depth or model.convention.exit == "head")
     return ("grad_x", "grad_y")[: 1 + (k < model.depth)] + PARAMETER_GRADIENTS * has_parameters
 
 
 def backward_ops(model: TracedModel, k: int) -> Iterator[TracedOp]:
-    """One, with each gradient for which the trace has all that it depends on."""
+    """Yield layer k's backward op, or nothing if the trace lacks its gradients.
+
+    Its outputs are the traced gradients for which the trace has everything that they depend on.
+    """
     found = _exit_backward_inputs(model) if k == model.depth else _layer_backward_inputs(model, k)
     if found is None:
         return
@@ -51,6 +54,10 @@ def backward_ops(model: TracedModel, k: int) -> Iterator[TracedOp]:
 
 
 def _exit_backward_inputs(model: TracedModel) -> tuple[str, Tensors, tuple[str, ...]] | None:
+    """The exit's op, its inputs other than x, and the gradients that can be checked.
+
+    None if the trace lacks what that needs.
+    """
     found = model.exit_inputs() if "exit.grad_out" in model.trace else None
     if found is None:
         return None
@@ -61,6 +68,10 @@ def _exit_backward_inputs(model: TracedModel) -> tuple[str, Tensors, tuple[str, 
 def _layer_backward_inputs(
     model: TracedModel, k: int
 ) -> tuple[str, Tensors, tuple[str, ...]] | None:
+    """Layer k's op, its inputs other than x and y, and the gradients that can be checked.
+
+    None if the trace has no upstream gradient for the layer.
+    """
     # What the next layer hands back comes first, so that a gradient lost in between shows.
     keys = [model.key(k + 1, "grad_x")] * (k + 1 not in model.changed_at)
     upstream = [key for key in (*keys, model.key(k, "grad_x_next")) if key in model.trace]
@@ -88,7 +99,7 @@ def _layer_backward_inputs(
 
 @quiet
 def find_missing_tokens(model: TracedModel, traced: TracedOp, scan: Scan) -> Fault | None:
-    """Whether the wrong parameter gradients are the sums over a share of the tokens."""
+    """Find parameter gradients that are the sums over only a share of the tokens."""
     failures = failures_of(scan.variant, scan.observations())
     failures += [failure for failure, _ in scan.sums.failures(scan.variant)]
     wrong = [name for name in traced.sums if any(failure.output == name for failure in failures)]
@@ -127,7 +138,7 @@ def find_missing_tokens(model: TracedModel, traced: TracedOp, scan: Scan) -> Fau
 
 
 def _shares(tokens: Tokens) -> Iterator[tuple[str, Array]]:
-    """The ways to keep or lose one rank's tokens, or one call's, each with its words."""
+    """Yield words and a mask for each way to keep or lose one rank's tokens, or one call's."""
     parts = {}
     at = np.indices(tokens.leading).reshape(len(tokens.leading), -1)
     axes = {"the tokens": (np.arange(tokens.count), tokens.count)}
@@ -146,7 +157,7 @@ def _shares(tokens: Tokens) -> Iterator[tuple[str, Array]]:
 
 
 def _masked(tensor: StoredTensor, kept: Array) -> StoredTensor:
-    """With zeros in the other tokens."""
+    """The tensor with zeros in the tokens that are not `kept`."""
     each = tensor.size // max(len(kept), 1)
 
     def read(start: int, stop: int) -> Array:

@@ -1,4 +1,4 @@
-"""The streams between the layers: how they enter the model, and how they are handed on."""
+"""Checking the streams between the layers: how they enter the model, and how they are handed on."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ _ENTRIES: dict[str, Callable[[int], Array]] = {
 
 
 def check_entry(model: TracedModel) -> Fault | None:
-    """The trace must have the input and layer 0."""
+    """Check that layer 0's streams are copies of the input. The trace must have both."""
     n = model.n
 
     def enters_as(expand: Callable[[Array], Array]) -> bool:
@@ -43,9 +43,10 @@ def check_entry(model: TracedModel) -> Fault | None:
 def check_handover(
     model: TracedModel, k: int, name: Callable[[TracedOp], list[Fault]]
 ) -> Fault | None:
-    """Where the trace has the streams both as they leave layer k and as they enter the next.
+    """Check that the streams that leave layer k are those that enter the next.
 
-    `name` finds the mistakes that turn an op's result into the one that was recorded.
+    That is possible only if the trace has both. `name` finds the mistakes that turn an op's result
+    into the one that was recorded.
     """
     trace, entering = model.trace, model.key(k + 1, "x")
     if f"layers.{k}.x_next" not in trace or entering not in trace:
@@ -76,7 +77,7 @@ def skipped_after(model: TracedModel, k: int) -> range:
 
 
 def streams_come_from(model: TracedModel, k: int, entering: str) -> bool:
-    """Whether those streams are the ones that leave layer k."""
+    """Whether the streams under the key `entering` are those that leave layer k."""
     if model.has(k, "x_next"):
         has_values = (model.tokens.finite(entering) & model.tokens.present(entering)).any()
         return bool(has_values) and _are_the_same(model, entering, f"layers.{k}.x_next")
@@ -85,7 +86,7 @@ def streams_come_from(model: TracedModel, k: int, entering: str) -> bool:
 
 
 def mixing_into(model: TracedModel, k: int, entering: str) -> TracedOp:
-    """Layer k's last op, with those streams for its result."""
+    """Layer k's last op, with the streams under the key `entering` as its x_next."""
     *_, mixing = model.layer_ops(k, entering)
     return mixing
 
@@ -96,7 +97,11 @@ def _are_the_same(model: TracedModel, name: str, other: str) -> bool:
 
 @quiet
 def _agree(model: TracedModel, name: str, expected: Callable[[Array], Array], *others: str) -> bool:
-    """But for a rounding to the streams' type, and for padding, which holds NaN."""
+    """Whether a tensor of the trace is as `expected`, up to a rounding to the streams' type.
+
+    Entries that are not finite on both sides agree, since padding holds NaN. Only the tokens that
+    `others` have too are compared.
+    """
     spacing = FORMATS[model.dtype].spacing
     for tokens in model.tokens.chunks(model.tokens.present(name, *others)):
         got, want = model.tokens.rows(name, tokens), expected(tokens)

@@ -20,7 +20,7 @@ _UNDER_AUTOCAST = "normalised", "weight", "logits"  # the roundings that autocas
 
 
 class Event(NamedTuple):
-    """A module that serves these layers has got its first argument, or has given its results."""
+    """What a hook sees: a module's first argument or its results, and the layers it serves."""
 
     module: Any
     layers: list[int]
@@ -65,7 +65,7 @@ def _has_mhc_blocks(module: Any) -> bool:
 
 
 def _blocks(module: Any) -> dict[int, Any]:
-    """By their index. A pipeline's stage keeps some of them, in a ModuleDict."""
+    """The module's transformer blocks, by index. A pipeline's stage has some, in a ModuleDict."""
     layers: Any = dict(module.named_children()).get("layers")
     if hasattr(layers, "items"):
         return {int(key): block for key, block in layers.items() if key.isdecimal()}
@@ -73,7 +73,10 @@ def _blocks(module: Any) -> dict[int, Any]:
 
 
 class _Recorder:
-    """A module may serve several layers, as by a bug. Its calls then go to them in turn."""
+    """The hooks of `record`, which work out to which layer each tensor belongs.
+
+    Through a bug, one module may serve several layers. Its calls then go to them in turn.
+    """
 
     def __init__(self, calls: Calls) -> None:
         self.trace, self.calls = Recorded(), calls
@@ -83,7 +86,7 @@ class _Recorder:
         self._norms: dict[str, Any] = {}  # by the start of their layer's keys
 
     def attach(self, body: Any) -> Iterator[Any]:
-        """Yields each hook's handle."""
+        """Register the hooks on the module that holds the blocks, and yield their handles."""
         before: dict[tuple[Any, Hook], list[int]] = defaultdict(list)
         after: dict[tuple[Any, Hook], list[int]] = defaultdict(list)
         for index, block in _blocks(body).items():
@@ -118,6 +121,7 @@ class _Recorder:
         yield body.register_forward_hook(self._end_call)
 
     def _before(self, hook: Hook, layers: list[int], module: Any, args: Any, kwargs: Any) -> Any:
+        """Pass a module's first argument to `hook`, and make it require a gradient if need be."""
         name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs), None)
         argument = args[0] if args else kwargs.get(name)
         # A recomputation must build the same graph, so this does not wait for an open call.
@@ -138,7 +142,10 @@ class _Recorder:
             self.calls.keep("input", kwargs["inputs_embeds"], 1)
 
     def _end_call(self, body: Any, args: Any, result: Any) -> None:
-        """What runs after this is the recomputation of activation checkpointing."""
+        """Keep the model's result, and stop recording until its next call.
+
+        What runs in between is the recomputation of activation checkpointing.
+        """
         first = result[0] if isinstance(result, tuple) else result
         final = getattr(result, "last_hidden_state", first)
         if self._norms["exit"] is not None and self._is_collapsed(final):
@@ -155,6 +162,7 @@ class _Recorder:
         self._streams = event.tensors[0]
 
     def _keep_x(self, event: Event) -> None:
+        """Start the first of the module's layers that has not yet run in this call."""
         (x,) = event.tensors
         k = next((k for k in event.layers if not self.calls.has(f"layers.{k}.x")), None)
         if k is None:  # it runs once too often, on what the last layer left
@@ -164,7 +172,10 @@ class _Recorder:
         self._watch_parameters(f"layers.{k}", event.module)
 
     def _keep_coefficients(self, event: Event) -> None:
-        """transformers returns (h_post, h_res, u), or for Hy4 (h_post, u); NeMo all three h."""
+        """Keep the coefficients that an mHC module returns, and note how the model rounds.
+
+        transformers returns (h_post, h_res, u), or for Hy4 (h_post, u). NeMo returns all three h.
+        """
         x, (*others, last) = self._streams, event.tensors
         if self._layer not in event.layers:
             return
@@ -193,7 +204,10 @@ class _Recorder:
             self._keep_normed(f"layers.{self._layer}", "u_normed", event.tensors[0])
 
     def _keep_normed(self, layer: str, name: str, received: Any) -> None:
-        """The norm is no part of mHC, so it is judged only if its result is not what goes on."""
+        """Keep what was `received` after a layer's norm, and note if it is not that norm's result.
+
+        The norm is no part of mHC, so only in that case is the tensor put in the trace and judged.
+        """
         normed, weight = self._normed, getattr(self._norms[layer], "weight", None)
         if self.calls.has(f"{layer}.{name}") or not self._is_collapsed(received):
             return
@@ -221,7 +235,7 @@ class _Recorder:
             self.calls.keep("exit.out", event.tensors[0], 1)
 
     def _is_collapsed(self, tensor: Any) -> bool:
-        """Whether it has one vector of the streams' width for each token."""
+        """Whether the tensor has one vector of the streams' width for each token."""
         shape, streams = (list(getattr(t, "shape", [])) for t in (tensor, self._streams))
         return 0 < len(shape) < len(streams) and shape[-1] == streams[-1]
 

@@ -1,6 +1,6 @@
-"""The mistakes that only a whole model can make or show, as rows like those of `diagnose.mistakes`.
+"""The mistakes that only a whole model can make or show, as rows like `diagnose.mistakes` has.
 
-They have no number to fit, so they are tried on one token before the full search.
+They have no number to fit, so `causes` can try each quickly on one token.
 """
 
 import functools
@@ -41,10 +41,13 @@ def _has_float_weight(variant: Variant) -> bool:
 
 
 def _borrowing(distance: int, *names: str) -> Form:
+    """The form in which these tensors come from the layer at that distance."""
     return tuple(Edit(borrow, (name,), TensorRef(name, distance)) for name in names)
 
 
 def _naming_sites(words: str, for_all_three: str) -> Words:
+    """Words into which go the names of the form's sites, or `for_all_three` if it has three."""
+
     def describe(form: Form, found: Variant, right: Variant) -> str:
         names = [site for edit in form for site in edit.sites]
         return words.format(for_all_three if len(names) == 3 else in_words(names))
@@ -53,6 +56,7 @@ def _naming_sites(words: str, for_all_three: str) -> Words:
 
 
 def _naming_exit(words: str) -> Words:
+    """Words into which goes the description of the form's kind of exit."""
     return lambda form, found, right: words.format(EXITS[form[-1].value])
 
 
@@ -68,6 +72,7 @@ _UNLOADED = {
 
 
 def _unloaded_forms() -> list[Form]:
+    """Each combination of parameters that have default values, with the fewest first."""
     choices = ([None, *(e for e in _UNLOADED if e.sites == (name,))] for name in PARAMETERS)
     forms = [
         tuple(filter(None, (weight, bias, scale)))
@@ -100,6 +105,7 @@ def _through_head(e: Evaluation, x_next: Node, head: tuple[TensorRef, ...]) -> N
 
 
 def _times(e: Evaluation, u: Node, weight: TensorRef) -> Node:
+    """Multiply u by the weight of the norm that follows it."""
     return e.tape.multiply(e.tape.may_round(u), e.tape.may_round(weight.node(e)))
 
 
@@ -107,6 +113,8 @@ def _times(e: Evaluation, u: Node, weight: TensorRef) -> Node:
 
 
 def _as_ggml(type_name: str) -> Mistake:
+    """The mistake of rounding v / r to this type, as llama.cpp does, without declaring it."""
+
     def applies(variant: Variant) -> bool:
         # Any engine may round to 16 bits, so only a GGUF file's type points at llama.cpp.
         is_informative = type_name in QUANTISERS or variant.precision.weight_type is not None
@@ -121,6 +129,8 @@ def _as_ggml(type_name: str) -> Mistake:
 
 
 def _quantised_weights() -> Iterator[Mistake]:
+    """The mistakes of using a quantised form of the checkpoint's weight."""
+
     def row(what: str, forms: list[Form], declaration: str = "") -> Mistake:
         words = f"the port's weight is the checkpoint's, quantised to {what}"
         return Mistake(
@@ -176,7 +186,7 @@ _ROWS = [
 
 @functools.lru_cache(4)
 def usual_mistakes(depth: int, norm_eps: float) -> list[Mistake]:
-    """For a model of this depth, whose sublayers' norms have this eps."""
+    """The mistakes to try first, for a model of this depth whose sublayers' norms have this eps."""
     words = "it has been through the norm that follows it; save it as u_normed, or at the exit as out_normed"
     normed = both(
         settings(output_norm_eps=[norm_eps]),
@@ -194,12 +204,16 @@ def usual_mistakes(depth: int, norm_eps: float) -> list[Mistake]:
 
 @functools.lru_cache(4)
 def rare_mistakes(depth: int) -> list[Mistake]:
-    """These have so many forms that they are tried only when all else has failed."""
+    """The mistakes of taking only some parameters from another layer.
+
+    They have so many forms that they are tried only when all else has failed.
+    """
     groups = [*((name,) for name in PARAMETERS), PARAMETERS[1:]]
     return [_other_parameters(depth, names) for names in groups]
 
 
 def _other_parameters(depth: int, names: tuple[str, ...]) -> Mistake:
+    """The mistake of using these parameters of another layer, with a form for each distance."""
     nearest_first = [sign * distance for distance in range(1, depth) for sign in (1, -1)]
     return Mistake(
         "wrong_parameters",

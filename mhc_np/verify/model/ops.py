@@ -1,4 +1,4 @@
-"""The verifier's ops, as a model's layers need them."""
+"""Adapting the verifier's ops to a model's layers: for Qwen4, and for gradients under a lag."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,10 @@ def variant_of(
     options: Mapping[str, Any],
     rounding: Sequence[str],
 ) -> Variant:
-    """`name` is layer, layer_pre, layer_post, head or aggregate."""
+    """The intended variant of one op of a model.
+
+    `name` is layer, layer_pre, layer_post, head or aggregate.
+    """
     if is_gated and name != "layer_post":
         variant = intended("gated_pre", None, dtype, None, rounding)
         return replace(variant, op=_gated(variant.op, name), convention=convention)
@@ -43,7 +46,10 @@ def variant_of(
 
 
 def _gated(pre: Operation, name: str) -> Operation:
-    """Qwen4's whole layer writes with h_res = I, and its exit has no `inject`."""
+    """Make Qwen4's form of the op `name` from the op gated_pre.
+
+    Its whole layer writes with h_res = I, and its exit has no `inject`.
+    """
     if name == "layer":
         return replace(
             pre,
@@ -61,13 +67,17 @@ def _gated(pre: Operation, name: str) -> Operation:
 
 @step("aggregate", "next_u")
 def _NEXT_AGGREGATE(e: Evaluation) -> None:
+    """next_u = Σ_j h_pre[j] · next_x[j], which is the next layer's u under a lag."""
     pre = e.tape.reshape(e["h_pre"], e.tokens, 1, e.layout.n)
     next_u = e.tape.matmul(pre, e["next_x"], mixing_operands(e))
     e["next_u"] = e.tape.reshape(next_u, e.tokens, e.width)
 
 
 def backward_of(variant: Variant, feeds_next: bool) -> Variant:
-    """Under a lag a layer's h_pre `feeds_next`, and gets its gradient from the next layer's u."""
+    """The variant of the backward pass.
+
+    With `feeds_next`, the layer's h_pre makes the next layer's u, and gets its gradient from there.
+    """
     op = replace(variant.op, is_backward=True)
     if feeds_next:
         op = replace(

@@ -19,7 +19,7 @@ class Recorded(dict[str, Any]):
 
 
 class Calls:
-    """Each call is a dict of copies on the CPU, with their token axes as they came."""
+    """Collects CPU copies of a model's tensors and gradients, in one dict for each call."""
 
     def __init__(self, torch: Any, backward: bool, hooks: contextlib.ExitStack) -> None:
         self.torch, self.backward, self._hooks = torch, backward, hooks
@@ -32,6 +32,7 @@ class Calls:
         self._has_run_backward = False
 
     def open(self) -> None:
+        """Start a new call of the model."""
         self._calls.append({})
         self.is_open = True
 
@@ -39,7 +40,10 @@ class Calls:
         return name in self._calls[-1]
 
     def keep(self, name: str, tensor: Any, axes: int) -> None:
-        """Only the first time in a call of the model."""
+        """Copy a tensor, unless this call already has one of that name, and watch its gradient.
+
+        `axes` is the number of axes that one token has.
+        """
         if self.has(name):
             return
         call, (layer, _, own) = self._calls[-1], name.rpartition(".")
@@ -49,11 +53,15 @@ class Calls:
             self._watch(call, f"{layer}.grad_{own}", tensor)
 
     def watch_parameter(self, name: str, parameter: Any) -> None:
+        """Add up the parameter's gradient over all calls."""
         if (name, id(parameter)) not in self._watched and self._watch(self._sums, name, parameter):
             self._watched.add((name, id(parameter)))
 
     def with_gradient(self, tensor: Any) -> Any:
-        """A detached tensor must still be given its gradient, for the loss of it to show."""
+        """Make a detached tensor require a gradient, if gradients are being recorded.
+
+        Its gradient is then recorded, and shows that the layers before it get none.
+        """
         is_wanted = self.backward and self.torch.is_grad_enabled() and self.torch.is_tensor(tensor)
         if is_wanted and tensor.is_floating_point() and not tensor.requires_grad:
             return tensor.detach().requires_grad_().clone()  # a leaf could not be changed in place
@@ -65,14 +73,17 @@ class Calls:
         return type_name(self.torch.get_autocast_dtype(device)) if is_on else None
 
     def are_equal(self, first: Any, second: Any) -> bool:
-        """Apart from their shapes and from a cast, and with NaN equal to NaN."""
+        """Whether two tensors are equal but for their shapes and a cast. NaN equals NaN."""
         if first is None or first.numel() != second.numel():
             return False
         first = first.to(second).reshape(second.shape)
         return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
     def joined(self, rounding: list[str]) -> dict[str, Any]:
-        """The trace. `rounding` is that of the parameters under autocast."""
+        """Join the calls along one token axis, into the trace.
+
+        `rounding` has the roundings of autocast, if that was on.
+        """
         torch = self.torch
         calls = [call for call in self._calls if any(name.endswith(".x") for name in call)]
         if self.backward and not self._has_run_backward:
@@ -101,13 +112,14 @@ class Calls:
         return trace | self._describe_tokens(calls)
 
     def _in(self, call: dict[str, Any], name: str) -> Any:
-        """A call that no backward pass goes through has gradients of zeros."""
+        """A call's tensor, or None. Gradients are zeros if no backward pass went through it."""
         if name in call or ".grad_" not in name:
             return call.get(name)
         forward = call.get(name.replace(".grad_", "."))
         return None if forward is None else self.torch.zeros_like(forward)
 
     def _describe_tokens(self, calls: list[dict[str, Any]]) -> dict[str, Any]:
+        """The trace's "call", and its "exit.positions" if the exit has only some of the tokens."""
         torch, numbers, at_exit, start = self.torch, [], [], 0
         for number, call in enumerate(calls):
             leading = next(t for name, t in call.items() if name.endswith(".x")).shape[:-2]
@@ -123,7 +135,10 @@ class Calls:
         )
 
     def _watch(self, store: dict[str, Any], name: str, tensor: Any) -> bool:
-        """The gradient stays zero if the backward pass never reaches the tensor."""
+        """Have the tensor's gradient added to `store[name]`. Return whether it can have one.
+
+        The gradient stays zero if the backward pass never reaches the tensor.
+        """
         if not (self.backward and tensor.requires_grad and self.torch.is_grad_enabled()):
             return False
         store.setdefault(name, self.torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))

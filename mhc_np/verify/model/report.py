@@ -19,7 +19,7 @@ _MOST_RUNS_SHOWN = 6  # of consecutive numbers, in one list
 
 @dataclass
 class Stage:
-    """One layer, or the exit. `ratio` is that of its largest error to the tolerance."""
+    """The outcome for one layer, or the exit. `ratio` is its largest error over the tolerance."""
 
     layer: LayerId
     status: Literal["passed", "failed", "not checked"] = "not checked"
@@ -28,7 +28,7 @@ class Stage:
     tokens: int = 0  # that were judged
 
     def fail(self, fault: Fault) -> None:
-        """For a fault that has no size."""
+        """Add a fault that has no measured error. The ratio becomes inf, unless it is above 1."""
         self.status, self.ratio = "failed", self.ratio if self.ratio > 1 else float("inf")
         self.faults.append(fault)
 
@@ -89,6 +89,7 @@ class ModelReport(Outcome):
         return words + f", and {at_exit} at the exit" * (at_exit not in (None, least))
 
     def _overview(self) -> str:
+        """One line on which layers pass and which fail."""
         judged = [stage for stage in self.stages if stage.status != "not checked"]
         statuses = [stage.status for stage in judged]
         before = [stage.layer for stage in judged[: statuses.index("failed")]]
@@ -103,7 +104,10 @@ class ModelReport(Outcome):
 
 
 def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
-    """Each cause once. Errors are quoted from the stage in which they are largest."""
+    """Merge the faults that several stages share, and say in which layers each occurs.
+
+    Errors are quoted from the stage in which they are largest.
+    """
     groups: dict[object, list[tuple[Stage, Fault]]] = {}
     for stage in stages:
         for fault in stage.faults:
@@ -129,12 +133,13 @@ def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
 
 
 def list_layers(layers: Sequence[LayerId]) -> str:
-    """As in "layers 0 to 13, 20 and the exit"."""
+    """Words such as "layers 0 to 13, 20 and the exit"."""
     numbers = [layer for layer in layers if isinstance(layer, int)]
     return list_numbers("layer", numbers, *["the exit"] * ("exit" in layers))
 
 
 def list_numbers(noun: str, numbers: Sequence[int], *others: str) -> str:
+    """Words such as "calls 0 to 3 and 7", with the `others` at the end."""
     runs: list[str] = []
     for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [str(k) for _, k in group]
@@ -147,4 +152,5 @@ def list_numbers(noun: str, numbers: Sequence[int], *others: str) -> str:
 
 
 def label(k: int) -> str:
+    """Layer k by its number, and by its name in a checkpoint."""
     return f"layer {k} ({layer_name(k)})"

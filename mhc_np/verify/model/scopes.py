@@ -15,6 +15,8 @@ from mhc_np.verify.spec.variant import Variant
 
 
 class Scope(NamedTuple):
+    """The tokens in which the port makes a mistake."""
+
     tokens: Array | None = None  # a mask, or None for all
     words: str = ""  # to append to a message
 
@@ -30,7 +32,11 @@ def excess_by_token(traced: TracedOp, variant: Variant) -> Array:
 
 
 def narrower_scopes(excess: Array, call: Array | None) -> Iterator[Scope]:
-    """The calls that have wrong tokens, and then those tokens alone, if others are right."""
+    """Yield the scopes worth trying: the calls with wrong tokens, and then those tokens alone.
+
+    Each comes only if it leaves out some right tokens. `call` has each token's call, if that is
+    known.
+    """
     wrong, right = excess > 0, excess == 0
     in_wrong_calls = np.ones_like(wrong) if call is None else np.isin(call, call[wrong])
     if call is not None and wrong.any() and (right & ~in_wrong_calls).any():
@@ -41,6 +47,7 @@ def narrower_scopes(excess: Array, call: Array | None) -> Iterator[Scope]:
 
 
 def _describe_calls(call: Array, chosen: Array) -> str:
+    """Words for the calls of the chosen tokens, with their size if that sets them apart."""
     numbers, sizes = np.unique(call, return_counts=True)
     is_chosen = np.isin(numbers, call[chosen])
     words, own = list_numbers("call", numbers[is_chosen].tolist()), set(sizes[is_chosen].tolist())

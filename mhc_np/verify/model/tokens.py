@@ -16,7 +16,10 @@ _TOKENS_AT_ONCE = 32  # few, so that a chunk is small at a real width
 
 
 class Tokens:
-    """`leading` is the shape of the token axes, and `call` has each token's call, if known."""
+    """Reads a trace's tensors by token, whichever shapes they were stored in.
+
+    `leading` is the shape of the token axes, and `call` has each token's call, if that is known.
+    """
 
     def __init__(self, trace: Trace, dtype: str, n: int, width: int) -> None:
         self.trace, self.dtype, self.n, self.width = trace, dtype, n, width
@@ -32,7 +35,7 @@ class Tokens:
             )
 
     def tensor(self, name: str) -> StoredTensor:
-        """Of all the tokens. Those that the exit lacks are filled in: see `present`."""
+        """The tensor with all tokens. Any that the exit lacks are filled in: see `present`."""
         tensor, positions = self._stored(name), self._positions(name)
         if positions is None:
             return tensor
@@ -57,6 +60,7 @@ class Tokens:
         return mask
 
     def rows(self, name: str, at: Array) -> Array:
+        """Read the tokens at these positions."""
         tensor, shape = self.tensor(name), self._shape(name)
         each = math.prod(shape)
         if count_tokens(tensor, each) != self.count:
@@ -69,6 +73,7 @@ class Tokens:
         return np.concatenate([np.empty(0), *values]).reshape(-1, *shape)
 
     def chunks(self, mask: Array | None = None) -> Iterator[Array]:
+        """Yield the positions of the tokens in the mask, or of all, a few at a time."""
         positions = np.arange(self.count) if mask is None else np.flatnonzero(mask)
         for start in range(0, len(positions), _TOKENS_AT_ONCE):
             yield positions[start : start + _TOKENS_AT_ONCE]
@@ -81,13 +86,14 @@ class Tokens:
         return mask
 
     def _shape(self, name: str) -> Shape:
-        """Of one token."""
+        """The shape that one token has in this tensor."""
         n, tensor = self.n, name.rpartition(".")[2].removeprefix("grad_")
         streams = n, self.width
         shapes = {"x": streams, "x_next": streams, "h_pre": (n,), "h_post": (n,), "h_res": (n, n)}
         return shapes.get(tensor, (self.width,))
 
     def _stored(self, name: str) -> StoredTensor:
+        """The trace's tensor as floats, with flattened streams given their two axes again."""
         tensor, shape = as_float_tensor(self.trace[name], self.dtype), self._shape(name)
         is_flat = shape == (self.n, self.width) and tensor.shape[-1:] == (math.prod(shape),)
         if is_flat and tensor.shape[-2:] != shape:
@@ -95,7 +101,10 @@ class Tokens:
         return tensor
 
     def _positions(self, name: str) -> Array | None:
-        """Engines compute the exit only for the tokens whose logits they need. None means all."""
+        """The positions of the tokens that a tensor has, or None if it has all.
+
+        Engines compute the exit only for the tokens whose logits they need.
+        """
         if not name.startswith("exit."):
             return None
         tensor = self._stored(name)

@@ -26,7 +26,10 @@ _SETTINGS_OF_ONE_OP = "op", "options", "require", "names", "parameter_dtype", "c
 
 
 class Trace:
-    """Tensors are fetched on demand, so that only a few layers are in memory at once."""
+    """A trace's tensors by name, from a mapping or from files.
+
+    They are fetched on demand, so that only a few layers are in memory at once.
+    """
 
     def __init__(self, source: Any, resources: contextlib.ExitStack) -> None:
         self.settings = Settings()  # those of its manifest
@@ -79,6 +82,7 @@ class Trace:
             )
 
     def _add(self, key: Any) -> None:
+        """File a key under its usual name, in which layers.3.ffn.x is layers.7.x."""
         name = key
         if (match := _LAYER_KEY.fullmatch(str(key))) and match[3] in _OF_A_LAYER:
             number, sublayer, tensor = match.groups()
@@ -91,6 +95,7 @@ class Trace:
         self._keys[name] = key
 
     def _check(self) -> None:
+        """Raise if the version is unknown, or a tensor that every trace needs is missing."""
         if "version" in self:
             version = self["version"].read_all().ravel()
             if version.tolist() not in [[known] for known in range(1, TRACE_VERSION + 1)]:

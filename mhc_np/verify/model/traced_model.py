@@ -39,7 +39,8 @@ class FoundVariant(NamedTuple):
 class TracedModel:
     """A trace together with its checkpoint. The exit counts as layer k = `depth`.
 
-    `mixing_rounding` is allowed only to the ops that mix the streams.
+    `mixing_rounding` is allowed only to the ops that mix the streams. `changed_at` has the layers
+    whose streams were changed on purpose after the layer before.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class TracedModel:
         return "exit" if k == self.depth else k
 
     def key(self, k: int, tensor: str) -> str:
-        """The name in the trace. The exit calls its u "out"."""
+        """The name that layer k's tensor has in the trace. The exit calls its u "out"."""
         if k < self.depth:
             return f"layers.{k}.{tensor}"
         at_exit = {"u": "out", "u_normed": "out_normed", "grad_u": "grad_out"}
@@ -103,13 +104,16 @@ class TracedModel:
 
     @property
     def has_exit(self) -> bool:
-        """A draft model may end with no head of its own."""
+        """Whether the exit can be computed. A draft model may have no head of its own."""
         return self.head is not None or self.convention.exit != "head"
 
     # Ops.
 
     def variant(self, k: int, op: str, normed: bool = False) -> Variant:
-        """If it is `normed`, its u or out goes through the norm that follows."""
+        """The intended variant of an op in layer k.
+
+        If it is `normed`, its u or out goes through the norm that follows.
+        """
         mixes = op in ("layer", "layer_post")
         rounding = [*self.rounding, *(self.mixing_rounding if mixes else ())]
         options = {"output_norm_eps": self.norm_eps} if normed else {}
@@ -125,19 +129,22 @@ class TracedModel:
 
     @property
     def norm_eps(self) -> float:
-        """That of the sublayers' norms and of the final one."""
+        """The eps of the sublayers' norms and of the final one."""
         stated = self.checkpoint_info.norm_eps()
         return self.convention.norm_eps if stated is None else stated
 
     def forward_ops(self, k: int) -> Iterator[TracedOp]:
-        """Those of the forward pass, from x to the streams that leave, or to the exit's result."""
+        """Yield the ops that lead from layer k's x to its x_next, or to the exit's result."""
         if k < self.depth:
             yield from self.layer_ops(k, self.leaving(k))
         elif found := self.exit_inputs():
             yield from self._aggregating_op(k, *found, normed=not self.has(k, "u"))
 
     def ops_after_the_norm(self, k: int) -> Iterator[TracedOp]:
-        """For a layer with both u and u_normed, and whose u is right: so its h_pre is too."""
+        """Yield the op that checks u_normed, if the trace has both that and u.
+
+        The op takes the layer's h_pre for granted, so u must have been found right.
+        """
         if not (self.has(k, "u") and self.has(k, "u_normed")):
             return
         self._required_norm_weight(k)  # for its error, before Qwen4 is asked for an h_pre
@@ -150,7 +157,11 @@ class TracedModel:
             yield from self._aggregating_op(k, *found, normed=True)
 
     def layer_ops(self, k: int, x_next: str | None) -> Iterator[TracedOp]:
-        """Two ops if the trace has the coefficients that join them, and otherwise one."""
+        """Yield layer k's ops, with the trace's tensor of the key `x_next` as their result.
+
+        They are layer_pre and layer_post if h_post and h_res are known, and otherwise the whole
+        layer.
+        """
         normed = self.has(k, "u_normed") and not self.has(k, "u")
         tensors = self.given(k, "x", "y", *ops.LAYER_COEFFICIENTS) | stored_tensors(
             self.parameters(k)
@@ -176,7 +187,7 @@ class TracedModel:
         yield from (traced.only(present) for traced in last)
 
     def exit_inputs(self) -> tuple[str, Tensors] | None:
-        """The exit's op, and its inputs other than x, unless those are not known."""
+        """The name of the exit's op, and its inputs other than x. None if those are not known."""
         kind, n = self.convention.exit, self.n
         if kind == "head":
             return "head", stored_tensors(self.parameters(self.depth))
@@ -185,10 +196,11 @@ class TracedModel:
         return ("aggregate", stored_tensors(pre)) if pre else None
 
     def given(self, k: int, *names: str) -> Tensors:
+        """Those of layer k's named tensors that the trace has."""
         return {name: self.tokens.tensor(self.key(k, name)) for name in names if self.has(k, name)}
 
     def traced_op(self, k: int, variant: Variant, tensors: Tensors) -> Iterator[TracedOp]:
-        """None at all if the trace has none of the op's outputs."""
+        """Yield the op with its share of the tensors, or nothing if none is an output of it."""
         op = variant.op
         if "pre_error" in tensors and op.base != "layer_post":
             op = replace(op, forward_inputs=(*op.forward_inputs, "pre_error"))
@@ -202,20 +214,24 @@ class TracedModel:
             yield traced.under(self._with_placement(traced.variant))
 
     def _aggregating_op(self, k: int, op: str, inputs: Tensors, normed: bool) -> Iterator[TracedOp]:
+        """Yield the op that makes u or out from x and `inputs`, on the tokens that have both."""
         tensors = inputs | self.given(k, "x") | self._aggregated_tensors(k, normed)
         keys = self.key(k, "x"), self.key(k, "u_normed" if normed else "u")
         for traced in self.traced_op(k, self.variant(k, op, normed), tensors):
             yield traced.only(self.tokens.present(*keys))
 
     def _aggregated_tensors(self, k: int, normed: bool) -> Tensors:
-        """The port's u or out, under the op's name, and the weight of any norm that it is after."""
+        """The port's u or out under the op's name, and if it is `normed` that norm's weight."""
         given = self.given(k, "u_normed" if normed else "u").values()
         tensors = {"out" if k == self.depth else "u": tensor for tensor in given}
         weight = {"output_norm_weight": self._required_norm_weight(k)} if normed else {}
         return tensors | stored_tensors(weight)
 
     def _with_placement(self, variant: Variant) -> Variant:
-        """Layers whose weights have different types cannot share a reading."""
+        """Give the variant the placement of rounding that was found, or else the usual one.
+
+        The one found may not apply: layers whose weights have different types cannot share it.
+        """
         possible, found = rounding_placements(variant), {"placement": self.placement}
         return variant.changed(found if found in possible else possible[0])
 
@@ -233,7 +249,7 @@ class TracedModel:
         }
 
     def norm_weight(self, k: int) -> Array | None:
-        """That of the norm which follows u."""
+        """The weight of the norm that follows u, from the trace or the checkpoint, or None."""
         if self.has(k, "norm_weight"):
             weight = as_float_tensor(self.trace[self.key(k, "norm_weight")], self.dtype).read_all()
         elif (stated := self.checkpoint_info.norm_weight(k)) is not None:
@@ -260,7 +276,10 @@ class TracedModel:
     # Coefficients.
 
     def pre_of(self, k: int) -> dict[str, Array] | None:
-        """Layer k's h_pre, and how far the port's own may be from it. None if it is not known."""
+        """Layer k's h_pre, and as "pre_error" how far the port's own may be from it.
+
+        None if the trace lacks the layer. For k = −1 it selects the first stream.
+        """
         if k == -1:
             return self.fixed_pre(np.eye(self.n)[0])
         if not self.has(k, "x"):
@@ -271,11 +290,16 @@ class TracedModel:
         return found
 
     def fixed_pre(self, h_pre: Array) -> dict[str, Array]:
+        """The same exact h_pre for every token, in the form that `pre_of` gives."""
         zeros = np.zeros((self.tokens.count, self.n))
         return {"h_pre": zeros + h_pre, "pre_error": zeros}
 
     def coefficient(self, k: int, name: str, at: Array) -> Bounded:
-        """The h_pre, h_post or h_res that the port had in a traced layer, with its bound."""
+        """The h_pre, h_post or h_res that the port had in layer k, for the tokens `at`.
+
+        It is exact if the trace has it. Otherwise it is computed, with any mistakes that were found
+        in the layer, and has a bound.
+        """
         if self.has(k, name):
             return Bounded(self.tokens.rows(self.key(k, name), at), 0.0)
         x = self.tokens.rows(self.key(k, "x"), at)
@@ -304,5 +328,5 @@ def stored_tensors(arrays: Mapping[str, Array]) -> Tensors:
 
 
 def as_lag_inputs(pre: Mapping[str, Array]) -> Tensors:
-    """One layer's h_pre, as the inputs of the next."""
+    """Turn the result of `pre_of` into inputs of the next layer."""
     return stored_tensors({"previous_pre": pre["h_pre"], "pre_error": pre["pre_error"]})

@@ -14,7 +14,7 @@ from mhc_np.verify.spec.variant import Variant
 
 
 class TracedOp(Recording):
-    """It belongs to layer k, or to the exit if k is the model's depth."""
+    """A recording of an op of layer k, or of the exit if k is the model's depth."""
 
     def __init__(self, k: int, variant: Variant, tensors: Mapping[str, StoredTensor]) -> None:
         super().__init__(
@@ -29,7 +29,7 @@ class TracedOp(Recording):
         return [name for name in self.outputs if not has_tokens(name)]
 
     def only(self, tokens: Array | None) -> "TracedOp":
-        """Without the other tokens, and so without any sums."""
+        """The op on just the tokens of a mask. If that leaves any out, the sums go too."""
         if tokens is None or tokens.all():
             return self
         part = copy.copy(self)
@@ -38,6 +38,7 @@ class TracedOp(Recording):
         return part
 
     def under(self, variant: Variant) -> "TracedOp":
+        """The same tensors, to be judged against another variant."""
         other = copy.copy(self)
         other.variant = variant
         return other

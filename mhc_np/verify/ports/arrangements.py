@@ -20,7 +20,11 @@ _FILLER = 0.75  # what the buffer holds outside the view: any ordinary number bu
 def _within(
     buffer_shape: Callable[[Shape], Shape], view: Callable[[Tensor], Tensor], axes: int = 1
 ) -> Arrangement:
-    """The `view` of a buffer of that shape, for tensors with at least that many axes."""
+    """An arrangement that copies the tensor into `view` of a new buffer.
+
+    `buffer_shape` gives the buffer's shape from the tensor's. A tensor with fewer than `axes` axes
+    is not arranged.
+    """
 
     def arrange(framework: NumPyFramework, tensor: Tensor) -> Tensor:
         if tensor.ndim < axes:
@@ -33,6 +37,7 @@ def _within(
 
 
 def _broadcast(framework: NumPyFramework, tensor: Tensor) -> Tensor:
+    """Give a stride of 0 to the first or second axis, if the values along it are all the same."""
     for first in (np.s_[:1], np.s_[:, :1])[: tensor.ndim - 1]:
         if tensor[first].shape != tensor.shape and (tensor == tensor[first]).all():
             buffer = framework.full(tuple(tensor.shape), _FILLER, like=tensor)

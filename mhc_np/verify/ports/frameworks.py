@@ -19,6 +19,8 @@ Pullback = Callable[[Mapping[str, Tensor]], list[Tensor]]  # from the outputs' u
 
 
 class NumPyFramework:
+    """Makes, changes and reads a port's tensors. The other frameworks override what differs."""
+
     has_views = True  # and with them, tensors that can be changed in place
     has_autograd = False
     modes: tuple[str, ...] = ()  # of autograd, besides the usual one
@@ -28,13 +30,14 @@ class NumPyFramework:
             raise ValueError(f"device: expected None with the framework 'numpy', got {device!r}")
 
     def check_type(self, dtype: str) -> None:
-        """Raise if the framework would quietly turn it into another."""
+        """Raise if the framework would quietly turn this type into another."""
 
     def context(self, mode: str = "") -> contextlib.AbstractContextManager[Any]:
+        """The context in which the port is called. `mode` is one of `modes`, or the usual one."""
         return np.errstate(all="ignore")
 
     def tensor(self, array: Array, dtype: str, order: Array | None = None, axis: int = 0) -> Tensor:
-        """A new contiguous tensor, with its `axis` taken in `order`."""
+        """Make a contiguous tensor on the device, with its `axis` gathered in `order`."""
         if dtype == "bfloat16":
             dtype = import_extra("ml_dtypes", extra="bfloat16", purpose=dtype).bfloat16
         converted = array.astype(dtype, order="C")
@@ -49,7 +52,7 @@ class NumPyFramework:
         return False
 
     def memory(self) -> float:
-        """That of the device, in bytes."""
+        """The size of the device's memory, in bytes."""
         if not hasattr(os, "sysconf"):  # on Windows
             return Abilities().memory
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -64,20 +67,22 @@ class NumPyFramework:
         tensor[...] = values
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """One that a port may write to under autograd."""
+        """A tensor with the same values, which a port may write to under autograd."""
         return tensor
 
     def on_host(self, name: str, tensor: Tensor) -> Array:
-        """With no copy where that is possible. bfloat16 comes as its bits, in uint16."""
+        """The tensor as a NumPy array, uncopied if possible. bfloat16 comes as bits, in uint16."""
         array = tensor.copy_to_host() if hasattr(tensor, "copy_to_host") else tensor
         if not (isinstance(array, np.ndarray) and is_float(array.dtype) and array.dtype.isnative):
             array = as_float(name, array)
         return np.asarray(array).view(np.uint16) if array.dtype.name == "bfloat16" else array
 
     def differentiate(self, fn: Named, tensors: list[Tensor]) -> tuple[dict[str, Tensor], Pullback]:
+        """Call `fn` under autograd. Return its outputs, and the function for its backward pass."""
         raise NotImplementedError
 
     def is_differentiable(self, output: Tensor) -> bool:
+        """Whether the output is attached to autograd."""
         return True
 
 
@@ -281,7 +286,7 @@ def open_framework(name: str, device: Any) -> NumPyFramework:
 
 
 def _seed(upstream: Tensor, output: Tensor, framework: NumPyFramework) -> Tensor:
-    """In the output's shape. Each split-K part gets the gradient of their sum."""
+    """Give an upstream gradient the output's shape. Each split-K part gets that of their sum."""
     shape = tuple(output.shape)
     if np.prod(shape) == np.prod(upstream.shape):
         return upstream.reshape(shape)

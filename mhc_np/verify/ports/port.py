@@ -47,7 +47,8 @@ _VERIFIER = Path(__file__).parents[1]
 class PortError(Exception):
     """The port raised, or returned something that cannot be compared.
 
-    Errors with the same `kind` are one error, though their messages may quote other sizes.
+    `fault` is the name to report. Errors with the same `kind` are reported as one, though their
+    messages may quote other sizes.
     """
 
     def __init__(self, fault: str, message: str, kind: str) -> None:
@@ -71,6 +72,12 @@ class Call:
 
 
 class Port:
+    """Calls a user's function in its framework, and reads back the results.
+
+    `run` does a whole case. Tests that come between a call's parts use `tensors`, `start`, and then
+    `finish` or `observe`. Changed inputs and outputs of a wrong type are noted on the way.
+    """
+
     def __init__(
         self, fn: Callable[..., Any], variant: Variant, framework: str, device: Any, backward: bool
     ) -> None:
@@ -93,6 +100,7 @@ class Port:
 
     @property
     def abilities(self) -> Abilities:
+        """Which kinds of cases the port can be given, under its framework and its contract."""
         lacking = {"interleaved": not self.backward, "autograd_modes": not self.framework.modes}
         ways = tuple(way for way in WAYS if not lacking.get(way))
         refusals, contract = {}, self.variant.contract
@@ -107,7 +115,10 @@ class Port:
         return Abilities(has_gradients, LAYOUTS, ways, refusals, self.framework.memory())
 
     def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
-        """The case's values in plain calls, on contiguous tensors."""
+        """Run the case in the plain way, on contiguous tensors. `inputs` replace the drawn ones.
+
+        A case with more distinct tokens than a call takes is run in several calls.
+        """
         inputs = make_inputs(case, self.variant) if inputs is None else inputs
         order = token_order(case)
         if order is None or len(order.rows) == case.tokens:
@@ -129,7 +140,7 @@ class Port:
         return self._observation(calls[0], outputs, order)
 
     def tensors(self, inputs: Mapping[str, Array], order: Order | None) -> Tensors:
-        """The arguments, and for autograd the upstream gradients."""
+        """Make the framework's tensors for one call, with the tokens repeated in `order`."""
         tensors = {}
         with self.framework.context():
             for name in self.argument_names():
@@ -145,6 +156,7 @@ class Port:
         return tensors
 
     def argument_names(self) -> tuple[str, ...]:
+        """The op's inputs, and with `backward` the upstream gradients for autograd."""
         return self.variant.op.inputs + gradients_of(
             self._differentiated() if self.backward else ()
         )
@@ -157,7 +169,10 @@ class Port:
         mode: str = "",
         order: Order | None = None,
     ) -> Call:
-        """`mode` is one of the framework's, and leaves out the backward pass."""
+        """Run the forward pass.
+
+        A `mode` is one of the framework's `modes`, and leaves out the backward pass.
+        """
         arguments, pullback = [tensors[name] for name in self.variant.op.inputs], None
         with self._as_port_errors(mode):
             if mode == "requires_grad":
@@ -185,6 +200,7 @@ class Port:
         return results
 
     def observe(self, call: Call) -> Observation:
+        """Finish the call, and pair its results with its inputs."""
         return self._observation(call, self.finish(call), call.order)
 
     def _observation(
@@ -210,7 +226,10 @@ class Port:
         return "in_place" in self.variant.contract
 
     def _call_with_writable_inputs(self, *tensors: Tensor) -> Tensors:
-        """Autograd lets nothing be written over the tensors that it differentiates by."""
+        """Call the port under autograd, with copies of the inputs that it may write over.
+
+        Autograd lets nothing be written over the tensors that it differentiates by.
+        """
         names = self.variant.op.inputs if self._is_in_place else ()
         return self._call_and_name_outputs(
             *(
@@ -220,11 +239,15 @@ class Port:
         )
 
     def _differentiated(self) -> tuple[str, ...]:
+        """The outputs that may get an upstream gradient."""
         op = self.variant.op
         return op.forward_outputs + ((op.own_pre,) if op.own_pre else ())
 
     def _pull_back(self, call: Call, pullback: Pullback) -> None:
-        """Without a lag nothing needs h_pre's gradient, so a port may return h_pre detached."""
+        """Run the backward pass, and add the inputs' gradients to the call's outputs.
+
+        Without a lag nothing needs h_pre's gradient, so a port may return h_pre detached.
+        """
         op, outputs = self.variant.op, call.outputs
         used = [name for name in self._differentiated() if name in outputs]
         own_pre = op.own_pre or ""
@@ -237,6 +260,7 @@ class Port:
             call.outputs = outputs | dict(zip(gradients_of(op.inputs), grads, strict=True))
 
     def _read(self, call: Call) -> dict[str, Array]:
+        """Fetch the call's outputs, and note any of a wrong type."""
         results = {}
         for name, tensor in call.outputs.items():
             results[name] = array = self._readable(name, tensor, call.case)
@@ -245,7 +269,10 @@ class Port:
         return results
 
     def _readable(self, name: str, tensor: Tensor, case: Case) -> Any:
-        """In its usual shape with the tokens first. That of a huge call stays on its device."""
+        """Fetch a tensor, in its usual shape and with the tokens first.
+
+        The streams of a huge call stay where they are, as an `OnDevice`.
+        """
         framework, shape = self.framework, self.variant.shape_of(name, case.sizes)
         on_host = functools.partial(framework.on_host, name)
         stays = case.sizes.is_huge and has_channels(name) and framework.is_own(tensor)
@@ -255,7 +282,10 @@ class Port:
         return OnDevice(tensor, framework.take, on_host) if stays else tensor
 
     def _note_type(self, output: str, type_name: str) -> None:
-        """Streams must come back in their type. The rest may also have the type computed with."""
+        """Note the output in `other_types` if its type is wrong.
+
+        Streams must come back in their type. The rest may also have the type computed with.
+        """
         precision = self.variant.precision
         accepted = {precision.dtype}
         if not has_channels(output):
@@ -264,6 +294,7 @@ class Port:
             self.other_types.setdefault(output, type_name)
 
     def _look_for_changed_inputs(self, call: Call, results: Mapping[str, Array]) -> None:
+        """Note in `mutated` each input that the call has changed, unless its contract allows it."""
         for name in self.variant.op.inputs:
             tensor, given = call.tensors[name], call.inputs[name]
             if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
@@ -282,6 +313,7 @@ class Port:
                 self.mutated.setdefault(name, []).append(call.case.name)
 
     def _call_and_name_outputs(self, *tensors: Tensor) -> Tensors:
+        """Call the port, and turn the tensor, tuple or dict that it returns into a dict."""
         op, result = self.variant.op, self.fn(*tensors)
         if isinstance(result, Mapping):
             for name in result.keys() - set(op.all_outputs):
@@ -301,6 +333,7 @@ class Port:
 
     @contextlib.contextmanager
     def _as_port_errors(self, mode: str = "") -> Iterator[None]:
+        """Enter the framework's context, and turn any exception into a `PortError`."""
         try:
             with self.framework.context(mode):
                 yield
@@ -314,7 +347,10 @@ class Port:
 
 
 def _source_location(error: Exception) -> str:
-    """The innermost frame, and the last one in the port's own file if that is another."""
+    """Say where the port raised, as in " at kernel.py:12".
+
+    That is the innermost frame, and also the last one in the port's own file if that is another.
+    """
     frames = list(traceback.extract_tb(error.__traceback__))
     inside = [k for k, frame in enumerate(frames) if Path(frame.filename).is_relative_to(_VERIFIER)]
     frames = frames[inside[-1] + 1 :]
@@ -326,7 +362,11 @@ def _source_location(error: Exception) -> str:
 
 
 def _reshaped(name: str, array: Array, shape: Shape) -> Array:
-    """Axes of length 1 may come and go, and the last two may be joined."""
+    """Give a port's array the expected shape, or raise a `PortError`.
+
+    Axes of length 1 may come and go, and the last two of three may be joined. Split-K parts are
+    summed.
+    """
     joined = (shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape
     if squeezed(array.shape) in (squeezed(shape), squeezed(joined)):
         return array.reshape(shape)

@@ -1,8 +1,10 @@
-"""The test cases. Changing what any of them generates needs a new `CASES_VERSION`.
+"""The cases on which a port is run, and which of them suit a given op and port.
 
-A case takes one class of each of six factors: the token count, the width, the values, the layout
-in memory, the way of calling, and which upstream gradients are nonzero. The first cases vary one
+A case takes one class of each of six factors: the token count, the width, the values, the layout in
+memory, the way of calling, and which upstream gradients are nonzero. The first cases vary one
 factor at a time. The combinations after them cover every pair of classes.
+
+Changing what any case generates needs a new `CASES_VERSION`.
 """
 
 import math
@@ -77,6 +79,8 @@ _CONVERGING_DEVIATION = 0.5
 
 @dataclass(frozen=True)
 class Case:
+    """The description of one test of a port. `make_inputs` draws its arrays."""
+
     name: str
     values: Values = ORDINARY
     tokens: int = 16  # in one call
@@ -101,7 +105,7 @@ class Case:
         return self.distinct or self.tokens
 
     def with_rows(self, rows: int, tokens: int) -> "Case":
-        """The case with that many distinct tokens, and that many in each call."""
+        """The same case with `rows` distinct tokens, and `tokens` in each call."""
         return replace(self, tokens=tokens, distinct=0 if rows == tokens else rows)
 
 
@@ -117,7 +121,7 @@ class Selection(NamedTuple):
 
 
 class Abilities(NamedTuple):
-    """What can be done with a port. The defaults are for files."""
+    """Which kinds of cases a port can be given. The defaults suit vectors in files."""
 
     gradients: bool = False
     layouts: tuple[str, ...] = ()
@@ -127,7 +131,11 @@ class Abilities(NamedTuple):
 
 
 def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -> list[Case]:
-    """The op's cases, for each n. Those of an n other than 4 have names like mild-n8."""
+    """Check the selection, and list the op's cases for each n.
+
+    A case that cannot run is listed too, with its reason in `skip`. For an n other than 4 the names
+    are like mild-n8.
+    """
     level = check_choice("level", selection.level, LEVELS)
     seed = check_integer("seed", selection.seed, minimum=0)
     streams = _checked_sizes("streams", selection.streams, 1, MOST_STREAMS) or []
@@ -150,7 +158,8 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
 def control_case(cases: list[Case]) -> Case | None:
     """A mild case at the size of the first that runs, which any right port passes.
 
-    Zero tokens, a stress case or a refused NaN shows nothing right, and could not pass alone.
+    A report passes only once some output has been found right. This case provides one if the user
+    chose only cases that cannot, such as zero tokens or a stress case.
     """
     for case in (case for case in cases if not (case.skip or case.sizes.is_huge)):
         tokens = case.tokens or case.other_batch
@@ -159,6 +168,7 @@ def control_case(cases: list[Case]) -> Case | None:
 
 
 def kind_of(name: str) -> str:
+    """A case's name without its n: "mild" for "mild-n8"."""
     return name.partition("-")[0]
 
 
@@ -171,6 +181,7 @@ def values_name(case: str) -> str:
 
 
 def is_combination(case: str) -> bool:
+    """Whether the case varies several factors at once. Such a name starts with its size."""
     return case[:1].isdigit()
 
 
@@ -180,7 +191,7 @@ def is_ordinary(case: str) -> bool:
 
 
 class _Plan(NamedTuple):
-    """The cases for one n. `widths` and `counts` are the sizes that the user named, if any."""
+    """Builds the cases for one n. `widths` and `counts` are the sizes that the user named."""
 
     variant: Variant
     abilities: Abilities
@@ -229,6 +240,7 @@ class _Plan(NamedTuple):
                 yield Case(f"size_{_nearest(counts, t)}x{c}", tokens=t, width=c)
 
     def _calling_cases(self) -> Iterator[Case]:
+        """One case for each layout in memory, and one for each way of calling."""
         for layout in self.abilities.layouts:
             if layout != "broadcast" or self.variant.op.has_streams:
                 yield Case(layout, layout=layout)
@@ -236,7 +248,7 @@ class _Plan(NamedTuple):
             yield Case(way, tokens=_REPEAT_CASE_TOKENS if way == "repeat" else Case.tokens, way=way)
 
     def _upstream(self) -> tuple[str, ...]:
-        """The upstream gradients that can be given alone."""
+        """The upstream gradients that get a case in which all the others are 0."""
         op = self.variant.op
         names = gradients_of(op.forward_outputs) + op.late_gradients
         return names if self.abilities.gradients and len(names) > 1 else ()
@@ -269,7 +281,10 @@ class _Plan(NamedTuple):
         return sorted(cases, key=lambda case: case.tokens * case.width)
 
     def _fitted_to_port(self, case: Case) -> Case:
-        """The case at the nearest sizes that the port supports, with a pool if it is large."""
+        """Move the case to the nearest sizes that the port supports, and fill in the rest.
+
+        A large case gets a pool of distinct tokens, and one that cannot run gets its reason.
+        """
         n = self.n
         name = case.name if n == USUAL_STREAMS else f"{case.name}-n{n}"
         case = replace(case, name=name, n=n, seed=self.seed)
@@ -289,6 +304,7 @@ class _Plan(NamedTuple):
         return replace(case, other_batch=other, skip=self._reason_to_skip(case))
 
     def _reason_to_skip(self, case: Case) -> str:
+        """Why the case cannot run, or "" if it can."""
         variant, op = self.variant, self.variant.op
         if reason := self.abilities.refusals.get(case.layout or case.way):
             return reason
@@ -316,17 +332,22 @@ class _Plan(NamedTuple):
 
 
 def _as_classes(sizes: list[int] | None) -> tuple[range, ...]:
+    """Make each size that the user named, except 0, a class of its own."""
     return tuple(exactly(size) for size in sizes or () if size)
 
 
 def _is_beyond_its_type(values: Values, variant: Variant) -> bool:
+    """Whether such values would overflow the port's type."""
     dtype = variant.precision.dtype
     reach = (abs(values.offset) + _LARGEST_DRAW * values.deviation) * variant.temperature
     return reach > FORMATS[dtype].largest or (values.name, dtype) == ("beyond_float16", "float16")
 
 
 def _with_few_shapes(cases: list[Case]) -> list[Case]:
-    """Keep the usual shape of each n and every named size, and others while there is room."""
+    """Skip cases until few shapes are left, for the level "quick".
+
+    The usual shape of each n stays, and so does every size that the user named.
+    """
     runnable = [case for case in cases if not case.skip]
     needed = {c.sizes for c in runnable if c.is_named or not is_ordinary(c.name)}
     others = dict.fromkeys(case.sizes for case in runnable if case.sizes not in needed)
@@ -336,11 +357,13 @@ def _with_few_shapes(cases: list[Case]) -> list[Case]:
 
 
 def _nearest(supported: list[int] | None, size: int) -> int:
+    """The supported size above 0 that is nearest to `size`. With none given, `size` itself."""
     positive = [candidate for candidate in supported or () if candidate > 0]
     return min(positive, key=lambda candidate: abs(candidate - size), default=size)
 
 
 def _checked_sizes(name: str, values: Any, least: int, most: int) -> list[int] | None:
+    """Check a list of sizes from the user. None stands for any, except for `streams`."""
     if values is None and name != "streams":
         return None
     sizes = [check_integer(name, value, minimum=least) for value in as_list(name, values)]

@@ -1,4 +1,7 @@
-"""The classes of sizes, and the combinations of classes that the cases cover."""
+"""Choosing a few cases in which every two classes of two factors meet: pairwise testing.
+
+`cases` supplies the factors, and makes a case of each combination.
+"""
 
 import functools
 import math
@@ -44,6 +47,8 @@ _NEW_PAIRS_POWER = 5
 
 
 class Combination(NamedTuple):
+    """One class of each factor."""
+
     tokens: range
     width: range
     values: Values
@@ -54,10 +59,11 @@ class Combination(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def combine(factors: tuple[Sequence[Any], ...], n: int, budget: int) -> list[Combination]:
-    """Rows that cover every pair of classes. The factors are the fields of `Combination`.
+    """Choose combinations that cover every pair of classes that the budget allows.
 
-    Each token class meets each width class in a row that can show any fault: one with the first
-    class of values, and every upstream gradient.
+    `factors` has the classes for each field of `Combination`. Each token class also meets each
+    width class in a row that can show any fault: one with the first class of values, and every
+    upstream gradient.
     """
 
     def cost(row: Row) -> float:
@@ -71,7 +77,11 @@ def combine(factors: tuple[Sequence[Any], ...], n: int, budget: int) -> list[Com
         return min(total * _WEAK_ROW_PENALTY, budget) if is_weak and total < budget else total
 
     def is_possible(tokens: range, width: range) -> bool:
-        """Only so many tokens take the tiny widths, and they take no wide one."""
+        """Whether a case may have both sizes.
+
+        The largest token class takes only the tiny widths, or narrow ones that the user named. The
+        tiny widths take no other token class, unless there are no other widths.
+        """
         if tokens is _PAST_16_BITS:
             return width is _TINY if _TINY in widths else n * width[-1] <= _LEAST_COST_OF_A_TOKEN
         return width is not _TINY or len(widths) == 1
@@ -92,7 +102,7 @@ def _cover_pairs(
     budget: float,
     needs: Iterable[Callable[[Row], bool]] = (),
 ) -> list[Row]:
-    """Take, again and again, the row with the most new pairs for its cost.
+    """Choose rows until every pair of classes is in one, each time the best for its cost.
 
     A pair is left out if no row within the budget has it. The first rows are one for each of
     `needs`, whatever they cost.

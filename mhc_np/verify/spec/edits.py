@@ -22,7 +22,10 @@ _FORMATS = FORMATS | {"TF32": TF32}
 
 
 class Edit(NamedTuple):
-    """`of` says what it changes: the tensor, its gradient, or the copy that backward reads."""
+    """Apply `action`, with the argument `value`, at each of `sites`.
+
+    `of` says what it changes: the tensor, its gradient, or the copy that the backward pass reads.
+    """
 
     action: Action
     sites: tuple[str, ...]
@@ -31,7 +34,10 @@ class Edit(NamedTuple):
 
 
 def setting(e: "Evaluation", node: Node, value: Any) -> Node:
-    """Change no tensor. The site names a field of the variant, or a choice that a step looks up."""
+    """The action of an edit that changes a setting, and no tensor.
+
+    Its site names a field of the variant or of its convention, or one of `Variant.choices`.
+    """
     return node
 
 
@@ -44,6 +50,7 @@ def shift(e: "Evaluation", node: Node, offset: float) -> Node:
 
 
 def fill(e: "Evaluation", node: Node, value: Any) -> Node:
+    """Replace the tensor by a constant."""
     return e.tape.constant(np.broadcast_to(value, node.shape))
 
 
@@ -78,7 +85,10 @@ def swap(e: "Evaluation", node: Node, other: str) -> Node:
 
 
 def drop(e: "Evaluation", streams: Node, lost: tuple[str, int]) -> Node:
-    """Leave a stretch of each token's n·C values out of a sum."""
+    """Leave a stretch of each token's n·C values out of a sum, by making it 0.
+
+    `lost` says which stretch, and gives the number of parts or the size of a block.
+    """
     (which, number), length = lost, e.layout.n * e.width
     at = np.arange(length)
     part = ((at + 0.5) / length * number).astype(int)
@@ -93,7 +103,7 @@ def drop(e: "Evaluation", streams: Node, lost: tuple[str, int]) -> Node:
 
 
 def round_to(e: "Evaluation", node: Node, scheme: Scheme) -> Node:
-    """Round it to a float type, as its gradient may be too, or quantise it."""
+    """Round the tensor to a float type, or quantise it. A float type may round its gradient too."""
     if not isinstance(scheme, str):
         return e.tape.quantise(node, scheme)
     errors = e.variant.precision.errors_of(scheme) if scheme in FORMATS else (TF32.unit, 0)
@@ -101,11 +111,13 @@ def round_to(e: "Evaluation", node: Node, scheme: Scheme) -> Node:
 
 
 def truncate_to(e: "Evaluation", node: Node, type_name: str) -> Node:
+    """Round the tensor towards zero."""
     format_ = _FORMATS[type_name]
     return e.tape.round(node, format_.truncate, lambda g: e.tape.math.rounded(g, 2 * format_.unit))
 
 
 def quantise(e: "Evaluation", node: Node, spacing: float) -> Node:
+    """Round the tensor to multiples of `spacing`."""
     return e.tape.round(node, lambda a: np.rint(a / spacing) * spacing, lambda g: g)
 
 

@@ -1,4 +1,7 @@
-"""What a variant computes from given inputs, and how far an honest port of it may stray."""
+"""Running a variant on given inputs: its results, and how far an honest port may be from them.
+
+`expect` gives the values with their tolerances. `evaluate` gives the values alone, and is faster.
+"""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -25,7 +28,10 @@ _ROUNDED_BY = {
 
 
 class Expected(NamedTuple):
-    """A port may be off by `error` before it rounds its output, and by `allowed` after."""
+    """The right value of an output, with its tolerances.
+
+    A port may be off by `error` before it rounds the output to its type, and by `allowed` after.
+    """
 
     value: Array
     error: Array
@@ -36,7 +42,7 @@ class Expected(NamedTuple):
 def expect(
     variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
 ) -> dict[str, Expected]:
-    """The outputs and gradients in `names`, with their tolerances."""
+    """Compute the outputs and gradients in `names`, with their tolerances."""
     expected = {}
     for name, result in Evaluation(variant, inputs, with_bounds=True).results(names).items():
         error = np.broadcast_to(result.bound + variant.precision.underflow, result.value.shape)
@@ -49,7 +55,10 @@ def expect(
 def evaluate(
     variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
 ) -> dict[str, Array]:
-    """`names` may also be those of tensors between the steps, if the op has them."""
+    """Compute the outputs, gradients and tensors between the steps that are in `names`.
+
+    A name that the op does not have is left out.
+    """
     results = Evaluation(variant, inputs, with_bounds=False).results(names)
     return {name: result.value for name, result in results.items()}
 
@@ -90,9 +99,11 @@ def sites_of(variant: Variant) -> frozenset[str]:
 
 
 class Evaluation:
-    """The tensors of one run of an op's steps, by name.
+    """One run of an op's steps, which holds their tensors by name.
 
-    The variant's edits happen here: when a tensor is stored, or when a step first reads it.
+    A step reads `e[name]`, and stores with `e[name] = node`. The variant's edits happen there: when
+    a tensor is stored, or when a step first reads it. `nodes` has the tensors without that step's
+    edits.
     """
 
     def __init__(self, variant: Variant, arrays: Mapping[str, Array], with_bounds: bool) -> None:
@@ -126,11 +137,15 @@ class Evaluation:
         self.nodes[name] = self._seen_by_step[name] = node
 
     def is_edited(self, name: str) -> bool:
-        """Whether a step should form this tensor, which it needs only for an edit."""
+        """Whether an edit has this site. A step asks before it forms a tensor only for edits.
+
+        Asking also makes the site known to `sites_of`.
+        """
         self.sites.add(name)
         return name in self.variant.edits_by_site
 
     def results(self, names: Collection[str]) -> dict[str, Bounded]:
+        """Run the steps, and the backward pass if `names` has a gradient. Return those named."""
         op = self.variant.op
         for step in op.steps:
             self._step, self._seen_by_step = step.name, {}
@@ -158,6 +173,7 @@ class Evaluation:
         return {f"grad_{name}": self.tape.gradient(node) for name, node in self.inputs.items()}
 
     def _edited(self, site: str, node: Node) -> Node:
+        """Apply the variant's edits at this site."""
         self.sites.add(site)
         for edit in self.variant.edits_by_site.get(site, ()):
             node = self._apply(edit, node)

@@ -1,4 +1,4 @@
-"""The values of a case's inputs. They depend on its name, its sizes and its seed alone."""
+"""Drawing a case's input arrays from its name and its seed, and the order of its tokens."""
 
 import functools
 import math
@@ -30,10 +30,11 @@ _GRADIENT_MAGNITUDES = 1, 1e4, 1e-3, 1, 1e2, 1e-8, 1e-5, 1e-6
 
 
 class Order(NamedTuple):
-    """For each token that the port gets: which distinct token it copies, and with which sign.
+    """How a call is filled with copies of a few distinct tokens.
 
-    The sign is on its upstream gradients. It makes the copies' terms in a sum over tokens differ,
-    so that their roundings are as independent as those of real tokens.
+    For each token that the port gets, `rows` says which distinct token it copies. `signs`
+    multiplies its upstream gradients. That makes the copies' terms in a sum over tokens differ, so
+    that their roundings are as independent as those of real tokens.
     """
 
     rows: Array
@@ -41,11 +42,11 @@ class Order(NamedTuple):
 
     @property
     def signed_rows(self) -> Array:
-        """A number for each row with each sign."""
+        """For each token, 2·row if its sign is positive, and 2·row + 1 if not."""
         return 2 * self.rows + (self.signs < 0)
 
     def expand(self, name: str, array: Array) -> Array:
-        """From the distinct tokens of a tensor to all of them."""
+        """Repeat a tensor's distinct tokens to fill the call."""
         if not has_tokens(name):
             return array
         return (array[self.rows].T * self.signs).T if is_gradient(name) else array[self.rows]
@@ -58,9 +59,10 @@ class Order(NamedTuple):
 @functools.lru_cache(maxsize=4)
 @quiet
 def make_inputs(case: Case, variant: Variant, draw: str = "") -> Mapping[str, Array]:
-    """The forward's inputs and an upstream gradient for each output: rounded, and in float64.
+    """Draw the forward pass's inputs, and an upstream gradient for each output.
 
-    They have the case's distinct tokens. Each `draw` gives other values of the same kind.
+    They hold only the case's distinct tokens, in float64 but already rounded to the port's types.
+    Each `draw` gives other values of the same kind.
     """
     op, rng, inputs = variant.op, _generator(""), {}
     draw += f"#{case.seed}" if case.seed else ""
@@ -102,7 +104,10 @@ def _generator(seed: str) -> Random:
 
 
 def _type_to_round_to(name: str, variant: Variant) -> str:
-    """What the port will round to a float type is given so that the rounding is exact."""
+    """The narrowest float type in which the port gets this input, or declares that it holds it.
+
+    With the input drawn in that type, the port's own rounding changes nothing.
+    """
     precision = variant.precision
     held = precision.dtype if name == "y_bias" else None
     if not (held or has_tokens(name)):
@@ -113,6 +118,7 @@ def _type_to_round_to(name: str, variant: Variant) -> str:
 
 @functools.lru_cache(maxsize=12)
 def _shared_weight(shape: Shape, deviation: float, type_name: str, draw: str) -> Array:
+    """A large weight, which is drawn once and then serves every case of its shape."""
     size = math.prod(shape)
     normal = _normal(max(2 ** size.bit_length(), _FEWEST_NORMALS), draw)[:size].reshape(shape)
     weight = FORMATS[type_name].round(normal * deviation / np.sqrt(shape[1]))
@@ -128,6 +134,7 @@ def _normal(count: int, draw: str) -> Array:
 def _draw(
     name: str, normal: Array, case: Case, variant: Variant, rng: Random, earlier: dict[str, Array]
 ) -> Array:
+    """Turn standard normal values into the input `name`. `earlier` has the inputs before it."""
     if is_gradient(name):
         return _upstream(normal, case, variant)
     if has_channels(name):
@@ -175,10 +182,12 @@ def _token_magnitudes(
 
 
 def _within(magnitudes: Array | float, limits: tuple[float, float]) -> Array:
+    """Clip the magnitudes to the limits, but keep 0."""
     return np.where(magnitudes == 0, 0, np.clip(magnitudes, *limits))
 
 
 def _stream_range(variant: Variant) -> tuple[float, float]:
+    """The least and the greatest magnitude of the streams that the port's types can take."""
     precision = variant.precision
     if precision.dtype != "float16":
         held = map(precision.held_in, ("coefficients", "logits", "output"))
@@ -246,6 +255,7 @@ def _bias(case: Case, layout: Layout, rng: Random) -> Array:
 
 
 def _logits(normal: Array, case: Case, rng: Random) -> Array:
+    """Turn standard normal values into res logits, with the case's pattern."""
     z = case.values.deviation * normal + case.values.offset
     if "trained" in case.values.patterns:
         z = rng.uniform(-30, 10, z.shape)

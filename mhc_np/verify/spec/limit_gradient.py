@@ -22,6 +22,8 @@ _ROUNDINGS_OF_P = 16  # that a port's own P may have gone through
 
 
 def limit_gradient(solver: str, convention: Convention) -> Backward:
+    """A backward pass that differentiates Sinkhorn's limit, by one of `LIMIT_SOLVERS`."""
+
     def backward(grad: Array, z: Array) -> Array:
         grad, z = np.broadcast_arrays(grad, z)
         n = z.shape[-1]
@@ -51,7 +53,11 @@ def limit_gradient(solver: str, convention: Convention) -> Backward:
 def solver_error(
     grad: Array, z: Array, convention: Convention, unit: float, unit_of_p: float
 ) -> Array:
-    """How far from the way "solved" an honest solver may be. It may have stored P narrow."""
+    """Bound how far an honest solver's gradient may be from that of the solver "solved".
+
+    `unit` is the relative error of its arithmetic, and `unit_of_p` that of the type in which it
+    stored P. Where P has not converged, the bound lets nearly any finite value pass.
+    """
     p = np.nan_to_num(reference.sinkhorn(z, convention))
     sums = np.concatenate([p.sum(-1), p.sum(-2)], -1)
     singular_values = np.linalg.svd(p, compute_uv=False)

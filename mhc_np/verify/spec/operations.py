@@ -67,7 +67,10 @@ SPLIT_K = "dots", "squares"  # may come as parts along a leading axis, of which 
 
 @dataclass(frozen=True)
 class Operation:
-    """`name` is `base`, or for its backward pass `base` with "_backward"."""
+    """An op of the verifier: its steps, and the names of its inputs and outputs.
+
+    `base` is the name of the forward op. A backward op has the same steps, and `is_backward`.
+    """
 
     base: str
     steps: tuple[Step, ...]
@@ -89,11 +92,13 @@ class Operation:
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The arguments of a port, in order. A backward op takes upstream gradients too."""
         upstream = gradients_of(self.forward_outputs) if self.is_backward else ()
         return upstream + self.forward_inputs + self.late_gradients
 
     @property
     def outputs(self) -> tuple[str, ...]:
+        """The results of a port, in order, without the optional ones."""
         return gradients_of(self.forward_inputs) if self.is_backward else self.forward_outputs
 
     @property
@@ -102,12 +107,14 @@ class Operation:
 
     @property
     def options(self) -> tuple[str, ...]:
+        """The keys that the argument `options` may have."""
         extra = [option for option, (_, step) in EXTRA_INPUTS.items() if self.has(step)]
         late = [f"grad_{self.own_pre}"] if self.is_backward and self.own_pre else []
         return (*self.own_options, *extra, *late, *["broadcast"] * self.starts_a_layer)
 
     @property
     def starts_a_layer(self) -> bool:
+        """Whether it can be a model's first op, and so take the option "broadcast"."""
         is_mhc_layer = self.needs_convention and not self.is_head
         return is_mhc_layer and self.has(PROJECTION, AGGREGATE) and not self.has(SEAM)
 
@@ -118,7 +125,7 @@ class Operation:
 
     @property
     def eps_inside_field(self) -> str:
-        """The field of a convention that says where this op's norm has its eps."""
+        """The field of a convention that says whether this op's norm has eps inside the root."""
         return "head_eps_inside" if self.is_head else "norm_eps_inside"
 
     @property
@@ -136,13 +143,15 @@ class Operation:
 
     @property
     def has_width(self) -> bool:
+        """Whether the argument `widths` applies: to C, or to the length of a simplex's rows."""
         return self.has_streams or self.is_simplex
 
     def has(self, *steps: Step) -> bool:
-        """Whether it has any of these."""
+        """Whether it has any of these steps."""
         return any(step in self.steps for step in steps)
 
     def made_as(self, output: str) -> str:
+        """The name under which the steps store this output."""
         if output == "weights":
             return self.steps[-1].makes[0]
         return _MADE_AS.get(output, output)
@@ -158,21 +167,23 @@ class Operation:
         return tuple(lengths[axis] for axis in axes)
 
     def has_stream_type(self, tensor: str) -> bool:
-        """Whether it has the `dtype` that is being verified."""
+        """Whether the tensor has the `dtype` that is being verified."""
         name = tensor.removeprefix("grad_")
         return has_channels(name) or name in ("output_norm_weight", self.forward_inputs[0])
 
     def position_of(self, output: str) -> int:
-        """Orders outputs from the first computed to the last, with the gradients after them."""
+        """A key that sorts outputs in the order of their computation, with gradients last."""
         made = [name for step in self.steps for name in step.makes]
         return (*made, self.made_as(output)).index(self.made_as(output))
 
 
 def has_tokens(tensor: str) -> bool:
+    """Whether the tensor has a token axis, as all have but parameters and their gradients."""
     return _TENSORS[tensor.removeprefix("grad_")].kind is not Kind.PARAMETER
 
 
 def has_channels(tensor: str) -> bool:
+    """Whether the tensor has C values for each token or stream, as x, y and u have."""
     return _TENSORS[tensor.removeprefix("grad_")].kind is Kind.STREAM
 
 

@@ -1,4 +1,7 @@
-"""The steps of the relatives of mHC. `mhc_np.relatives` has their formulas."""
+"""The steps of mHC's relatives, written like those in `steps`.
+
+`mhc_np.relatives` has their formulas.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 
 @step("norm", "normed")
 def STREAM_NORM(e: "Evaluation") -> None:
-    """Each stream, or each state, over a norm of its own."""
+    """normed = x / r, where each stream, or each state, has its own r."""
     tape, n = e.tape, e.layout.n
     e["x"] = e[e.variant.op.forward_inputs[0]]
     squares = tape.sum_of_squares(tape.reshape(e["x"], e.tokens * n, e.width))
@@ -32,6 +35,7 @@ def STREAM_NORM(e: "Evaluation") -> None:
 
 @step("norm", "v")
 def ONE_PLUS_WEIGHT(e: "Evaluation") -> None:
+    """v = normed · (1 + norm_weight), with the streams joined."""
     e["gain"] = e.tape.add(e["norm_weight"], e.tape.constant(1))
     e["v"] = e.tape.multiply(flat(e, "normed"), e["gain"])
 
@@ -48,6 +52,7 @@ def CHANNEL_GATES(e: "Evaluation") -> None:
 
 @step("aggregate", "u")
 def GATED_MEAN(e: "Evaluation") -> None:
+    """u = the mean over the streams of gates · v."""
     tape, n = e.tape, e.layout.n
     e["gated"] = tape.reshape(tape.multiply(e["gates"], e["v"]), e.tokens, n, e.width)
     total = tape.matmul(tape.constant(np.full((e.tokens, 1, n), 1 / n)), e["gated"])
@@ -56,6 +61,7 @@ def GATED_MEAN(e: "Evaluation") -> None:
 
 @step("post_gate", "h_post")
 def INJECTION_GATE(e: "Evaluation") -> None:
+    """h_post = post_scale · sigmoid(inject @ v / n)."""
     e["z_post"] = e.tape.scale(_linear(e, e["v"], "inject"), 1 / e.layout.n)
     e["h_post"] = gate(e, e["z_post"], e.convention.post_scale, e.convention.post_eps)
 
@@ -75,6 +81,7 @@ def ATTENTION(e: "Evaluation") -> None:
 
 @step("aggregate", "u")
 def MIX_STATES(e: "Evaluation") -> None:
+    """u = Σ_j weights[j] · states[j]."""
     weights = e.tape.reshape(e["weights"], e.tokens, 1, e.layout.n)
     states = e["normed" if e.variant.mix_normed else "x"]
     e["u"] = e.tape.reshape(e.tape.matmul(weights, states, mixing_operands(e)), e.tokens, e.width)
@@ -82,7 +89,7 @@ def MIX_STATES(e: "Evaluation") -> None:
 
 @step("coefficients", "h_pre", "h_post", "h_res")
 def TANH_COEFFICIENTS(e: "Evaluation") -> None:
-    """scale · tanh(weight @ normed) + bias, with a column for each stream."""
+    """h = scale · tanh(weight @ normed) + bias, with a column for each stream."""
     tape, n = e.tape, e.layout.n
     weight = tape.for_each_token(e["weight"], e.tokens)
     dots = tape.matmul(weight, tape.transpose(e["normed"]), projection_operands(e))

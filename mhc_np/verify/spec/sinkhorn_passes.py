@@ -1,4 +1,7 @@
-"""Sinkhorn's iteration, and the wrong forms of it that no `Convention` can describe."""
+"""Sinkhorn's forward and backward pass for a variant.
+
+Most mistakes are only another `Convention`, which the reference runs. The others are written here.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -22,7 +25,7 @@ _FIELDS = "iterations", "first", "start", "guard", "eps"  # of a convention, tha
 def sinkhorn_passes(
     convention: Convention, choices: Mapping[str, Any]
 ) -> tuple[Callable[[Array], Array], Backward]:
-    """The forward and the backward pass. With no `choices` they are the reference's.
+    """Return the forward and the backward pass. With no `choices` they are the reference's.
 
     The choices are `half_steps`, `sigmoid_start`, and for the backward pass alone
     `backward_iterations`, `softmax_with_eps` and `limit_gradient`.
@@ -64,7 +67,7 @@ def _cached_sinkhorn(data: bytes, shape: Shape, settings: tuple[Any, ...]) -> Ar
 def _iterate(
     z: Array, convention: Convention, choices: Mapping[str, Any]
 ) -> tuple[Array, list[tuple[int, reference.Divisor]]]:
-    """log p, and the axis and the divisor of each normalisation after the first."""
+    """Run Sinkhorn. Return log p, and the axis and divisor of each normalisation but the first."""
     log_p, steps = reference.start(z, convention), []
     if "sigmoid_start" in choices:
         log_p = np.log(sigmoid(z) + entry_eps(convention))
@@ -78,6 +81,7 @@ def _iterate(
 def _other_backward(
     g: Array, z: Array, convention: Convention, choices: Mapping[str, Any]
 ) -> Array:
+    """The backward pass for the choices that the reference cannot run."""
     z = first_axis_as_rows(z, convention)
     log_p, steps = _iterate(z, convention, choices)
     g = first_axis_as_rows(g, convention) * np.exp(log_p)  # the gradient by log p

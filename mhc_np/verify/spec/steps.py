@@ -32,7 +32,10 @@ _THREE_TF32_UNIT = 2 * TF32.unit**2
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`name` is the one that `Fault.steps` uses."""
+    """One formula of an op. `run` computes it, and `makes` names the tensors that it gives.
+
+    `name` is the one that `Fault.steps` uses, and several steps may share it.
+    """
 
     name: str
     makes: tuple[str, ...]
@@ -40,6 +43,7 @@ class Step:
 
 
 def step(name: str, *makes: str) -> Callable[[Formula], Step]:
+    """A decorator that turns a formula into a `Step`."""
     return lambda formula: Step(name, makes, formula)
 
 
@@ -95,19 +99,21 @@ def POST_GATE(e: "Evaluation") -> None:
 
 @step("residual", "h_res")
 def RESIDUAL(e: "Evaluation") -> None:
-    """The convention's constraint."""
+    """h_res = the convention's constraint, applied to z_res."""
     z_res = e["z_res"] if "z_res" in e.nodes else e.tape.constant(np.zeros((e.tokens, 0)))
     _constrain(e, z_res, e.convention.residual)
 
 
 @step("residual", "h_res")
 def SINKHORN(e: "Evaluation") -> None:
+    """h_res = sinkhorn(logits), whichever constraint the convention has."""
     e["z_res"] = _clamped(e, e["logits"], e.convention.res_clamp)
     _constrain(e, e["z_res"], "sinkhorn")
 
 
 @step("residual", "h_res")
 def BIRKHOFF(e: "Evaluation") -> None:
+    """h_res = Sinkhorn's limit. The convention names it, so that an edit can change it."""
     e["z_res"] = e["logits"]
     _constrain(e, e["z_res"], e.convention.residual)
 
@@ -151,7 +157,10 @@ def MIX(e: "Evaluation") -> None:
 
 @step("mix")
 def SEAM(e: "Evaluation") -> None:
-    """The steps after this one read x_next as it was stored: the port's own, if it is known."""
+    """Join the two halves of a fused op, by making x_next the x of the steps that follow.
+
+    They read it as it was stored: rounded, or the port's own if that is known.
+    """
     stored = unrounded = e.nodes["x_next"]
     if e.variant.precision.has_16_bits or "stored_x_next" in e.arrays:
         stored = e.tape.stored(unrounded, e.arrays.get("stored_x_next"))
@@ -162,7 +171,10 @@ def SEAM(e: "Evaluation") -> None:
 
 @step("output_norm", "u")
 def OUTPUT_NORM(e: "Evaluation") -> None:
-    """u / sqrt(mean(u²) + eps) · output_norm_weight, where a port may round on the way."""
+    """u = u / sqrt(mean(u²) + eps) · output_norm_weight, if the variant has that option.
+
+    A port may round to the streams' type on the way.
+    """
     tape, eps = e.tape, e.variant.output_norm_eps
     if eps is None:
         return
@@ -180,7 +192,7 @@ def OUTPUT_NORM(e: "Evaluation") -> None:
 
 
 def inverse_norm(e: "Evaluation", squares: Node, count: int) -> Node:
-    """1 / r, from the sum of that many squares."""
+    """Compute and store 1 / r, from the sum of `count` squares."""
     eps = e.convention.norm_eps
     inside, outside = (eps, 0) if e.variant.get(e.variant.op.eps_inside_field) else (0, eps)
 
@@ -198,10 +210,12 @@ def inverse_norm(e: "Evaluation", squares: Node, count: int) -> Node:
 
 
 def flat(e: "Evaluation", streams: str) -> Node:
+    """The named tensor, reshaped to (tokens, n·C)."""
     return e.tape.reshape(e[streams], e.tokens, e.layout.n * e.width)
 
 
 def _project(e: "Evaluation", v: Node) -> Node:
+    """weight @ v, with any norm_weight applied to v, or by an edit folded into the weight."""
     tape, weight = e.tape, e["weight"]
     if "norm_weight" in e.nodes and e.is_edited("folded_weight"):
         e["folded_weight"] = tape.multiply(weight, tape.reshape(e["norm_weight"], 1, -1))
@@ -213,7 +227,11 @@ def _project(e: "Evaluation", v: Node) -> Node:
 
 
 def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UNIT) -> Operands:
-    """What tensor cores do to the projection. TF32 has 11 digits, and may truncate to them."""
+    """The error that tensor cores may add to the projection.
+
+    With "tf32" declared, they may truncate the operands to 11 digits. Otherwise the operands'
+    relative error is `undeclared_unit`.
+    """
     precision = e.variant.precision
     on_tensor_cores = precision.compute_type == "float32"
     unit = 2 * TF32.unit if "tf32" in precision.rounding else undeclared_unit * on_tensor_cores
@@ -221,6 +239,7 @@ def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UN
 
 
 def mixing_operands(e: "Evaluation") -> Operands:
+    """The error of the products that mix the streams, if "coefficients" is declared."""
     precision = e.variant.precision
     narrow = precision.held_in("coefficients")
     return Operands(*precision.errors_of(narrow)) if narrow in FORMATS else EXACT_OPERANDS
@@ -244,6 +263,7 @@ def gate(e: "Evaluation", z: Node, factor: float, eps: float) -> Node:
 
 
 def _constrain(e: "Evaluation", z: Node, residual: object) -> None:
+    """Store h_res: the constraint `residual`, applied to z over the temperature."""
     tape, n = e.tape, e.layout.n
     if e.variant.temperature != 1:
         z = tape.scale(z, 1 / e.variant.temperature)
@@ -261,7 +281,7 @@ def _constrain(e: "Evaluation", z: Node, residual: object) -> None:
 
 
 def _solver_error(e: "Evaluation") -> probing.Backward | None:
-    """For a port that has declared the gradient of Sinkhorn's limit."""
+    """The extra bound on the gradient under the contract "implicit_gradient", or else None."""
     variant, precision = e.variant, e.variant.precision
     if "implicit_gradient" not in variant.contract or not variant.choices["limit_gradient"]:
         return None

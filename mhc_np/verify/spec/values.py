@@ -49,6 +49,8 @@ def _takes_coefficients(variant: Variant) -> bool:
 
 @dataclass(frozen=True)
 class Values:
+    """A recipe for a case's inputs. `applies` says for which variants it is worth running."""
+
     name: str
     applies: Callable[[Variant], bool] = _always
 

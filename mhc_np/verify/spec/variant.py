@@ -1,4 +1,8 @@
-"""A function that a port might compute: the right one, or the right one with mistakes."""
+"""`Variant`: a function that a port might compute, either the right one or one with mistakes.
+
+`intended` makes the right one from the user's arguments. A diagnosis edits that until it matches
+the port.
+"""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -50,13 +54,15 @@ Changes = Mapping[str, Any]  # new values for fields: see `Variant.changed`
 
 
 class Sizes(NamedTuple):
+    """The sizes of one call."""
+
     tokens: int
     n: int
     width: int  # C, or the length of a simplex's rows, or else 1
 
     @property
     def values(self) -> int:
-        """Of the streams, in a call."""
+        """How many values the streams have."""
         return self.tokens * self.n * self.width
 
     @property
@@ -66,6 +72,8 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Variant:
+    """An op, with everything that decides its results and their tolerances."""
+
     op: Operation
     convention: Convention
     precision: Precision
@@ -100,7 +108,7 @@ class Variant:
 
     @property
     def choices(self) -> dict[str, Any]:
-        """The settings that are no field of a variant: those of `other_sinkhorns`."""
+        """The settings that no field holds. `sinkhorn_passes` reads them."""
         declared = {"limit_gradient": "solved"} if "implicit_gradient" in self.contract else {}
         return declared | {e.sites[0]: e.value for e in self.edits if e.action is setting}
 
@@ -117,15 +125,17 @@ class Variant:
 
     @property
     def has_lag(self) -> bool:
+        """Whether u is aggregated with the h_pre of the layer before, which is an input."""
         return "previous_pre" in self.op.forward_inputs
 
     def get(self, field: str) -> Any:
+        """Read a field of the variant, of its convention or of its precision."""
         if field in _CONVENTION_FIELDS:
             return getattr(self.convention, field)
         return getattr(self.precision if field in _PRECISION_FIELDS else self, field)
 
     def changed(self, changes: Changes) -> "Variant":
-        """Change fields of its own, of its convention or of its precision."""
+        """A copy with new values for fields of its own, of its convention or of its precision."""
         own = dict(changes)
         for part, names in (("convention", _CONVENTION_FIELDS), ("precision", _PRECISION_FIELDS)):
             if inner := {name: own.pop(name) for name in changes if name in names}:
@@ -133,7 +143,7 @@ class Variant:
         return replace(self, **own) if own else self
 
     def edited(self, edits: Iterable[Edit]) -> "Variant":
-        """The variant with these edits too. A setting that names a field changes that field."""
+        """A copy with these edits too. A setting that names a field changes that field."""
         changes, others = {}, []
         for edit in edits:
             name = edit.sites[0] if edit.action is setting else ""
@@ -144,12 +154,14 @@ class Variant:
         return self.changed(changes | {"edits": (*self.edits, *others)})
 
     def type_of(self, tensor: str) -> str:
+        """The name of the type in which a port gets or returns this tensor."""
         precision = self.precision
         if self.op.has_stream_type(tensor):
             return precision.dtype
         return (not has_tokens(tensor) and precision.parameter_dtype) or precision.compute_type
 
     def layout(self, n: int) -> Layout:
+        """Where the parts pre, post and res lie in the logits, for n streams."""
         if self.op.is_head:
             return Layout.of_head(n)
         if self.op.has(LOGITS, PROJECTION):
@@ -161,6 +173,7 @@ class Variant:
         return (sizes.tokens, *trailing) if has_tokens(tensor) else trailing
 
     def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
+        """Read the sizes off inputs that have their usual shapes."""
         shape = inputs[self.op.forward_inputs[0]].shape
         if self.op.is_broadcast:
             return Sizes(shape[0], self._streams_of_parameters(inputs), shape[1])
@@ -188,7 +201,7 @@ def intended(
     parameter_dtype: Any = None,
     contract: Iterable[str] = (),
 ) -> Variant:
-    """What the user says the port computes, from arguments not yet checked."""
+    """Check the user's arguments, and make the variant that the port is meant to compute."""
     operation = OPERATIONS[check_choice("op", op, OPERATIONS)]
     if convention is None and operation.needs_convention:
         raise TypeError(f"convention: expected a name or a Convention for {op}, got None")
@@ -231,15 +244,17 @@ def intended(
 
 
 def rounding_placements(variant: Variant) -> list[Changes]:
-    """The places at which an honest port may do the rounding that it has declared.
+    """List the places at which an honest port may do the rounding that it has declared.
 
-    A rounding is replayed exactly, so that it widens no tolerance, and a port passes if it matches
-    any one of these. The first is the usual one.
+    Each is an argument for `Variant.changed`. The reference then rounds at the same place as the
+    port, so that no tolerance need be wider. A port passes if it matches any one of them. The first
+    is the usual one.
     """
     precision, op = variant.precision, variant.op
     has_norm_weight = "norm_weight" in op.forward_inputs
 
     def rounding(schemes: Iterable[Scheme], *groups: str) -> list[tuple[Edit, ...]]:
+        """One choice for each scheme, at each group of sites."""
         return [
             (Edit(round_to, tuple(sites.split()), scheme),)
             for scheme in schemes
@@ -267,13 +282,13 @@ def rounding_placements(variant: Variant) -> list[Changes]:
 
 
 def type_name(dtype: Any, argument: str = "dtype") -> str:
-    """From a name, or from the type of NumPy or of a framework."""
+    """Check a float type, given by name or as a type of NumPy or a framework. Return its name."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").removeprefix("mlx.core.")
     return check_choice(argument, name, FORMATS)
 
 
 def as_list(name: str, value: Any) -> list[Any]:
-    """A lone name or number stands for a list of one."""
+    """Check that the argument `name` is a list. A lone string or integer is a list of one."""
     if isinstance(value, str | int):
         return [value]
     if not isinstance(value, Iterable):
@@ -282,6 +297,7 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 
 def _convention_of(op: Operation, given: ConventionLike | None, options: Changes) -> Convention:
+    """The convention that the op runs with, once its options and its defaults are applied."""
     if "eps" in op.own_options:  # a relative, which takes nothing from a convention
         return Convention(norm_eps=check_number("eps", options.get("eps", _RELATIVES_EPS)))
     convention = as_convention("plain" if given is None else given)
@@ -297,6 +313,8 @@ def _convention_of(op: Operation, given: ConventionLike | None, options: Changes
 
 
 def _with_added_inputs(op: Operation, convention: Convention, options: Changes) -> Operation:
+    """The op with the inputs that a lag and the options add to it, or take from it."""
+
     def is_on(option: str) -> bool:
         value = options.get(option)
         if option != "output_norm_eps" and not isinstance(value, bool | None):
