@@ -79,6 +79,7 @@ def audit(
 def _user_test(
     variant: Variant, inputs: Mapping[str, ArrayLike], atol: float, rtol: float
 ) -> UserTest:
+    """Check the user's inputs, and compute the right outputs for them."""
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs: expected a dict of arrays, got {type(inputs).__name__}")
     keys = names.match_names(variant.op, variant.op.inputs, [str(name) for name in inputs], {})

@@ -1,4 +1,4 @@
-"""`mhc-np verify`: a dump of a port's own tensors, or its outputs for exported vectors."""
+"""`mhc-np verify`: verifying a dump of a port's tensors, or its outputs for exported vectors."""
 
 import contextlib
 from dataclasses import replace
@@ -83,6 +83,7 @@ def _recording(
 def _verify_vectors(
     manifest: Manifest, settings: Settings, cases: list[str] | None
 ) -> list[Report]:
+    """Judge the port's outputs for the chosen cases, with a report for each op that has any."""
     by_op: dict[str, list[Any]] = {}
     for entry in manifest.get(manifest.document, "cases", list):
         op, name = manifest.get(entry, "op", str), manifest.get(entry, "name", str)

@@ -194,7 +194,7 @@ def identify(
 
 
 def _identifies(case: Case, selection: Selection, strict: bool) -> bool:
-    """Whether `identify` runs the case. Unless cases are named, only those of values do."""
+    """Whether `identify` runs the case. By default it leaves out those of sizes and calling."""
     if case.skip or not case.tokens or (case.values.stress and not strict):
         return False
     return selection.cases is not None or case.values.name == kind_of(case.name)

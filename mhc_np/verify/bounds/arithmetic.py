@@ -68,7 +68,7 @@ class Copies(NamedTuple):
 
     @property
     def for_squares(self) -> Any:
-        """The factor on a squared error, which the copies may share or each make anew."""
+        """The factor on a token's squared error, whether its copies share the error or not."""
         return np.maximum(self.count, self.net**2)
 
     def along_first_axis(self, ndim: int) -> "Copies":

@@ -36,6 +36,8 @@ _MOST_FINDINGS = 4  # after these, what is left is described and not searched
 
 
 class Diagnosis(NamedTuple):
+    """The result of the search: the faults, and notes for the report."""
+
     variant: Variant  # the nearest to the port that could be confirmed
     faults: list[Fault]
     notes: list[str]

@@ -164,7 +164,7 @@ def _wrong_mixing_step(failure: Failure) -> str | None:
 
 
 def _by_experiment(evidence: Evidence, failures: Sequence[Failure]) -> Iterator[set[str] | None]:
-    """For a few wrong tokens in turn, the steps that stay suspect when that token fills a call."""
+    """Yield, for a few wrong tokens, the steps that stay suspect when that token fills a call."""
     finite = [f for f in failures if np.isfinite(f.got).all() and f.excess.max() > GROSS]
     ranked = sorted(
         finite,

@@ -74,6 +74,8 @@ class Manifest:
         return value
 
     def settings(self) -> Settings:
+        """The settings that the manifest states, with their types checked."""
+
         def optional(key: str, kind: Any) -> Any:
             return self.get(self.document, key, kind, required=False)
 

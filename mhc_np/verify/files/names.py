@@ -29,7 +29,8 @@ def match_names(
 ) -> dict[str, str]:
     """Map each wanted name to the one under which it is stored, and leave out those not found.
 
-    The user's `mapping` comes first. Otherwise the name itself or an alias matches, in any case.
+    The user's `mapping` comes first. Otherwise the name itself or an alias matches, in upper or
+    lower case.
     """
     free = [name for name in stored if name not in mapping.values()]
     found = {}

@@ -84,7 +84,7 @@ def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> 
     try:
         variant.layout(sizes.n)
     except ValueError as error:
-        return [str(error)] * len(shapes)  # the least likely reading of all
+        return [str(error)] * len(shapes)  # many, so that these sizes rank last
     complaints, leading_of = [], {}
     first = variant.op.forward_inputs[0]
     context = f"to go with {first} {shapes[first]}"

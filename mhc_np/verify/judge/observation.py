@@ -41,7 +41,7 @@ class Repeats(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What is remembered of an observation's verdicts under one variant. It is smaller."""
+    """The little that is kept of an observation's verdicts under one variant."""
 
     failures: list["Failure"]
     too_loose: frozenset[str]  # outputs for which the tolerance is often as large as the value

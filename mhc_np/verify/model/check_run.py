@@ -35,6 +35,7 @@ class ModelCheckRun:
         self.padding = int(np.sum(~self.finite))
 
     def run(self) -> ModelReport:
+        """Judge every traced layer and the exit, and return the finished report."""
         model, report = self.model, self.report
         layers = model.trace.layers + [model.depth] * model.trace.has_exit
         stopped = []

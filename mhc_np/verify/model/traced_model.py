@@ -98,7 +98,7 @@ class TracedModel:
         return self.key(k, tensor) in self.trace
 
     def leaving(self, k: int) -> str | None:
-        """The name under which the trace has the streams that leave layer k."""
+        """The key of the streams that leave layer k: its x_next, the next layer's x, or None."""
         names = [self.key(k, "x_next")] + [self.key(k + 1, "x")] * (k + 1 not in self.changed_at)
         return next((name for name in names if name in self.trace), None)
 

@@ -206,6 +206,7 @@ class Port:
     def _observation(
         self, call: Call, outputs: Mapping[str, Array], order: Order | None
     ) -> Observation:
+        """Pair the outputs with the inputs that had a say in them."""
         case, op = call.case, self.variant.op
         used = set(self.argument_names()) - set(call.unused_gradients)
         inputs = {name: array for name, array in call.inputs.items() if name in used}

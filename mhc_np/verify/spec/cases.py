@@ -173,7 +173,7 @@ def kind_of(name: str) -> str:
 
 
 def values_name(case: str) -> str:
-    """The name of a case's values, from the case's own name, which is all that a file has."""
+    """The name of a case's values, read from the case's name, since a file has no more."""
     if case.startswith(("tokens_", "width_", "size_")):
         return ORDINARY.name
     combination = re.match(r"\d+x\d+_([a-z]+)", case)
@@ -216,6 +216,7 @@ class _Plan(NamedTuple):
         return cases + [Case(f"only_{name}", upstream=name) for name in self._upstream()]
 
     def _size_cases(self) -> Iterator[Case]:
+        """Cases of ordinary values: at each token count, at each width, and at real sizes."""
         op, widths, counts = self.variant.op, self.widths or [], self.counts or []
         usual_width, usual_counts = _nearest(widths, Case.width), set(_COUNTS)
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
@@ -254,6 +255,7 @@ class _Plan(NamedTuple):
         return names if self.abilities.gradients and len(names) > 1 else ()
 
     def _combinations(self) -> list[Case]:
+        """The cases that vary all factors at once, from the smallest to the largest."""
         op = self.variant.op
         tokens = _as_classes(self.counts) or TOKEN_CLASSES
         # The rows of a simplex are never as long as a model is wide.

@@ -80,7 +80,7 @@ def relayout(e: "Evaluation", weight: Node, stored_as: tuple[str, ...]) -> Node:
 
 
 def swap(e: "Evaluation", node: Node, other: str) -> Node:
-    """Use another tensor in its place."""
+    """Use the tensor named `other` in this one's place."""
     return e.nodes[other]
 
 

@@ -199,6 +199,7 @@ def _stream_range(variant: Variant) -> tuple[float, float]:
 
 
 def _streams(name: str, normal: Array, case: Case, variant: Variant) -> Array:
+    """Turn standard normal values into the streams or y, with the case's magnitudes."""
     # With `apart`, each coefficient shows alone in some channel, however small it is.
     owner = np.arange(case.width) % (case.n + 1)
     apart = case.values.apart and case.width > case.n and case.layout != "broadcast"

@@ -138,7 +138,7 @@ class Operation:
 
     @property
     def has_norm(self) -> bool:
-        """Whether it sums squares over the channels, and so makes each depend on all."""
+        """Whether it sums squares over the channels, so that each depends on all the others."""
         return not {"norm", "projection"}.isdisjoint(self.step_names)
 
     @property

@@ -59,7 +59,7 @@ def sinkhorn_passes(
 
 @functools.lru_cache(maxsize=256)
 def _cached_sinkhorn(data: bytes, shape: Shape, settings: tuple[Any, ...]) -> Array:
-    """Sinkhorn, cached: a diagnosis tries hundreds of variants, and most leave it alone."""
+    """Run Sinkhorn with a cache: a diagnosis tries hundreds of variants that leave it alone."""
     convention = Convention(**dict(zip(_FIELDS, settings, strict=True)))
     return reference.sinkhorn(tokens_innermost(np.frombuffer(data).reshape(shape)), convention)
 
