@@ -1,4 +1,4 @@
-"""`mhc-np verify`: a dump of a port's own tensors, or its outputs for exported vectors."""
+"""`mhc-np verify`: verifying a dump of a port's tensors, or its outputs for exported vectors."""
 
 import contextlib
 from dataclasses import replace
@@ -11,7 +11,7 @@ from mhc_np.progress import Progress
 from mhc_np.verify.compare_arrays import compare_recording
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.files import names
-from mhc_np.verify.files.manifest import MANIFEST_NAME, Manifest, Settings
+from mhc_np.verify.files.manifest import Manifest, Settings, list_keys, open_dump
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.files.saved_failures import recorded_faults
 from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
@@ -24,11 +24,14 @@ from mhc_np.verify.spec.variant import Variant
 def verify_files(
     path: Path, flags: Settings, manifest: Manifest | None, cases: list[str] | None
 ) -> list[Report]:
-    """One report for a dump, and for vectors one for each op that has outputs."""
+    """Verify a dump or a folder of vectors.
+
+    A dump and a saved failure give one report. Vectors give one for each op that has outputs.
+    """
     if manifest is not None and manifest.is_vectors:
         faults = [] if cases or flags.op else recorded_faults(manifest, flags)
         reports = (
-            [_replay(manifest, flags, faults)]
+            [_verify_saved_failure(manifest, flags, faults)]
             if faults
             else _verify_vectors(manifest, flags, cases)
         )
@@ -37,30 +40,11 @@ def verify_files(
     else:
         reports = [_verify_dump(path, flags, manifest)]
     if manifest is not None and (unknown := manifest.unknown_keys()):
-        keys = in_words([repr(key) for key in unknown[:6]])
+        keys = list_keys(unknown)
         reports[0].warnings.append(Fault("unknown_key", f"{manifest.path}: ignored {keys}"))
     for report in reports if flags.strict else ():
         promote_warnings(report)
     return reports
-
-
-def find_manifest(path: Path) -> Manifest | None:
-    if path.is_dir():
-        return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
-    return Manifest(path) if path.suffix == ".json" else None
-
-
-def open_dump(
-    path: Path, manifest: Manifest | None, resources: contextlib.ExitStack
-) -> dict[str, StoredTensor]:
-    if manifest is not None:
-        return manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
-    if not path.is_dir():
-        return open_tensors(path, resources)
-    files = sorted(file for file in path.glob("*.npy") if not file.name.startswith("."))
-    if not files:
-        raise FileError(f"{path}: holds neither .npy files nor a {MANIFEST_NAME}")
-    return {name: t for file in files for name, t in open_tensors(file, resources).items()}
 
 
 def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Report:
@@ -83,6 +67,7 @@ def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Repo
 def _recording(
     variant: Variant, stored: dict[str, StoredTensor], settings: Settings, dtype: str | None
 ) -> Recording:
+    """Find the op's tensors among the stored ones. All inputs and some output must be there."""
     op = variant.op
     for name in settings.names.keys() - {*op.inputs, *op.all_outputs}:
         raise ValueError(
@@ -98,6 +83,7 @@ def _recording(
 def _verify_vectors(
     manifest: Manifest, settings: Settings, cases: list[str] | None
 ) -> list[Report]:
+    """Judge the port's outputs for the chosen cases, with a report for each op that has any."""
     by_op: dict[str, list[Any]] = {}
     for entry in manifest.get(manifest.document, "cases", list):
         op, name = manifest.get(entry, "op", str), manifest.get(entry, "name", str)
@@ -123,8 +109,11 @@ def _verify_vectors(
     return reports
 
 
-def _replay(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
-    """A saved failure is judged afresh. Naming it took other cases, so the names are recorded."""
+def _verify_saved_failure(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
+    """Judge the cases that `Report.save` wrote, and report the faults that it recorded.
+
+    The faults are not diagnosed again, since naming them took other cases.
+    """
     op = manifest.get(manifest.document["recorded"], "op", str)
     report = conclusion.new_report(variant_of(op, settings))
     report.faults, unseen = faults, {fault.case for fault in faults}
@@ -132,7 +121,7 @@ def _replay(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Repo
         variant = variant_of(manifest.get(entry, "op", str), settings)
         conclusion.mark(report, manifest.get(entry, "name", str), "failed")
         if found := _observe(manifest, entry, variant, settings):
-            variant = conclusion.best_reading(variant, [found])
+            variant = conclusion.best_placement(variant, [found])
             conclusion.finish(report, variant, [found], strict=True, required=())
             unseen -= set() if found.passes(variant) else {found.case}
     report.notes.append("the faults are named as `check` found them, until the outputs change")
@@ -144,6 +133,7 @@ def _replay(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Repo
 def _verify_op(
     manifest: Manifest, entries: list[Any], variant: Variant, settings: Settings, progress: Progress
 ) -> Report:
+    """Judge the port's outputs for all the vectors of one op."""
     report, strict = conclusion.new_report_of_files(variant), bool(settings.strict)
     required, observations = required_of(variant, settings), []
     for entry in entries:
@@ -157,7 +147,7 @@ def _verify_op(
             Fault("missing_output", f"no outputs for {list_cases([*report.skipped])}")
         )
     if observations:
-        variant = conclusion.best_reading(variant, observations)
+        variant = conclusion.best_placement(variant, observations)
         conclusion.explain(report, variant, observations, strict)
         listed = [name for name in entries[0]["outputs"] if strict and name in variant.op.outputs]
         conclusion.finish(report, variant, observations, strict, required + listed)
@@ -167,7 +157,10 @@ def _verify_op(
 def _observe(
     manifest: Manifest, entry: Any, variant: Variant, settings: Settings
 ) -> Observation | None:
-    """The expected values are computed afresh: the stored ones are for the port's own use."""
+    """Read one case of the vectors with the port's outputs, or return None if it wrote none.
+
+    The stored expected values are not read: they are for the port's own use.
+    """
     wanted = manifest.get(entry, "outputs", dict)
     written = {name: output for name, output in wanted.items() if manifest.file(output).exists()}
     if not written:

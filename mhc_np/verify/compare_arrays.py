@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from mhc_np.arrays import ArrayLike, as_float
+from mhc_np.arrays import ArrayLike
 from mhc_np.conventions import ConventionLike
-from mhc_np.files.tensors import StoredTensor, in_memory
+from mhc_np.files.tensors import StoredTensor
 from mhc_np.progress import Progress
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.diagnose.unknown import describe_errors
 from mhc_np.verify.files import names
-from mhc_np.verify.files.recording import Recording
+from mhc_np.verify.files.recording import Recording, as_stored
 from mhc_np.verify.files.scan import Scan
 from mhc_np.verify.report import Coverage, Fault, Report, worst_entry
 from mhc_np.verify.spec.variant import intended
@@ -70,16 +68,11 @@ def compare(
     return compare_recording(Recording(variant, tensors, keys, dtype), required)
 
 
-def as_stored(name: str, array: ArrayLike) -> StoredTensor:
-    """16-bit integers may be the bits of floats, as in a file."""
-    is_bits = isinstance(array, np.ndarray) and array.dtype.name in ("uint16", "int16")
-    return in_memory(name, array if is_bits else as_float(name, array))
-
-
 def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
+    """Judge every token of a recording, diagnose a few chunks, and return the report."""
     variant, tokens = recording.variant, recording.sizes.tokens
     report = conclusion.new_report_of_files(variant)
-    report.notes += [f"read {'; '.join(recording.readings)}"] if recording.readings else []
+    report.notes += [f"read {'; '.join(recording.read_as)}"] if recording.read_as else []
     with Progress("checking") as progress:
         scan = Scan(recording, _CASE, progress)
     variant, observations = scan.variant, scan.observations()
@@ -103,7 +96,7 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
         )
     if tokens and not scan.rows:
         report.faults.append(Fault("undefined", "the inputs of every token hold NaN or infinity"))
-    checked = [name for name in recording.outputs if name not in scan.spoilt]
+    checked = [name for name in recording.outputs if name not in scan.nan_sums]
     conclusion.finish(
         report, variant, observations, True, required, judged_apart=checked if scan.rows else []
     )

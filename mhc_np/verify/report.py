@@ -18,6 +18,9 @@ from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Sizes, Variant
 
 REPORT_VERSION = 1
+_LINE_WIDTH, _MOST_CASES_SHOWN = 100, 3
+_FEWEST_DIGITS, _MOST_DIGITS = 4, 17  # of a printed value; 17 tell any two float64 apart
+_MOST_RATIO_COUNTED = 100  # beyond so many tolerances, the larger error is the more visible one
 _HOW_TO_REPLAY = 'to replay it with no port: report.save("failure"), then mhc-np verify failure'
 
 
@@ -37,7 +40,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Worst:
-    """The wrong entry that a report shows, from the first stage that is wrong."""
+    """The wrong entry that a report shows, from the first output that is wrong."""
 
     output: str
     index: tuple[int, ...]
@@ -47,9 +50,10 @@ class Worst:
     allowed: float
 
     def __str__(self) -> str:
-        error, digits = abs(self.got - self.want), 4
+        error, digits = abs(self.got - self.want), _FEWEST_DIGITS
         if 0 < error < abs(self.want):
-            digits = min(max(2 + int(np.log10(abs(self.want) / error)), 4), 17)
+            needed = 2 + int(np.log10(abs(self.want) / error))  # to show where the two differ
+            digits = min(max(needed, _FEWEST_DIGITS), _MOST_DIGITS)
         return (
             f'{self.output}[{", ".join(map(str, self.index))}] in case "{self.case}": got '
             f"{self.got:.{digits}g}, want {self.want:.{digits}g}, allowed ±{self.allowed:.1e}"
@@ -70,6 +74,7 @@ class Coverage:
     def of(
         cls, variant: Variant, sizes: Sequence[Sizes], too_loose: list[str]
     ) -> "Coverage | None":
+        """The coverage of calls of these sizes, or None if there were none."""
         if not sizes:
             return None
         tokens, streams, widths = (sorted(set(axis)) for axis in zip(*sizes, strict=True))
@@ -95,7 +100,7 @@ class Coverage:
 
 
 class Outcome:
-    """What every kind of report can do."""
+    """The base of `Report` and `ModelReport`: whether it passed, and its form as JSON."""
 
     FORMAT: ClassVar[str]
     convention: Convention
@@ -113,7 +118,7 @@ class Outcome:
             raise AssertionError(str(self))
 
     def to_dict(self: Any) -> dict[str, Any]:
-        """Plain values, with null for NaN and infinity."""
+        """The report as plain values, with None for NaN and infinity."""
         header = {"format": self.FORMAT, "version": REPORT_VERSION, "passed": self.passed}
         fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
         return strict_json(header | fields | {"convention": plain_fields(self.convention)})
@@ -214,25 +219,31 @@ def promote_warnings(report: Outcome) -> None:
 
 
 def as_text(title: str, lines: list[str]) -> str:
-    wrapper = textwrap.TextWrapper(100, initial_indent="  ", subsequent_indent="    ")
+    """A report's text: the title, and below it the lines, indented and wrapped."""
+    wrapper = textwrap.TextWrapper(_LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
     return "\n".join([title, *map(wrapper.fill, lines)])
 
 
 def in_words(names: list[str]) -> str:
+    """Join the names as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def list_cases(names: list[str]) -> str:
+    """Quote the first few names, and count the rest."""
     names = list(dict.fromkeys(names))
-    shown = ", ".join(f'"{name}"' for name in names[:3])
-    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+    shown = ", ".join(f'"{name}"' for name in names[:_MOST_CASES_SHOWN])
+    hidden = len(names) - _MOST_CASES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def worst_entry(case: str, output: str, verdict: Verdict, positions: Array) -> Worst:
     """Among the wrong entries, the one whose error is most visible."""
     with np.errstate(all="ignore"):
         error = np.nan_to_num(np.abs(verdict.got - verdict.expected.value), nan=np.inf)
-        prominence = np.where(verdict.wrong, error * np.minimum(verdict.ratio, 100), -1)
+        prominence = np.where(
+            verdict.wrong, error * np.minimum(verdict.ratio, _MOST_RATIO_COUNTED), -1
+        )
     at = np.unravel_index(prominence.argmax(), prominence.shape)
     index = [int(i) for i in at]
     if has_tokens(output):

@@ -1,6 +1,8 @@
-"""Sinkhorn, the other constraints and the projections, as operations of a `Tape`.
+"""Sinkhorn, the other constraints and the projections, each as one operation of a `Tape`.
 
-Their bounds come from probing: move each input by its own bound, and add up what each move does.
+No simple formula bounds their errors, so the bounds come from probing: move each input by its own
+bound, and add up what each move does to the result. The small integers that multiply `unit` are
+allowances for the roundings of a port's own steps: see docs/tolerances.md.
 """
 
 import math
@@ -27,22 +29,27 @@ _PROBED_VALUES = 2**16  # at a time, which stay in the cache
 # A port's entry that underflowed may, in exact arithmetic, grow back by this over the iterations.
 _REGROWTH = 1e8
 _SOLVER_ROUNDINGS = 16  # of the largest entry, times n, for a constraint of unknown algorithm
+_MOST_COMPOUNDED_MOVE = 2  # of a logit, so that `_compounding` stays finite
 _UNSHIFTED_LOGITS = 256  # temperatures; a simplex port need not subtract a smaller maximum
 
-Backward = Callable[[Array, Array], Array]  # from the gradient and the logits
+Backward = Callable[[Array, Array], Array]  # (upstream gradient, logits) to the logits' gradient
 
 
 def sinkhorn_node(
     tape: Tape,
     logits: Node,
-    rules: Convention,
+    convention: Convention,
     forward: Callable[[Array], Array],
     backward: Backward,
     solver_error: Backward | None = None,
 ) -> Node:
-    """Sinkhorn, with these passes. Its bounds are the convention's, and any solver's own error."""
+    """Record Sinkhorn on the tape, as computed by `forward` and `backward`.
+
+    The passes may be faulty ones, but the allowance for rounding is always that of the convention's
+    iterations. `solver_error` gives a further bound on the gradient, for a port that solves for it.
+    """
     z, unit = logits.value, tape.precision.function_unit
-    steps, floor = 2 * rules.iterations, _REGROWTH * tape.precision.underflow
+    steps, floor = 2 * convention.iterations, _REGROWTH * tape.precision.underflow
     p = forward(z)
     result = Bounded(p)
     if tape.with_bounds:
@@ -64,8 +71,8 @@ def sinkhorn_node(
             return Bounded(value)
         # Every term of an entry's gradient has that entry, at some step, as a factor.
         largest = np.abs(grad.value).max(MATRIX, keepdims=True)
-        cancelling = unit * (16 + 6 * steps + magnitude(top)) * _highest(z, rules)
-        if shift_of(rules) == "matrix":  # the largest logit takes the error of all the others
+        cancelling = unit * (16 + 6 * steps + magnitude(top)) * _highest_entries(z, convention)
+        if shift_of(convention) == "matrix":  # the largest logit takes the error of all the others
             cancelling = cancelling + (z == top) * cancelling.sum(MATRIX, keepdims=True)
         error = _probe_backward(backward, grad, z, moves, value)
         error += solver_error(grad.value, z) if solver_error else 0
@@ -74,24 +81,24 @@ def sinkhorn_node(
     return tape.record(result, (logits, pull))
 
 
-def residual_node(tape: Tape, logits: Node, n: int, rules: Convention) -> Node:
-    """Any other constraint, from (tokens, k) logits."""
+def residual_node(tape: Tape, logits: Node, n: int, convention: Convention) -> Node:
+    """Record a residual constraint other than Sinkhorn, from (tokens, k) logits to h_res."""
     z, unit = logits.value, tape.precision.function_unit
 
     def forward(z: Array) -> Array:
         rows = z.reshape(math.prod(z.shape[:-1]), z.shape[-1])
-        return RESIDUAL.run(rows, n, rules).reshape(*z.shape[:-1], n, n)
+        return RESIDUAL.run(rows, n, convention).reshape(*z.shape[:-1], n, n)
 
     def backward(g: Array, z: Array) -> Array:
         leading = np.broadcast_shapes(g.shape[:-2], z.shape[:-1])
         rows = np.broadcast_to(z, (*leading, z.shape[-1])).reshape(-1, z.shape[-1])
         matrices = np.broadcast_to(g, (*leading, n, n)).reshape(-1, n, n)
-        return RESIDUAL.run_backward(matrices, rows, n, rules).reshape(*leading, -1)
+        return RESIDUAL.run_backward(matrices, rows, n, convention).reshape(*leading, -1)
 
     h_res = forward(z)
     if not z.size:
         return tape.record(Bounded(h_res))
-    is_mixture = rules.residual == "permutations"  # whose small entries have all their digits
+    is_mixture = convention.residual == "permutations"  # whose small entries have all their digits
     roundings = 4 + 2 * math.sqrt(z.shape[-1]) if is_mixture else _SOLVER_ROUNDINGS * n
     top = z.max(-1, keepdims=True)
     moves = logits.bounded.bound + unit * (4 + 2 * (magnitude(z) + magnitude(top - z)))
@@ -114,7 +121,7 @@ def residual_node(tape: Tape, logits: Node, n: int, rules: Convention) -> Node:
 
 
 def simplex_node(tape: Tape, logits: Node, epsilon: float, temperature: float, method: str) -> Node:
-    """`project_identity_preserving`, which at an epsilon of 0 is `project_simplex`."""
+    """Record `project_identity_preserving`, which at an epsilon of 0 is `project_simplex`."""
     z, unit = logits.value, tape.precision.function_unit
 
     def forward(z: Array) -> Array:
@@ -148,7 +155,10 @@ def simplex_node(tape: Tape, logits: Node, epsilon: float, temperature: float, m
 
 
 def _probe(function: Callable[[Array], Array], at: Array, moves: Array, value: Array) -> Array:
-    """Σ_k |function(at + moves[k]) − value|, over each token's entries k."""
+    """Bound how far `function` strays from `value` when each entry of `at` is off by its move.
+
+    This is Σ_k |function(at with entry k moved) − value|, over the entries k of each token.
+    """
     shape = at.shape[1:]
     entries, total = math.prod(shape), np.zeros(value.shape)
     count, batch = min(entries, _PROBES), _PROBED_VALUES // max(at.size, 1) + 1
@@ -163,7 +173,7 @@ def _probe(function: Callable[[Array], Array], at: Array, moves: Array, value: A
 def _probe_backward(
     backward: Backward, grad: Bounded, z: Array, moves: Array, value: Array
 ) -> Array:
-    """What the errors of the logits do to a backward pass, and those of the gradient."""
+    """Bound the error that a backward pass inherits from the logits and the upstream gradient."""
     error = _probe(lambda z: backward(grad.value, z), z, moves, value)
     if grad.error is not None:
         error += _probe(lambda g: backward(g, z), np.zeros(grad.value.shape), grad.error, 0 * value)
@@ -171,9 +181,14 @@ def _probe_backward(
 
 
 def _compounding(moves: Array, like: Array) -> Array:
-    """Through exp, large moves multiply each other's effects. For small ones this is 1."""
+    """A factor for each token's probed bound, which is close to 1 for small moves.
+
+    Probing adds the moves' effects, but through exp large ones multiply each other.
+    """
     largest = moves.reshape(len(moves), math.prod(moves.shape[1:])).max(1)
-    return np.exp(2 * np.minimum(largest, 2)).reshape(-1, *[1] * (like.ndim - 1))
+    return np.exp(2 * np.minimum(largest, _MOST_COMPOUNDED_MOVE)).reshape(
+        -1, *[1] * (like.ndim - 1)
+    )
 
 
 def tokens_innermost(matrices: Array) -> Array:
@@ -181,10 +196,10 @@ def tokens_innermost(matrices: Array) -> Array:
     return np.asfortranarray(matrices)
 
 
-def _highest(z: Array, rules: Convention) -> Array:
+def _highest_entries(z: Array, convention: Convention) -> Array:
     """The largest value that each entry takes in the course of the iterations."""
-    highest = log_p = start(first_axis_as_rows(tokens_innermost(z), rules), rules)
-    for axis in later_axes(rules):
-        log_p, _ = normalise(log_p, axis, rules)
+    highest = log_p = start(first_axis_as_rows(tokens_innermost(z), convention), convention)
+    for axis in later_axes(convention):
+        log_p, _ = normalise(log_p, axis, convention)
         highest = np.maximum(highest, log_p)
-    return first_axis_as_rows(np.exp(highest), rules)
+    return first_axis_as_rows(np.exp(highest), convention)

@@ -1,4 +1,4 @@
-"""Types in which a block of values shares a scale, and what quantising to them does."""
+"""Quantised types, in which a block of values shares a scale, and bounds on their errors."""
 
 from typing import Literal, NamedTuple
 
@@ -26,10 +26,11 @@ INT8 = Levels(Format(7, 6, 6), 127)  # whose spacing is 1 throughout
 INT4 = Levels(Format(3, 2, 2), 7)
 
 
-class Blocks(NamedTuple):
-    """A quantiser. Each `size` values along the last axis have the scale max|value| / `top`.
+class Quantiser(NamedTuple):
+    """One way to quantise: each `size` values along the last axis share a scale.
 
-    `scale` is the type that holds it, or the direction in which it goes to a power of two.
+    The scale is max|value| / `top`. The field `scale` is the type that holds it, or else the
+    direction in which it is rounded to a power of two.
     """
 
     size: int
@@ -79,7 +80,7 @@ class Blocks(NamedTuple):
         return self.scale in ("up", "down")
 
     def _scales(self, sizes: Array) -> Array:
-        """One for each value. The last block may be short."""
+        """The scale of each value's block, in the shape of `sizes`. The last block may be short."""
         length = sizes.shape[-1]
         largest = np.maximum.reduceat(sizes, np.arange(0, length, self.size), axis=-1)
         scales = np.maximum(largest, self.floor) / self.top
@@ -88,24 +89,25 @@ class Blocks(NamedTuple):
         return scales[..., np.arange(length) // self.size]
 
     def _stored(self, scales: Array) -> Array:
+        """The scales as the quantiser stores them."""
         return FORMATS["float16"].round(scales) if self.scale == "float16" else scales
 
 
 # For each type, the quantisers that are in use. The usual one comes first.
 QUANTISERS = {
     "fp8": (
-        Blocks(128, E4M3, 448, floor=1e-10),  # vLLM and SGLang
-        Blocks(128, E4M3, 448, "up", 1e-10),  # the same with UE8M0 scales
-        Blocks(128, E4M3, 448, floor=1e-4),  # DeepGEMM
-        Blocks(128, E4M3, 448, "up", 1e-4),
-        Blocks(128, E4M3, 448, floor=1 / 512),  # vLLM's fused CUDA kernels
+        Quantiser(128, E4M3, 448, floor=1e-10),  # vLLM and SGLang
+        Quantiser(128, E4M3, 448, "up", 1e-10),  # the same with UE8M0 scales
+        Quantiser(128, E4M3, 448, floor=1e-4),  # DeepGEMM
+        Quantiser(128, E4M3, 448, "up", 1e-4),
+        Quantiser(128, E4M3, 448, floor=1 / 512),  # vLLM's fused CUDA kernels
     ),
     "mxfp8": (
-        Blocks(32, E4M3, 448, "up"),  # vLLM and Transformer Engine
-        Blocks(32, E4M3, 448, "up", 1e-4),  # DeepGEMM
-        Blocks(32, E4M3, 256, "down"),  # the OCP's rule, which may clip the largest values
-        Blocks(32, E4M3, 1, "down"),  # earlier vLLM
+        Quantiser(32, E4M3, 448, "up"),  # vLLM and Transformer Engine
+        Quantiser(32, E4M3, 448, "up", 1e-4),  # DeepGEMM
+        Quantiser(32, E4M3, 256, "down"),  # the OCP's rule, which may clip the largest values
+        Quantiser(32, E4M3, 1, "down"),  # earlier vLLM
     ),
-    "q8_0": (Blocks(32, INT8, 127, "float16"),),
-    "q8_k": (Blocks(256, INT8, 127),),
+    "q8_0": (Quantiser(32, INT8, 127, "float16"),),
+    "q8_k": (Quantiser(256, INT8, 127),),
 }

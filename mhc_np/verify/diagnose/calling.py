@@ -1,6 +1,7 @@
-"""A case's layout in memory and its way of calling, and the faults that they isolate.
+"""Tests for the faults that depend on how a port is called: strides, state and races.
 
-Each test gets the result of a plain call, its `baseline`, and then the same result in another way.
+Each test takes the result of a plain call, its baseline, and gets the same result in another way:
+with the case's layout in memory, or by its way of calling. `_WAYS` lists the ways.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,18 +18,21 @@ from mhc_np.verify.report import Fault, in_words
 from mhc_np.verify.spec.inputs import make_inputs, token_order
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
 
-Findings = Iterator[Fault | PortError]
-_REPEATS = 3
-_MOST_EARLIER_CALLS = 12
-_FOLLOWS = "a call's result depends on the inputs of the call before it"
+Problems = Iterator[Fault | PortError]
+_REPEATS = 3  # of one call, in which a varying result should show
+_MOST_EARLIER_CALLS = 12  # whose inputs are tried as the stale ones, since each costs a reference
+_DEPENDS_ON_PREVIOUS_CALL = "a call's result depends on the inputs of the call before it"
 
 
 class LastBits(Fault):
-    """Results that vary from call to call, but only by rounding."""
+    """The fault `nondeterministic`, where results vary from call to call only by rounding."""
 
 
 class Caller:
-    """Calls the port on one case, in the case's layout for as long as the port takes that well."""
+    """Runs the tests of one case's layout and way of calling.
+
+    If the port takes the layout well, the way of calling is tested in that layout too.
+    """
 
     def __init__(self, experiments: Experiments, baseline: Observation) -> None:
         self.experiments, self.port = experiments, experiments.port
@@ -37,8 +41,8 @@ class Caller:
         self.baseline = baseline if self.case == case else self.port.run(self.case)
         self.arrangement: Arrangement | None = None
 
-    def findings(self) -> Findings:
-        """The faults, and the exceptions that the port raises."""
+    def problems(self) -> Problems:
+        """Run the tests. Yield the faults found, and the errors that the port raises."""
         yield from self._other_strides() if self.case.layout else ()
         try:
             yield from _WAYS[self.case.way](self) if self.case.way else ()
@@ -50,7 +54,7 @@ class Caller:
         return make_inputs(self.case, self.port.variant, draw)
 
     def tensors(self, inputs: Mapping[str, Array], only: str = "") -> Tensors:
-        """All in the present arrangement, or `only` that one."""
+        """Make a call's tensors. All get the present arrangement, or `only` the one named."""
         tensors = self.port.tensors(inputs, token_order(self.case))
         if self.arrangement is None:
             return tensors
@@ -65,24 +69,30 @@ class Caller:
     ) -> Call:
         return self.port.start(self.case, inputs, tensors or self.tensors(inputs), mode)
 
-    def changes(self, call: Call) -> bool:
-        """Whether the call, once finished, gives another result than the baseline."""
+    def differs_from_baseline(self, call: Call) -> bool:
+        """Finish the call, and say whether its result differs by more than rounding."""
         result = self.port.observe(call)
         shared = self.baseline.outputs.keys() & result.outputs.keys()
         is_whole = len(shared) == len(self.baseline.outputs)  # then its verdicts are at hand
         baseline = self.baseline if is_whole else self.baseline.part(shared)
         return self.experiments.differs(baseline, result)
 
-    def _other_strides(self) -> Findings:
-        """All inputs at once. In a small case each goes alone too, since mistakes may cancel."""
+    def _other_strides(self) -> Problems:
+        """Try each arrangement of the case's layout, on all inputs at once.
+
+        Each input is then arranged alone if that failed, to find which matters. In the layout's own
+        case that is always done, since two mistakes may cancel.
+        """
         inputs, is_harmless = self.inputs(), True
         for words, arrangement in ARRANGEMENTS[self.case.layout].items():
             self.arrangement, wrong, names = arrangement, [], [""]
             for name in names:
                 try:
-                    wrong += [name] * self.changes(self.start(inputs, self.tensors(inputs, name)))
+                    wrong += [name] * self.differs_from_baseline(
+                        self.start(inputs, self.tensors(inputs, name))
+                    )
                 except PortError as error:
-                    error.is_fair, is_harmless = True, False
+                    error.may_refuse, is_harmless = True, False
                     yield error
                 if not name and (wrong or self.case.name.startswith(self.case.layout)):
                     names += self.port.argument_names()
@@ -95,8 +105,9 @@ class Caller:
 def find_variation(
     experiments: Experiments, first: Observation, repeats: int = _REPEATS
 ) -> Fault | None:
-    """Whether the same call gives another result, and whether other calls are the reason.
+    """Repeat a call, and name the fault if its result varies.
 
+    The fault is `state` if the call before decides the result, and otherwise `nondeterministic`.
     The last bits may change once, as they do when a port warms up or loads faster kernels.
     """
     exactly = "atomics" not in experiments.port.variant.precision.rounding
@@ -105,7 +116,7 @@ def find_variation(
         again, repeats_left = experiments.rerun(first), repeats_left - 1
         if experiments.differs(first, again):
             if _follows_the_previous_call(experiments, first):
-                return Fault("state", _FOLLOWS)
+                return Fault("state", _DEPENDS_ON_PREVIOUS_CALL)
             return Fault("nondeterministic", message)
         if exactly and not have_the_same_values(settled, again):
             if settled is not first:
@@ -115,12 +126,12 @@ def find_variation(
     return None
 
 
-def find_other_bits(experiments: Experiments, first: Observation) -> Fault | None:
-    """Whether a token's last bits depend on its place in the batch, or on the batch's size."""
+def find_batch_variance(experiments: Experiments, first: Observation) -> Fault | None:
+    """Find last bits that depend on a token's place in the batch, or on the batch's size."""
     tokens, other = first.sizes.tokens, experiments.cases[first].other_batch
     if first.varying:
         where = f"at different places in a batch of {tokens}"
-        return _other_bits([*first.varying], where)
+        return _batch_variance_fault([*first.varying], where)
     second = experiments.in_batches(first, other) if other else None
     if second is None or not second.passes(experiments.port.variant):
         return None  # the cases of that size report it
@@ -128,10 +139,14 @@ def find_other_bits(experiments: Experiments, first: Observation) -> Fault | Non
     if not have_the_same_values(first.part(names), second):
         first = experiments.rerun(first)  # the port may only have warmed up since
     changed = [name for name in names if not have_the_same_values(first.part([name]), second)]
-    return _other_bits(changed, f"in batches of {tokens} and of {other}") if changed else None
+    return (
+        _batch_variance_fault(changed, f"in batches of {tokens} and of {other}")
+        if changed
+        else None
+    )
 
 
-def _other_bits(outputs: list[str], where: str) -> Fault:
+def _batch_variance_fault(outputs: list[str], where: str) -> Fault:
     differ = f"the same token gets other last bits of {in_words(outputs)} {where}"
     return Fault("batch_dependent", f'{differ}, against the contract "batch_invariant"')
 
@@ -139,7 +154,7 @@ def _other_bits(outputs: list[str], where: str) -> Fault:
 def find_stale_input(
     experiments: Experiments, wrong: Observation, earlier: Sequence[Observation]
 ) -> Fault | None:
-    """Whether the result is the right one for an input of an earlier call."""
+    """Find an input of an earlier call for which the wrong result would be right."""
     variant = experiments.port.variant
     parameters = [name for name in variant.op.inputs if not has_tokens(name)]
     groups = [[name] for name in variant.op.inputs] + [parameters, list(variant.op.inputs)]
@@ -157,21 +172,23 @@ def find_stale_input(
     return None
 
 
-def _repeat(caller: Caller) -> Findings:
+def _repeat(caller: Caller) -> Problems:
+    """Test that the same call gives the same result again."""
     experiments, baseline = caller.experiments, caller.baseline
     probe = Experiments(caller.port)
     probe.cases[baseline] = caller.case
-    if caller.arrangement and caller.changes(caller.start(caller.inputs())):
+    if caller.arrangement and caller.differs_from_baseline(caller.start(caller.inputs())):
         yield Fault("nondeterministic", "the same call gives different results")
     elif fault := find_variation(probe, baseline, 1 if baseline.is_large else _REPEATS):
         yield fault
     elif caller.case.name.startswith("repeat") and _follows_the_previous_call(
         experiments, baseline
     ):
-        yield Fault("state", _FOLLOWS)
+        yield Fault("state", _DEPENDS_ON_PREVIOUS_CALL)
 
 
-def _held_results(caller: Caller) -> Findings:
+def _held_results(caller: Caller) -> Problems:
+    """Test that a later call leaves the results of an earlier one alone."""
     port, held = caller.port, caller.start(caller.inputs())
     before = port.observe(held)
     port.finish(caller.start(caller.inputs("another")))
@@ -181,8 +198,8 @@ def _held_results(caller: Caller) -> Findings:
         yield Fault("state", f"{overwrites}: the port reuses a buffer")
 
 
-def _interleaved(caller: Caller) -> Findings:
-    """As in any network: two forward passes, and then their backward passes, the later first."""
+def _interleaved(caller: Caller) -> Problems:
+    """Test two forward passes and then their backward passes, the later first, as in a network."""
     first, second = caller.start(caller.inputs()), caller.start(caller.inputs("another"))
     caller.port.finish(second)
     result = caller.port.observe(first)
@@ -192,8 +209,8 @@ def _interleaved(caller: Caller) -> Findings:
         yield Fault("state", f"the gradients are different {when}: the two share a workspace")
 
 
-def _reused_tensors(caller: Caller) -> Findings:
-    """The same tensors with new values, as in training. Then the same parameters, as in serving."""
+def _reused_tensors(caller: Caller) -> Problems:
+    """Test the same tensors with new values, as in training, and then `_same_parameters`."""
     port, inputs, other = caller.port, caller.inputs(), caller.inputs("another")
     tensors = caller.tensors(other)
     port.finish(caller.start(other, tensors))
@@ -202,7 +219,7 @@ def _reused_tensors(caller: Caller) -> Findings:
             tensors[name] = values  # such a view cannot be written to
         else:
             port.framework.overwrite(tensors[name], values)
-    if caller.changes(caller.start(inputs, tensors)):
+    if caller.differs_from_baseline(caller.start(inputs, tensors)):
         when = (
             "when the same tensors come again with new values in them, as after an optimiser's step"
         )
@@ -213,34 +230,36 @@ def _reused_tensors(caller: Caller) -> Findings:
         yield from _same_parameters(caller, mode="")
 
 
-def _same_parameters(caller: Caller, mode: str) -> Findings:
+def _same_parameters(caller: Caller, mode: str) -> Problems:
+    """Test the same parameter tensors with new tokens, as in serving."""
     inputs, other = caller.inputs(), caller.inputs("another")
     earlier = {name: (other if has_tokens(name) else inputs)[name] for name in inputs}
     tensors = caller.tensors(earlier)
     caller.port.finish(caller.start(earlier, tensors, mode))
     tensors |= {name: new for name, new in caller.tensors(inputs).items() if has_tokens(name)}
-    if caller.changes(caller.start(inputs, tensors, mode)):
+    if caller.differs_from_baseline(caller.start(inputs, tensors, mode)):
         under = f" under {mode}" if mode else ""
         yield Fault(
             "state", f"the result is different when the same parameter tensors come again{under}"
         )
 
 
-def _autograd_modes(caller: Caller) -> Findings:
-    if caller.changes(caller.start(caller.inputs(), mode="no_grad")):
+def _autograd_modes(caller: Caller) -> Problems:
+    """Test that the result is the same under no_grad, and with inputs that require gradients."""
+    if caller.differs_from_baseline(caller.start(caller.inputs(), mode="no_grad")):
         yield Fault("state", "the result is different under no_grad")
     else:
         yield from _same_parameters(caller, mode="no_grad")
     try:
-        if caller.changes(caller.start(caller.inputs(), mode="requires_grad")):
+        if caller.differs_from_baseline(caller.start(caller.inputs(), mode="requires_grad")):
             yield Fault("state", "the result is different when its inputs require gradients")
     except PortError:
         pass  # a port for inference may refuse inputs that require a gradient
 
 
 @quiet
-def _nan_token(caller: Caller) -> Findings:
-    """What the NaN token itself gives is up to the port."""
+def _nan_token(caller: Caller) -> Problems:
+    """Test that a token of NaN leaves the other tokens alone. Its own result may be anything."""
     baseline = caller.baseline
     is_good = np.arange(baseline.rows) != baseline.rows // 3
     inputs = {
@@ -254,7 +273,10 @@ def _nan_token(caller: Caller) -> Findings:
 
 
 def _follows_the_previous_call(experiments: Experiments, first: Observation) -> bool:
-    """Whether it is the same after the same other call, and different after a different one."""
+    """Whether a call's result is decided by the call before it.
+
+    It must be the same twice after one other call, and different after another.
+    """
     port, case = experiments.port, experiments.cases[first]
 
     def after(draw: str) -> Observation:
@@ -265,7 +287,7 @@ def _follows_the_previous_call(experiments: Experiments, first: Observation) -> 
     return experiments.differs(once, other) and not experiments.differs(once, twice)
 
 
-_WAYS: dict[str, Callable[[Caller], Findings]] = {
+_WAYS: dict[str, Callable[[Caller], Problems]] = {
     "repeat": _repeat,
     "held_results": _held_results,
     "interleaved": _interleaved,

@@ -1,6 +1,6 @@
-"""From a port's wrong outputs to their causes.
+"""The search for the causes of a port's wrong outputs.
 
-Each finder accounts for some of the failures or for none. The first that succeeds is believed, and
+Each finder accounts for some of the failures, or for none. The first that succeeds is accepted, and
 the search starts again on what it leaves, so that one fault does not hide another.
 """
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mhc_np.verify.diagnose import noise, places, solvers
+from mhc_np.verify.diagnose import noise, positions, solvers
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.experiments import Experiments
 from mhc_np.verify.diagnose.naming import find_replay
@@ -20,34 +20,38 @@ from mhc_np.verify.spec.variant import Variant
 
 # Those that are quick and sure come before the replay, and those that say less after it.
 _FINDERS: list[Callable[[Evidence], Finding | None]] = [
-    places.find_wrap,
-    places.find_tail,
+    positions.find_wrap,
+    positions.find_tail,
     noise.find_truncation,
     find_overflow,
     find_replay,
     solvers.find_early_stop,
-    places.find_leak,
+    positions.find_leak,
     solvers.find_limit_gradient,
     noise.find_noise,
-    places.find_size,
+    positions.find_size,
     solvers.find_threshold,
 ]
-_MOST_FINDINGS = 4
+_MOST_FINDINGS = 4  # after these, what is left is described and not searched
 
 
 class Diagnosis(NamedTuple):
+    """The result of the search: the faults, and notes for the report."""
+
     variant: Variant  # the nearest to the port that could be confirmed
     faults: list[Fault]
     notes: list[str]
 
     @property
-    def is_open(self) -> bool:
+    def has_unknown(self) -> bool:
+        """Whether some errors were left with no name."""
         return any(fault.name == "unknown" for fault in self.faults)
 
 
 def diagnose(
     intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
 ) -> Diagnosis:
+    """Account for every failure of the observations. What no finder explains is `unknown`."""
     observations = [observation for observation in observations if observation.rows]
     evidence = Evidence(intended, observations, failures_of(intended, observations), experiments)
     findings: list[Finding] = []
@@ -71,6 +75,9 @@ def diagnose(
 
 
 def smallest_case(failures: Sequence[Failure]) -> str:
-    """Of those with gross errors, if any have them, since a slight one may not come again."""
+    """The name of the smallest case among the failures.
+
+    Cases with gross errors come first, since a slight error may not come again.
+    """
     smallest = min(failures, key=lambda f: (f.excess.max() < GROSS, f.observation.sizes.values))
     return smallest.observation.case

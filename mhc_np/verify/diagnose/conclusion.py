@@ -1,4 +1,8 @@
-"""From observations to a finished report: the part that every way of verifying shares."""
+"""From observations to a finished report: the part that functions, dumps and vectors share.
+
+A caller makes a `new_report`, chooses the `best_placement`, has `explain` add the faults, and ends
+with `finish`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +19,14 @@ from mhc_np.verify.judge.observation import Observation, failures_of, of_first_o
 from mhc_np.verify.report import Coverage, Fault, Report, list_cases, promote_warnings, worst_entry
 from mhc_np.verify.spec.cases import is_combination
 from mhc_np.verify.spec.operations import gradients_of
-from mhc_np.verify.spec.variant import Variant, as_list, readings
+from mhc_np.verify.spec.variant import Variant, as_list, rounding_placements
 
 # With one of these, what is wrong in the stress cases may be one more symptom of it.
 _OPEN_ENDED = {"unknown", "undefined", "low_precision", "implicit_gradient", "early_stop"}
 _OPEN_ENDED |= {"tail", "size", "batch_dependent", "threshold", "state", "nondeterministic"}
-_CASES_FOR_A_READING = 3
-_BETTER_READING = 0.7  # of the present one's misfit: a smaller gain may be chance
+_CASES_FOR_A_PLACEMENT = 3  # on which all placements are tried
+_BETTER_PLACEMENT = 0.7  # of the present one's misfit: a smaller gain may be chance
+_MOST_EXCESS_COUNTED = 1e3  # so that a few NaN do not decide which failure is shown as the worst
 
 
 def new_report(intended: Variant) -> Report:
@@ -36,7 +41,7 @@ def new_report(intended: Variant) -> Report:
 
 
 def new_report_of_files(intended: Variant) -> Report:
-    """Recorded results cannot show that a promise about other calls is kept."""
+    """A new report for recorded results, which cannot show that a port is batch-invariant."""
     report = new_report(intended)
     report.not_checked += intended.contract & {"batch_invariant"}
     return report
@@ -47,36 +52,41 @@ def skip(report: Report, case: str, reason: str) -> None:
 
 
 def mark(report: Report, case: str, status: str) -> None:
-    """A case keeps the worst status that it is given."""
+    """Give a case this status, unless it already has a worse one."""
     order = ["passed", "warned", "failed"]
     report.cases[case] = max(report.cases.get(case, "passed"), status, key=order.index)
 
 
-def best_reading(variant: Variant, observations: Sequence[Observation]) -> Variant:
-    """The place for the declared rounding that suits the port best."""
-    others = readings(variant)
+def best_placement(variant: Variant, observations: Sequence[Observation]) -> Variant:
+    """The variant with its declared rounding at the place that fits the observations best."""
+    others = rounding_placements(variant)
     failing = [o for o in observations if len(others) > 1 and not (o.stress or o.passes(variant))]
     if not failing:
         return variant
-    misfit = Misfit(variant, sorted(failing, key=lambda o: o.is_large)[:_CASES_FOR_A_READING])
+    misfit = Misfit(variant, sorted(failing, key=lambda o: o.is_large)[:_CASES_FOR_A_PLACEMENT])
     best = min(map(variant.changed, others), key=misfit)
-    return best if misfit(best) < _BETTER_READING * misfit(variant) else variant
+    return best if misfit(best) < _BETTER_PLACEMENT * misfit(variant) else variant
 
 
-def diagnose_in_any_reading(
+def diagnose_in_any_placement(
     intended: Variant, observations: Sequence[Observation], experiments: Experiments | None
 ) -> Diagnosis:
-    """A fault hides where the port rounds, so that is chosen again if errors are left over."""
+    """Diagnose, and if errors stay unknown, try once more with the rounding placed elsewhere.
+
+    A fault can hide where the port rounds, so the first placement may have been wrong.
+    """
     first = diagnose(intended, observations, experiments)
-    if not first.is_open or len(readings(intended)) == 1:
+    if not first.has_unknown or len(rounding_placements(intended)) == 1:
         return first
-    better = best_reading(first.variant, observations)
-    reading = {"reading": better.reading}
-    other = intended.changed(readings(intended)[-1] if better == first.variant else reading)
+    better = best_placement(first.variant, observations)
+    placement = {"placement": better.placement}
+    other = intended.changed(
+        rounding_placements(intended)[-1] if better == first.variant else placement
+    )
     if other == intended:
         return first
     second = diagnose(other, observations, experiments)
-    return first if second.is_open or not second.faults else second
+    return first if second.has_unknown or not second.faults else second
 
 
 def _judge_cases(
@@ -89,7 +99,10 @@ def _judge_cases(
     if failures := failures_of(intended, [o for o in observations if strict or not o.stress]):
         first = of_first_output(failures)
         plain = [f for f in first if not is_combination(f.observation.case)]
-        worst = max(plain or first, key=lambda f: f.excess.clip(max=1e3).mean() * f.wrong.mean())
+        worst = max(
+            plain or first,
+            key=lambda f: f.excess.clip(max=_MOST_EXCESS_COUNTED).mean() * f.wrong.mean(),
+        )
         observation = worst.observation
         report.worst = worst_entry(
             observation.case, worst.output, worst.verdict, observation.positions
@@ -112,9 +125,12 @@ def explain(
     strict: bool,
     experiments: Experiments | None = None,
 ) -> None:
-    """Add the faults that account for the observations' errors."""
+    """Add to the report the faults that account for the observations' errors.
+
+    Errors in the stress cases get no full search. They become warnings, or faults if `strict`.
+    """
     usual = [o for o in observations if not o.stress]
-    found, faults, notes = diagnose_in_any_reading(intended, usual, experiments)
+    found, faults, notes = diagnose_in_any_placement(intended, usual, experiments)
     known = {fault.name for fault in report.faults}
     report.faults += [fault for fault in faults if fault.name not in known]
     report.notes += notes
@@ -144,12 +160,12 @@ def finish(
     strict: bool,
     required: Sequence[str],
     judged_apart: Sequence[str] = (),
-    witnesses: Sequence[Observation] = (),
+    controls: Sequence[Observation] = (),
 ) -> None:
-    """Complete a report whose faults have been looked for. Every way of verifying ends here.
+    """Complete a report whose faults have been looked for: statuses, coverage, missing outputs.
 
-    `judged_apart` are outputs that were checked, though the observations may lack them.
-    `witnesses` are no cases of the report, and only show that the port gets something right.
+    `judged_apart` are outputs that were checked, though the observations may lack them. `controls`
+    are no cases of the report, and only show that the port gets something right.
     """
     _judge_cases(report, intended, observations, strict)
     # Several calls that make up one case may lack their sums over tokens.
@@ -164,14 +180,14 @@ def finish(
             report, intended, [o for o in observations if report.cases[o.case] == "failed"]
         )
     is_any_right = any(
-        o.outputs and o.rows and o.passes(intended) for o in (*observations, *witnesses)
+        o.outputs and o.rows and o.passes(intended) for o in (*observations, *controls)
     )
     if report.passed and not (is_any_right or judged_apart):
         report.faults.append(Fault("nothing_checked", "no output was compared and found right"))
 
 
 def required_outputs(variant: Variant, require: Any, with_autograd: bool = False) -> list[str]:
-    """From the argument `require`, not yet checked."""
+    """Check the argument `require`, and return the names of the outputs that it stands for."""
     op = variant.op
     gradients = gradients_of(op.inputs) if with_autograd else ()
     names = as_list("require", require)
@@ -181,7 +197,10 @@ def required_outputs(variant: Variant, require: Any, with_autograd: bool = False
 
 
 def expected_outputs(variant: Variant) -> list[str]:
-    """Under a lag, h_pre is needed too: only the next layer would show that it is wrong."""
+    """The outputs that a port should return for the op to be checked in full.
+
+    Under a lag they include h_pre, since only the next layer would show that it is wrong.
+    """
     op = variant.op
     own_pre = [op.own_pre] if variant.has_lag and op.own_pre and not op.is_backward else []
     is_unused = variant.convention.residual == "identity" and "h_res" in op.forward_inputs
@@ -194,6 +213,11 @@ def _note_missing_outputs(
     by_case: Mapping[str, Collection[str]],
     required: Sequence[str],
 ) -> None:
+    """List the outputs that the port left out, as not checked.
+
+    One that is required, or that other cases have, is also a fault. `by_case` has the outputs that
+    each case has.
+    """
     op = variant.op
     if not by_case:
         return

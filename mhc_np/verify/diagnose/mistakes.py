@@ -1,4 +1,4 @@
-"""The mistakes that the verifier can replay. Each is one row: a name, and the edits that make it.
+"""The table of mistakes that the verifier can replay. `forms` defines a row, `Mistake`.
 
 The rows drive the diagnosis of functions, files and models, `audit`, and a test that plants each.
 """
@@ -11,8 +11,9 @@ import numpy as np
 from mhc_np.conventions import Convention, active_guard, entry_eps, shift_of
 from mhc_np.layout import PARTS
 from mhc_np.ops.projections import IDENTITY_METHODS
+from mhc_np.verify.bounds.precision import HALF_TYPES
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.diagnose.mistake import (
+from mhc_np.verify.diagnose.forms import (
     COUNTS,
     EPS,
     FACTORS,
@@ -63,7 +64,8 @@ def _has_output_norm(variant: Variant) -> bool:
     return variant.output_norm_eps is not None
 
 
-def _ends_the_model(variant: Variant) -> bool:
+def is_exit(variant: Variant) -> bool:
+    """Whether the op is a model's exit, which collapses the streams into `out`."""
     return variant.op.forward_outputs == ("out",)
 
 
@@ -76,20 +78,20 @@ def _has_16_bits(variant: Variant) -> bool:
 
 def _norm_words(form: Form, found: Variant, right: Variant) -> str:
     def words(variant: Variant) -> str:
-        eps, is_inside = variant.convention.norm_eps, variant.get(variant.op.eps_placement)
+        eps, is_inside = variant.convention.norm_eps, variant.get(variant.op.eps_inside_field)
         return f"eps {eps:g} {'inside' if is_inside else 'outside'} the root" if eps else "no eps"
 
     return f"the norm has {words(found)}; the convention has {words(right)}"
 
 
 def _sinkhorn_eps_words(form: Form, found: Variant, right: Variant) -> str:
-    def words(rules: Convention) -> str:
+    def words(convention: Convention) -> str:
         guards = {"none": [], "add": ["added to the sums"], "max": ["a floor on the sums"]}
         shifts = {"row": "", "matrix": " of exp(z − the matrix's maximum)", "none": " of exp(z)"}
-        uses = ["added after the first softmax"] * bool(entry_eps(rules))
-        uses += guards[active_guard(rules)]
-        places = " and ".join(uses) + shifts[shift_of(rules)]
-        return f"eps {rules.eps:g}, {places}" if uses else "no eps"
+        uses = ["added after the first softmax"] * bool(entry_eps(convention))
+        uses += guards[active_guard(convention)]
+        where = " and ".join(uses) + shifts[shift_of(convention)]
+        return f"eps {convention.eps:g}, {where}" if uses else "no eps"
 
     return f"Sinkhorn has {words(found.convention)}; the convention has {words(right.convention)}"
 
@@ -102,10 +104,12 @@ def _order_words(form: Form, found: Variant, right: Variant) -> str:
 
 
 def _about(by_value: dict[Any, str]) -> Words:
+    """Words that are looked up by the form's value."""
     return lambda form, found, right: by_value[form[-1].value]
 
 
 def _about_parts(words: str) -> Words:
+    """Words into which go the names of the parts that the form fills."""
     return lambda form, found, right: words.format(in_words([*form[-1].value[0]]))
 
 
@@ -121,12 +125,16 @@ def _clamp_words(logits: str, field: str) -> Words:
 
 
 def _mix_again(e: Evaluation, x_next: Node, _: None) -> Node:
+    """Apply the post step a second time."""
     mixed = e.tape.matmul(e["applied"], e.tape.may_round(x_next))
     return e.tape.add(e.tape.may_round(mixed), e["written"])
 
 
 def _mix_in_place(e: Evaluation, x_next: Node, _: None) -> Node:
-    """Stream i reads the new streams before it: x' − x = (I − L)⁻¹ (x_next − x)."""
+    """Mix so that each stream reads the new values of those before it.
+
+    With L the part of the matrix below its diagonal, x' − x = (I − L)⁻¹ (x_next − x).
+    """
     tape, lower = e.tape, np.tril(e["applied"].value, -1)
     change = tape.add(x_next, tape.scale(e["x"], -1))
     inverse = np.linalg.inv(np.eye(e.layout.n) - np.nan_to_num(lower))
@@ -138,15 +146,18 @@ def _fixed_weights(kind: str, n: int) -> Any:
 
 
 def fix_weights(e: Evaluation, weights: Node, kind: str) -> Node:
+    """Replace the aggregation's weights by those of one of `EXITS`."""
     return do.fill(e, weights, _fixed_weights(kind, e.layout.n))
 
 
 def _collapse(e: Evaluation, x_next: Node, kind: str) -> Node:
+    """Replace every stream by the result of one of `EXITS`."""
     mixture = do.fill(e, e["applied"], _fixed_weights(kind, e.layout.n))
     return e.tape.matmul(mixture, e.tape.may_round(x_next))
 
 
 def _count(e: Evaluation, count: Node, formula: str) -> Node:
+    """Replace the count by which a norm divides its squares."""
     length = e.layout.n * e.width
     counts = {"1": 1, "n·C": length, "n·C − 1": max(length - 1, 1), "n·C + 1": length + 1}
     counts |= {f"n·C rounded up to {block}": -(-length // block) * block for block in _BLOCKS}
@@ -211,10 +222,11 @@ _SINKHORN_EPS += settings(start=("matrix_shift", "exp"), guard=("add", "max"), e
 
 # fmt: off
 # ruff: noqa: E501  (the table reads best with a row's name and words on one line)
+# A row is: Mistake(name, steps, words, forms, grid, usual, applies).
 _FORMULAS = [
     # The projection and the norm.
     Mistake("norm_eps", "norm", _norm_words,
-            lambda v: settings(**{v.op.eps_placement: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
+            lambda v: settings(**{v.op.eps_inside_field: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
     Mistake("norm_divisor", "norm projection", "the squares are divided by {value}, and not by their number",
             edit(_count, "count", "1", "n·C − 1", "n·C + 1", *(f"n·C rounded up to {b}" for b in _BLOCKS[2:8]))),
     Mistake("norm_divisor", "norm projection logits", "the mean square is {value:g} times what it should be: the squares are divided by the wrong count",
@@ -280,7 +292,7 @@ _FORMULAS = [
     # The aggregation and the output norm.
     Mistake("pre_lag", "aggregate", "u is aggregated with the layer's own h_pre; the convention uses previous_pre", settings(pre_lag=[False]), applies=lambda v: v.has_lag),
     Mistake("head", "aggregate pre_gate", _about({k: f"the result is {words}, which is not the convention's exit" for k, words in EXITS.items()}),
-            edit(fix_weights, "read_weights", *EXITS), applies=_ends_the_model),
+            edit(fix_weights, "read_weights", *EXITS), applies=is_exit),
     Mistake("output_norm", "output_norm", "output_norm_weight is ignored", edit(do.fill, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "output_norm_weight is applied as 1 + output_norm_weight", edit(do.shift, "output_norm_weight", 1.0)),
     Mistake("output_norm", "output_norm", "the output norm is skipped", settings(output_norm_eps=[None]), applies=_has_output_norm),
@@ -337,9 +349,9 @@ _FORMULAS = [
             settings(temperature=FITTED), (1e-3, 0.05, 0.1, 0.5, 1, 2, 10, 1e3), lambda v: [v.temperature / 2]),
 ]
 
-# Rows without steps can lie anywhere, and their steps are found by experiment.
-_HALVES = "bfloat16", "float16"
+# The rows from here on that have no steps can lie anywhere, and their steps are found by experiment.
 _ALL_COEFFICIENTS = " ".join(COEFFICIENTS)
+# From the roundings that would declare it to the groups of sites that a port rounds together.
 _ROUNDED_TOGETHER = {
     "weight": "weight",
     "parameters": "weight bias scale, bias scale, bias, scale",
@@ -352,15 +364,14 @@ _ROUNDED_TOGETHER = {
     "coefficients": f"{_ALL_COEFFICIENTS}, h_post h_res, h_res, h_post, h_pre previous_pre, mixed written, h_post h_res mixed written, {_ALL_COEFFICIENTS} mixed written",
     "": "output.u output.out output.x_next, x y, squared, squares, dots squares",
 }
-_OUTPUTS = "output.u output.out output.x_next output.h_res output.weights"
 _ROUNDINGS = [
     Mistake("low_precision", "aggregate projection norm mix", "the port reads x_next before it is rounded to {right.precision.dtype}, for {sites}",
             [(Edit(do.swap, readers, "x_next"),) for readers in SEAM_READERS if readers],
             applies=lambda v: "previous_x" in sites_of(v) and _has_16_bits(v) and "seam" not in v.precision.rounding, declaration="seam"),
-    *(Mistake("low_precision", "", "the port rounds {sites} to {value}", edit(do.round_to, sites, *_HALVES), declaration=declaration)
+    *(Mistake("low_precision", "", "the port rounds {sites} to {value}", edit(do.round_to, sites, *HALF_TYPES), declaration=declaration)
       for declaration, sites in _ROUNDED_TOGETHER.items()),
     Mistake("low_precision", "", "the port rounds {sites} to {value}",
-            edit(do.round_to, "dots, mixes, logits, weight bias scale, weight, h_pre h_post h_res, mix.x_next, mix.x aggregate.x projection.x", *_HALVES, of="gradient")),
+            edit(do.round_to, "dots, mixes, logits, weight bias scale, weight, h_pre h_post h_res, mix.x_next, mix.x aggregate.x projection.x", *HALF_TYPES, of="gradient")),
     *(Mistake("low_precision", "projection norm", f"the projection's operands are {how} to TF32", edit(action, "x_for_dots weight, x_for_dots x_for_squares weight", "TF32"), declaration="tf32")
       for how, action in (("truncated", do.truncate_to), ("rounded", do.round_to))),
     Mistake("low_precision", "pre_gate post_gate", "small gates have lost their digits, as ½·tanh(z/2) + ½ makes them", edit(do.quantise, "sigmoid", 2.0**-25),
@@ -394,10 +405,11 @@ MISTAKES = [*_FORMULAS, *_ROUNDINGS, *_LIMITS, *_FACTORS]
 
 
 def mistakes_of(variant: Variant) -> list[Mistake]:
-    """Those that a port of this variant could make."""
+    """The mistakes that a port of this variant could make."""
     return [mistake for mistake in MISTAKES if forms_of(mistake, variant)]
 
 
 def _parts_of(variant: Variant) -> list[tuple[str, ...]]:
+    """The groups of the parts pre, post and res for which a parameter may be missing."""
     present = variant.layout(1).parts
     return [group for group in dict.fromkeys((present, *_SOME_PARTS)) if set(group) <= set(present)]

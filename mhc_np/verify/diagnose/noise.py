@@ -1,7 +1,7 @@
-"""The fault `low_precision`, where the rounding cannot be replayed.
+"""Finders of the fault `low_precision`, where the rounding cannot be replayed.
 
-Rounding in an unknown order is named only if the errors are small, have no bias, and turn out to
-be noise when the port runs again on nudged inputs.
+Rounding in an unknown order is named only if the errors are small, have no bias, and turn out to be
+noise when the port runs again on nudged inputs.
 """
 
 from collections.abc import Sequence
@@ -20,16 +20,20 @@ from mhc_np.verify.spec.cases import is_ordinary
 _NUDGE = 0.03  # of each input: far more than a rounding, and too little to change a formula's error
 _MOST_SAME_SIGNS = 0.7  # among the errors before and after the nudge; noise has a half
 _FEWEST_ERRORS = 20  # that can tell noise from a pattern
-_LARGEST_NOISE = 12 * FORMATS["bfloat16"].unit  # of an output's size
+_LARGEST_NOISE = 12 * FORMATS["bfloat16"].unit  # of an output's size: a dozen roundings
 _MOST_BIAS = 0.3  # the mean sign of the errors, or their correlation with the values
 _LEAST_SPREAD = 1.5  # between the quartiles of the relative errors; roundings differ in size
-_LEAST_WRONG_ROWS = 0.3  # rounding spares no token
-_SAMPLES = 3
+_LEAST_NOISY_ROWS = 0.3  # rounding spares no token
+_CHANCE_DEVIATIONS = 3  # of a mean of random signs, which are added to `_MOST_BIAS`
+_SAMPLES = 3  # failures that are examined, each with another call of the port
 
 
 @quiet
 def find_truncation(evidence: Evidence) -> Finding | None:
-    """Every wrong output must be exactly what cutting off its last bits gives."""
+    """Find 16-bit outputs that are truncated, where they should be rounded.
+
+    Every wrong output must be exactly what cutting off its last bits gives.
+    """
     for failure in evidence.failures:
         format_ = FORMATS[evidence.variant.type_of(failure.output)]
         if format_.digits >= FORMATS["float32"].digits:
@@ -48,10 +52,11 @@ def find_truncation(evidence: Evidence) -> Finding | None:
 
 @quiet
 def find_noise(evidence: Evidence) -> Finding | None:
+    """Find errors that are the rounding noise of too narrow a type."""
     first = of_first_output(evidence.failures)
-    telling = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
-    telling = [f for f in telling if is_ordinary(f.observation.case)] or telling
-    samples = sorted(telling, key=lambda f: (f.observation.is_large, -f.wrong.sum()))[:_SAMPLES]
+    informative = [f for f in first if f.wrong.sum() >= _FEWEST_ERRORS]
+    informative = [f for f in informative if is_ordinary(f.observation.case)] or informative
+    samples = sorted(informative, key=lambda f: (f.observation.is_large, -f.wrong.sum()))[:_SAMPLES]
     if not (samples and all(map(_looks_like_rounding, samples)) and is_noise(evidence, samples)):
         return None
     rest = [failure for failure in evidence.failures if not could_be_rounding(failure)]
@@ -80,7 +85,10 @@ def could_be_rounding(failure: Failure) -> bool:
 
 @quiet
 def is_noise(evidence: Evidence, samples: Sequence[Failure]) -> bool | None:
-    """Whether the errors get new signs after a nudge to every input. None if that is not known."""
+    """Whether the errors get new signs after a nudge to every input, as rounding errors do.
+
+    None if the port cannot be called, or too few errors come again.
+    """
     same: list[bool] = []
     for failure in samples if evidence.experiments else ():
         first, rng, before = failure.observation, np.random.RandomState(0), failure.verdict
@@ -96,13 +104,14 @@ def is_noise(evidence: Evidence, samples: Sequence[Failure]) -> bool | None:
 
 @quiet
 def _relative_error(verdict: Verdict) -> float:
-    """In the root mean square."""
+    """The norm of an output's error, over the norm of its expected value."""
     values = verdict.expected.value
     return float(np.linalg.norm(verdict.got - values) / np.linalg.norm(values))
 
 
 @quiet
 def _looks_like_rounding(failure: Failure) -> bool:
+    """Whether the errors are small, unbiased, of varied sizes, and in many of the tokens."""
     got, expected, _ = verdict = failure.verdict
     errors, values = (got - expected.value)[failure.wrong], expected.value[failure.wrong]
     varying: Array = (expected.value - expected.value.mean(0))[failure.wrong]
@@ -110,7 +119,7 @@ def _looks_like_rounding(failure: Failure) -> bool:
     low, high = np.quantile(np.abs(errors / values), [0.25, 0.75])
     return bool(
         _relative_error(verdict) < _LARGEST_NOISE
-        and np.abs(biases).max() < _MOST_BIAS + 3 / np.sqrt(len(errors))
+        and np.abs(biases).max() < _MOST_BIAS + _CHANCE_DEVIATIONS / np.sqrt(len(errors))
         and high > _LEAST_SPREAD * low
-        and by_row(failure.wrong).mean() > _LEAST_WRONG_ROWS
+        and by_row(failure.wrong).mean() > _LEAST_NOISY_ROWS
     )

@@ -1,4 +1,4 @@
-"""The fault `overflow`: NaN or infinity on just those tokens where naive code gives them."""
+"""The finder of `overflow`: NaN or infinity on just those tokens where naive code gives them."""
 
 from collections.abc import Sequence
 
@@ -8,34 +8,38 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import magnitude
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.diagnose.evidence import Evidence, Finding
-from mhc_np.verify.diagnose.places import find_tail
+from mhc_np.verify.diagnose.positions import find_tail
 from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
-from mhc_np.verify.spec.evaluation import sites_of, values
+from mhc_np.verify.spec.evaluation import evaluate, sites_of
 from mhc_np.verify.spec.variant import Variant
 
 _EXP_RANGE = 80  # float32's exp overflows at 88
+_FLOAT16_HEADROOM = 8  # a weighted sum of the streams may be several times the largest
 _HUGE_IN_FLOAT32 = 1e7  # its cube, which a norm's gradient may take, is close to overflow
 
 
 @quiet
 def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
-    """The rows on which naive code overflows or divides 0 by 0, by what is special about them."""
+    """Masks of the rows on which naive code overflows or divides 0 by 0.
+
+    Each is under the words for what is special about its rows.
+    """
     op, inputs, found = variant.op, observation.inputs, {}
     if op.has_streams:
         x = inputs[op.forward_inputs[0]]
         largest = by_row(np.abs(x))
         float16 = FORMATS["float16"].largest
         streams = np.maximum(largest, by_row(np.abs(inputs.get("y", x))))
-        found["activations that float16 cannot hold"] = streams > float16 / 8
+        found["activations that float16 cannot hold"] = streams > float16 / _FLOAT16_HEADROOM
     if op.has_norm or variant.output_norm_eps is not None:
         found["an all-zero token"] = largest == 0
         is_float16 = variant.precision.dtype == "float16"
         squares = (x**2).sum((1, 2))
         found["huge activations"] = squares > float16 if is_float16 else largest > _HUGE_IN_FLOAT32
     if "logits" in sites_of(variant):
-        z = values(variant, inputs, ["logits"])["logits"] / variant.temperature
+        z = evaluate(variant, inputs, ["logits"])["logits"] / variant.temperature
         found["masked logits"] = by_row(np.isinf(z))
         z = np.where(np.isinf(z), 0, z)
         reach = np.maximum(by_row(magnitude(z)), by_row(z) + by_row(-z))
@@ -45,12 +49,17 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
 
 
 def hazardous(variant: Variant, observation: Observation) -> Array:
+    """A mask of the rows that have any hazard."""
     nothing = np.zeros(observation.rows, bool)
     return np.any([nothing, *hazards(variant, observation).values()], axis=0)
 
 
 def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | None:
-    """Account for the errors on hazardous tokens, if some are not finite and no others are."""
+    """Find NaN or infinity that appears only on tokens with a hazard, or else in a tail.
+
+    The finding accounts for all errors on those tokens. With `finite_too`, finite errors there are
+    enough.
+    """
     if not finite_too and not _not_finite(evidence.failures):
         return None
     variant, inside, outside = evidence.variant, [], []
@@ -80,4 +89,5 @@ def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | Non
 
 
 def _not_finite(failures: Sequence[Failure]) -> list[Failure]:
+    """The failures, cut down to their entries that are NaN or infinite."""
     return remaining([failure.outside(np.isfinite(failure.got)) for failure in failures])

@@ -15,17 +15,25 @@ from mhc_np.verify.spec.cases import kind_of
 from mhc_np.verify.spec.operations import has_channels, has_tokens, is_gradient
 from mhc_np.verify.spec.steps import LOGITS
 
-_LARGE_ONES_SAMPLED = 3
-# What it says of a fault that such a case passes.
-_TELLING = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
-_OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"
+_LARGE_ONES_SAMPLED = 3  # failures, if all are large, since their verdicts are not kept
+# A message names those of these cases that pass, because each rules out some causes.
+_INFORMATIVE_CASES = "zero_scales", "bias_only", "mild", "zero_token", "tiny_tokens", "huge_tokens"
+_OF_LOGITS = "logits", "mixes", "dots", "bias", "weight", "scale"  # have parts pre, post and res
 _LATE_START = 8  # an index before which errors would have shown, were they everywhere
 # A dependence on scale shows if so many tokens are right that are so far beyond the wrong ones.
 _LEAST_TOKENS, _LEAST_SPAN = 3, 100
+# Errors are called one factor if the ratios between these quantiles differ by less than this share
+# of the factor's distance from 1.
+_LOW_QUANTILE, _HIGH_QUANTILE, _MOST_SPREAD = 0.1, 0.9, 0.1
+_MOST_INDICES_SHOWN = 3  # more are given as a range, or not at all
 
 
 def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...] = ()) -> Fault:
-    """The fault `unknown`, with the steps in which it may lie. `replay` is what matches it."""
+    """Make the fault `unknown`: the errors, what is right, and the steps that may be faulty.
+
+    `replay` is a sentence on an edit that matches the port, if one does. `steps` are located if
+    none are given.
+    """
     mild = [o for o in evidence.observations if o.case == "mild" and o.passes(evidence.variant)]
     fault = describe_errors(evidence.failures, passing=mild)
     if fault.name != "unknown":
@@ -47,7 +55,10 @@ def describe_unknown(evidence: Evidence, replay: str = "", steps: tuple[str, ...
 def describe_errors(
     failures: Sequence[Failure], want: Array | None = None, passing: Sequence[Observation] = ()
 ) -> Fault:
-    """The errors of the output that is computed first, since later ones may follow from them.
+    """Make a fault that says where the errors lie and how large they are.
+
+    It is `unknown`, or `undefined` if the reference gives NaN. It describes the output that is
+    computed first, since later ones may follow from it.
 
     `want` is the expected value of a lone failure whose observation cannot give it. `passing` are
     cases of ordinary magnitudes, against which a dependence on scale shows.
@@ -65,8 +76,10 @@ def describe_errors(
         return Fault("undefined", f"{message}: the inputs hold NaN, +inf or a wholly masked line")
 
     wrong, total = sum(int(f.wrong.sum()) for f in first), sum(f.wrong.size for f in first)
-    places = [place for axis in range(first[0].wrong.ndim) if (place := _place_along(axis, first))]
-    where = f", only at {in_words(places)}" if places else ""
+    indices = [
+        along for axis in range(first[0].wrong.ndim) if (along := _indices_along(axis, first))
+    ]
+    where = f", only at {in_words(indices)}" if indices else ""
     later = [name for name in dict.fromkeys(f.output for f in failures) if name != output]
     also = f" Also wrong: {', '.join(later)}." if later else ""
     return Fault(
@@ -77,21 +90,25 @@ def describe_errors(
 
 
 def _what_is_right(evidence: Evidence) -> str:
-    """The outputs that are right in every case, and the telling cases that pass."""
+    """A sentence on the outputs that are always right, and the sizes or cases that pass."""
     variant, failures = evidence.variant, evidence.failures
     wrong = {f.output for o in evidence.observations for f in o.summary(variant).failures}
     right = [name for name in failures[0].observation.outputs if name not in wrong]
     passing = [o for o in evidence.observations if o.passes(variant)]
-    telling = [o.case for o in passing if kind_of(o.case) in _TELLING or o.case.startswith("only_")]
+    informative = [
+        o.case
+        for o in passing
+        if kind_of(o.case) in _INFORMATIVE_CASES or o.case.startswith("only_")
+    ]
     rule = size_rule({f.observation.sizes for f in failures}, {o.sizes for o in passing})
     parts = [f"{in_words(right)} in every case"] if right else []
     parts += [f"the sizes other than {rule}"] if passing and rule else []
-    parts += [f"the cases {list_cases(telling)}"] if telling and not rule else []
+    parts += [f"the cases {list_cases(informative)}"] if informative and not rule else []
     return f"Right: {'; '.join(parts)}." if parts else ""
 
 
 def _dependence_on_scale(failures: Sequence[Failure], passing: Sequence[Observation]) -> str:
-    """Whether only the tokens with large values are wrong, or only those with small ones."""
+    """A clause to say that only tokens with large values are wrong, or only small ones, or ""."""
     output, inputs = failures[0].output, failures[0].observation.inputs
     for name in inputs if has_tokens(output) else ():
         if not (has_channels(name) or is_gradient(name)):
@@ -113,6 +130,7 @@ def _dependence_on_scale(failures: Sequence[Failure], passing: Sequence[Observat
 
 
 def _size_of_errors(got: Array, want: Array) -> str:
+    """Words for how the wrong entries relate to the right ones."""
     finite = np.isfinite(got)
     if not finite.any():
         return "all NaN or infinite"
@@ -121,16 +139,16 @@ def _size_of_errors(got: Array, want: Array) -> str:
     sizes = [f"{np.mean(~finite):.0%} NaN or infinite"] if not finite.all() else []
     factors = (got / want)[np.isfinite(got / want)]
     if len(factors):
-        low, middle, high = np.quantile(factors, [0.1, 0.5, 0.9])
-        if len(factors) > 2 and high - low < 0.1 * abs(middle - 1):
+        low, middle, high = np.quantile(factors, [_LOW_QUANTILE, 0.5, _HIGH_QUANTILE])
+        if len(factors) > 2 and high - low < _MOST_SPREAD * abs(middle - 1):
             sizes.append(f"about {middle:.6g} times the right values")
         else:
             sizes.append(f"off by a median {np.median(np.abs(factors - 1)):.1e} of their size")
     return ", ".join(sizes or ["not 0, as they should be"])
 
 
-def _place_along(axis: int, failures: list[Failure]) -> str:
-    """The indices at which the errors lie, if that says anything."""
+def _indices_along(axis: int, failures: list[Failure]) -> str:
+    """Words for the indices along an axis at which the errors lie, or "" if they are all over."""
     output, last_axis = failures[0].output, failures[0].wrong.ndim - 1
     others = tuple(other for other in range(last_axis + 1) if other != axis)
     if axis == 0 and has_tokens(output):
@@ -145,7 +163,7 @@ def _place_along(axis: int, failures: list[Failure]) -> str:
         if runs_over_logits and failures[0].variant.op.has(LOGITS):
             return _parts_hit(failures, hits)
     hit = np.unique(np.concatenate(hits))
-    if len(hit) <= 3 and len(hit) < length:
+    if len(hit) <= _MOST_INDICES_SHOWN and len(hit) < length:
         return f"index {', '.join(map(str, hit))} of axis {axis}{what}"
     if hit[0] >= _LATE_START or (hit[-1] < length / 2 and len(hit) == hit[-1] + 1 - hit[0]):
         return f"indices {hit[0]} to {hit[-1]} of axis {axis}{what}"
@@ -153,7 +171,7 @@ def _place_along(axis: int, failures: list[Failure]) -> str:
 
 
 def _parts_hit(failures: list[Failure], hits: list[Array]) -> str:
-    """As in "the res rows", unless all of pre, post and res are hit."""
+    """Words such as "the res rows", or "" if all of pre, post and res have errors."""
     output, parts = failures[0].output, dict[str, None]()
     for failure, hit in zip(failures, hits, strict=True):
         layout = failure.variant.layout(failure.observation.sizes.n)

@@ -1,4 +1,4 @@
-"""The words for sites, sizes and errors in a fault's message."""
+"""The words for sites and for conditions on sizes in a fault's message."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import combinations
@@ -39,11 +39,12 @@ _MEASURES: dict[str, Callable[[Array], Array]] = {  # of rows of `Sizes`
     "n": lambda sizes: sizes[:, 1],
     "tokens · C": lambda sizes: sizes[:, 0] * sizes[:, 2],
 }
-_LARGEST_TILE = 4096
+LARGEST_TILE = 4096  # that a kernel is suspected of
 _MOST_CONDITIONS = 3  # with more, any sizes could be told from any others
 
 
 def site_words(sites: Sequence[str], of: str = "tensor") -> str:
+    """Name an edit's sites as a user knows them. `of` is as in `Edit`."""
     if of == "gradient" and len(sites) == 1 and sites[0] in _TERMS:
         return _TERMS[sites[0]]
     known = _SITES if of == "tensor" else {k: v for k, v in _SITES.items() if "." not in k}
@@ -56,14 +57,14 @@ def size_rule(
 ) -> str | None:
     """Words for the simplest condition on sizes that all `wrong` ones meet, and no `right` one.
 
-    None if there is no such condition, and so no dispatch on size could tell them apart. With no
-    right ones, no words are needed.
+    Returns None if there is no such condition, so that no dispatch on size could tell them apart.
+    Returns "" if there are no right ones.
     """
     others = np.array(list(right), int).reshape(-1, 3)
     fails: dict[str, Array] = {}  # for each condition, the right sizes that do not meet it
     for name, measure in _MEASURES.items():
         own, other = measure(np.array(list(wrong))), measure(others)
-        low, high, tiles = own.min(), own.max(), np.gcd(own, _LARGEST_TILE)
+        low, high, tiles = own.min(), own.max(), np.gcd(own, LARGEST_TILE)
         if low == high and name != "tokens · C":
             fails[f"{name} = {low}"] = other != low
         fails |= {f"{name} ≥ {low}": other < low, f"{name} ≤ {high}": other > high}

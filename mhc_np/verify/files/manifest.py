@@ -1,4 +1,7 @@
-"""manifest.json: what a folder of vectors or a dump holds. docs/file-formats.md defines it."""
+"""Reading manifest.json, which says what a folder of vectors or a dump holds, and opening dumps.
+
+docs/file-formats.md defines the format.
+"""
 
 import contextlib
 from dataclasses import dataclass, field, fields
@@ -10,18 +13,21 @@ from mhc_np.conventions import Convention, as_convention, plain_fields
 from mhc_np.files.documents import check_stored_iterations, path_named_in, read_json_object
 from mhc_np.files.tensors import FileError, StoredTensor, open_raw, open_tensors
 from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.files.names import MOST_NAMES_SHOWN
+from mhc_np.verify.report import in_words
 from mhc_np.verify.spec.variant import as_list
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 3  # each has only added keys, so all read alike
 VECTORS_FORMAT = "mhc-np vectors"
+_MOST_KEYS_SHOWN = 6
 _OTHER_KEYS = "format", "version", "cases_version", "written_by", "cases", "tensors", "recorded"
 _KEYS_OF_A_TENSOR = "file", "dtype", "shape"
 
 
 @dataclass
 class Settings:
-    """How to verify. None stands for "not given"."""
+    """The settings of a verification, from flags or a manifest. None stands for "not given"."""
 
     op: str | None = None
     convention: Convention | None = None
@@ -35,7 +41,7 @@ class Settings:
     names: dict[str, str] = field(default_factory=dict)
 
     def over(self, defaults: "Settings") -> "Settings":
-        """Each setting, or else its default. Dicts are merged."""
+        """Fill in from `defaults` each setting that is not given. Dicts are merged."""
         merged = {}
         for name, value in vars(self).items():
             default = getattr(defaults, name)
@@ -45,6 +51,8 @@ class Settings:
 
 
 class Manifest:
+    """A manifest's document, with readers that check what they return."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.document = path, read_json_object(path)
         version = self.get(self.document, "version", int)
@@ -56,6 +64,7 @@ class Manifest:
         self.is_vectors = self.document.get("format") == VECTORS_FORMAT
 
     def get(self, entry: Any, key: str, kind: Any, required: bool = True) -> Any:
+        """Return `entry[key]`, or raise a `FileError` if that is not of the type `kind`."""
         if not isinstance(entry, dict):
             raise FileError(f"{self.path}: expected an object with {key!r}, got {entry!r:.60}")
         value = entry.get(key)
@@ -65,6 +74,8 @@ class Manifest:
         return value
 
     def settings(self) -> Settings:
+        """The settings that the manifest states, with their types checked."""
+
         def optional(key: str, kind: Any) -> Any:
             return self.get(self.document, key, kind, required=False)
 
@@ -92,7 +103,7 @@ class Manifest:
         )
 
     def unknown_keys(self) -> list[str]:
-        """They are ignored, so a misspelt setting would quietly not apply."""
+        """The keys that have no meaning. They deserve a warning, as they may be misspelt."""
         known = {*_OTHER_KEYS, *(item.name for item in fields(Settings))}
         unknown = [key for key in self.document if key not in known]
         for name, entry in (self.get(self.document, "tensors", dict, required=False) or {}).items():
@@ -110,7 +121,11 @@ class Manifest:
     def open(
         self, entries: dict[str, Any], resources: contextlib.ExitStack, may_lack: bool = False
     ) -> dict[str, StoredTensor]:
-        """Each entry names a raw file, or a container that holds a tensor of the entry's name."""
+        """Open the tensors that these entries describe.
+
+        Each entry names a raw file, or a container that holds a tensor of the entry's name. With
+        `may_lack`, a tensor that its container does not hold is left out.
+        """
         containers: dict[Path, dict[str, StoredTensor]] = {}
         tensors = {}
         for name, entry in entries.items():
@@ -125,7 +140,7 @@ class Manifest:
             if key in containers[path]:
                 tensors[name] = containers[path][key]
             elif not may_lack:
-                held = ", ".join(sorted(containers[path])[:12]) or "nothing"
+                held = ", ".join(sorted(containers[path])[:MOST_NAMES_SHOWN]) or "nothing"
                 raise FileError(
                     f"{path}: lacks {name}, which the manifest puts there; it has {held}"
                 )
@@ -133,5 +148,32 @@ class Manifest:
 
 
 def settings_document(settings: Settings) -> dict[str, Any]:
+    """The settings as a manifest of vectors stores them."""
     document = {key: value for key, value in vars(settings).items() if key not in ("op", "names")}
     return document | {"convention": settings.convention and plain_fields(settings.convention)}
+
+
+def find_manifest(path: Path) -> Manifest | None:
+    """Read the manifest that `path` is, or that the folder `path` holds. None if there is none."""
+    if path.is_dir():
+        return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
+    return Manifest(path) if path.suffix == ".json" else None
+
+
+def open_dump(
+    path: Path, manifest: Manifest | None, resources: contextlib.ExitStack
+) -> dict[str, StoredTensor]:
+    """Open a dump's tensors: those of its manifest, of one file, or of a folder's .npy files."""
+    if manifest is not None:
+        return manifest.open(manifest.get(manifest.document, "tensors", dict), resources)
+    if not path.is_dir():
+        return open_tensors(path, resources)
+    files = sorted(file for file in path.glob("*.npy") if not file.name.startswith("."))
+    if not files:
+        raise FileError(f"{path}: holds neither .npy files nor a {MANIFEST_NAME}")
+    return {name: t for file in files for name, t in open_tensors(file, resources).items()}
+
+
+def list_keys(keys: list[str]) -> str:
+    """The first few keys, quoted, for a warning."""
+    return in_words([repr(key) for key in keys[:_MOST_KEYS_SHOWN]])

@@ -7,7 +7,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.progress import Progress
-from mhc_np.verify.bounds.arithmetic import DEVIATIONS, independent
+from mhc_np.verify.bounds.arithmetic import DEVIATIONS, LONG_SUM_FACTOR, independent
 from mhc_np.verify.diagnose import conclusion
 from mhc_np.verify.files.recording import Recording
 from mhc_np.verify.judge.observation import Failure, Observation, is_too_loose
@@ -18,13 +18,18 @@ from mhc_np.verify.spec.variant import Variant
 
 
 class Scan:
-    """One pass over all the chunks, which keeps a few of them for the diagnosis."""
+    """One pass over all the chunks of a recording, which keeps a few for the diagnosis.
+
+    Making it does the work. Its `variant` then has the placement of rounding that fits the first
+    chunk.
+    """
 
     def __init__(self, recording: Recording, case: str, progress: Progress | None = None) -> None:
         self.variant, self.rows = recording.variant, 0
         self.worst_ratio = 0.0  # of any token's error to its tolerance
         self.sums = _TokenSums([name for name in recording.outputs if not has_tokens(name)])
-        self.spoilt: set[str] = set()  # sums that the padding has made NaN
+        self.nan_sums: set[str] = set()  # sums that the padding has made NaN
+        # The first chunk, the first and last wrong ones, and the worst. Each has its excess.
         self._kept: dict[str, tuple[float, Observation]] = {}
         self._sharp: set[str] = set()  # outputs whose tolerance is not too loose
         for index, chunk in enumerate(recording.chunks(case)):
@@ -32,26 +37,31 @@ class Scan:
             if progress:
                 progress.show(index + 1, recording.chunk_count)
         if self.rows < recording.sizes.tokens:
-            self.spoilt = {name for name in self.sums.names if np.isnan(chunk.outputs[name]).any()}
-            self.sums.forget(self.spoilt)
+            self.nan_sums = {
+                name for name in self.sums.names if np.isnan(chunk.outputs[name]).any()
+            }
+            self.sums.forget(self.nan_sums)
 
     def observations(self) -> list[Observation]:
+        """The chunks that were kept."""
         kept = dict.fromkeys(chunk for _, chunk in self._kept.values())
-        return [o.part(o.outputs.keys() - self.spoilt) if self.spoilt else o for o in kept]
+        return [o.part(o.outputs.keys() - self.nan_sums) if self.nan_sums else o for o in kept]
 
     def too_loose(self, outputs: Sequence[str]) -> list[str]:
+        """Those of the outputs whose tolerance is too loose in every chunk."""
         sums = self.sums.verdicts(self.variant)
         sharp = self._sharp | {name for name, found in sums.items() if not is_too_loose(found)}
         return [name for name in outputs if name not in sharp and self.rows]
 
     def _add(self, chunk: Observation, is_whole: bool) -> None:
+        """Judge a chunk. Unless it `is_whole`, its share of the sums over tokens goes to `sums`."""
         if not chunk.rows and self._kept:
             return
         whole = chunk
         if not is_whole:
             chunk = chunk.part([name for name in chunk.outputs if has_tokens(name)])
         if not self.rows:
-            self.variant = conclusion.best_reading(self.variant, [chunk])
+            self.variant = conclusion.best_placement(self.variant, [chunk])
         if not is_whole:
             self.sums.add(self.variant, whole)
         self.rows += chunk.rows
@@ -69,7 +79,7 @@ class Scan:
 
 
 class _TokenSums:
-    """The parameters' gradients, which no one chunk can judge."""
+    """Adds up the parameters' expected gradients over the chunks, since no one chunk has them."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -89,9 +99,12 @@ class _TokenSums:
 
     @quiet
     def verdicts(self, variant: Variant) -> dict[str, Verdict]:
+        """Compare the port's gradients with the totals. There are none for a single chunk."""
         found, precision = {}, variant.precision
         for name, (value, sizes, worst, squares) in self.totals.items():
-            adding = 1.5 * math.sqrt(self.last.sizes.tokens) * precision.unit * np.abs(value)
+            adding = (
+                LONG_SUM_FACTOR * math.sqrt(self.last.sizes.tokens) * precision.unit * np.abs(value)
+            )
             error = independent(worst, squares, value, sizes) + adding
             allowed = error + output_rounding(variant, name, np.abs(value) + error)
             found[name] = verdict(

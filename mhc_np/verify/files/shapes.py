@@ -1,21 +1,20 @@
-"""The sizes of an op's tensors, from the shapes in which people save them."""
+"""Inferring the sizes of a call from the shapes in which people save its tensors."""
 
 import math
 from collections.abc import Mapping
 
 from mhc_np.arrays import Shape
 from mhc_np.reference.residuals import layouts_with
-from mhc_np.verify.spec.operations import SPLIT_K, essential, has_tokens
+from mhc_np.verify.spec.cases import USUAL_STREAMS
+from mhc_np.verify.spec.operations import SPLIT_K, has_tokens, squeezed
 from mhc_np.verify.spec.variant import Sizes, Variant
-
-_USUAL_STREAMS = 4
 
 
 def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
-    """The one reading of the first input with which every other shape agrees."""
+    """The sizes with which all the shapes agree. Raises if there are none, or it is unclear."""
     first = variant.op.forward_inputs[0]
-    readings = _readings(variant, shapes)
-    if not readings:
+    candidates = _candidate_sizes(variant, shapes)
+    if not candidates:
         layouts = {
             "x": "(..., C)" if variant.op.is_broadcast else "(..., n, C)",
             "history": "(H, ..., C)",
@@ -24,27 +23,30 @@ def infer_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> Sizes:
         }
         layout = "(..., H)" if variant.op.is_simplex else layouts[first]
         raise ValueError(f"{first}: expected shape {layout}, got {shapes[first]}")
-    complaints = {sizes: _complaints(variant, shapes, sizes) for sizes in readings}
-    fitting = [sizes for sizes in readings if not complaints[sizes]]
+    complaints = {sizes: _complaints(variant, shapes, sizes) for sizes in candidates}
+    fitting = [sizes for sizes in candidates if not complaints[sizes]]
     if not fitting:
         raise ValueError(min(complaints.values(), key=len)[0])
     # A lone 4 × 4 is surely one matrix, but 16 × 16 may be sixteen flattened ones.
     is_matrix = first == "logits" and len(shapes[first]) == 2
-    if is_matrix and len(fitting) > 1 and fitting[0].n > _USUAL_STREAMS:
+    if is_matrix and len(fitting) > 1 and fitting[0].n > USUAL_STREAMS:
         one, many = ((sizes.tokens, sizes.n, sizes.n) for sizes in fitting)
         raise ValueError(f"logits: the shape {shapes[first]} may mean {one} or {many}; reshape it")
     return fitting[0]
 
 
 def is_shared(variant: Variant, name: str, shape: Shape, sizes: Sizes) -> bool:
-    """Whether it holds one set of coefficients for all the tokens, as a static layer's does."""
+    """Whether the tensor has one set of coefficients for all tokens, as in a static layer."""
     op, trailing = variant.op, variant.shape_of(name, sizes)[1:]
     is_coefficient = name in op.inputs and name.startswith(("h_", "previous_"))
     return is_coefficient and not op.is_backward and math.prod(shape) == math.prod(trailing)
 
 
-def _readings(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
-    """With the axes apart first, and then joined."""
+def _candidate_sizes(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
+    """The sizes that the first input's shape could mean.
+
+    Those with a separate axis for the streams come before those in which two axes are joined.
+    """
     shape = shapes[variant.op.forward_inputs[0]]
     if not shape or shape[-1] == 0:
         return []
@@ -71,30 +73,32 @@ def _readings(variant: Variant, shapes: Mapping[str, Shape]) -> list[Sizes]:
 
 
 def _streams_for(logits: int, variant: Variant) -> list[int]:
+    """The values of n that give this many logits."""
     if variant.op.is_head:
         return [logits]
     return [layout.n for layout in layouts_with(logits, variant.convention)]
 
 
 def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> list[str]:
+    """Say what is wrong with each shape that does not agree with these sizes."""
     try:
         variant.layout(sizes.n)
     except ValueError as error:
-        return [str(error)] * len(shapes)  # the least likely reading of all
+        return [str(error)] * len(shapes)  # many, so that these sizes rank last
     complaints, leading_of = [], {}
     first = variant.op.forward_inputs[0]
     context = f"to go with {first} {shapes[first]}"
     for name, shape in shapes.items():
         expected = variant.shape_of(name, sizes)
         if not has_tokens(name):
-            if essential(shape) != essential(expected):
-                hint = "; transpose it" if essential(shape) == expected[::-1] else ""
+            if squeezed(shape) != squeezed(expected):
+                hint = "; transpose it" if squeezed(shape) == expected[::-1] else ""
                 complaints.append(f"{name}: expected shape {expected} {context}, got {shape}{hint}")
             continue
-        trailing = essential(expected[1:])
-        leading = _leading(essential(shape), trailing, sizes.tokens)
+        trailing = squeezed(expected[1:])
+        leading = _leading_axes(squeezed(shape), trailing, sizes.tokens)
         if leading is None and name in SPLIT_K and 0 not in shape[:1]:
-            leading = _leading(essential(shape[1:]), trailing, sizes.tokens)
+            leading = _leading_axes(squeezed(shape[1:]), trailing, sizes.tokens)
         if leading is not None:
             leading_of[name] = leading
         elif not is_shared(variant, name, shape, sizes):
@@ -111,8 +115,9 @@ def _complaints(variant: Variant, shapes: Mapping[str, Shape], sizes: Sizes) -> 
     return complaints
 
 
-def _leading(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
-    for form in (trailing, essential((math.prod(trailing),))):
+def _leading_axes(shape: Shape, trailing: Shape, tokens: int) -> Shape | None:
+    """The token axes of `shape`, if it ends in `trailing` or in that flattened. Otherwise None."""
+    for form in (trailing, squeezed((math.prod(trailing),))):
         leading = shape[: len(shape) - len(form)]
         if leading + form == shape and math.prod(leading) == tokens:
             return leading

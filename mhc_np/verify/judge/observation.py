@@ -1,4 +1,7 @@
-"""What a port returned for some inputs, and where that differs from a variant's result."""
+"""`Observation`: what a port returned for some inputs. `Failure`: an output of it that is wrong.
+
+An observation can be judged against any variant, which is how a diagnosis tests its guesses.
+"""
 
 import weakref
 from collections import deque
@@ -17,22 +20,29 @@ from mhc_np.verify.spec.variant import Sizes, Variant
 # A verdict takes 32 bytes for each value, so only the last few of the large ones are kept.
 _LARGE_VERDICT = 2**16
 _large_ones: deque["weakref.ref[Observation]"] = deque()
-_LARGE_ONES_KEPT, _VARIANTS_KEPT = 3, 4
+_LARGE_ONES_KEPT = 3
+_VARIANTS_KEPT = 4  # in the caches of one observation, since a diagnosis tries hundreds
+# An output is hardly checked if zeros would pass in one of this many entries. So one loose scale
+# among a layer's three is enough.
+_LOOSE_ONE_IN = 3
 
 
 class Repeats(NamedTuple):
-    """Of a call that repeated its tokens: what became of the copies that were not kept.
+    """How each token fared, in a call that repeats its tokens and gets some copies wrong.
 
-    Each mask has an entry for each token of the call, and is under an output's name.
+    The observation keeps only one copy of each. The masks here have an entry for every token of the
+    call, and are under the outputs' names.
     """
 
-    order: Array  # which row each token is a copy of
+    rows: Array  # which row each token is a copy of
     variant: Variant
-    wrong: Mapping[str, Array]  # under that variant
-    like_their_row: Mapping[str, Array]
+    wrong: Mapping[str, Array]  # the tokens that are wrong under that variant
+    like_their_row: Mapping[str, Array]  # the tokens that are close to the copy that was kept
 
 
 class Summary(NamedTuple):
+    """The little that is kept of an observation's verdicts under one variant."""
+
     failures: list["Failure"]
     too_loose: frozenset[str]  # outputs for which the tolerance is often as large as the value
     worst_ratio: float  # of any error to its tolerance
@@ -40,10 +50,10 @@ class Summary(NamedTuple):
 
 @dataclass(eq=False)
 class Observation:
-    """One case, or some tokens of a dump. Inputs are float64.
+    """A port's inputs and outputs for one case, or for some tokens of a dump.
 
-    Each row stands for the token at its entry of `positions`, in a call of `sizes`. If that call
-    repeated its tokens, the inputs "copies" and "net_copies" say how often.
+    The inputs are float64. Each row stands for the token at its entry of `positions`, in a call of
+    `sizes`. If that call repeated its tokens, the inputs "copies" and "net_copies" say how often.
     """
 
     case: str
@@ -52,7 +62,7 @@ class Observation:
     sizes: Sizes
     positions: Array
     stress: bool = False
-    copies: Repeats | None = None
+    repeats: Repeats | None = None
     varying: Collection[str] = ()  # outputs in which the copies of a token have different bits
     _verdicts: dict[Variant, dict[str, Verdict]] = field(default_factory=dict, init=False)
     _summaries: dict[Variant, Summary] = field(default_factory=dict, init=False)
@@ -70,9 +80,11 @@ class Observation:
 
     @property
     def is_large(self) -> bool:
+        """Whether it is slow to judge, and its verdicts take too much memory to keep."""
         return sum(array.size for array in self.outputs.values()) > _LARGE_VERDICT
 
     def judge(self, variant: Variant) -> dict[str, Verdict]:
+        """Compare each output with what the variant gives."""
         verdicts = self._verdicts.get(variant)
         if verdicts is None:
             verdicts = {
@@ -84,6 +96,7 @@ class Observation:
         return verdicts
 
     def summary(self, variant: Variant) -> Summary:
+        """Judge the outputs, and return the failures and a few figures."""
         if variant not in self._summaries:
             verdicts = self.judge(variant)
             failures = [
@@ -104,20 +117,24 @@ class Observation:
         return all(failure.output != output for failure in self.summary(variant).failures)
 
     def part(self, names: Collection[str], rows: Array | None = None) -> "Observation":
-        """Some of the outputs; and of some rows only, which drops the sums over tokens."""
+        """Keep only the outputs in `names`, and only these `rows` if they are given.
+
+        Choosing rows drops the outputs that are sums over the tokens.
+        """
         outputs = {name: array for name, array in self.outputs.items() if name in names}
         if rows is None:
             return replace(self, outputs=outputs)
         inputs = {name: a[rows] if has_tokens(name) else a for name, a in self.inputs.items()}
         outputs = {name: array[rows] for name, array in outputs.items() if has_tokens(name)}
         positions = self.positions[rows]
-        return replace(self, inputs=inputs, outputs=outputs, positions=positions, copies=None)
+        return replace(self, inputs=inputs, outputs=outputs, positions=positions, repeats=None)
 
     def all_positions(self) -> Array:
-        """Those of all the tokens that were judged."""
-        return self.positions if self.copies is None else np.arange(self.sizes.tokens)
+        """The positions in the call of the rows, or of all its tokens if it has `repeats`."""
+        return self.positions if self.repeats is None else np.arange(self.sizes.tokens)
 
     def _make_room(self) -> None:
+        """Forget older verdicts, here or in other large observations, before one is added."""
         if not self.is_large:
             return _forget_all_but_first_and_latest(self._verdicts)
         self._verdicts = {}
@@ -138,7 +155,7 @@ class Failure(NamedTuple):
 
     @property
     def key(self) -> tuple[Observation, str]:
-        """The same under any variant."""
+        """Identifies the observation's output, whichever variant it was judged against."""
         return self.observation, self.output
 
     @property
@@ -150,50 +167,56 @@ class Failure(NamedTuple):
         return self.observation.judge(self.variant)[self.output]
 
     def outside(self, region: Array) -> "Failure":
+        """The same failure, without the wrong entries that the mask `region` covers."""
         wrong = self.wrong & ~region
         return self._replace(wrong=wrong, excess=np.where(by_row(wrong), self.excess, 0))
 
     def entries_of(self, rows: Array) -> Array:
-        """From a mask of rows to one of entries. A sum over tokens is touched by any."""
+        """Turn a mask of rows into one that broadcasts against the output.
+
+        A sum over the tokens is wholly covered if any row is.
+        """
         if not has_tokens(self.output):
             return np.asarray(rows.any())
         return rows.reshape(-1, *[1] * (self.wrong.ndim - 1))
 
     def wrong_tokens(self) -> Array:
-        """Their positions in the call, in order. The output must have tokens."""
+        """The positions in the call of the wrong tokens, in order. The output must have tokens."""
         observation, rows = self.observation, by_row(self.wrong)
-        copies = observation.copies
-        if copies is None:
+        repeats = observation.repeats
+        if repeats is None:
             return np.unique(observation.positions[rows])
         # If only entries that are not finite are in question, other copies may be wrong otherwise.
-        is_as_judged = copies.variant == self.variant and np.isfinite(self.got[self.wrong]).any()
-        known = copies.wrong if is_as_judged else copies.like_their_row
-        tokens = np.flatnonzero(known[self.output] & rows[copies.order])
+        is_as_judged = repeats.variant == self.variant and np.isfinite(self.got[self.wrong]).any()
+        known = repeats.wrong if is_as_judged else repeats.like_their_row
+        tokens = np.flatnonzero(known[self.output] & rows[repeats.rows])
         return np.union1d(tokens % observation.sizes.tokens, observation.positions[rows])
 
 
 def failures_of(variant: Variant, observations: Sequence[Observation]) -> list[Failure]:
-    """Those of the output that is computed first come first."""
+    """All the failures under this variant, sorted by the order in which outputs are computed."""
     found = [failure for o in observations for failure in o.summary(variant).failures]
     return sorted(found, key=lambda failure: variant.op.position_of(failure.output))
 
 
 def remaining(failures: Sequence[Failure]) -> list[Failure]:
+    """The failures that still have wrong entries."""
     return [failure for failure in failures if failure.wrong.any()]
 
 
 def of_first_output(failures: Sequence[Failure]) -> list[Failure]:
+    """The failures of the same output as the first. Later outputs' errors may follow from it."""
     return [failure for failure in failures if failure.output == failures[0].output]
 
 
 def is_too_loose(found: Verdict) -> bool:
-    """Whether zeros would pass in a third of the entries, as in one of a layer's three scales."""
+    """Whether the tolerance is so wide that zeros would pass in many of the nonzero entries."""
     sizes = np.abs(found.expected.value)
     loose = np.count_nonzero((found.expected.allowed >= sizes) & (sizes > 0))
-    return bool(loose > 0 and 3 * loose >= np.count_nonzero(sizes))
+    return bool(loose > 0 and _LOOSE_ONE_IN * loose >= np.count_nonzero(sizes))
 
 
 def _forget_all_but_first_and_latest(by_variant: dict[Variant, Any]) -> None:
-    """The first is the intended variant."""
+    """Trim a cache to its latest few entries and its first, which is the intended variant's."""
     for stale in list(by_variant)[1 : 1 - _VARIANTS_KEPT]:
         del by_variant[stale]

@@ -1,4 +1,4 @@
-"""The verifier's ops, as a model's layers need them."""
+"""Adapting the verifier's ops to a model's layers: for Qwen4, and for gradients under a lag."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from mhc_np.verify.spec.relatives import INJECTION_GATE
 from mhc_np.verify.spec.steps import MIX, RESIDUAL, mixing_operands, step
 from mhc_np.verify.spec.variant import Variant, intended
 
-COEFFICIENTS = "h_pre", "h_post", "h_res"
+LAYER_COEFFICIENTS = "h_pre", "h_post", "h_res"
 
 
 def _may_round(e: Evaluation, node: Node, _: None) -> Node:
@@ -32,18 +32,24 @@ def variant_of(
     options: Mapping[str, Any],
     rounding: Sequence[str],
 ) -> Variant:
-    """`name` is layer, layer_pre, layer_post, head or aggregate."""
+    """The intended variant of one op of a model.
+
+    `name` is layer, layer_pre, layer_post, head or aggregate.
+    """
     if is_gated and name != "layer_post":
         variant = intended("gated_pre", None, dtype, None, rounding)
         return replace(variant, op=_gated(variant.op, name), convention=convention)
     variant = intended(name, convention, dtype, options, rounding)
     if name == "layer":
-        return replace(variant, op=replace(variant.op, optional_outputs=COEFFICIENTS))
+        return replace(variant, op=replace(variant.op, optional_outputs=LAYER_COEFFICIENTS))
     return variant
 
 
 def _gated(pre: Operation, name: str) -> Operation:
-    """Qwen4's whole layer writes with h_res = I, and its exit has no `inject`."""
+    """Make Qwen4's form of the op `name` from the op gated_pre.
+
+    Its whole layer writes with h_res = I, and its exit has no `inject`.
+    """
     if name == "layer":
         return replace(
             pre,
@@ -61,13 +67,17 @@ def _gated(pre: Operation, name: str) -> Operation:
 
 @step("aggregate", "next_u")
 def _NEXT_AGGREGATE(e: Evaluation) -> None:
+    """next_u = Σ_j h_pre[j] · next_x[j], which is the next layer's u under a lag."""
     pre = e.tape.reshape(e["h_pre"], e.tokens, 1, e.layout.n)
     next_u = e.tape.matmul(pre, e["next_x"], mixing_operands(e))
     e["next_u"] = e.tape.reshape(next_u, e.tokens, e.width)
 
 
 def backward_of(variant: Variant, feeds_next: bool) -> Variant:
-    """Under a lag a layer's h_pre `feeds_next`, and gets its gradient from the next layer's u."""
+    """The variant of the backward pass.
+
+    With `feeds_next`, the layer's h_pre makes the next layer's u, and gets its gradient from there.
+    """
     op = replace(variant.op, is_backward=True)
     if feeds_next:
         op = replace(

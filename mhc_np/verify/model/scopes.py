@@ -8,21 +8,23 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.verify.diagnose.evidence import GROSS
 from mhc_np.verify.judge.verdict import by_row
-from mhc_np.verify.model.pieces import Piece
 from mhc_np.verify.model.report import list_numbers
+from mhc_np.verify.model.traced_op import TracedOp
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
 
 
 class Scope(NamedTuple):
+    """The tokens in which the port makes a mistake."""
+
     tokens: Array | None = None  # a mask, or None for all
     words: str = ""  # to append to a message
 
 
-def excess_by_token(piece: Piece, variant: Variant) -> Array:
+def excess_by_token(traced: TracedOp, variant: Variant) -> Array:
     """Each token's largest `Verdict.excess`: 0 if it is right, and NaN if it is not judged."""
-    excess = np.full(piece.sizes.tokens, np.nan)
-    for chunk in (chunk for chunk in piece.chunks("") if chunk.rows):
+    excess = np.full(traced.sizes.tokens, np.nan)
+    for chunk in (chunk for chunk in traced.chunks("") if chunk.rows):
         excess[chunk.positions] = 0
         for verdict in chunk.part([*filter(has_tokens, chunk.outputs)]).judge(variant).values():
             excess[chunk.positions] = np.maximum(excess[chunk.positions], by_row(verdict.excess()))
@@ -30,7 +32,11 @@ def excess_by_token(piece: Piece, variant: Variant) -> Array:
 
 
 def narrower_scopes(excess: Array, call: Array | None) -> Iterator[Scope]:
-    """The calls that have wrong tokens, and then those tokens alone, if others are right."""
+    """Yield the scopes worth trying: the calls with wrong tokens, and then those tokens alone.
+
+    Each comes only if it leaves out some right tokens. `call` has each token's call, if that is
+    known.
+    """
     wrong, right = excess > 0, excess == 0
     in_wrong_calls = np.ones_like(wrong) if call is None else np.isin(call, call[wrong])
     if call is not None and wrong.any() and (right & ~in_wrong_calls).any():
@@ -41,6 +47,7 @@ def narrower_scopes(excess: Array, call: Array | None) -> Iterator[Scope]:
 
 
 def _describe_calls(call: Array, chosen: Array) -> str:
+    """Words for the calls of the chosen tokens, with their size if that sets them apart."""
     numbers, sizes = np.unique(call, return_counts=True)
     is_chosen = np.isin(numbers, call[chosen])
     words, own = list_numbers("call", numbers[is_chosen].tolist()), set(sizes[is_chosen].tolist())

@@ -13,45 +13,48 @@ import numpy as np
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.judge.on_device import OnDevice
 from mhc_np.verify.judge.repeated_tokens import (
+    OnDevice,
+    Tensor,
     are_the_same,
     as_floats,
+    differing_copies,
     observe_repeated,
-    unlike_copies,
-    unsigned,
+    without_signs,
 )
 from mhc_np.verify.judge.verdict import are_equal
-from mhc_np.verify.ports.frameworks import Pullback, Tensor, open_framework
+from mhc_np.verify.ports.frameworks import Pullback, open_framework
 from mhc_np.verify.spec.cases import BY_CONTRACT, LAYOUTS, WAYS, Abilities, Case
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
 from mhc_np.verify.spec.operations import (
     IN_PLACE,
     SPLIT_K,
     STATES_FIRST,
-    essential,
     gradients_of,
     has_channels,
     has_tokens,
     is_gradient,
+    squeezed,
 )
 from mhc_np.verify.spec.variant import Variant
 
 Tensors = dict[str, Tensor]
-_KEPT_PARAMETER = 2**16  # values
+_LARGEST_KEPT_PARAMETER = 2**16  # values; larger ones would hold too much memory
+_MOST_ERROR_CHARACTERS = 200  # of an exception that a report quotes
 _VERIFIER = Path(__file__).parents[1]
 
 
 class PortError(Exception):
     """The port raised, or returned something that cannot be compared.
 
-    Errors with the same `kind` are one error, though their messages may quote other sizes.
+    `fault` is the name to report. Errors with the same `kind` are reported as one, though their
+    messages may quote other sizes.
     """
 
     def __init__(self, fault: str, message: str, kind: str) -> None:
         super().__init__(message)
         self.fault, self.kind = fault, kind
-        self.is_fair = False  # a port may refuse such inputs
+        self.may_refuse = False  # a port may refuse such inputs, so the error is only a warning
         self.is_about_nan = False  # the inputs held NaN
 
 
@@ -69,6 +72,12 @@ class Call:
 
 
 class Port:
+    """Calls a user's function in its framework, and reads back the results.
+
+    `run` does a whole case. Tests that come between a call's parts use `tensors`, `start`, and then
+    `finish` or `observe`. Changed inputs and outputs of a wrong type are noted on the way.
+    """
+
     def __init__(
         self, fn: Callable[..., Any], variant: Variant, framework: str, device: Any, backward: bool
     ) -> None:
@@ -91,6 +100,7 @@ class Port:
 
     @property
     def abilities(self) -> Abilities:
+        """Which kinds of cases the port can be given, under its framework and its contract."""
         lacking = {"interleaved": not self.backward, "autograd_modes": not self.framework.modes}
         ways = tuple(way for way in WAYS if not lacking.get(way))
         refusals, contract = {}, self.variant.contract
@@ -105,7 +115,10 @@ class Port:
         return Abilities(has_gradients, LAYOUTS, ways, refusals, self.framework.memory())
 
     def run(self, case: Case, inputs: Mapping[str, Array] | None = None) -> Observation:
-        """The case's values in plain calls, on contiguous tensors."""
+        """Run the case in the plain way, on contiguous tensors. `inputs` replace the drawn ones.
+
+        A case with more distinct tokens than a call takes is run in several calls.
+        """
         inputs = make_inputs(case, self.variant) if inputs is None else inputs
         order = token_order(case)
         if order is None or len(order.rows) == case.tokens:
@@ -127,7 +140,7 @@ class Port:
         return self._observation(calls[0], outputs, order)
 
     def tensors(self, inputs: Mapping[str, Array], order: Order | None) -> Tensors:
-        """The arguments, and for autograd the upstream gradients."""
+        """Make the framework's tensors for one call, with the tokens repeated in `order`."""
         tensors = {}
         with self.framework.context():
             for name in self.argument_names():
@@ -138,11 +151,12 @@ class Port:
                 axis, type_name = int(name in STATES_FIRST), self.variant.type_of(name)
                 array = array.swapaxes(0, axis)
                 tensors[name] = self.framework.tensor(array, type_name, rows, axis)
-                if not has_tokens(name) and inputs[name].size <= _KEPT_PARAMETER:
+                if not has_tokens(name) and inputs[name].size <= _LARGEST_KEPT_PARAMETER:
                     self._parameters.append(tensors[name])
         return tensors
 
     def argument_names(self) -> tuple[str, ...]:
+        """The op's inputs, and with `backward` the upstream gradients for autograd."""
         return self.variant.op.inputs + gradients_of(
             self._differentiated() if self.backward else ()
         )
@@ -155,21 +169,28 @@ class Port:
         mode: str = "",
         order: Order | None = None,
     ) -> Call:
-        """`mode` is one of the framework's, and leaves out the backward pass."""
+        """Run the forward pass.
+
+        A `mode` is one of the framework's `modes`, and leaves out the backward pass.
+        """
         arguments, pullback = [tensors[name] for name in self.variant.op.inputs], None
-        with self._blamed(mode):
+        with self._as_port_errors(mode):
             if mode == "requires_grad":
-                outputs, _ = self.framework.differentiate(self._with_own_x, arguments)
+                outputs, _ = self.framework.differentiate(
+                    self._call_with_writable_inputs, arguments
+                )
             elif self.backward and not mode:
-                outputs, pullback = self.framework.differentiate(self._with_own_x, arguments)
+                outputs, pullback = self.framework.differentiate(
+                    self._call_with_writable_inputs, arguments
+                )
             else:
-                outputs = self._named(*arguments)
+                outputs = self._call_and_name_outputs(*arguments)
         order = token_order(case) if order is None else order
         return Call(case, inputs, order, tensors, outputs, pullback)
 
     def finish(self, call: Call) -> dict[str, Array]:
         """Run the backward pass if it is due, and read all the results."""
-        with self._blamed():
+        with self._as_port_errors():
             # JAX reports errors only once a result is read.
             results = self._read(call)
             if call.pullback:
@@ -179,11 +200,13 @@ class Port:
         return results
 
     def observe(self, call: Call) -> Observation:
+        """Finish the call, and pair its results with its inputs."""
         return self._observation(call, self.finish(call), call.order)
 
     def _observation(
         self, call: Call, outputs: Mapping[str, Array], order: Order | None
     ) -> Observation:
+        """Pair the outputs with the inputs that had a say in them."""
         case, op = call.case, self.variant.op
         used = set(self.argument_names()) - set(call.unused_gradients)
         inputs = {name: array for name, array in call.inputs.items() if name in used}
@@ -203,10 +226,13 @@ class Port:
     def _is_in_place(self) -> bool:
         return "in_place" in self.variant.contract
 
-    def _with_own_x(self, *tensors: Tensor) -> Tensors:
-        """Autograd lets nothing be written over the tensors that it differentiates by."""
+    def _call_with_writable_inputs(self, *tensors: Tensor) -> Tensors:
+        """Call the port under autograd, with copies of the inputs that it may write over.
+
+        Autograd lets nothing be written over the tensors that it differentiates by.
+        """
         names = self.variant.op.inputs if self._is_in_place else ()
-        return self._named(
+        return self._call_and_name_outputs(
             *(
                 self.framework.copy(tensor) if name in IN_PLACE else tensor
                 for name, tensor in zip_longest(names, tensors)
@@ -214,11 +240,15 @@ class Port:
         )
 
     def _differentiated(self) -> tuple[str, ...]:
+        """The outputs that may get an upstream gradient."""
         op = self.variant.op
         return op.forward_outputs + ((op.own_pre,) if op.own_pre else ())
 
     def _pull_back(self, call: Call, pullback: Pullback) -> None:
-        """Without a lag nothing needs h_pre's gradient, so a port may return h_pre detached."""
+        """Run the backward pass, and add the inputs' gradients to the call's outputs.
+
+        Without a lag nothing needs h_pre's gradient, so a port may return h_pre detached.
+        """
         op, outputs = self.variant.op, call.outputs
         used = [name for name in self._differentiated() if name in outputs]
         own_pre = op.own_pre or ""
@@ -231,6 +261,7 @@ class Port:
             call.outputs = outputs | dict(zip(gradients_of(op.inputs), grads, strict=True))
 
     def _read(self, call: Call) -> dict[str, Array]:
+        """Fetch the call's outputs, and note any of a wrong type."""
         results = {}
         for name, tensor in call.outputs.items():
             results[name] = array = self._readable(name, tensor, call.case)
@@ -239,7 +270,10 @@ class Port:
         return results
 
     def _readable(self, name: str, tensor: Tensor, case: Case) -> Any:
-        """In its usual shape with the tokens first. That of a huge call stays on its device."""
+        """Fetch a tensor, in its usual shape and with the tokens first.
+
+        The streams of a huge call stay where they are, as an `OnDevice`.
+        """
         framework, shape = self.framework, self.variant.shape_of(name, case.sizes)
         on_host = functools.partial(framework.on_host, name)
         stays = case.sizes.is_huge and has_channels(name) and framework.is_own(tensor)
@@ -249,7 +283,10 @@ class Port:
         return OnDevice(tensor, framework.take, on_host) if stays else tensor
 
     def _note_type(self, output: str, type_name: str) -> None:
-        """Streams must come back in their type. The rest may also have the type computed with."""
+        """Note the output in `other_types` if its type is wrong.
+
+        Streams must come back in their type. The rest may also have the type computed with.
+        """
         precision = self.variant.precision
         accepted = {precision.dtype}
         if not has_channels(output):
@@ -258,6 +295,7 @@ class Port:
             self.other_types.setdefault(output, type_name)
 
     def _look_for_changed_inputs(self, call: Call, results: Mapping[str, Array]) -> None:
+        """Note in `mutated` each input that the call has changed, unless its contract allows it."""
         for name in self.variant.op.inputs:
             tensor, given = call.tensors[name], call.inputs[name]
             if getattr(tensor, "is_deleted", bool)():  # JAX's donated inputs cannot be read
@@ -270,12 +308,13 @@ class Port:
                 rows, firsts, at = np.unique(
                     call.order.rows, return_index=True, return_inverse=True
                 )
-                changed = any(unlike_copies(name, array, call.order._replace(rows=at), firsts))
-                array, given = unsigned(name, array, call.order, firsts), given[rows]
+                changed = any(differing_copies(name, array, call.order._replace(rows=at), firsts))
+                array, given = without_signs(name, array, call.order, firsts), given[rows]
             if changed or not are_equal(as_floats(array), given):
                 self.mutated.setdefault(name, []).append(call.case.name)
 
-    def _named(self, *tensors: Tensor) -> Tensors:
+    def _call_and_name_outputs(self, *tensors: Tensor) -> Tensors:
+        """Call the port, and turn the tensor, tuple or dict that it returns into a dict."""
         op, result = self.variant.op, self.fn(*tensors)
         if isinstance(result, Mapping):
             for name in result.keys() - set(op.all_outputs):
@@ -294,21 +333,25 @@ class Port:
         return dict(zip(names, outputs, strict=True))
 
     @contextlib.contextmanager
-    def _blamed(self, mode: str = "") -> Iterator[None]:
+    def _as_port_errors(self, mode: str = "") -> Iterator[None]:
+        """Enter the framework's context, and turn any exception into a `PortError`."""
         try:
             with self.framework.context(mode):
                 yield
         except PortError:
             raise
         except Exception as error:
-            where = f"{type(error).__name__}{_place(error)}"
-            first_line = "".join(str(error).strip().splitlines()[:1])[:200]
+            where = f"{type(error).__name__}{_source_location(error)}"
+            first_line = "".join(str(error).strip().splitlines()[:1])[:_MOST_ERROR_CHARACTERS]
             words = "".join(character for character in first_line if character.isalpha())
             raise PortError("raised", f"{where}: {first_line}", kind=where + words) from error
 
 
-def _place(error: Exception) -> str:
-    """The innermost frame, and the last one in the port's own file if that is another."""
+def _source_location(error: Exception) -> str:
+    """Say where the port raised, as in " at kernel.py:12".
+
+    That is the innermost frame, and also the last one in the port's own file if that is another.
+    """
     frames = list(traceback.extract_tb(error.__traceback__))
     inside = [k for k, frame in enumerate(frames) if Path(frame.filename).is_relative_to(_VERIFIER)]
     frames = frames[inside[-1] + 1 :]
@@ -320,10 +363,14 @@ def _place(error: Exception) -> str:
 
 
 def _reshaped(name: str, array: Array, shape: Shape) -> Array:
-    """Axes of length 1 may come and go, and the last two may be joined."""
+    """Give a port's array the expected shape, or raise a `PortError`.
+
+    Axes of length 1 may come and go, and the last two of three may be joined. Split-K parts are
+    summed.
+    """
     joined = (shape[0], shape[1] * shape[2]) if len(shape) == 3 else shape
-    if essential(array.shape) in (essential(shape), essential(joined)):
+    if squeezed(array.shape) in (squeezed(shape), squeezed(joined)):
         return array.reshape(shape)
-    if name in SPLIT_K and essential(array.shape[1:]) == essential(shape):
+    if name in SPLIT_K and squeezed(array.shape[1:]) == squeezed(shape):
         return as_floats(array).sum(0, dtype=np.float64).reshape(shape)
     raise PortError("shape", f"expected {name} of shape {shape}, got {array.shape}", kind=name)

@@ -1,8 +1,10 @@
-"""The test cases. Changing what any of them generates needs a new `CASES_VERSION`.
+"""The cases on which a port is run, and which of them suit a given op and port.
 
-A case takes one class of each of six factors: the token count, the width, the values, the layout
-in memory, the way of calling, and which upstream gradients are nonzero. The first cases vary one
+A case takes one class of each of six factors: the token count, the width, the values, the layout in
+memory, the way of calling, and which upstream gradients are nonzero. The first cases vary one
 factor at a time. The combinations after them cover every pair of classes.
+
+Changing what any case generates needs a new `CASES_VERSION`.
 """
 
 import math
@@ -16,7 +18,7 @@ import numpy as np
 
 from mhc_np.checks import check_choice, check_integer
 from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, only
+from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, exactly
 from mhc_np.verify.spec.operations import gradients_of
 from mhc_np.verify.spec.steps import PROJECTION
 from mhc_np.verify.spec.values import (
@@ -36,6 +38,7 @@ WAYS = "repeat", "held_results", "interleaved", "reused_tensors", "autograd_mode
 BY_CONTRACT = "left out by the contract"
 _NOT_NAMED = "not among the sizes that were named"
 
+USUAL_STREAMS = 4  # as in the released models. Cases with another n have it in their names.
 MOST_STREAMS = 32
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
@@ -44,8 +47,8 @@ _SHARE_OF_MEMORY = 0.75  # for a call's tensors, which leaves some for the port'
 # A size that the user did not name is kept within these values and bytes.
 _USUAL_LIMITS = {"quick": (HUGE, 1.2e9), "standard": (HUGE, 1.2e9), "thorough": (2**29, math.inf)}
 
-# Each range between two counts at which kernels switch paths has a whole number of tiles, and a
-# ragged one.
+# Token counts. Each range between two counts at which kernels switch paths has a whole number
+# of tiles, and a ragged one.
 _COUNTS = [0, 1, 2, 3, 4, 8, 16, 31, 32, 33, 63, 64, 65, 128, 129, 256, 259, 512, 1024, 1031]
 _COUNTS += [2048, 2055, 4096, 4101, 4608]
 _COUNTS_AT_NARROW_WIDTHS_ONLY = 31, 63, 512, 4096, 4608
@@ -57,7 +60,7 @@ _THOROUGH_SIZES = (
     *((tokens, 4096) for tokens in (1, 2, 8, 256, 1024, 2048, 4097)),
     *((2049, 5120), (1, 7168), (4096, 7168), (1031, 16385), (16385, 1024)),
 )
-_QUICK_SHAPES = 5
+_QUICK_SHAPES = 5  # few, because some ports compile each shape
 _QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates negative_scales
     offset_up small_coefficients tiny_tokens small_gradients tokens_1 tokens_16 tokens_33 width_65
     width_256 permuted held_results""".split()  # noqa: SIM905
@@ -65,23 +68,29 @@ _QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates 
 # A larger case repeats a pool of distinct tokens, so that its reference stays cheap.
 _POOL, _SMALL_POOL = 17, 8
 _ALL_DISTINCT = 129  # the one large count that has no pool, so that rare values come up
-_WIDE_TOKEN = 2**12  # values
+_WIDE_TOKEN = 2**12  # values; such a token gets the small pool, and fewer token counts
+_WIDTH_CASE_TOKENS, _REPEAT_CASE_TOKENS = 4, 64
+# At each further width that the user names: a ragged and a whole count, and larger for "thorough".
+_COUNTS_AT_NAMED_WIDTHS, _THOROUGH_COUNTS_AT_NAMED_WIDTHS = (67, 1024), (4097, 16385)
+_LARGEST_DRAW = 6  # standard deviations, which a normal draw all but never exceeds
 # The gradient of Sinkhorn's limit is sharp only where Sinkhorn converges, as at this deviation.
-_CONVERGING = 0.5
+_CONVERGING_DEVIATION = 0.5
 
 
 @dataclass(frozen=True)
 class Case:
+    """The description of one test of a port. `make_inputs` draws its arrays."""
+
     name: str
     values: Values = ORDINARY
     tokens: int = 16  # in one call
     width: int = 32
-    layout: str = ""  # one of LAYOUTS, or contiguous
-    way: str = ""  # one of WAYS, or a single plain call
-    upstream: str = ""  # the only upstream gradient that is not 0, or all are
-    n: int = 4
+    layout: str = ""  # one of LAYOUTS; if empty, contiguous
+    way: str = ""  # of calling: one of WAYS; if empty, a single plain call
+    upstream: str = ""  # the only upstream gradient that is not 0; if empty, none is 0
+    n: int = USUAL_STREAMS
     seed: int = 0
-    distinct: int = 0  # tokens, if that is another number than `tokens`
+    distinct: int = 0  # how many different tokens it has; 0 if that is `tokens`
     is_named: bool = False  # the user asked for this size, so the report cannot pass without it
     other_batch: int = 0  # the smallest other token count that the port supports, if it has one
     skip: str = ""  # why it cannot run
@@ -96,7 +105,7 @@ class Case:
         return self.distinct or self.tokens
 
     def with_rows(self, rows: int, tokens: int) -> "Case":
-        """The case with that many distinct tokens, and that many in each call."""
+        """The same case with `rows` distinct tokens, and `tokens` in each call."""
         return replace(self, tokens=tokens, distinct=0 if rows == tokens else rows)
 
 
@@ -104,7 +113,7 @@ class Selection(NamedTuple):
     """The arguments of `check` that choose the cases, not yet checked."""
 
     cases: Iterable[str] | None = None
-    streams: Iterable[int] = (4,)
+    streams: Iterable[int] = (USUAL_STREAMS,)
     widths: Iterable[int] | None = None
     tokens: Iterable[int] | None = None
     level: str = "standard"
@@ -112,7 +121,7 @@ class Selection(NamedTuple):
 
 
 class Abilities(NamedTuple):
-    """What can be done with a port. The defaults are for files."""
+    """Which kinds of cases a port can be given. The defaults suit vectors in files."""
 
     gradients: bool = False
     layouts: tuple[str, ...] = ()
@@ -122,16 +131,20 @@ class Abilities(NamedTuple):
 
 
 def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -> list[Case]:
-    """The op's cases, for each n. Those of an n other than 4 have names like mild-n8."""
+    """Check the selection, and list the op's cases for each n.
+
+    A case that cannot run is listed too, with its reason in `skip`. For an n other than 4 the names
+    are like mild-n8.
+    """
     level = check_choice("level", selection.level, LEVELS)
     seed = check_integer("seed", selection.seed, minimum=0)
-    streams = _sizes("streams", selection.streams, 1, MOST_STREAMS) or []
-    widths = _sizes("widths", selection.widths, 1, MOST_VALUES_IN_A_TOKEN // max(streams))
-    counts = _sizes("tokens", selection.tokens, 0, MOST_TOKENS)
+    streams = _checked_sizes("streams", selection.streams, 1, MOST_STREAMS) or []
+    widths = _checked_sizes("widths", selection.widths, 1, MOST_VALUES_IN_A_TOKEN // max(streams))
+    counts = _checked_sizes("tokens", selection.tokens, 0, MOST_TOKENS)
     if level == "quick" and selection.cases is not None:
         level = "standard"  # naming a case is enough to run it
     cases = []
-    for n in [4] if variant.op.is_simplex else streams:
+    for n in [USUAL_STREAMS] if variant.op.is_simplex else streams:
         variant.layout(n)  # which refuses an n that the residual cannot take
         own_widths = widths if variant.op.has_width else None
         cases += _Plan(variant, abilities, n, own_widths, counts, level, seed).cases()
@@ -142,10 +155,11 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     return [case for case in cases if {case.name, kind_of(case.name)} & wanted]
 
 
-def witness_for(cases: list[Case]) -> Case | None:
+def control_case(cases: list[Case]) -> Case | None:
     """A mild case at the size of the first that runs, which any right port passes.
 
-    Zero tokens, a stress case or a refused NaN shows nothing right, and could not pass alone.
+    A report passes only once some output has been found right. This case provides one if the user
+    chose only cases that cannot, such as zero tokens or a stress case.
     """
     for case in (case for case in cases if not (case.skip or case.sizes.is_huge)):
         tokens = case.tokens or case.other_batch
@@ -154,11 +168,12 @@ def witness_for(cases: list[Case]) -> Case | None:
 
 
 def kind_of(name: str) -> str:
+    """A case's name without its n: "mild" for "mild-n8"."""
     return name.partition("-")[0]
 
 
 def values_name(case: str) -> str:
-    """The name of a case's values, from the case's own name, which is all that a file has."""
+    """The name of a case's values, read from the case's name, since a file has no more."""
     if case.startswith(("tokens_", "width_", "size_")):
         return ORDINARY.name
     combination = re.match(r"\d+x\d+_([a-z]+)", case)
@@ -166,6 +181,7 @@ def values_name(case: str) -> str:
 
 
 def is_combination(case: str) -> bool:
+    """Whether the case varies several factors at once. Such a name starts with its size."""
     return case[:1].isdigit()
 
 
@@ -175,7 +191,7 @@ def is_ordinary(case: str) -> bool:
 
 
 class _Plan(NamedTuple):
-    """The cases for one n. `widths` and `counts` are the sizes that the user named, if any."""
+    """Builds the cases for one n. `widths` and `counts` are the sizes that the user named."""
 
     variant: Variant
     abilities: Abilities
@@ -186,20 +202,21 @@ class _Plan(NamedTuple):
     seed: int
 
     def cases(self) -> list[Case]:
-        cases = [*self._of_values(), *self._of_sizes(), *self._of_calling()]
+        cases = [*self._value_cases(), *self._size_cases(), *self._calling_cases()]
         if self.level == "quick":
             cases = [case for case in cases if case.name in _QUICK or case.is_named]
         else:
             cases += [Case(v.name, v) for v in STRESS if v.applies(self.variant)]
             cases += self._combinations()
-        return list({case.name: case for case in map(self._finished, cases)}.values())
+        return list({case.name: case for case in map(self._fitted_to_port, cases)}.values())
 
-    def _of_values(self) -> list[Case]:
+    def _value_cases(self) -> list[Case]:
         kinds = SINGLE + (GRADIENTS if self.abilities.gradients else [])
         cases = [Case(values.name, values) for values in kinds if values.applies(self.variant)]
         return cases + [Case(f"only_{name}", upstream=name) for name in self._upstream()]
 
-    def _of_sizes(self) -> Iterator[Case]:
+    def _size_cases(self) -> Iterator[Case]:
+        """Cases of ordinary values: at each token count, at each width, and at real sizes."""
         op, widths, counts = self.variant.op, self.widths or [], self.counts or []
         usual_width, usual_counts = _nearest(widths, Case.width), set(_COUNTS)
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
@@ -209,36 +226,42 @@ class _Plan(NamedTuple):
             yield Case(f"tokens_{t}", tokens=t, is_named=t in counts, skip=skip)
         for c in sorted({*_WIDTHS, *widths}) if op.has_width else ():
             skip = _NOT_NAMED if widths and c not in widths else ""
-            yield Case(f"width_{c}", tokens=4, width=c, is_named=c in widths, skip=skip)
+            yield Case(
+                f"width_{c}", tokens=_WIDTH_CASE_TOKENS, width=c, is_named=c in widths, skip=skip
+            )
 
-        sizes = [(t, c) for c in widths for t in (67, 1024) if c != usual_width]
+        sizes = [(t, c) for c in widths for t in _COUNTS_AT_NAMED_WIDTHS if c != usual_width]
         sizes += [] if widths else _REAL_SIZES
         if self.level == "thorough":
-            sizes += [(t, c) for c in widths for t in (4097, 16385)] or _THOROUGH_SIZES
+            sizes += [
+                (t, c) for c in widths for t in _THOROUGH_COUNTS_AT_NAMED_WIDTHS
+            ] or _THOROUGH_SIZES
         for t, c in sizes:
             if op.has_streams or c == Case.width:
                 yield Case(f"size_{_nearest(counts, t)}x{c}", tokens=t, width=c)
 
-    def _of_calling(self) -> Iterator[Case]:
+    def _calling_cases(self) -> Iterator[Case]:
+        """One case for each layout in memory, and one for each way of calling."""
         for layout in self.abilities.layouts:
             if layout != "broadcast" or self.variant.op.has_streams:
                 yield Case(layout, layout=layout)
         for way in self.abilities.ways:
-            yield Case(way, tokens=64 if way == "repeat" else Case.tokens, way=way)
+            yield Case(way, tokens=_REPEAT_CASE_TOKENS if way == "repeat" else Case.tokens, way=way)
 
     def _upstream(self) -> tuple[str, ...]:
-        """The upstream gradients that can be given alone."""
+        """The upstream gradients that get a case in which all the others are 0."""
         op = self.variant.op
         names = gradients_of(op.forward_outputs) + op.late_gradients
         return names if self.abilities.gradients and len(names) > 1 else ()
 
     def _combinations(self) -> list[Case]:
+        """The cases that vary all factors at once, from the smallest to the largest."""
         op = self.variant.op
         tokens = _as_classes(self.counts) or TOKEN_CLASSES
         # The rows of a simplex are never as long as a model is wide.
         usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
         widths = _as_classes(self.widths) or usual_widths
-        calls = [c for c in self._of_calling() if c.name not in self.abilities.refusals]
+        calls = [c for c in self._calling_cases() if c.name not in self.abilities.refusals]
         blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]
         factors = (
             tokens,
@@ -259,10 +282,14 @@ class _Plan(NamedTuple):
             cases.append(Case(name, values, t, c, layout, way, upstream, is_named=is_named))
         return sorted(cases, key=lambda case: case.tokens * case.width)
 
-    def _finished(self, case: Case) -> Case:
-        """The case at the nearest sizes that the port supports, with a pool if it is large."""
+    def _fitted_to_port(self, case: Case) -> Case:
+        """Move the case to the nearest sizes that the port supports, and fill in the rest.
+
+        A large case gets a pool of distinct tokens, and one that cannot run gets its reason.
+        """
         n = self.n
-        case = replace(case, name=case.name if n == 4 else f"{case.name}-n{n}", n=n, seed=self.seed)
+        name = case.name if n == USUAL_STREAMS else f"{case.name}-n{n}"
+        case = replace(case, name=name, n=n, seed=self.seed)
         if case.skip:
             return case
         width = _nearest(self.widths, case.width)
@@ -274,11 +301,12 @@ class _Plan(NamedTuple):
         rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
         case = replace(case, width=width).with_rows(rows, tokens)
         if case.values in (ORDINARY, *GRADIENTS) and "implicit_gradient" in self.variant.contract:
-            case = replace(case, values=replace(case.values, deviation=_CONVERGING))
+            case = replace(case, values=replace(case.values, deviation=_CONVERGING_DEVIATION))
         other = min(set(self.counts or (1, 2)) - {0, tokens}, default=0)
-        return replace(case, other_batch=other, skip=self._obstacle(case))
+        return replace(case, other_batch=other, skip=self._reason_to_skip(case))
 
-    def _obstacle(self, case: Case) -> str:
+    def _reason_to_skip(self, case: Case) -> str:
+        """Why the case cannot run, or "" if it can."""
         variant, op = self.variant, self.variant.op
         if reason := self.abilities.refusals.get(case.layout or case.way):
             return reason
@@ -294,7 +322,7 @@ class _Plan(NamedTuple):
             return f"too large: the verifier takes weights of up to {_MOST_IN_A_WEIGHT:,} values"
         in_a_call = sum(math.prod(variant.shape_of(t, case.sizes)) for t in op.inputs + op.outputs)
         by_autograd = self.abilities.gradients and not op.is_backward
-        size = in_a_call * int(variant.precision.dtype[-2:]) // 8 * (1 + by_autograd)
+        size = in_a_call * variant.precision.item_size * (1 + by_autograd)
         most_values, most_bytes = _USUAL_LIMITS[self.level]
         if not case.is_named and (case.tokens * in_a_token > most_values or size > most_bytes):
             return f'too large for the memory of the level "{self.level}"'
@@ -306,17 +334,22 @@ class _Plan(NamedTuple):
 
 
 def _as_classes(sizes: list[int] | None) -> tuple[range, ...]:
-    return tuple(only(size) for size in sizes or () if size)
+    """Make each size that the user named, except 0, a class of its own."""
+    return tuple(exactly(size) for size in sizes or () if size)
 
 
 def _is_beyond_its_type(values: Values, variant: Variant) -> bool:
+    """Whether such values would overflow the port's type."""
     dtype = variant.precision.dtype
-    reach = (abs(values.offset) + 6 * values.deviation) * variant.temperature
+    reach = (abs(values.offset) + _LARGEST_DRAW * values.deviation) * variant.temperature
     return reach > FORMATS[dtype].largest or (values.name, dtype) == ("beyond_float16", "float16")
 
 
 def _with_few_shapes(cases: list[Case]) -> list[Case]:
-    """Keep the usual shape of each n and every named size, and others while there is room."""
+    """Skip cases until few shapes are left, for the level "quick".
+
+    The usual shape of each n stays, and so does every size that the user named.
+    """
     runnable = [case for case in cases if not case.skip]
     needed = {c.sizes for c in runnable if c.is_named or not is_ordinary(c.name)}
     others = dict.fromkeys(case.sizes for case in runnable if case.sizes not in needed)
@@ -326,11 +359,13 @@ def _with_few_shapes(cases: list[Case]) -> list[Case]:
 
 
 def _nearest(supported: list[int] | None, size: int) -> int:
+    """The supported size above 0 that is nearest to `size`. With none given, `size` itself."""
     positive = [candidate for candidate in supported or () if candidate > 0]
     return min(positive, key=lambda candidate: abs(candidate - size), default=size)
 
 
-def _sizes(name: str, values: Any, least: int, most: int) -> list[int] | None:
+def _checked_sizes(name: str, values: Any, least: int, most: int) -> list[int] | None:
+    """Check a list of sizes from the user. None stands for any, except for `streams`."""
     if values is None and name != "streams":
         return None
     sizes = [check_integer(name, value, minimum=least) for value in as_list(name, values)]

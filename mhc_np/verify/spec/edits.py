@@ -11,7 +11,7 @@ import numpy as np
 
 from mhc_np.arrays import Array
 from mhc_np.verify.bounds.precision import FORMATS, TF32
-from mhc_np.verify.bounds.roundings import Way
+from mhc_np.verify.bounds.roundings import Scheme
 from mhc_np.verify.bounds.tape import Node
 
 if TYPE_CHECKING:
@@ -22,7 +22,10 @@ _FORMATS = FORMATS | {"TF32": TF32}
 
 
 class Edit(NamedTuple):
-    """`of` says what it changes: the tensor, its gradient, or the copy that backward reads."""
+    """Apply `action`, with the argument `value`, at each of `sites`.
+
+    `of` says what it changes: the tensor, its gradient, or the copy that the backward pass reads.
+    """
 
     action: Action
     sites: tuple[str, ...]
@@ -31,7 +34,10 @@ class Edit(NamedTuple):
 
 
 def setting(e: "Evaluation", node: Node, value: Any) -> Node:
-    """Change no tensor. The site names a field of the variant, or a choice that a step looks up."""
+    """The action of an edit that changes a setting, and no tensor.
+
+    Its site names a field of the variant or of its convention, or one of `Variant.choices`.
+    """
     return node
 
 
@@ -44,6 +50,7 @@ def shift(e: "Evaluation", node: Node, offset: float) -> Node:
 
 
 def fill(e: "Evaluation", node: Node, value: Any) -> Node:
+    """Replace the tensor by a constant."""
     return e.tape.constant(np.broadcast_to(value, node.shape))
 
 
@@ -73,12 +80,15 @@ def relayout(e: "Evaluation", weight: Node, stored_as: tuple[str, ...]) -> Node:
 
 
 def swap(e: "Evaluation", node: Node, other: str) -> Node:
-    """Use another tensor in its place."""
+    """Use the tensor named `other` in this one's place."""
     return e.nodes[other]
 
 
 def drop(e: "Evaluation", streams: Node, lost: tuple[str, int]) -> Node:
-    """Leave a stretch of each token's n·C values out of a sum."""
+    """Leave a stretch of each token's n·C values out of a sum, by making it 0.
+
+    `lost` says which stretch, and gives the number of parts or the size of a block.
+    """
     (which, number), length = lost, e.layout.n * e.width
     at = np.arange(length)
     part = ((at + 0.5) / length * number).astype(int)
@@ -92,20 +102,22 @@ def drop(e: "Evaluation", streams: Node, lost: tuple[str, int]) -> Node:
     return e.tape.scale(streams, ~is_lost.reshape(e.layout.n, e.width))
 
 
-def round_to(e: "Evaluation", node: Node, way: Way) -> Node:
-    """Round it to a float type, as its gradient may be too, or quantise it."""
-    if not isinstance(way, str):
-        return e.tape.quantise(node, way)
-    errors = e.variant.precision.errors_of(way) if way in FORMATS else (TF32.unit, 0)
-    return e.tape.round(node, _FORMATS[way].round, lambda g: e.tape.math.rounded(g, *errors))
+def round_to(e: "Evaluation", node: Node, scheme: Scheme) -> Node:
+    """Round the tensor to a float type, or quantise it. A float type may round its gradient too."""
+    if not isinstance(scheme, str):
+        return e.tape.quantise(node, scheme)
+    errors = e.variant.precision.errors_of(scheme) if scheme in FORMATS else (TF32.unit, 0)
+    return e.tape.round(node, _FORMATS[scheme].round, lambda g: e.tape.math.rounded(g, *errors))
 
 
 def truncate_to(e: "Evaluation", node: Node, type_name: str) -> Node:
+    """Round the tensor towards zero."""
     format_ = _FORMATS[type_name]
     return e.tape.round(node, format_.truncate, lambda g: e.tape.math.rounded(g, 2 * format_.unit))
 
 
 def quantise(e: "Evaluation", node: Node, spacing: float) -> Node:
+    """Round the tensor to multiples of `spacing`."""
     return e.tape.round(node, lambda a: np.rint(a / spacing) * spacing, lambda g: g)
 
 
@@ -113,6 +125,7 @@ def _limiting(function: Callable[[Array, float], Array]) -> Action:
     return lambda e, node, limit: e.tape.limit(node, lambda a: function(a, limit))
 
 
+# Actions that change only the values beyond a limit.
 clamp = _limiting(lambda a, limit: np.clip(a, -limit, limit))
 cap = _limiting(np.minimum)
 floor = _limiting(np.maximum)
@@ -126,7 +139,7 @@ def _parts(e: "Evaluation", node: Node, order: tuple[str, ...]) -> list[Node]:
     layout = e.layout
     if node.shape == (layout.scales,) != (layout.logits,):
         present = [part for part in order if part in layout.parts]
-        places = [slice(k, k + 1) for k in map(present.index, layout.parts)]
+        slices = [slice(k, k + 1) for k in map(present.index, layout.parts)]
     else:
-        places = [layout.position(part, order) for part in layout.parts]
-    return [e.tape.take(node, place) for place in places]
+        slices = [layout.position(part, order) for part in layout.parts]
+    return [e.tape.take(node, part_slice) for part_slice in slices]

@@ -1,4 +1,7 @@
-"""What a variant computes from given inputs, and how far an honest port of it may stray."""
+"""Running a variant on given inputs: its results, and how far an honest port may be from them.
+
+`expect` gives the values with their tolerances. `evaluate` gives the values alone, and is faster.
+"""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -8,8 +11,8 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import Bounded, Copies
-from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.bounds.roundings import ways_of
+from mhc_np.verify.bounds.precision import FORMATS, HALF_TYPES
+from mhc_np.verify.bounds.roundings import schemes_of
 from mhc_np.verify.bounds.tape import Node, Tape
 from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.operations import has_channels, is_gradient
@@ -25,7 +28,10 @@ _ROUNDED_BY = {
 
 
 class Expected(NamedTuple):
-    """A port may be off by `error` before it rounds its output, and by `allowed` after."""
+    """The right value of an output, with its tolerances.
+
+    A port may be off by `error` before it rounds the output to its type, and by `allowed` after.
+    """
 
     value: Array
     error: Array
@@ -36,7 +42,7 @@ class Expected(NamedTuple):
 def expect(
     variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
 ) -> dict[str, Expected]:
-    """The outputs and gradients in `names`, with their tolerances."""
+    """Compute the outputs and gradients in `names`, with their tolerances."""
     expected = {}
     for name, result in Evaluation(variant, inputs, with_bounds=True).results(names).items():
         error = np.broadcast_to(result.bound + variant.precision.underflow, result.value.shape)
@@ -46,10 +52,13 @@ def expect(
 
 
 @quiet
-def values(
+def evaluate(
     variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
 ) -> dict[str, Array]:
-    """`names` may also be those of tensors between the steps, if the op has them."""
+    """Compute the outputs, gradients and tensors between the steps that are in `names`.
+
+    A name that the op does not have is left out.
+    """
     results = Evaluation(variant, inputs, with_bounds=False).results(names)
     return {name: result.value for name, result in results.items()}
 
@@ -61,7 +70,7 @@ def output_rounding(
     type_name, precision = variant.type_of(name), variant.precision
 
     def rounding_to(type_name: str, sizes: Array) -> Array:
-        truncates = "truncate" in precision.rounding and type_name in ("bfloat16", "float16")
+        truncates = "truncate" in precision.rounding and type_name in HALF_TYPES
         return FORMATS[type_name].spacing(sizes) / (1 if truncates else 2)
 
     first, narrow = rounding_to(type_name, magnitudes), precision.held_in("output")
@@ -70,8 +79,10 @@ def output_rounding(
     # The port may round to the streams' type before it quantises, and does so after it dequantises.
     sizes, slack = np.abs(magnitudes) + first, 2 * (error + first)
     errors = [
-        rounding_to(way, sizes) if isinstance(way, str) else way.largest_error(sizes, slack)
-        for way in ways_of(narrow)
+        rounding_to(scheme, sizes)
+        if isinstance(scheme, str)
+        else scheme.largest_error(sizes, slack)
+        for scheme in schemes_of(narrow)
     ]
     second = np.max(errors, 0)
     return first + second + rounding_to(type_name, sizes + second)
@@ -88,13 +99,15 @@ def sites_of(variant: Variant) -> frozenset[str]:
 
 
 class Evaluation:
-    """The tensors of one run of an op's steps, by name.
+    """One run of an op's steps, which holds their tensors by name.
 
-    The variant's edits happen here: when a tensor is stored, or when a step first reads it.
+    A step reads `e[name]`, and stores with `e[name] = node`. The variant's edits happen there: when
+    a tensor is stored, or when a step first reads it. `nodes` has the tensors without that step's
+    edits.
     """
 
     def __init__(self, variant: Variant, arrays: Mapping[str, Array], with_bounds: bool) -> None:
-        self.variant, self.rules, self.arrays = variant, variant.convention, arrays
+        self.variant, self.convention, self.arrays = variant, variant.convention, arrays
         self.tokens, n, self.width = variant.sizes_of(arrays)
         self.layout = variant.layout(n)
         has_copies = "copies" in arrays and self.tokens
@@ -124,11 +137,15 @@ class Evaluation:
         self.nodes[name] = self._seen_by_step[name] = node
 
     def is_edited(self, name: str) -> bool:
-        """Whether a step should form this tensor, which it needs only for an edit."""
+        """Whether an edit has this site. A step asks before it forms a tensor only for edits.
+
+        Asking also makes the site known to `sites_of`.
+        """
         self.sites.add(name)
         return name in self.variant.edits_by_site
 
     def results(self, names: Collection[str]) -> dict[str, Bounded]:
+        """Run the steps, and the backward pass if `names` has a gradient. Return those named."""
         op = self.variant.op
         for step in op.steps:
             self._step, self._seen_by_step = step.name, {}
@@ -156,6 +173,7 @@ class Evaluation:
         return {f"grad_{name}": self.tape.gradient(node) for name, node in self.inputs.items()}
 
     def _edited(self, site: str, node: Node) -> Node:
+        """Apply the variant's edits at this site."""
         self.sites.add(site)
         for edit in self.variant.edits_by_site.get(site, ()):
             node = self._apply(edit, node)

@@ -42,7 +42,7 @@ _TENSORS = TENSORS | {
     "down": Tensor(Kind.PARAMETER, ("rank", "n·C")),
     "up": Tensor(Kind.PARAMETER, ("n·C", "rank")),
     "inject": Tensor(Kind.PARAMETER, ("n", "n·C")),
-    # Those that the verifier adds to a port's inputs. See `Observation` and `model.stages`.
+    # Those that the verifier adds to a port's inputs. See `Observation` and `TracedModel`.
     "copies": Tensor(Kind.COEFFICIENT, ()),
     "net_copies": Tensor(Kind.COEFFICIENT, ()),
     "stored_x_next": TENSORS["x_next"],
@@ -59,14 +59,18 @@ EXTRA_INPUTS = {
     "y_bias": ("y_bias", MIX),
     "output_norm_eps": ("output_norm_weight", OUTPUT_NORM),
 }
-STATES_FIRST = "history", "grad_history"  # a port has these with the tokens on their second axis
+PARAMETERS = "weight", "bias", "scale"
+STATES_FIRST = "history", "grad_history"  # for a port, these have the tokens on their second axis
 IN_PLACE = {"x": "x_next", "grad_x_next": "grad_x"}  # an input, and what may be written over it
 SPLIT_K = "dots", "squares"  # may come as parts along a leading axis, of which the sum counts
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`name` is `base`, or for its backward pass `base` with "_backward"."""
+    """An op of the verifier: its steps, and the names of its inputs and outputs.
+
+    `base` is the name of the forward op. A backward op has the same steps, and `is_backward`.
+    """
 
     base: str
     steps: tuple[Step, ...]
@@ -88,11 +92,13 @@ class Operation:
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The arguments of a port, in order. A backward op takes upstream gradients too."""
         upstream = gradients_of(self.forward_outputs) if self.is_backward else ()
         return upstream + self.forward_inputs + self.late_gradients
 
     @property
     def outputs(self) -> tuple[str, ...]:
+        """The results of a port, in order, without the optional ones."""
         return gradients_of(self.forward_inputs) if self.is_backward else self.forward_outputs
 
     @property
@@ -101,12 +107,14 @@ class Operation:
 
     @property
     def options(self) -> tuple[str, ...]:
+        """The keys that the argument `options` may have."""
         extra = [option for option, (_, step) in EXTRA_INPUTS.items() if self.has(step)]
         late = [f"grad_{self.own_pre}"] if self.is_backward and self.own_pre else []
         return (*self.own_options, *extra, *late, *["broadcast"] * self.starts_a_layer)
 
     @property
     def starts_a_layer(self) -> bool:
+        """Whether it can be a model's first op, and so take the option "broadcast"."""
         is_mhc_layer = self.needs_convention and not self.is_head
         return is_mhc_layer and self.has(PROJECTION, AGGREGATE) and not self.has(SEAM)
 
@@ -116,8 +124,8 @@ class Operation:
         return next((name for name in self.optional_outputs if self.made_as(name) == "h_pre"), None)
 
     @property
-    def eps_placement(self) -> str:
-        """The field of a convention that says where this op's norm has its eps."""
+    def eps_inside_field(self) -> str:
+        """The field of a convention that says whether this op's norm has eps inside the root."""
         return "head_eps_inside" if self.is_head else "norm_eps_inside"
 
     @property
@@ -130,18 +138,20 @@ class Operation:
 
     @property
     def has_norm(self) -> bool:
-        """Whether it sums squares over the channels, and so makes each depend on all."""
+        """Whether it sums squares over the channels, so that each depends on all the others."""
         return not {"norm", "projection"}.isdisjoint(self.step_names)
 
     @property
     def has_width(self) -> bool:
+        """Whether the argument `widths` applies: to C, or to the length of a simplex's rows."""
         return self.has_streams or self.is_simplex
 
     def has(self, *steps: Step) -> bool:
-        """Whether it has any of these."""
+        """Whether it has any of these steps."""
         return any(step in self.steps for step in steps)
 
     def made_as(self, output: str) -> str:
+        """The name under which the steps store this output."""
         if output == "weights":
             return self.steps[-1].makes[0]
         return _MADE_AS.get(output, output)
@@ -157,21 +167,23 @@ class Operation:
         return tuple(lengths[axis] for axis in axes)
 
     def has_stream_type(self, tensor: str) -> bool:
-        """Whether it has the `dtype` that is being verified."""
+        """Whether the tensor has the `dtype` that is being verified."""
         name = tensor.removeprefix("grad_")
         return has_channels(name) or name in ("output_norm_weight", self.forward_inputs[0])
 
     def position_of(self, output: str) -> int:
-        """Orders outputs from the first computed to the last, with the gradients after them."""
+        """A key that sorts outputs in the order of their computation, with gradients last."""
         made = [name for step in self.steps for name in step.makes]
         return (*made, self.made_as(output)).index(self.made_as(output))
 
 
 def has_tokens(tensor: str) -> bool:
+    """Whether the tensor has a token axis, as all have but parameters and their gradients."""
     return _TENSORS[tensor.removeprefix("grad_")].kind is not Kind.PARAMETER
 
 
 def has_channels(tensor: str) -> bool:
+    """Whether the tensor has C values for each token or stream, as x, y and u have."""
     return _TENSORS[tensor.removeprefix("grad_")].kind is Kind.STREAM
 
 
@@ -179,7 +191,7 @@ def is_gradient(tensor: str) -> bool:
     return tensor.startswith("grad_")
 
 
-def essential(shape: Shape) -> Shape:
+def squeezed(shape: Shape) -> Shape:
     """The shape without its axes of length 1, which ports add and drop freely."""
     return tuple(length for length in shape if length != 1)
 
@@ -188,7 +200,6 @@ def gradients_of(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"grad_{name}" for name in names)
 
 
-_PARAMETERS = "weight", "bias", "scale"
 _CONSTRAIN = LOGITS, PRE_GATE, POST_GATE, RESIDUAL
 _LAYER_PRE = PROJECTION, NORM, *_CONSTRAIN, AGGREGATE, OUTPUT_NORM
 _FORWARD = [
@@ -199,7 +210,7 @@ _FORWARD = [
     Operation(
         "layer_pre",
         _LAYER_PRE,
-        ("x", *_PARAMETERS),
+        ("x", *PARAMETERS),
         ("u", "h_post", "h_res"),
         optional_outputs=("h_pre", "logits"),
     ),
@@ -208,21 +219,21 @@ _FORWARD = [
     Operation(
         "layer",
         (*_LAYER_PRE, MIX),
-        ("x", "y", *_PARAMETERS),
+        ("x", "y", *PARAMETERS),
         ("u", "x_next"),
         optional_outputs=("h_pre",),
     ),
     Operation(
         "head",
         (PROJECTION, NORM, LOGITS, PRE_GATE, AGGREGATE, OUTPUT_NORM),
-        ("x", *_PARAMETERS),
+        ("x", *PARAMETERS),
         ("out",),
         is_head=True,
     ),
     Operation(
         "post_pre",
         (MIX, SEAM, *_LAYER_PRE),
-        ("x", "y", "h_post", "h_res", *_PARAMETERS),
+        ("x", "y", "h_post", "h_res", *PARAMETERS),
         ("x_next", "u", "next_post", "next_res"),
         optional_outputs=("next_pre",),
     ),
@@ -300,7 +311,7 @@ _FORWARD = [
     Operation(
         "tanh_pre",
         (relatives.STREAM_NORM, relatives.TANH_COEFFICIENTS, AGGREGATE),
-        ("x", *_PARAMETERS),
+        ("x", *PARAMETERS),
         ("u", "h_post", "h_res"),
         optional_outputs=("h_pre",),
         own_options=("eps",),

@@ -1,4 +1,8 @@
-"""A function that a port might compute: the right one, or the right one with mistakes."""
+"""`Variant`: a function that a port might compute, either the right one or one with mistakes.
+
+`intended` makes the right one from the user's arguments. A diagnosis edits that until it matches
+the port.
+"""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -14,7 +18,7 @@ from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.projections import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
 from mhc_np.verify.bounds.precision import FORMATS, Precision
-from mhc_np.verify.bounds.roundings import Way, check_roundings, ggml_types, ways_of
+from mhc_np.verify.bounds.roundings import Scheme, check_roundings, ggml_types, schemes_of
 from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
 from mhc_np.verify.spec.steps import (
@@ -30,11 +34,11 @@ from mhc_np.verify.spec.steps import (
 )
 
 CONTRACTS = "contiguous", "nonempty", "in_place", "implicit_gradient", "batch_invariant"
-# A call with more values runs only if the user asks for it. It is then compared on the port's
-# device, and is not repeated for experiments.
+# A call with more values than this runs only if the user asks for it. It is then compared on the
+# port's device, and is not repeated for experiments.
 HUGE = 2**27
-PROJECTION_ITERATIONS = 10
-_RELATIVES_EPS = 1e-6
+PROJECTION_ITERATIONS = 10  # the default of `project_doubly_stochastic`
+_RELATIVES_EPS = 1e-6  # the default of their option "eps"
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
 _CONVENTION_FIELDS = frozenset(field.name for field in fields(Convention))
 _PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
@@ -46,17 +50,19 @@ SEAM_READERS = [
     for aggregation in ((), ("aggregate.x",))
 ]
 
-Changes = Mapping[str, Any]
+Changes = Mapping[str, Any]  # new values for fields: see `Variant.changed`
 
 
 class Sizes(NamedTuple):
+    """The sizes of one call."""
+
     tokens: int
     n: int
     width: int  # C, or the length of a simplex's rows, or else 1
 
     @property
     def values(self) -> int:
-        """Of the streams, in a call."""
+        """How many values the streams have."""
         return self.tokens * self.n * self.width
 
     @property
@@ -66,6 +72,8 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Variant:
+    """An op, with everything that decides its results and their tolerances."""
+
     op: Operation
     convention: Convention
     precision: Precision
@@ -80,7 +88,7 @@ class Variant:
     mix_normed: bool = False
 
     contract: frozenset[str] = frozenset()  # of CONTRACTS
-    reading: tuple[Edit, ...] = ()  # where the port does its declared rounding: see `readings`
+    placement: tuple[Edit, ...] = ()  # of its declared rounding: see `rounding_placements`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
@@ -93,14 +101,14 @@ class Variant:
     @functools.cached_property
     def edits_by_site(self) -> dict[str, list[Edit]]:
         by_site: dict[str, list[Edit]] = {}
-        for edit in self.edits + self.reading:
+        for edit in self.edits + self.placement:
             for site in edit.sites:
                 by_site.setdefault(site, []).append(edit)
         return by_site
 
     @property
     def choices(self) -> dict[str, Any]:
-        """The settings that are no field of a variant: those of `other_sinkhorns`."""
+        """The settings that no field holds. `sinkhorn_passes` reads them."""
         declared = {"limit_gradient": "solved"} if "implicit_gradient" in self.contract else {}
         return declared | {e.sites[0]: e.value for e in self.edits if e.action is setting}
 
@@ -117,15 +125,17 @@ class Variant:
 
     @property
     def has_lag(self) -> bool:
+        """Whether u is aggregated with the h_pre of the layer before, which is an input."""
         return "previous_pre" in self.op.forward_inputs
 
     def get(self, field: str) -> Any:
+        """Read a field of the variant, of its convention or of its precision."""
         if field in _CONVENTION_FIELDS:
             return getattr(self.convention, field)
         return getattr(self.precision if field in _PRECISION_FIELDS else self, field)
 
     def changed(self, changes: Changes) -> "Variant":
-        """Change fields of its own, of its convention or of its precision."""
+        """A copy with new values for fields of its own, of its convention or of its precision."""
         own = dict(changes)
         for part, names in (("convention", _CONVENTION_FIELDS), ("precision", _PRECISION_FIELDS)):
             if inner := {name: own.pop(name) for name in changes if name in names}:
@@ -133,7 +143,7 @@ class Variant:
         return replace(self, **own) if own else self
 
     def edited(self, edits: Iterable[Edit]) -> "Variant":
-        """The variant with these edits too. A setting that names a field changes that field."""
+        """A copy with these edits too. A setting that names a field changes that field."""
         changes, others = {}, []
         for edit in edits:
             name = edit.sites[0] if edit.action is setting else ""
@@ -144,12 +154,14 @@ class Variant:
         return self.changed(changes | {"edits": (*self.edits, *others)})
 
     def type_of(self, tensor: str) -> str:
+        """The name of the type in which a port gets or returns this tensor."""
         precision = self.precision
         if self.op.has_stream_type(tensor):
             return precision.dtype
         return (not has_tokens(tensor) and precision.parameter_dtype) or precision.compute_type
 
     def layout(self, n: int) -> Layout:
+        """Where the parts pre, post and res lie in the logits, for n streams."""
         if self.op.is_head:
             return Layout.of_head(n)
         if self.op.has(LOGITS, PROJECTION):
@@ -161,6 +173,7 @@ class Variant:
         return (sizes.tokens, *trailing) if has_tokens(tensor) else trailing
 
     def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
+        """Read the sizes off inputs that have their usual shapes."""
         shape = inputs[self.op.forward_inputs[0]].shape
         if self.op.is_broadcast:
             return Sizes(shape[0], self._streams_of_parameters(inputs), shape[1])
@@ -188,7 +201,7 @@ def intended(
     parameter_dtype: Any = None,
     contract: Iterable[str] = (),
 ) -> Variant:
-    """What the user says the port computes, from arguments not yet checked."""
+    """Check the user's arguments, and make the variant that the port is meant to compute."""
     operation = OPERATIONS[check_choice("op", op, OPERATIONS)]
     if convention is None and operation.needs_convention:
         raise TypeError(f"convention: expected a name or a Convention for {op}, got None")
@@ -199,11 +212,11 @@ def intended(
         takes = ", ".join(operation.options) or "none"
         raise ValueError(f"options: expected those of {op} ({takes}), got {name!r}")
 
-    rules = _rules(operation, convention, given)
+    resolved = _convention_of(operation, convention, given)
     methods = IDENTITY_METHODS if operation.has(FLOORED_SIMPLEX) else SIMPLEX_METHODS
     epsilon, temperature, method = check_identity_options(
-        given.get("epsilon", 0.1),
-        given.get("temperature", 1.0),
+        given.get("epsilon", Variant.epsilon),
+        given.get("temperature", Variant.temperature),
         check_choice("method", given.get("method", methods[0]), methods),
     )
     norm_eps = given.get("output_norm_eps")
@@ -213,10 +226,10 @@ def intended(
         check_roundings(as_list("rounding", rounding)),
         None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype"),
     )
-    operation = _with_added_inputs(operation, rules, given)
+    operation = _with_added_inputs(operation, resolved, given)
     variant = Variant(
         operation,
-        rules,
+        resolved,
         precision,
         temperature,
         epsilon,
@@ -227,49 +240,55 @@ def intended(
         check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
         frozenset(check_choice("contract", w, CONTRACTS) for w in as_list("contract", contract)),
     )
-    return variant.changed(readings(variant)[0])
+    return variant.changed(rounding_placements(variant)[0])
 
 
-def readings(variant: Variant) -> list[Changes]:
-    """The places at which an honest port may do the rounding that it has declared.
+def rounding_placements(variant: Variant) -> list[Changes]:
+    """List the places at which an honest port may do the rounding that it has declared.
 
-    A rounding is replayed exactly, so that it widens no tolerance, and a port passes if it matches
-    any one of these. The first is the usual one.
+    Each is an argument for `Variant.changed`. The reference then rounds at the same place as the
+    port, so that no tolerance need be wider. A port passes if it matches any one of them. The first
+    is the usual one.
     """
     precision, op = variant.precision, variant.op
     has_norm_weight = "norm_weight" in op.forward_inputs
 
-    def rounding(ways: Iterable[Way], *groups: str) -> list[tuple[Edit, ...]]:
-        return [(Edit(round_to, tuple(sites.split()), way),) for way in ways for sites in groups]
+    def rounding(schemes: Iterable[Scheme], *groups: str) -> list[tuple[Edit, ...]]:
+        """One choice for each scheme, at each group of sites."""
+        return [
+            (Edit(round_to, tuple(sites.split()), scheme),)
+            for scheme in schemes
+            for sites in groups
+        ]
 
-    ways = ways_of(precision.held_in("weight", "parameters"))
-    weights = rounding(ways, "weight", *["folded_weight"] * has_norm_weight)
-    others = rounding(ways_of(precision.held_in("parameters")), "bias scale norm_weight")
+    schemes = schemes_of(precision.held_in("weight", "parameters"))
+    weights = rounding(schemes, "weight", *["folded_weight"] * has_norm_weight)
+    others = rounding(schemes_of(precision.held_in("parameters")), "bias scale norm_weight")
     norms = []
     if op.has(PROJECTION) and op.has(LOGITS):
-        ways = ways_of(precision.held_in("normalised"))
-        floats = [way for way in ways if isinstance(way, str)]
-        norms = rounding(ways, "normalised") + rounding(floats, "normalised 1/r", "1/r")
+        schemes = schemes_of(precision.held_in("normalised"))
+        floats = [scheme for scheme in schemes if isinstance(scheme, str)]
+        norms = rounding(schemes, "normalised") + rounding(floats, "normalised 1/r", "1/r")
         if has_norm_weight:
             norms += rounding(floats, "weighted normalised", "weighted normalised 1/r")
             divides_first = Edit(setting, ("normalised",))  # which forms v / r, and keeps it wide
-            norms += [(*edits, divides_first) for edits in rounding(ways, "weighted")]
+            norms += [(*edits, divides_first) for edits in rounding(schemes, "weighted")]
         for narrow in ggml_types(precision) if "ggml" in precision.rounding else ():
-            norms += rounding(ways_of(narrow), "normalised")
+            norms += rounding(schemes_of(narrow), "normalised")
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
     choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
-    return [{"reading": sum(edits, ())} for edits in choices]
+    return [{"placement": sum(edits, ())} for edits in choices]
 
 
 def type_name(dtype: Any, argument: str = "dtype") -> str:
-    """From a name, or from the type of NumPy or of a framework."""
+    """Check a float type, given by name or as a type of NumPy or a framework. Return its name."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").removeprefix("mlx.core.")
     return check_choice(argument, name, FORMATS)
 
 
 def as_list(name: str, value: Any) -> list[Any]:
-    """A lone name or number stands for a list of one."""
+    """Check that the argument `name` is a list. A lone string or integer is a list of one."""
     if isinstance(value, str | int):
         return [value]
     if not isinstance(value, Iterable):
@@ -277,29 +296,34 @@ def as_list(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _rules(op: Operation, convention: ConventionLike | None, options: Changes) -> Convention:
+def _convention_of(op: Operation, given: ConventionLike | None, options: Changes) -> Convention:
+    """The convention that the op runs with, once its options and its defaults are applied."""
     if "eps" in op.own_options:  # a relative, which takes nothing from a convention
         return Convention(norm_eps=check_number("eps", options.get("eps", _RELATIVES_EPS)))
-    rules = as_convention("plain" if convention is None else convention)
-    if not op.needs_convention and not isinstance(convention, Convention):
-        rules = replace(rules, iterations=PROJECTION_ITERATIONS)
+    convention = as_convention("plain" if given is None else given)
+    if not op.needs_convention and not isinstance(given, Convention):
+        convention = replace(convention, iterations=PROJECTION_ITERATIONS)
     if options.get("iterations") is not None:
-        rules = replace(rules, iterations=options["iterations"])
-    if rules.iterations > MOST_ITERATIONS:
+        convention = replace(convention, iterations=options["iterations"])
+    if convention.iterations > MOST_ITERATIONS:
         raise ValueError(
-            f"iterations: expected at most {MOST_ITERATIONS} to verify, got {rules.iterations}"
+            f"iterations: expected at most {MOST_ITERATIONS} to verify, got {convention.iterations}"
         )
-    return replace(rules, residual="birkhoff") if op.has(BIRKHOFF) else rules
+    return replace(convention, residual="birkhoff") if op.has(BIRKHOFF) else convention
 
 
-def _with_added_inputs(op: Operation, rules: Convention, options: Changes) -> Operation:
+def _with_added_inputs(op: Operation, convention: Convention, options: Changes) -> Operation:
+    """The op with the inputs that a lag and the options add to it, or take from it."""
+
     def is_on(option: str) -> bool:
         value = options.get(option)
         if option != "output_norm_eps" and not isinstance(value, bool | None):
             raise TypeError(f"options: expected True or False for {option}, got {value!r}")
         return value is not None and value is not False
 
-    added = ["previous_pre"] if rules.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
+    added = (
+        ["previous_pre"] if convention.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
+    )
     added += [
         name for option, (name, step) in EXTRA_INPUTS.items() if op.has(step) and is_on(option)
     ]

@@ -1,4 +1,7 @@
-"""The faults that show in where the errors lie: `tail`, `size` and `batch_dependent`."""
+"""Finders of the faults that show in which tokens, channels or sizes are wrong.
+
+Those are `tail`, `size` and `batch_dependent`.
+"""
 
 from collections.abc import Sequence
 from itertools import product
@@ -10,7 +13,7 @@ from mhc_np.arrays import Array, quiet
 from mhc_np.verify.diagnose.evidence import GROSS, Evidence, Finding, explaining_all
 from mhc_np.verify.diagnose.locate import locate
 from mhc_np.verify.diagnose.noise import could_be_rounding, is_noise
-from mhc_np.verify.diagnose.words import size_rule
+from mhc_np.verify.diagnose.words import LARGEST_TILE, size_rule
 from mhc_np.verify.judge.observation import Failure, Observation, of_first_output, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
@@ -20,15 +23,18 @@ from mhc_np.verify.spec.relatives import STREAM_NORM
 from mhc_np.verify.spec.steps import PROJECTION
 from mhc_np.verify.spec.variant import Sizes, Variant
 
-_TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
+_TILES = 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, LARGEST_TILE
 _SUM_OVER_CHANNELS = PROJECTION, STREAM_NORM
-_CASES_TRIED = 3
+_CASES_RERUN = 3  # in an experiment, since each costs calls of the port
+# For a tail to be named, it must be wrong in this share of the cases that have one, and on average
+# in this share of its length. Neither is 1, since some values hide an error.
+_LEAST_FAILING_TAILS, _LEAST_OF_A_TAIL_WRONG = 0.7, 0.5
 _LEAST_RIGHT_TOKENS = 4  # at the sizes with no tail: fewer could be right by chance
 _LEAST_WRONG_ROWS = 0.25  # for a size to be blamed with no experiment: fewer may be rare values
 
 
 class Tail(NamedTuple):
-    """What is left along an axis after the last whole tile, or with no tile, the last entry."""
+    """What is left along an axis after the last whole tile. With no tile, the last entry."""
 
     axis: str  # "tokens" or "channels"
     tile: int | None
@@ -41,7 +47,10 @@ class Tail(NamedTuple):
         return self._count(sizes) - self.start(sizes)
 
     def shows_in(self, output: str, variant: Variant) -> bool:
-        """Whether the output has this axis. A channel left out of a sum spoils all that follows."""
+        """Whether a fault in the tail would make only the tail of this output wrong.
+
+        It would not if the output lacks the axis, or comes after a sum that has lost channels.
+        """
         if self.axis == "tokens":
             return has_tokens(output)
         return has_channels(output) and (
@@ -53,11 +62,14 @@ class Tail(NamedTuple):
 
 
 def find_wrap(evidence: Evidence) -> Finding | None:
-    """The errors must start at the very token whose offset a 32-bit integer cannot hold."""
+    """Find an offset that wraps around in a 32-bit integer.
+
+    The errors must start at the very token whose offset such an integer cannot hold.
+    """
     first = of_first_output(evidence.failures)
     if not has_tokens(first[0].output) or not all(f.observation.sizes.is_huge for f in first):
         return None
-    item = int(evidence.variant.precision.dtype[-2:]) // 8
+    item = evidence.variant.precision.item_size
     for bits, (unit, size) in product((31, 32), (("values", 1), ("bytes", item))):
         starts = [2**bits / (size * f.observation.sizes._replace(tokens=1).values) for f in first]
         if all(abs(f.wrong_tokens()[0] - at) < 1 for f, at in zip(first, starts, strict=True)):
@@ -71,7 +83,7 @@ def find_wrap(evidence: Evidence) -> Finding | None:
 
 
 def find_tail(evidence: Evidence) -> Finding | None:
-    """It must account for all the errors, or else for all those that are not finite."""
+    """Find a tail that holds all the errors, or else all those that are not finite."""
     if fault := _tail_of(evidence):
         return explaining_all(evidence, fault)
     not_finite = remaining([f.outside(np.isfinite(f.got)) for f in evidence.failures])
@@ -87,6 +99,7 @@ def find_tail(evidence: Evidence) -> Finding | None:
 
 
 def _tail_of(evidence: Evidence) -> Fault | None:
+    """The fault `tail`, for the first axis and tile that account for all the failures."""
     axes = ["tokens", "channels"] if evidence.variant.op.has_width else ["tokens"]
     output = evidence.failures[0].output
     for tail in (Tail(axis, tile) for axis in axes for tile in (None, *_TILES)):
@@ -105,12 +118,14 @@ def _tail_of(evidence: Evidence) -> Fault | None:
 
 
 def _wrong_along(axis: str, failure: Failure) -> Array:
+    """The indices of the wrong tokens, or of the wrong channels, in order."""
     if axis == "tokens":
         return failure.wrong_tokens()
     return np.flatnonzero(by_row(np.moveaxis(failure.wrong, -1, 0)))
 
 
 def _is_within(tail: Tail, failure: Failure) -> bool:
+    """Whether a fault in this tail could cause the failure."""
     sizes = failure.observation.sizes
     if tail.shows_in(failure.output, failure.variant):
         return bool(_wrong_along(tail.axis, failure)[0] >= tail.start(sizes))
@@ -118,7 +133,7 @@ def _is_within(tail: Tail, failure: Failure) -> bool:
 
 
 def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
-    """The output must be wrong wherever there is a tail, and right in some place that has none."""
+    """Whether the output is wrong in most tails, and right in some place that is no tail."""
     first = of_first_output(evidence.failures)
     output, failing = first[0].output, {f.observation for f in evidence.failures}
     shows = tail.shows_in(output, evidence.variant)
@@ -144,13 +159,16 @@ def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
         len(_wrong_along(tail.axis, f)) / tail.length(f.observation.sizes) if shows else 1
         for f in first
     ]
-    return bool(np.mean([o in failing for o in exposed]) >= 0.7 and np.mean(covered) >= 0.5)
+    failing_share = np.mean([o in failing for o in exposed])
+    return bool(
+        failing_share >= _LEAST_FAILING_TAILS and np.mean(covered) >= _LEAST_OF_A_TAIL_WRONG
+    )
 
 
 def find_size(evidence: Evidence) -> Finding | None:
-    """A condition on sizes must part the wrong cases from the right ones with such values.
+    """Find a condition on sizes that parts the wrong cases from right ones with such values.
 
-    And the errors must be a step, not a slow drift or a rounding that grows with the size.
+    The errors must set in abruptly, and not be a slow drift or a rounding that grows with the size.
     """
     failing = {failure.observation for failure in evidence.failures}
     kinds = {values_name(o.case) for o in failing}
@@ -164,7 +182,7 @@ def find_size(evidence: Evidence) -> Finding | None:
     widths = {o.sizes[1:] for o in right}
     samples = sorted(
         gross, key=lambda f: (f.observation.sizes[1:] not in widths, f.observation.sizes[::-1])
-    )[:_CASES_TRIED]
+    )[:_CASES_RERUN]
     if all(map(could_be_rounding, samples)) and is_noise(evidence, samples) is not False:
         return None
     in_batches = _is_right_in_batches(evidence, samples, right)
@@ -180,7 +198,7 @@ def find_size(evidence: Evidence) -> Finding | None:
 def _is_right_in_batches(
     evidence: Evidence, samples: list[Failure], right: list[Observation]
 ) -> bool | None:
-    """Whether the same tokens come out right in calls of another size, if that is known."""
+    """Whether the wrong tokens come out right in calls of another size. None if not known."""
     outcomes = []
     for observation in dict.fromkeys(failure.observation for failure in samples):
         counts = [o.sizes.tokens for o in right if o.sizes[1:] == observation.sizes[1:]]
@@ -194,7 +212,7 @@ def _is_right_in_batches(
 def _stands_out(evidence: Evidence, gross: list[Failure], right: list[Observation]) -> bool:
     """Whether so much is wrong at those sizes, and right at others, that chance is ruled out."""
     op = evidence.variant.op
-    telling = [  # with one token, stream or channel, many a wrong formula is right
+    informative = [  # with one token, stream or channel, many a wrong formula is right
         o
         for o in right
         if o.sizes.tokens > 1
@@ -202,11 +220,11 @@ def _stands_out(evidence: Evidence, gross: list[Failure], right: list[Observatio
         and (o.sizes.width > 2 or not op.has_width)
     ]
     wrong_rows = np.concatenate([by_row(failure.wrong) for failure in of_first_output(gross)])
-    return len(telling) > 1 and wrong_rows.mean() >= _LEAST_WRONG_ROWS
+    return len(informative) > 1 and wrong_rows.mean() >= _LEAST_WRONG_ROWS
 
 
 def _where_it_starts(failures: Sequence[Failure]) -> str:
-    """A sentence to append, about the smallest of the cases."""
+    """A sentence to append to a message, on the first wrong entry of the smallest case."""
     first = min(
         of_first_output(failures),
         key=lambda f: (f.observation.sizes[::-1], not is_ordinary(f.observation.case)),
@@ -221,10 +239,13 @@ def _where_it_starts(failures: Sequence[Failure]) -> str:
 
 @quiet
 def find_leak(evidence: Evidence) -> Finding | None:
-    """Keep every other token, and negate and halve the rest. The kept ones must not change."""
+    """Find tokens whose result depends on other tokens.
+
+    The port is called again with every second token changed. The results of the rest must stay.
+    """
     experiments = evidence.experiments
     failing = dict.fromkeys(f.observation for f in evidence.failures if f.observation.rows > 1)
-    for first in [o for o in failing if o.copies is None][:_CASES_TRIED] if experiments else ():
+    for first in [o for o in failing if o.repeats is None][:_CASES_RERUN] if experiments else ():
         for parity in (0, 1):
             kept = np.arange(first.rows) % 2 == parity
             inputs = {

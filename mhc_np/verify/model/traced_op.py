@@ -1,8 +1,7 @@
-"""`Piece`: one op of a traced model, with the port's own inputs and outputs for it."""
+"""`TracedOp`: one op of a traced model, with the port's own inputs and outputs for it."""
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Literal
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
 
-Place = int | Literal["exit"]
 
-
-class Piece(Recording):
-    """It belongs to layer k, or to the exit if k is the model's depth."""
+class TracedOp(Recording):
+    """A recording of an op of layer k, or of the exit if k is the model's depth."""
 
     def __init__(self, k: int, variant: Variant, tensors: Mapping[str, StoredTensor]) -> None:
         super().__init__(
@@ -31,8 +28,8 @@ class Piece(Recording):
         """The outputs that are sums over the tokens."""
         return [name for name in self.outputs if not has_tokens(name)]
 
-    def only(self, tokens: Array | None) -> "Piece":
-        """Without the other tokens, and so without any sums."""
+    def only(self, tokens: Array | None) -> "TracedOp":
+        """The op on just the tokens of a mask. If that leaves any out, the sums go too."""
         if tokens is None or tokens.all():
             return self
         part = copy.copy(self)
@@ -40,7 +37,8 @@ class Piece(Recording):
         part.outputs = [name for name in self.outputs if has_tokens(name)]
         return part
 
-    def under(self, variant: Variant) -> "Piece":
+    def under(self, variant: Variant) -> "TracedOp":
+        """The same tensors, to be judged against another variant."""
         other = copy.copy(self)
         other.variant = variant
         return other
