@@ -47,6 +47,7 @@ def home_page():
 
 
 def complete_page(app, name, source):
+    source[0] = source[0].replace("](../README.md", "](index.md")
     if name == "index":
         app.env.note_dependency(README)
         source[0] = home_page()

@@ -61,7 +61,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", ["mathematics.md", "derivations.md", "projections.md"])
+@pytest.mark.parametrize("name", ["mathematics.md", "residuals.md", "tolerances.md"])
 def test_formulas_avoid_what_github_breaks(name):
     text = text_of(ROOT / "docs" / name)
     assert re.findall(r"\$\$|\\operatorname(?!`)", text) == []
@@ -96,4 +96,4 @@ def test_the_api_page_has_every_public_name():
 @pytest.mark.slow
 def test_the_table_of_iterations_is_current():
     table = runpy.run_path(str(ROOT / "docs/tables.py"))["table"]("iterations")
-    assert table in text_of(ROOT / "docs/projections.md")
+    assert table in text_of(ROOT / "docs/mathematics.md")
