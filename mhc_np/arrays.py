@@ -136,6 +136,8 @@ def as_shaped(
 
 def as_writable(name: str, value: ArrayLike) -> Array:
     """Return a writable NumPy view of `value`, which must be an array or a PyTorch tensor."""
+    if type(value) is np.ndarray and value.flags.carray:  # contiguous, aligned and writable
+        return value
     torch = sys.modules.get("torch")
     if not isinstance(value, (np.ndarray, torch.Tensor) if torch else np.ndarray):
         raise TypeError(f"{name}: expected an array to write into, got {type(value).__name__}")

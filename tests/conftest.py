@@ -57,6 +57,7 @@ def small_chunks(monkeypatch, restore_threads):
     """Even small calls are shared out among the threads."""
     for name, value in [
         ("tokens.CHUNK_VALUES", 1),
+        ("tokens._LEAST_VALUES", 1),
         ("history.CHUNK_VALUES", 1),
         ("backend._COLLAPSED_VALUES", 1),
         ("gates._CHUNK", 5),

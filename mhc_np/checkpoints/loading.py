@@ -42,7 +42,7 @@ def load_checkpoint(
     names: Rename | None = None,
     part: str | None = None,
 ) -> Checkpoint:
-    """Load a model's mHC tensors, and no others. docs/models.md lists the names that it knows.
+    """Load a model's mHC tensors, and no others. docs/checkpoints.md lists the names that it knows.
 
     Parameters
     ----------

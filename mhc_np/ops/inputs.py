@@ -178,8 +178,10 @@ def as_mappings_gradient(
 
 
 def restore_mappings(mappings: Mappings, leading: Shape) -> Mappings:
-    give = place_of(mappings.pre).give
-    return Mappings(*(give(array.reshape(leading + array.shape[1:])) for array in mappings))
+    """The mappings as the user gets them, with those leading axes."""
+    if len(leading) != 1:
+        mappings = Mappings(*(array.reshape(leading + array.shape[1:]) for array in mappings))
+    return Mappings(*map(place_of(mappings.pre).give, mappings))
 
 
 def infer_layout(name: str, shape: Shape, convention: Convention) -> Layout:

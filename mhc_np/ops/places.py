@@ -65,7 +65,6 @@ class Place(Protocol):
 
 class Host:
     take = staticmethod(as_float)
-    overlap = staticmethod(np.may_share_memory)
 
     def give(self, array: Array) -> Array:
         return array
@@ -79,8 +78,13 @@ class Host:
         target = as_writable("out", output)
         target[...] = array.reshape(target.shape)
 
+    def overlap(self, first: Array, second: Array) -> bool:
+        if first.flags.owndata and second.flags.owndata:  # several times quicker to tell
+            return first is second
+        return np.may_share_memory(first, second)
+
     def same_start(self, first: Array, second: Array) -> bool:
-        return np.may_share_memory(first.ravel()[:1], second.ravel()[:1])
+        return first is second or np.may_share_memory(first.ravel()[:1], second.ravel()[:1])
 
     def constant(self, array: Array) -> Array:
         return array

@@ -1,6 +1,6 @@
 """Helpers that keep the formulas right for values from 1e-30 to 1e30.
 
-None of this changes a result on ordinary inputs. "Range" in docs/arrays.md states the promise.
+None of this changes a result on ordinary inputs. "Range" in docs/backends.md states the promise.
 """
 
 import functools

@@ -146,7 +146,7 @@ def test_every_step_has_a_kernel():
 
     composites = {"constrain", "constrain_backward", "head", "head_backward"}
     composites |= {"post_collapse", "coefficients_backward", "route_pre"}
-    optional = {"recycling", "small_layer"}
+    optional = {"recycling"}
     inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
     # `clamp` refuses before its backward pass could run.
     public = {name for name in inherited if name[0] != "_"}

@@ -6,6 +6,7 @@ import pytest
 
 import mhc_np
 from mhc_np.kernels.cpu import logits_backward
+from mhc_np.kernels.cpu.tokens import chunk_of
 from support.compare import (
     as_float64,
     assert_close,
@@ -19,17 +20,17 @@ from support.table import OPS, Inputs
 KERNEL_OPS = [op for op in OPS if "backend" in op.options]
 every_op = pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 
-# Around the edges of a tile (4 or 6 tokens), a block (12, 64), a reordered weight (48) and the
-# lanes (4 to 16); and for the widths, of a vector, a step of 3 or 4 vectors, a panel (96 to 256)
-# and a piece of a sum (512 to 4096).
-TOKENS = [0, 1, 2, 3, 5, 6, 7, 11, 12, 13, 15, 16, 17, 48, 63, 64, 65, 129]
-WIDTHS = [1, 3, 15, 16, 17, 47, 49, 63, 65, 127, 129, 257, 513, 4097]
+# Around the edges of a tile (3 to 8 tokens), a block (16, 48), a packed weight (64) and the lanes
+# (4 to 16); and for the widths, of a vector, a span of 2 or 4 vectors, a piece (256), a panel (128
+# to 1024) and a piece of a long sum (512 to 4096).
+TOKENS = [0, 1, 2, 3, 5, 6, 7, 9, 11, 12, 13, 15, 16, 17, 48, 49, 63, 64, 65, 129]
+WIDTHS = [1, 3, 15, 16, 17, 47, 49, 63, 65, 127, 129, 257, 513, 1025, 4097]
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    """The backward pass then has blocks of 64 tokens, and chunks of 128."""
-    monkeypatch.setattr(logits_backward, "BLOCK_VALUES", 1)
+def small_tasks(monkeypatch):
+    """Even a small backward pass is cut into parts and slices."""
+    monkeypatch.setattr(logits_backward, "LEAST_TASK", 2**12)
 
 
 def run(op, grad, args, backend="numba"):
@@ -47,9 +48,7 @@ def draw(op, inputs):
 @pytest.mark.parametrize(  # each n up to 9 is compiled anew
     "n", [3, 4, 9, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
 )
-def test_matches_the_reference_at_awkward_sizes(
-    op, n, dtype, tolerance, small_chunks, small_blocks
-):
+def test_matches_the_reference_at_awkward_sizes(op, n, dtype, tolerance, small_chunks, small_tasks):
     sizes = [(tokens, 19) for tokens in TOKENS] + [(7, width) for width in WIDTHS]
     for tokens, width in sizes:
         grad, args = draw(op, Inputs((tokens,), n, width, dtype, deviation=2))
@@ -63,13 +62,27 @@ def test_matches_the_reference_at_a_real_width():
     assert_close(run(op, grad, args), run(op, *as_float64((grad, args)), "numpy"), 2e-6)
 
 
+@pytest.mark.parametrize("n", [2, 3, 4, 6, 9])  # their logits end in every kind of strip
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
+def test_the_three_projections_are_right_and_agree_bit_for_bit(n, dtype):
+    for width in WIDTHS[:-1]:
+        inputs = Inputs((70,), n, width, dtype)
+        x, params = inputs.x(), inputs.params()
+        many = mhc_np.compute_logits(x, params, backend="numba")
+        want = mhc_np.compute_logits(*as_float64((x, params)), backend="numpy")
+        assert_close(many, want, 1e-13 if dtype is np.float64 else 2e-6)
+        for part in (slice(69, 70), slice(3, 6), slice(20, 33), slice(30, 63)):
+            assert_same_bits(mhc_np.compute_logits(x[part], params, backend="numba"), many[part])
+
+
 @every_op
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
-def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype):
-    tokens = 53
-    grad, args = draw(op, Inputs((tokens,), 4, 549, dtype, deviation=30))
+def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype, restore_threads):
+    mhc_np.set_num_threads(1)  # whose turn has enough tokens to pack the weight for
+    tokens = 69
+    grad, args = draw(op, Inputs((tokens,), 4, 1061, dtype, deviation=30))
     batch = leaves(run(op, grad, args))
-    for part in (slice(0, 1), slice(20, 22), slice(29, 37)):
+    for part in (slice(0, 1), slice(20, 22), slice(29, 40)):
         cut = map_tree(lambda a, part=part: a[part] if a.shape[0] == tokens else a, (grad, args))
         for got, want in zip(leaves(run(op, *cut)), batch, strict=True):
             if want.shape[0] == tokens:
@@ -77,13 +90,22 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype):
 
 
 @every_op
-def test_all_results_have_the_same_bits_at_every_thread_count(op, request, small_blocks):
-    grad, args = draw(op, Inputs((400,), 4, 110, np.float32, deviation=30))
-    in_one_chunk = run(op, grad, args)
+def test_all_results_have_the_same_bits_at_every_thread_count(op, request, monkeypatch):
+    monkeypatch.setattr(logits_backward, "LEAST_TASK", 2**16)  # three parts, in up to three slices
+    grad, args = draw(op, Inputs((150,), 4, 530, np.float32, deviation=30))
+    in_few_chunks = run(op, grad, args)
     request.getfixturevalue("small_chunks")
     for threads in (1, 2, 5):
         mhc_np.set_num_threads(threads)
-        assert_same_bits(run(op, grad, args), in_one_chunk)
+        assert_same_bits(run(op, grad, args), in_few_chunks)
+
+
+def test_2048_tokens_make_work_for_64_threads(restore_threads):
+    mhc_np.set_num_threads(64)
+    x = np.broadcast_to(np.float32(0), (2048, 4, 4096))
+    part, channels = logits_backward.task_shape(*x.shape)
+    assert 2048 // chunk_of(x, 16) >= 64
+    assert (2048 // part) * (4096 // channels) >= 64
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

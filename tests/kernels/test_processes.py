@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.runtime.threads import run_in_chunks, sum_in_chunks
+from mhc_np.kernels.runtime.threads import run_in_chunks
 from support.compare import assert_same_bits
 from support.processes import python
 from support.table import Inputs, layer_backward
@@ -100,14 +100,19 @@ def test_an_exception_in_a_chunk_reaches_the_caller_and_stops_the_rest(in_caller
     assert len(done) < 900
 
 
-def test_chunks_are_summed_in_order_whichever_ends_first(restore_threads):
+def test_an_error_in_another_thread_reaches_the_caller(restore_threads):
     mhc_np.set_num_threads(4)
+    raised = threading.Event()
 
     def work(start, stop):
-        time.sleep(0.01 * (start % 3 == 0))
-        return [start]
+        if threading.current_thread() is threading.main_thread():
+            assert raised.wait(30)
+        else:
+            raised.set()
+            raise MemoryError(start)
 
-    assert sum_in_chunks(work, list.extend, 21, 2) == list(range(0, 21, 2))
+    with pytest.raises(MemoryError):
+        run_in_chunks(work, 8, 1)
 
 
 def test_the_thread_count_follows_the_environment():

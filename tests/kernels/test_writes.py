@@ -2,10 +2,12 @@
 
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
+from mhc_np.kernels.cpu import mixing
 from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from support.compare import assert_same_bits
 
@@ -35,6 +37,21 @@ def test_memory_is_recycled_only_once_no_view_of_it_is_left():
         memory = weakref.ref(again.base.base.obj)
     del again
     assert memory() is None
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("n", "width"), [(4, 32), (3, 160), (5, 96), (4, 33)])
+def test_a_large_out_is_right_at_every_alignment(dtype, n, width, rng, monkeypatch):
+    monkeypatch.setattr(mixing, "_STREAMED_BYTES", 0)
+    x, y = (rng.standard_normal(shape).astype(dtype) for shape in [(3, n, width), (3, width)])
+    args = x, y, rng.random((3, n)), rng.random((3, n, n))
+    want = mhc_np.layer_post(*args, backend="numba")
+    for offset in range(33):
+        memory = np.zeros(x.size + 64, dtype)
+        out = memory[offset : offset + x.size].reshape(x.shape)
+        assert_same_bits(mhc_np.layer_post(*args, out=out, backend="numba"), want)
+        out[...] = 0
+        assert not memory.any()
 
 
 def test_no_chunk_of_sinkhorn_writes_into_the_next(rng, monkeypatch, request):

@@ -1,4 +1,4 @@
-"""The section "Range" of docs/arrays.md: right or non-finite, and never plausible but wrong."""
+"""The section "Range" of docs/backends.md: right or non-finite, and never plausible but wrong."""
 
 import zlib
 from dataclasses import replace

@@ -6,4 +6,4 @@ run a NUMBA_CACHE_DIR of its own.
 
 from mhc_np.kernels.cpu.tile import registers
 
-registers.VECTOR_BYTES, registers.LONG, registers.SHORT = 64, 6, 4
+registers.VECTOR_BYTES, registers.ACCUMULATORS = 64, 24

@@ -1,19 +1,18 @@
 """The steps with CPU kernels, and the passes that fuse them. Others run their reference."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, DType, Shape
 from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
 from mhc_np.conventions import Convention, built_in_residual, has_clamps, remembered
 from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
 from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
-from mhc_np.kernels.cpu.tokens import cut, over_tokens
+from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
 
@@ -26,7 +25,6 @@ class _Support(NamedTuple):
     residual: ModuleType | None  # its kernels
     gates_in_pass: bool  # the gates of the forward pass are right, which knows no clamps
     sinkhorn_in_pass: bool  # so is Sinkhorn on its logits
-    backward_by_block: bool  # the residual is quick on a few tokens, and safe among threads
 
 
 @remembered
@@ -37,12 +35,24 @@ def _support(convention: Convention) -> _Support:
         residual=kernels,
         gates_in_pass=convention.gate_clamp is None,
         sinkhorn_in_pass=kernels is sinkhorn and not has_clamps(convention),
-        backward_by_block=kernels is not None or name in ("identity", "unconstrained"),
+    )
+
+
+@remembered
+def _forward_pass_of(
+    convention: Convention, shape: Shape, m: int, dtype: DType, layout: Layout | None
+) -> logits.ForwardPass:
+    """The pass for m logits. Given their `layout`, it includes Sinkhorn where it can."""
+    plan = None
+    if layout and _support(convention).sinkhorn_in_pass:
+        plan = sinkhorn.plan_for(convention, layout.n, layout.res.start)
+    # The kernel for any other plan is too slow to run where Ctrl-C cannot reach it.
+    return logits.ForwardPass(
+        convention, shape, m, dtype, plan if plan and plan.in_wide_lanes else None
     )
 
 
 class CpuBackend(Backend):
-    compute_logits = staticmethod(logits.compute_logits)
     gates_backward = staticmethod(gates.gates_backward)
     gates = staticmethod(gates.gates)
     aggregate = staticmethod(mixing.aggregate)
@@ -58,6 +68,12 @@ class CpuBackend(Backend):
     mix_history = staticmethod(history.mix_history)
     mix_history_backward = staticmethod(history.mix_history_backward)
 
+    def compute_logits(
+        self, x: Array, params: Params, convention: Convention
+    ) -> tuple[Array, Saved]:
+        forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, None)
+        return forward.run(x, params, aggregates=False)[:2]
+
     def compute_logits_backward(
         self,
         grad: Array,
@@ -69,10 +85,8 @@ class CpuBackend(Backend):
         out: Array | None = None,
     ) -> tuple[Array, Params]:
         if saved is None:
-            _, saved = logits.compute_logits(x, params, convention)
-        upstream = partial(cut, (grad, tuple(terms)))
-        grad_x, grad_params, _ = logits_backward.gradients(upstream, x, params, saved, out)
-        return grad_x, grad_params
+            _, saved = CpuBackend.compute_logits(self, x, params, convention)
+        return logits_backward.gradients(grad, terms, x, params, saved, out)[:2]
 
     def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
         if kernels := _support(convention).residual:
@@ -107,17 +121,13 @@ class CpuBackend(Backend):
         previous_pre: Array | None,
         first_writes: mixing.Mixing | None,
     ) -> tuple[Array, Saved, Mappings, Array]:
-        forward = logits.pass_for(x, params, convention)
-        (z, saved, h_pre, h_post, u), invalid = forward.run(x, params, previous_pre, first_writes)
-        if _support(convention).sinkhorn_in_pass and not invalid:
-            h_res, was_hard = sinkhorn.forward_and_effort(z, layout, convention)
-            if not was_hard:
-                return z, saved, Mappings(h_pre, h_post, h_res), u
-            mappings = Mappings(*self.gates(z, h_res, layout, convention), h_res)
-        else:
-            mappings = self.constrain(z, layout, convention)
+        forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, layout)
+        z, saved, unguarded, u, is_final = forward.run(x, params, previous_pre, first_writes)
+        if is_final:
+            return z, saved, unguarded, u
+        mappings = self.constrain(z, layout, convention)
         # A clamp, or a token that is undefined, may have changed the gate.
-        if previous_pre is None and not np.array_equal(h_pre, mappings.pre):
+        if previous_pre is None and not np.array_equal(unguarded.pre, mappings.pre):
             u = self.aggregate(x, mappings.pre)
         return z, saved, mappings, u
 
@@ -153,7 +163,8 @@ class CpuBackend(Backend):
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
         if not _support(convention).gates_in_pass:
             return super().head(x, params, convention)
-        return logits.pass_for(x, params, convention).run(x, params)[0].u
+        forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, None)
+        return forward.run(x, params)[3]
 
     def layer_backward(
         self,
@@ -165,23 +176,11 @@ class CpuBackend(Backend):
         earlier_post: Array | None,
         out: Array | None,
     ) -> Downstream:
-        if layer.saved is None or not _support(convention).backward_by_block:
-            return super().layer_backward(
-                grads, layer, params, layout, convention, earlier_post, out
-            )
-        grad_previous = np.empty_like(layer.h_pre) if convention.pre_lag else None
-
-        def upstream(start: int, stop: int) -> tuple[Array, Sequence[Term]]:
-            whole = grads, layer
-            its_grads, block = whole if stop - start == len(layer.z) else cut(whole, start, stop)
-            grad_z, terms, previous = self.coefficients_backward(
-                its_grads, block, layout, convention
-            )
-            if grad_previous is not None:
-                grad_previous[start:stop] = previous
-            return grad_z, terms
-
+        x, saved = layer.post.x, layer.saved
+        if saved is None:
+            _, saved = CpuBackend.compute_logits(self, x, params, convention)
+        grad_z, terms, grad_previous = self.coefficients_backward(grads, layer, layout, convention)
         grad_x, grad_params, grad_y = logits_backward.gradients(
-            upstream, layer.post.x, params, layer.saved, out, earlier_post
+            grad_z, terms, x, params, saved, out, earlier_post
         )
         return Downstream(grad_x, grad_params, grad_previous, grad_y)

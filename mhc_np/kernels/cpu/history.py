@@ -7,13 +7,14 @@ import numpy as np
 from mhc_np.arrays import Array, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
-from mhc_np.kernels.cpu.tile.memory import array_at, lane_sum, lanes, load, store, zeros
-from mhc_np.kernels.cpu.tile.registers import SHORT
+from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
 from mhc_np.kernels.tile.halves import bits
 
+_SPAN = 4  # vectors that are mixed at a time
 _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of steps
 
 
@@ -57,10 +58,10 @@ def _forward(
     length = like.shape[1]
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE
-        for c in range(first, min(first + _PIECE, length), SHORT * lanes(like)):
-            total = zeros(like, 1, SHORT)
+        for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
+            total = zeros(like, 1, _SPAN)
             for h in range(len(addresses)):
-                values = load(array_at(addresses[h], like), (b, c), length - c, 1, SHORT)
+                values = load(array_at(addresses[h], like), (b, c), length - c, 1, _SPAN)
                 total = fma(weights[b, h], values, total)
             store(out, (b, c), length - c, total)
 
@@ -81,9 +82,9 @@ def _backward(
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE
         for h in range(len(addresses)):
-            state, total = array_at(addresses[h], like), zeros(like, 1, SHORT)
-            for c in range(first, min(first + _PIECE, length), SHORT * lanes(like)):
-                g = load(grad, (b, c), length - c, 1, SHORT)
-                total = fma(g, load(state, (b, c), length - c, 1, SHORT), total)
+            state, total = array_at(addresses[h], like), zeros(like, 1, _SPAN)
+            for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
+                g = load(grad, (b, c), length - c, 1, _SPAN)
+                total = fma(g, load(state, (b, c), length - c, 1, _SPAN), total)
                 store(grad_states, (h, b, c), length - c, weights[b, h] * g)
             dots[b, h, task % pieces] = lane_sum(row_sum(total))[0]

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mhc_np import layout
-from mhc_np.arrays import Array, DType, compute_type
-from mhc_np.backend import Params
-from mhc_np.conventions import Convention, remembered
+from mhc_np.arrays import Array, DType, Shape, compute_type
+from mhc_np.backend import Params, Saved
+from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.gates import Gates, gates_of, write_gates
 from mhc_np.kernels.cpu.mixing import (
     Mixing,
     aggregate_token,
-    mix_token,
     no_mixing,
     safe_in_place,
     stored,
@@ -22,32 +21,37 @@ from mhc_np.kernels.cpu.mixing import (
 )
 from mhc_np.kernels.cpu.projection import (
     BLOCK,
-    FEWEST_FOR_A_GROUP,
-    FEWEST_TO_REORDER,
-    Weight,
-    project,
-    project_token,
-    reorder,
+    logit_vectors,
+    pack_weight,
+    project_few,
+    project_many,
+    project_one,
     room_for,
 )
+from mhc_np.kernels.cpu.residuals import sinkhorn, sinkhorn_lanes
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, zeros
-from mhc_np.kernels.cpu.tile.registers import LONG
+from mhc_np.kernels.cpu.runtime.halting import NEVER
+from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum, run_length
 from mhc_np.kernels.cpu.tile.workspace import carve, clear, workspace
-from mhc_np.kernels.cpu.tokens import chunk_of, even_chunk, over_tokens
+from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
 from mhc_np.kernels.thresholds import SMALLEST_DOT, SMALLEST_FLOAT64_NORM, SMALLEST_NORM, TINY
 from mhc_np.kernels.tile.arithmetic import absolute, maximum
 from mhc_np.kernels.tile.halves import bits
 from mhc_np.layout import Layout
+from mhc_np.params import Mappings
 
 part_of = helper(layout.part_of)
 # What is saved of a token, in float64: weight @ v / r, and after it these.
 R, ROOT = -2, -1  # the norm, and the square root within it
 
 
-class Front(NamedTuple):
-    """What the pass computes. The gates know nothing yet of clamps or of undefined tokens."""
+_FEWEST_TO_PACK = 64  # tokens in each thread's turn, which repay packing the weight
+
+
+class Outputs(NamedTuple):
+    """What `forward_kernel` writes for each token. The gates know nothing of clamps."""
 
     z: Array
     saved: Array
@@ -62,14 +66,26 @@ class _Norm(NamedTuple):
 
 
 class ForwardPass:
-    """Holds what does not depend on the tokens, so that small calls need not work it out."""
+    """Runs the pass for one convention and one shape of token. It is made once and kept.
 
-    def __init__(self, convention: Convention, n: int, width: int, m: int, dtype: DType) -> None:
-        eps, self.dtype = convention.norm_eps, compute_type(dtype)
-        self.norm = _Norm(eps, 0.0) if convention.norm_eps_inside else _Norm(0.0, eps)
-        self.gates, self.room = gates_of(convention, Layout.of_head(n)), room_for(n, width, m)
+    It holds all that does not depend on the tokens, because for a few of them Python takes a good
+    part of the time. With a `plan`, each thread also runs Sinkhorn on the logits that it has made.
+    """
+
+    def __init__(
+        self, convention: Convention, shape: Shape, m: int, dtype: DType, plan: sinkhorn.Plan | None
+    ) -> None:
+        n, width = shape
+        eps, self.dtype, self.plan = convention.norm_eps, compute_type(dtype), plan
+        norm = _Norm(eps, 0.0) if convention.norm_eps_inside else _Norm(0.0, eps)
+        self.settings = (
+            norm,
+            gates_of(convention, Layout.of_head(n)),
+            logit_vectors(m, self.dtype.itemsize),
+        )
+        self.room = room_for(n, width, m, self.dtype.itemsize)
         self.no_mixing = no_mixing(dtype, self.dtype)
-        self.not_reordered = np.empty((0, 0), self.dtype)
+        self.not_packed = np.empty((0, 0, 0), self.dtype)
 
     def run(
         self,
@@ -78,85 +94,91 @@ class ForwardPass:
         previous_pre: Array | None = None,
         mixing: Mixing | None = None,
         aggregates: bool = True,
-    ) -> tuple[Front, bool]:
-        """Also whether some logit is invalid. With a `mixing`, the pass first writes that to x."""
+    ) -> tuple[Array, Saved, Mappings, Array, bool]:
+        """Compute z, what is saved, the mappings and u. A `mixing` is first written to x.
+
+        The last result is True if the mappings are final. For that the pass needs a `plan`, and
+        every logit must be valid and within the range of Sinkhorn's fastest kernel.
+        """
         (tokens, n, width), m, dtype = x.shape, len(params.bias), self.dtype
         z, saved = np.empty((tokens, m), dtype), np.empty((tokens, m + 2))
         pre, post = np.empty((tokens, n), dtype), np.empty((tokens if m > n else 0, n), dtype)
-        front = Front(z, saved, pre, post, empty((tokens if aggregates else 0, width), x.dtype))
+        res = np.empty((tokens if self.plan else 0, n * n), dtype)
+        u = empty((tokens if aggregates else 0, width), x.dtype)
         applied = pre if previous_pre is None else previous_pre
-        by_token = stored(x), mixing or self.no_mixing, applied, z, saved, pre, post, bits(front.u)
+        by_token = stored(x), mixing or self.no_mixing, applied, res, z, saved, pre, post, bits(u)
         if tokens <= BLOCK:
-            return front, self._on_chunk(params, self.not_reordered, *by_token)
-        ordered = reorder(params.weight, n) if tokens >= FEWEST_TO_REORDER else self.not_reordered
-        chunk = min(chunk_of(x, BLOCK), even_chunk(x, LONG))
-        return front, over_tokens(partial(self._on_chunk, params, ordered), chunk, *by_token)
+            needs_care = self._run_chunk(params, self.not_packed, *by_token)
+        else:
+            chunk = min(chunk_of(x, BLOCK), self.plan.chunk if self.plan else tokens)
+            packed = pack_weight(params.weight, n) if chunk >= _FEWEST_TO_PACK else self.not_packed
+            needs_care = over_tokens(partial(self._run_chunk, params, packed), chunk, *by_token)
+        return z, saved, Mappings(pre, post, res.reshape(-1, n, n)), u, not needs_care
 
-    def _on_chunk(
+    def _run_chunk(
         self,
         params: Params,
-        ordered: Array,
+        packed: Array,
         x: Array,
         mixing: Mixing,
         applied: Array,
-        *front: Array,
+        res: Array,
+        *outputs: Array,
     ) -> bool:
-        if mixing is not self.no_mixing:
-            mixing = safe_in_place(mixing, x)
-        options = self.norm, self.gates, workspace(self.room)
-        return forward_kernel(Front(*front), applied, x, mixing, params, ordered, *options)
-
-
-_remembered_pass = remembered(ForwardPass)
-
-
-def pass_for(x: Array, params: Params, convention: Convention) -> ForwardPass:
-    _, n, width = x.shape
-    return _remembered_pass(convention, n, width, len(params.bias), x.dtype)
-
-
-def compute_logits(x: Array, params: Params, convention: Convention) -> tuple[Array, Array]:
-    front, _ = pass_for(x, params, convention).run(x, params, aggregates=False)
-    return front.z, front.saved
+        """Returns True unless the mappings are final."""
+        plan, room = self.plan, workspace(self.room)
+        mixing = safe_in_place(mixing, x)
+        invalid = forward_kernel(
+            Outputs(*outputs), applied, x, mixing, params, packed, *self.settings, room
+        )
+        if invalid or plan is None:
+            return True
+        redo = np.empty((1, len(x)), self.dtype)
+        return (
+            sinkhorn_lanes.forward(res, redo, outputs[0], plan.offset, plan.n, plan.rules, NEVER)
+            > 0
+        )
 
 
 @Kernel
 def forward_kernel(
-    front: Front,
+    outputs: Outputs,
     applied_pre: Array,
     x: Array,
     mixing: Mixing,
     params: Params,
-    ordered: Array,
+    packed: Array,
     norm: _Norm,
     gates: Gates,
+    vectors: int,
     room: Array,
 ) -> bool:
-    (tokens, _, width), invalid = x.shape, False
+    """Write the `outputs`, a block of tokens at a time. Returns True if some logit is invalid."""
+    (tokens, n), invalid = outputs.h_pre.shape, False
+    sums, room = carve(room, x, BLOCK, vectors + 1)
     for block in range(0, tokens, BLOCK):
         stop = min(block + BLOCK, tokens)
-        sums, rest = carve(room, x, stop - block + LONG - 1, len(params.bias) + LONG)
         clear(sums)
-        if stop - block >= FEWEST_FOR_A_GROUP:
-            project(sums, rest, x, mixing, Weight(params.weight, ordered), block, stop)
+        if len(packed):
+            project_many(sums, room, x, mixing, packed, n, block, stop)
+        elif stop - block == 1:
+            project_one(sums, room, x, mixing, params.weight, n, block)
+        else:
+            project_few(sums, room, x, mixing, params.weight, n, block, stop)
         for t in range(block, stop):
-            if stop - block < FEWEST_FOR_A_GROUP:
-                if len(mixing.gate):
-                    mix_token(x, mixing, t, 0, width)
-                project_token(sums[t - block :], rest, x, params.weight, t)
-            _finish_logits(front, sums, t - block, x, t, params, norm)
-            invalid |= write_gates(front.h_pre, front.h_post, front.z, t, gates)
-            if len(front.u):
-                aggregate_token(front.u, applied_pre, x, t, 0, width)
+            _finish_logits(outputs, sums, t - block, x, t, params, norm)
+            invalid |= write_gates(outputs.h_pre, outputs.h_post, outputs.z, t, gates)
+            if len(outputs.u):
+                aggregate_token(outputs.u, applied_pre, x, t, 0, x.shape[2])
     return invalid
 
 
 @helper
 def _finish_logits(
-    front: Front, sums: Array, row: int, x: Array, t: int, params: Params, norm: _Norm
+    outputs: Outputs, sums: Array, row: int, x: Array, t: int, params: Params, norm: _Norm
 ) -> None:
     """From token t's `row` of partial sums. One that left the range is redone in float64."""
-    (m, length), n, step = params.weight.shape, front.h_pre.shape[1], lanes(x)
+    (m, length), n, step = params.weight.shape, outputs.h_pre.shape[1], lanes(x)
     squares = lane_sum(load(sums, (row, sums.shape[1] - step), step, 1, 1))[0]
     root = math.sqrt(np.float64(squares) / length + norm.eps_inside)
     tiny = squares < TINY**2 * length and not _is_zero(x, t)
@@ -165,11 +187,13 @@ def _finish_logits(
         if not (root + norm.eps_outside >= SMALLEST_FLOAT64_NORM and root < math.inf):
             root = math.nan
     r = root + norm.eps_outside
-    z, saved = front.z, front.saved
+    z, saved = outputs.z, outputs.saved
     saved[t, R], saved[t, ROOT] = r, root
 
     for k in range(m):
-        dot = np.float64(lane_sum(load(sums, (row, k * step), step, 1, 1))[0])
+        dot = 0.0
+        for lane in range(k * run_length(x), (k + 1) * run_length(x)):
+            dot += sums[row, lane]
         if tiny and abs(dot) < SMALLEST_DOT:
             dot = _wide_dot(x, t, n, params.weight[k])
         saved[t, k] = dot / r

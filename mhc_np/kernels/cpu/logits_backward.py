@@ -1,138 +1,104 @@
-"""The backward pass over the streams: the gradients of x and of the parameters, in one.
+"""The backward pass of `compute_logits`: the gradients of x and of the parameters, in one pass.
 
-Tokens come in blocks that stay in the cache. A thread sums the parameters' gradients over a chunk
-of blocks, and the chunks' sums are added in order, so no result depends on the number of threads.
+The parameters' gradients are sums over tokens, whose order must not depend on the number of
+threads. So the tokens are cut into *parts* by the shape alone, and the parts' sums are added in
+order. If that gives the threads too little to share, the channels are cut into *slices* too, which
+changes no sum. A *task* is one slice of one part.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from mhc_np.arrays import Array, cast
+from mhc_np.arrays import Array, cast, quiet
 from mhc_np.backend import Params, Term
 from mhc_np.kernels.cpu.logits import ROOT, R, part_of
-from mhc_np.kernels.cpu.mixing import Mixing, safe_in_place, stored
+from mhc_np.kernels.cpu.mixing import stored
 from mhc_np.kernels.cpu.mixing_backward import as_mixing
-from mhc_np.kernels.cpu.projection_backward import (
-    Factors,
-    Targets,
-    project_backward,
-    project_token_backward,
-    room_for,
-)
+from mhc_np.kernels.cpu.projection_backward import ROWS, Targets, project_backward, room_for
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import lanes
-from mhc_np.kernels.cpu.tile.workspace import carve, workspace
+from mhc_np.kernels.cpu.tile.workspace import workspace
 from mhc_np.kernels.cpu.tokens import cut
-from mhc_np.kernels.runtime.threads import sum_in_chunks
+from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
 from mhc_np.kernels.tile.halves import bits
 
-TOKENS = 48  # whose products with one panel are summed in registers
-BLOCK_VALUES = 2**20  # of the streams, in a block
-BLOCKS_IN_A_CHUNK = 3
-
-# From a block's first token and its end, the gradient of its logits and the other terms of x's.
-Upstream = Callable[[int, int], tuple[Array, Sequence[Term]]]
+_SLICE = 256  # channels: the least in a slice, since shorter rows come slowly from memory
+_TASKS = 64  # that a large call can be cut into. More parts would mean more sums to add.
+LEAST_TASK = 2**19  # values of the streams: about a millisecond of work
+_MOST_PART = 2**25  # values. Ctrl-C waits for a task.
 
 
-class _Sums(NamedTuple):
-    weight: Array
-    bias_and_scale: Array  # float64
-
-
+@quiet
 def gradients(
-    upstream: Upstream,
+    grad_z: Array,
+    terms: Sequence[Term],
     x: Array,
     params: Params,
     saved: Array,
     out: Array | None,
     earlier_post: Array | None = None,
 ) -> tuple[Array, Params, Array | None]:
-    """Those of x and of the parameters, and with `earlier_post` also the aggregate of x's."""
+    """The gradients of x, with `terms` added, of the parameters, and of the earlier layer's y."""
     (tokens, n, width), (weight, bias, scale) = x.shape, params
     m, dtype = len(bias), weight.dtype
     grad_x = empty(x.shape, x.dtype) if out is None else out
     grad_y = empty((0 if earlier_post is None else tokens, width), x.dtype)
     gate = np.empty((0, n), dtype) if earlier_post is None else earlier_post
-    by_token = Targets(bits(grad_x), gate, bits(grad_y)), stored(x), saved
-    block = max(BLOCK_VALUES // (TOKENS * n * width), 1) * TOKENS
 
-    def on_chunk(start: int, stop: int) -> _Sums:
-        sums = _Sums(empty(weight.shape, dtype), np.zeros(m + len(scale)))
-        room = workspace(room_for(min(TOKENS, tokens), n, width, m) + 4 * TOKENS * (m + 1))
-        for first in range(start, stop, block):
-            last = min(first + block, stop)
-            grad_z, terms = upstream(first, last)
-            targets, streams, saved = by_token if tokens <= block else cut(by_token, first, last)
-            mixing = safe_in_place(as_mixing(streams, terms), targets.grad_x)
-            _backward(targets, sums, first > start, grad_z, mixing, streams, saved, params, room)
-        return sums
+    part, channels = task_shape(tokens, n, width)
+    parts, slices = -(-tokens // part), -(-width // channels)
+    grad_weights = empty((parts, *weight.shape), dtype)
+    bias_and_scale = np.zeros((slices, parts, m + len(scale)))  # each slice finds the same sums
+    targets = Targets(bits(grad_x), gate, bits(grad_y))
+    by_token = targets, as_mixing(x, terms), stored(x), grad_z, saved
+
+    def run_task(task: int, _: int) -> None:
+        s, p = divmod(task, parts)
+        own = by_token if parts == 1 else cut(by_token, p * part, (p + 1) * part)
+        targets, mixing, streams, grad_z, saved = own
+        factors = np.zeros((len(saved), m + ROWS), dtype)  # a tile reads past the last logit
+        _write_factors(factors, bias_and_scale[s, p], grad_z, saved, params, n)
+        room, limits = workspace(room_for(n, m)), (s * channels, min((s + 1) * channels, width))
+        project_backward(targets, grad_weights[p], factors, mixing, streams, weight, room, limits)
 
     if tokens:
-        grad_weight, totals = sum_in_chunks(on_chunk, _add, tokens, block * BLOCKS_IN_A_CHUNK)
-    else:
-        grad_weight, totals = np.zeros_like(weight), np.zeros(m + len(scale))
-    totals = cast(totals, dtype)
+        run_in_chunks(run_task, parts * slices, 1)
+    totals = cast(bias_and_scale[0].sum(0), dtype)
+    grad_weight = grad_weights[0] if parts == 1 else grad_weights.sum(0)
     grad_params = Params(grad_weight, totals[:m], totals[m:])
     return grad_x, grad_params, None if earlier_post is None else grad_y
 
 
-def _add(total: _Sums, more: _Sums) -> None:
-    with np.errstate(all="ignore"):
-        for left, right in zip(total, more, strict=True):
-            left += right
+def task_shape(tokens: int, n: int, width: int) -> tuple[int, int]:
+    """The tokens in a part, and the channels in a slice. Only the second depends on the threads."""
+    most_slices = -(-width // _SLICE)
+    part = max(tokens * most_slices // _TASKS, LEAST_TASK // (n * min(width, _SLICE)))
+    part = max(min(part, _MOST_PART // (n * width)), 1)
+    parts = max(-(-tokens // part), 1)
+    # Two tasks for each thread even out their speeds.
+    tasks = min(2 * get_num_threads(), tokens * n * width // LEAST_TASK + 1)
+    slices = -(-tasks // parts)
+    return part, -(-most_slices // slices) * _SLICE
 
 
 @Kernel
-def _backward(
-    targets: Targets,
-    sums: _Sums,
-    adds: bool,
-    grad_z: Array,
-    mixing: Mixing,
-    x: Array,
-    saved: Array,
-    params: Params,
-    room: Array,
+def _write_factors(
+    factors: Array, bias_and_scale: Array, grad: Array, saved: Array, params: Params, n: int
 ) -> None:
-    """Unless it `adds`, the weight's sum starts afresh."""
-    (tokens, m), n, step = grad_z.shape, targets.grad_x.shape[1], lanes(x)
-    by_token, room = carve(room, x, TOKENS, m // step + 1)
-    by_logit, room = carve(room, x, m, TOKENS // step + 1)
-    through_norm, room = carve(room, x, TOKENS, 1)
-    factors = Factors(by_token, by_logit, through_norm)
-    for first in range(0, tokens, TOKENS):
-        stop = min(first + TOKENS, tokens)
-        for t in range(first, stop):
-            _through_scale_and_norm(factors, t - first, sums, grad_z[t], saved[t], params, n)
-        if tokens == 1 and not adds:
-            project_token_backward(targets, sums.weight, factors, mixing, x, params.weight, room)
-        else:
-            project_backward(
-                targets, sums.weight, factors, mixing, x, params.weight, room, first, stop, adds
-            )
-        adds = True
-
-
-@helper
-def _through_scale_and_norm(
-    factors: Factors, row: int, sums: _Sums, grad: Array, saved: Array, params: Params, n: int
-) -> None:
-    """From one token's gradient of the logits to its `row` of the factors."""
-    (m, length), along_mixes = params.weight.shape, 0.0
-    r, root = saved[R], saved[ROOT]
-    rescaling = _rescaling(grad, params.scale, n, r)
-    for k in range(m):
-        factors.by_token[row, k] = np.float64(params.scale[part_of(k, n)]) * grad[k] * rescaling
-        factors.by_logit[k, row] = factors.by_token[row, k]
-        along_mixes += factors.by_token[row, k] * saved[k]
-        sums.bias_and_scale[k] += grad[k]
-        sums.bias_and_scale[m + part_of(k, n)] += grad[k] * saved[k]
-    factors.through_norm[row, 0] = -along_mixes / (length * (root if root != 0 else 1.0))
-    factors.through_norm[row, 1] = 1 / (r * rescaling)
+    """Take the logits' gradient back through the bias, the scale and the norm, token by token."""
+    m, length = params.weight.shape
+    for t in range(len(grad)):
+        r, root, along_logits = saved[t, R], saved[t, ROOT], 0.0
+        rescaling = _rescaling(grad[t], params.scale, n, r)
+        for k in range(m):
+            factors[t, k] = np.float64(params.scale[part_of(k, n)]) * grad[t, k] * rescaling
+            along_logits += factors[t, k] * saved[t, k]
+            bias_and_scale[k] += grad[t, k]
+            bias_and_scale[m + part_of(k, n)] += grad[t, k] * saved[t, k]
+        factors[t, m] = -along_logits / (length * (root if root != 0 else 1.0))
+        factors[t, m + 1] = 1 / (r * rescaling)
 
 
 @helper

@@ -4,6 +4,7 @@ Streams may be n copies of one row, as `np.broadcast_to` gives them. Kernels get
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +12,18 @@ import numpy as np
 from mhc_np.arrays import Array, DType
 from mhc_np.backend import Post
 from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.runtime.buffers import CACHE_LINE, empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import lanes, load, repeat_padded, store, zeros
+from mhc_np.kernels.cpu.tile.memory import finish_streaming, lanes, load, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
+from mhc_np.kernels.cpu.tile.shuffles import load_pair, store_pairs
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
-from mhc_np.kernels.tile.arithmetic import Tile, add_product, fma
+from mhc_np.kernels.tile.arithmetic import Tile, fma
 from mhc_np.kernels.tile.halves import bits
 
 STREAMS = 4  # in one tile
-_SPAN = 2  # vectors that are aggregated at a time
+_AGGREGATED = 4  # vectors that are aggregated at a time
+_STREAMED_BYTES = 2**26  # an output this large would not stay in the caches anyway
 
 
 class Mixing(NamedTuple):
@@ -29,17 +33,18 @@ class Mixing(NamedTuple):
     streams: Array
     gate: Array
     vector: Array
-    transposed: bool  # the matrix is applied so
+    transposed: bool  # True if the transpose of the matrix is applied
 
 
 def mixing_of(post: Post, convention: Convention) -> Mixing:
+    """`layer_post` as a mixing."""
     x, y, h_post, h_res = post
     return Mixing(h_res, stored(x), h_post, bits(y), convention.transpose)
 
 
 @functools.cache
 def no_mixing(streams_type: DType, compute_type: DType) -> Mixing:
-    """For a kernel that may mix, and is not to."""
+    """An empty mixing, which tells a kernel not to mix."""
     streams, matrix = bits(np.empty((0, 1, 0), streams_type)), np.empty((0, 0, 0), compute_type)
     return Mixing(matrix, streams, np.empty((0, 0), compute_type), streams[:, 0], False)
 
@@ -50,14 +55,17 @@ def stored(x: Array) -> Array:
 
 
 def safe_in_place(mixing: Mixing, out: Array) -> Mixing:
-    """A tile is read whole before it is written, so only streams that fill several need a copy."""
+    """The mixing, with a copy of its streams if writing `out` would change them too early.
+
+    A tile is read whole before it is written, so that takes more streams than one tile holds.
+    """
     if out.shape[1] > STREAMS and np.may_share_memory(out, mixing.streams):
         return mixing._replace(streams=mixing.streams.copy())
     return mixing
 
 
 def expand(h: Array, n: int) -> Array:
-    """One copy stands for all n."""
+    """n streams that all equal h. They are views of one copy."""
     copy = empty((len(h), 1, h.shape[1]), h.dtype)
     over_tokens(np.copyto, chunk_of(copy), copy[:, 0], h)
     return np.broadcast_to(copy, (len(h), n, h.shape[1]))
@@ -74,14 +82,34 @@ def layer_post(post: Post, convention: Convention, out: Array | None = None) -> 
 
 
 def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
-    work = mix_kernel if out is None else _mix_safely
-    out = empty(like.shape, like.dtype) if out is None else out
+    """Write `mixing` to `out`, or to a new array `like` that one."""
+    work: Callable[[Array, Mixing], None]
+    if out is None:
+        out, work = empty(like.shape, like.dtype), _mix
+    elif _is_worth_streaming(out, mixing):
+        work = _mix_streaming
+    else:
+        work = _mix_safely
     over_tokens(work, chunk_of(out), bits(out), mixing)
     return out
 
 
+def _is_worth_streaming(out: Array, mixing: Mixing) -> bool:
+    """True if `out` is best written past the caches, which saves reading it into them first.
+
+    That pays only in whole cache lines. A new array gains nothing: zeroing it fills the caches.
+    """
+    pair_bytes = 2 * VECTOR_BYTES if out.itemsize > 2 else VECTOR_BYTES
+    return (
+        out.nbytes >= _STREAMED_BYTES
+        and pair_bytes >= CACHE_LINE
+        and out.shape[2] * out.itemsize % CACHE_LINE == 0
+        and not np.may_share_memory(out, mixing.streams)
+    )
+
+
 def _mix_safely(out: Array, mixing: Mixing) -> None:
-    mix_kernel(out, safe_in_place(mixing, out))
+    _mix(out, safe_in_place(mixing, out))
 
 
 @Kernel
@@ -91,59 +119,67 @@ def _aggregate(u: Array, weights: Array, x: Array) -> None:
 
 
 @Kernel
-def mix_kernel(out: Array, mixing: Mixing) -> None:
+def _mix(out: Array, mixing: Mixing) -> None:
     for t in range(len(out)):
-        mix_token(out, mixing, t, 0, out.shape[2])
+        mix_token(out, mixing, t, 0, out.shape[2], False)
 
 
-# Each loop along the channels holds the coefficients of the first STREAMS streams in a tile, with
-# zeros for those that are not there. Any further streams join one by one.
+@Kernel
+def _mix_streaming(out: Array, mixing: Mixing) -> None:
+    """`_mix`, past the caches. All the rows of `out` must lie alike within their cache lines."""
+    unaligned = -np.int64(out.ctypes.data) % CACHE_LINE // out.itemsize
+    for t in range(len(out)):
+        mix_token(out, mixing, t, 0, unaligned, False)
+        mix_token(out, mixing, t, unaligned, out.shape[2], True)
+    finish_streaming()
+
+
+# Whole spans of channels have a loop of their own, in which no load or store needs a mask.
 
 
 @helper
 def aggregate_token(u: Array, weights: Array, x: Array, t: int, start: int, stop: int) -> None:
     """u[t] = weights[t] @ x[t], in the channels from `start` to `stop`."""
-    first_weights, span = repeat_padded(weights, (t, 0), 1, STREAMS), _SPAN * lanes(x)
-    for c in range(start, stop, span):
-        total = first_weights @ load(x, (t, 0, c), stop - c, STREAMS, _SPAN)
-        for j in range(STREAMS, weights.shape[1]):
-            total = fma(weights[t, j], load(x, (t, stream(x, j), c), stop - c, 1, _SPAN), total)
-        store(u, (t, c), stop - c, total)
+    span = _AGGREGATED * lanes(x)
+    rest = (stop - start) % span
+    for c in range(start, stop - rest, span):
+        _aggregate_span(u, weights, x, t, c, span)
+    if rest:
+        _aggregate_span(u, weights, x, t, stop - rest, rest)
 
 
 @helper
-def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int) -> None:
-    """out[t] = `mixing`, in the channels from `start` to `stop`."""
+def _aggregate_span(u: Array, weights: Array, x: Array, t: int, c: int, count: int) -> None:
+    total = zeros(x, 1, _AGGREGATED)
+    for j in range(weights.shape[1]):
+        total = fma(weights[t, j], load(x, (t, stream(x, j), c), count, 1, _AGGREGATED), total)
+    store(u, (t, c), count, total)
+
+
+@helper
+def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, streaming: bool) -> None:
+    """out[t] = `mixing`, in the channels from `start` to `stop`. `store_pairs` has `streaming`."""
+    span = 2 * lanes(out)
+    rest = (stop - start) % span
     for i in range(0, out.shape[1], STREAMS):
-        tiles = coefficients(mixing, t, i)
-        for c in range(start, stop, lanes(out)):
-            store(out, (t, i, c), stop - c, mixed(mixing, tiles, t, i, c, stop - c))
+        for c in range(start, stop - rest, span):
+            store_pairs(out, (t, i, c), span, _mixed(out, mixing, t, i, c, span), streaming)
+        if rest:
+            c = stop - rest
+            store_pairs(out, (t, i, c), rest, _mixed(out, mixing, t, i, c, rest), False)
 
 
 @helper
-def coefficients(mixing: Mixing, t: int, i: int) -> tuple[Tile, Tile]:
-    """The tiles of the matrix and the gate that `mixed` needs for the streams from i on."""
-    matrix, gate = zeros(mixing.matrix, STREAMS, STREAMS), zeros(mixing.matrix, STREAMS, 1)
-    if len(mixing.matrix):
-        row, column = (0, i) if mixing.transposed else (i, 0)
-        matrix = repeat_padded(mixing.matrix, (t, row, column), STREAMS, STREAMS)
-    if len(mixing.gate):
-        gate = repeat_padded(mixing.gate, (t, i), 1, STREAMS).T
-    return matrix.T if mixing.transposed else matrix, gate
-
-
-@helper
-def mixed(mixing: Mixing, tiles: tuple[Tile, Tile], t: int, i: int, c: int, count: int) -> Tile:
-    """The mixing's streams from i on, in a vector of at most `count` channels from c on."""
-    matrix, streams, _, vector, transposed = mixing
-    total = tiles[1] * load(vector, (t, c), count, 1, 1)
-    total = add_product(tiles[0], load(streams, (t, 0, c), count, STREAMS, 1), total)
-    for j in range(STREAMS, matrix.shape[1]):
-        if transposed:
-            column = repeat_padded(matrix, (t, j, i), 1, STREAMS).T
-        else:
-            column = repeat_padded(matrix, (t, i, j), STREAMS, 1)
-        total = fma(column, load(streams, (t, stream(streams, j), c), count, 1, 1), total)
+def _mixed(out: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Tile:
+    """The mixing's streams from i on, in `count` channels from c on, as pairs for `out`."""
+    matrix, streams, gate, vector, transposed = mixing
+    total = zeros(out, STREAMS, 2)
+    if len(gate):
+        total = repeat(gate.T, (i, t), STREAMS, 1) * load_pair(vector, (t, c), count, out)
+    own = matrix[t].T if transposed else matrix[t]
+    for j in range(matrix.shape[1]):
+        values = load_pair(streams, (t, stream(streams, j), c), count, out)
+        total = fma(repeat(own, (i, j), STREAMS, 1), values, total)
     return total
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from mhc_np.arrays import Array, cast, compute_type
 from mhc_np.backend import Aggregated, Mixed, Post, Term, sum_terms
 from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, aggregate, mix, stored, stream
+from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, aggregate, mix, no_mixing, stored, stream
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import lane_sum, lanes, load, zeros
+from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
 from mhc_np.kernels.tile.arithmetic import fma
 from mhc_np.kernels.tile.halves import bits
@@ -44,14 +45,11 @@ def layer_post_backward(
 
 
 def add_terms(x: Array, terms: Sequence[Term]) -> Array:
-    return mix(x, as_mixing(stored(x), terms), None)
+    return mix(x, as_mixing(x, terms), None)
 
 
 def as_mixing(x: Array, terms: Sequence[Term]) -> Mixing:
-    """The sum of the terms, for a kernel to compute.
-
-    A term that is not there is 0 times the other. With neither, both are 0 times `stored` x.
-    """
+    """The sum of the terms, for a kernel to compute."""
     dtype = compute_type(x.dtype)
     mixed = next((term for term in terms if isinstance(term, Mixed)), None)
     aggregated = next((term for term in terms if isinstance(term, Aggregated)), None)
@@ -60,15 +58,15 @@ def as_mixing(x: Array, terms: Sequence[Term]) -> Mixing:
         identity = np.tile(np.eye(total.shape[1], dtype=dtype), (len(total), 1, 1))
         mixed, aggregated = Mixed(identity, total, False), None
 
-    matrix, streams, transposed = np.empty((0, 0, 0), dtype), x, False
+    mixing = no_mixing(x.dtype, dtype)
     if mixed:
-        matrix, streams, transposed = mixed.h_res, stored(mixed.grad_x_next), not mixed.transpose
-    tokens, rows, width = streams.shape
-    gate, vector = np.empty((0, 0), dtype), streams.reshape(tokens, rows * width)
+        streams = stored(mixed.grad_x_next)
+        mixing = mixing._replace(
+            matrix=mixed.h_res, streams=streams, transposed=not mixed.transpose
+        )
     if aggregated:
-        gate, vector = aggregated.h_pre, bits(aggregated.grad_u)
-        streams = streams if mixed else vector[:, None]
-    return Mixing(matrix, streams, gate, vector, transposed)
+        mixing = mixing._replace(gate=aggregated.h_pre, vector=bits(aggregated.grad_u))
+    return mixing
 
 
 def _all_dots(grad: Array, grad_u: Array, x: Array, y: Array, transpose: bool) -> Mappings:

@@ -1,171 +1,217 @@
 """weight @ v and the sum of v² for a block of tokens, while `layer_post` writes those tokens.
 
-The channels are cut into panels. For a group of LONG tokens, a panel is mixed, stored, copied into
-the L1 cache, and multiplied there by the weight, SHORT logits at a time. Meanwhile the next group
-arrives from memory.
+`products` multiplies a packed matrix by one that is read in place. There are three ways to use it:
 
-A token has the same bits in any batch because its sums always have one order: within a panel,
-stream after stream; and then panel after panel.
+- `project_many` gets the weight packed, once for the whole call, and reads the streams in place.
+- `project_few` has too few tokens to repay that. It packs the streams, a panel of them at a time.
+- `project_one` packs the weight in registers, as it uses it.
+
+A token has the same bits in all three, and so in any batch, because all add up the channels in one
+order: panel after panel, and within a panel, stream after stream.
+
+Each first writes `mixing` to x, unless it is empty. Each adds a token's results to its row of
+`sums`, which has the vectors of the packed logits, and then one vector for the squares.
 """
-
-from typing import NamedTuple
 
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.mixing import Mixing, mix_token, stream
+from mhc_np.kernels.cpu.products import (
+    PIECE,
+    Panel,
+    dot_piece,
+    multiply,
+    pack,
+    packed_length,
+    rows_in_a_vector,
+)
 from mhc_np.kernels.cpu.runtime.buffers import aligned
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import lanes, load, prefetch, store, zeros
-from mhc_np.kernels.cpu.tile.registers import LONG, SHORT, VECTOR_BYTES
-from mhc_np.kernels.cpu.tile.workspace import carve
+from mhc_np.kernels.cpu.tile.memory import by_token, if_16_bits, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
+from mhc_np.kernels.cpu.tile.shuffles import run_length, shape_of_vector
+from mhc_np.kernels.cpu.tile.workspace import carve, clear
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
 
-BLOCK = 12  # tokens that use a panel of the weight while it is in the L2 cache
-PANEL = 1024 // VECTOR_BYTES  # vectors of each stream
-FEWEST_FOR_A_GROUP = 3  # fewer tokens are faster one by one than in a tile that is mostly padding
-FEWEST_TO_REORDER = 48  # tokens that repay a copy of the weight
-_SPAN = 4  # vectors that are copied at a time
-_PIECE = PANEL * LONG // 8 if LONG <= 4 else PANEL  # vectors that are asked for at a time
+PANEL = 1024  # channels: a page of float32, which memory delivers fastest whole
+BLOCK = 16  # tokens that use a panel of the weight while it is in the cache
+_STRIP = 3  # vectors of logits in a tile of `project_many`
+_GROUP = ACCUMULATORS // _STRIP  # tokens in that tile
+# Rows of the weight in a tile of `project_few`. They share one set of the L1 cache, which has
+# eight lines.
+_WEIGHT_ROWS = 6
+_COPY_ROW = PANEL + 16  # values. The extra cache line puts each row of a copy in other sets.
 
 
-class Weight(NamedTuple):
-    """`ordered` is empty, or holds the weight in the order in which `project` reads it."""
-
-    rows: Array
-    ordered: Array
-
-
-def reorder(weight: Array, n: int) -> Array:
-    """The weight's rows lie a power of two apart, and so the caches hold few of them."""
-    (m, length), step = weight.shape, VECTOR_BYTES // weight.itemsize
-    vectors = -(-m // SHORT) * n * -(-length // n // step)
-    ordered = aligned((SHORT, (vectors + PANEL) * step), weight.dtype)
-    _reorder(ordered, weight, n)
-    return ordered
+def logit_vectors(m: int, itemsize: int) -> int:
+    """The vectors that m logits are packed into."""
+    vectors = -(-m // shape_of_vector(itemsize)[0])
+    return vectors + (vectors % _STRIP == 2)  # a padded strip is faster than two single vectors
 
 
-def room_for(n: int, width: int, m: int) -> int:
-    """The vectors of workspace that `project` or `project_token` needs, with their sums."""
-    return (BLOCK + LONG) * (m + LONG) + LONG * (n * PANEL + width // PANEL + 1)
+def room_for(n: int, width: int, m: int, itemsize: int) -> int:
+    """The vectors of workspace that any projection needs, with the `sums` of a block."""
+    sums, copy = logit_vectors(m, itemsize) + 1, _COPY_ROW * itemsize // VECTOR_BYTES
+    for_few = BLOCK * (2 * copy + m)  # a copy, the same packed, and sums by logit
+    for_one = n * -(-width // PIECE) * (PIECE * itemsize // VECTOR_BYTES + 1)
+    return BLOCK * sums + max(for_few, for_one)
+
+
+def pack_weight(weight: Array, n: int) -> Array:
+    """Pack the weight for `project_many`: a matrix for each strip of logits."""
+    (m, length), lane_count = weight.shape, VECTOR_BYTES // weight.itemsize
+    vectors = logit_vectors(m, weight.itemsize)
+    rows = n * -(-length // n // lane_count) * shape_of_vector(weight.itemsize)[0]
+    packed = aligned((-(-vectors // _STRIP), rows, min(vectors, _STRIP) * lane_count), weight.dtype)
+    _pack_weight(packed, weight, n)
+    return packed
 
 
 @Kernel
-def _reorder(ordered: Array, weight: Array, n: int) -> None:
-    (m, length), step, at = weight.shape, lanes(weight), 0
-    width = length // n
-    for start in range(0, width, PANEL * step):
-        for k in range(0, m, SHORT):
+def _pack_weight(packed: Array, weight: Array, n: int) -> None:
+    width = weight.shape[1] // n
+    for strip in range(len(packed)):
+        rows = weight[strip * _STRIP * rows_in_a_vector(weight) :]
+        for start in range(0, width, PANEL):
+            count = min(PANEL, width - start)
             for j in range(n):
-                for c in range(start, min(start + PANEL * step, width), step):
-                    values = load(weight, (k, j * width + c), width - c, SHORT, 1)
-                    store(ordered, (0, at), step, values)
-                    at += step
+                first = _packed_row(weight, n, j, start, count)
+                pack(packed[strip, first:], Panel(rows, j * width + start, count))
 
 
 @helper
-def project(
-    sums: Array, room: Array, x: Array, mixing: Mixing, weight: Weight, block: int, stop: int
-) -> None:
-    """Add to each token's row of `sums` a vector for each logit, and to the last its squares.
+def _packed_row(like: Array, n: int, j: int, start: int, count: int) -> int:
+    """Where a panel of stream j begins in the packed weight, which is in the order of its use."""
+    return n * packed_length(like, start) + j * packed_length(like, count)
 
-    Unless `mixing` is empty, it is first written to x.
+
+@helper
+def project_many(
+    sums: Array, room: Array, x: Array, mixing: Mixing, packed: Array, n: int, block: int, stop: int
+) -> None:
+    """Project the tokens from `block` to `stop` by groups, each while the next one is fetched."""
+    width, vectors = x.shape[2], sums.shape[1] // lanes(x) - 1
+    widened, _ = carve(room, x, _GROUP, _COPY_ROW // lanes(x))
+    for start in range(0, width, PANEL):
+        count = min(PANEL, width - start)
+        for first in range(block, stop, _GROUP):
+            _mix(x, mixing, first, min(first + _GROUP, stop), start, count)
+            coming = first + _GROUP, start
+            if first + _GROUP >= stop:
+                coming = (block, start + count) if start + count < width else (stop, 0)
+
+            own = sums[first - block :]
+            for j in range(n):
+                panel, copy = _panel_of(x[first:stop], j, start, count), Panel(widened, 0, count)
+                if x.itemsize == 2:
+                    _add_squares(own, panel, _GROUP, copy)
+                values, ahead = if_16_bits(x, copy, panel), _inputs_of(x, mixing, j, coming)
+                for strip in range(len(packed)):
+                    weights, v = packed[strip, _packed_row(x, n, j, start, count) :], strip * _STRIP
+                    if v + 1 < vectors:
+                        multiply(own, v, values, weights, _GROUP, _STRIP, ahead)
+                    else:
+                        multiply(own, v, values, weights, _GROUP, 1, ahead)
+                if x.itemsize > 2:  # last, when the panel is in the L1 cache
+                    _add_squares(own, panel, _GROUP, None)
+
+
+@helper
+def _inputs_of(x: Array, mixing: Mixing, j: int, coming: tuple[int, int]) -> tuple[Panel, Panel]:
+    """What must be fetched for stream j of the `coming` token and channel. y goes with stream 0."""
+    (t, start), mixes = coming, len(mixing.gate) > 0
+    streams = _panel_of((mixing.streams if mixes else x)[t:], j, start, PANEL)
+    return streams, Panel(mixing.vector[t:], start, PANEL if mixes and j == 0 else 0)
+
+
+@helper
+def project_few(
+    sums: Array, room: Array, x: Array, mixing: Mixing, weight: Array, n: int, block: int, stop: int
+) -> None:
+    """Project the tokens from `block` to `stop` together, reading the weight once."""
+    tokens, width, m, run = stop - block, x.shape[2], len(weight), run_length(x)
+    in_a_vector = rows_in_a_vector(x)
+    copy, room = carve(room, x, 2 * in_a_vector, _COPY_ROW // lanes(x))
+    packed, room = carve(room, x, packed_length(x, PANEL), 2 if tokens > in_a_vector else 1)
+    by_logit, _ = carve(room, x, m, (tokens - 1) // in_a_vector + 1)
+    clear(by_logit)
+    clear(copy[tokens : packed.shape[1] // run])  # stray bits might be subnormals, which are slow
+
+    for start in range(0, width, PANEL):
+        count = min(PANEL, width - start)
+        _mix(x, mixing, block, stop, start, count)
+        for j in range(n):
+            for first in range(0, tokens, 2 * in_a_vector):
+                for t in range(first, min(first + 2 * in_a_vector, tokens)):
+                    panel = _panel_of(x[block + t :], j, start, count)
+                    _add_squares(sums[t:], panel, 1, Panel(copy[t - first :], 0, count))
+                pack(packed, Panel(copy, 0, count))
+                for k in range(0, m, _WEIGHT_ROWS):
+                    v, rows = first // in_a_vector, Panel(weight[k:], j * width + start, count)
+                    if tokens - first > in_a_vector:
+                        multiply(by_logit[k:], v, rows, packed, _WEIGHT_ROWS, 2, None)
+                    else:
+                        multiply(by_logit[k:], v, rows, packed, _WEIGHT_ROWS, 1, None)
+
+    for t in range(tokens):
+        for i in range(m * run):
+            sums[t, i] = by_logit[i // run, t * run + i % run]
+
+
+@helper
+def project_one(
+    sums: Array, room: Array, x: Array, mixing: Mixing, weight: Array, n: int, t: int
+) -> None:
+    """Project token t alone. That waits for the weight, which arrives fastest in whole rows.
+
+    So the pieces are multiplied in the order of the weight, and only then added in the usual one.
     """
     width, step = x.shape[2], lanes(x)
-    n = weight.rows.shape[1] // width
-    packed, _ = carve(room, x, LONG, n * PANEL + 1)
-    for start in range(0, width, PANEL * step):
-        end = min(start + PANEL * step, width)
-        for first in range(block, stop, LONG):
-            for t in range(first, first + LONG):
-                if t < stop and len(mixing.gate):
-                    mix_token(x, mixing, t, start, end)
-                _pack(packed[t - first :], sums[t - block :], x, n, min(t, stop - 1), start, end)
-
-            coming = (first + LONG, start) if first + LONG < stop else (block, end)
-            if coming[1] == width:
-                coming = stop, 0
-            _multiply(sums[first - block :], packed, weight, start, end, x, mixing, coming)
-
-
-@helper
-def project_token(sums: Array, room: Array, x: Array, weight: Array, t: int) -> None:
-    """`project` for one token, which waits for the weight. That arrives fastest row by row."""
-    (m, length), width, step = weight.shape, x.shape[2], lanes(x)
-    n, panel = length // width, PANEL * step
-    packed, room = carve(room, x, 1, n * PANEL)
-    by_panel, _ = carve(room, x, (width - 1) // panel + 1, LONG)
-    for start in range(0, width, panel):
-        _pack(packed, sums, x, n, t, start, min(start + panel, width))
-    for k in range(0, m, LONG):
+    pieces = (width - 1) // PIECE + 1
+    copy, room = carve(room, x, n, pieces * PIECE // step)
+    dots, _ = carve(room, x, n, pieces)
+    _mix(x, mixing, t, t + 1, 0, width)
+    for start in range(0, width, PANEL):
         for j in range(n):
-            for p in range(len(by_panel)):
-                dots = load(by_panel, (p, 0), LONG * step, 1, LONG) if j else zeros(x, 1, LONG)
-                for c in range(p * panel, min((p + 1) * panel, width), step):
-                    weights = load(weight, (k, j * width + c), width - c, LONG, 1).T
-                    dots = fma(load(x, (t, stream(x, j), c), width - c, 1, 1), weights, dots)
-                store(by_panel, (p, 0), LONG * step, dots)
-        total = zeros(x, 1, LONG)
-        for p in range(len(by_panel)):
-            total = load(by_panel, (p, 0), LONG * step, 1, LONG) + total
-        store(sums, (0, k * step), LONG * step, total)
+            panel = _panel_of(x[t:], j, start, min(PANEL, width - start))
+            _add_squares(sums, panel, 1, Panel(copy[j:], start, panel.length))
+
+    for k in range(0, len(weight), rows_in_a_vector(x)):
+        for j in range(n):
+            for p in range(pieces):
+                piece = Panel(weight[k:], j * width + p * PIECE, min(PIECE, width - p * PIECE))
+                store(dots, (j, p * step), step, dot_piece(piece, copy[j:], p * PIECE))
+        total = zeros(x, 1, 1)
+        for first in range(0, pieces, PANEL // PIECE):
+            for j in range(n):
+                for p in range(first, min(first + PANEL // PIECE, pieces)):
+                    total = load(dots, (j, p * step), step, 1, 1) + total
+        store(sums, (0, k * run_length(x)), step, total)
 
 
 @helper
-def _pack(packed: Array, sums: Array, x: Array, n: int, t: int, start: int, end: int) -> None:
-    """Copy a panel of token t into the first row of `packed`, and add up its squares."""
-    squares, step = zeros(x, 1, _SPAN), lanes(x)
-    for j in range(n):
-        for c in range(0, end - start, _SPAN * step):
-            values = load(x, (t, stream(x, j), start + c), end - start - c, 1, _SPAN)
-            squares = fma(values, values, squares)
-            store(packed, (0, j * PANEL * step + c), _SPAN * step, values)
+def _mix(x: Array, mixing: Mixing, first: int, stop: int, start: int, count: int) -> None:
+    """Write a panel of those tokens' `mixing` to x, unless it is empty."""
+    if len(mixing.gate):
+        for t in range(first, stop):
+            mix_token(x, mixing, t, start, start + count, False)
+
+
+@helper
+def _panel_of(x: Array, j: int, start: int, count: int) -> Panel:
+    """Those channels of stream j, with a row for each token."""
+    width = x.shape[2]
+    return Panel(by_token(x), stream(x, j) * width + start, count)
+
+
+@helper
+def _add_squares(sums: Array, panel: Panel, tokens: int, copy: Panel | None) -> None:
+    """Add up the squares of the panel's first `tokens`. A `copy` gets them widened and padded."""
+    (matrix, column, count), step = panel, lanes(sums)
+    squares = zeros(sums, tokens, 2)
+    for c in range(0, count, 2 * step):
+        values = load(matrix, (0, column + c), count - c, tokens, 2)
+        squares = fma(values, values, squares)
+        if copy is not None:
+            store(copy.matrix, (0, copy.column + c), 2 * step, values)
     last = 0, sums.shape[1] - step
-    store(sums, last, step, row_sum(squares) + load(sums, last, step, 1, 1))
-
-
-@helper
-def _multiply(
-    sums: Array,
-    packed: Array,
-    weight: Weight,
-    start: int,
-    end: int,
-    x: Array,
-    mixing: Mixing,
-    coming: tuple[int, int],
-) -> None:
-    """Add the products of a packed panel to `sums`, and fetch the `coming` token and channel."""
-    (m, length), width, step = weight.rows.shape, x.shape[2], lanes(x)
-    n, strips, count = length // width, (m - 1) // SHORT + 1, end - start
-    whole, padded = count // step * step, (count + step - 1) // step * step
-    source = weight.ordered if len(weight.ordered) else weight.rows
-    for strip in range(strips):
-        dots = zeros(x, LONG, SHORT)
-        for j in range(n):
-            _fetch(x, mixing, coming, j, strip, strips)
-            row, column, at = strip * SHORT, j * width + start, j * PANEL * step
-            if len(weight.ordered):
-                row, column = 0, start * n * strips + (strip * n + j) * padded
-            for c in range(0, whole, step):
-                weights = load(source, (row, column + c), step, SHORT, 1).T
-                dots = fma(load(packed, (0, at + c), step, LONG, 1), weights, dots)
-            if whole < count:
-                weights = load(source, (row, column + whole), count - whole, SHORT, 1).T
-                dots = fma(load(packed, (0, at + whole), step, LONG, 1), weights, dots)
-        place, span = (0, strip * SHORT * step), SHORT * step
-        store(sums, place, span, dots + load(sums, place, span, LONG, SHORT))
-
-
-@helper
-def _fetch(
-    x: Array, mixing: Mixing, coming: tuple[int, int], j: int, turn: int, turns: int
-) -> None:
-    """Ask for stream j of a group's panel, a few pieces in each turn."""
-    (first, start), pieces = coming, PANEL // _PIECE
-    for piece in range(turn, LONG * pieces, turns):
-        t, c = first + piece // pieces, start + piece % pieces * _PIECE * lanes(x)
-        if len(mixing.gate):
-            prefetch(mixing.streams, (t, stream(mixing.streams, j), c), _PIECE)
-            if j == 0:
-                prefetch(mixing.vector, (t, c), _PIECE)
-        else:
-            prefetch(x, (t, stream(x, j), c), _PIECE)
+    store(sums, last, step, row_sum(squares) + load(sums, last, step, tokens, 1))

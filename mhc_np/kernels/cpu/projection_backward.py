@@ -1,204 +1,216 @@
-"""Both products of the projection's backward pass, for some tokens, a panel of channels at a time.
+"""Both products of the projection's backward pass, for some tokens and some channels.
 
-With g the gradient of weight @ v / r, and a and b a token's two numbers in `through_norm`:
+A token's row of `factors` holds g, the gradient of weight @ v / r, and then two numbers a and b:
 
-    grad_x = (g @ weight + a · v) · b + the mixing        grad_weight = Σ over tokens g ⊗ (v · b)
+    grad_x = (a · v + g @ weight) · b + the mixing        grad_weight = Σ over tokens g ⊗ (v · b)
+
+The work goes through blocks of tokens, and for each block through panels of channels. A panel of
+one stream is cut into spans, each as wide as a tile. Every term of grad_x is added to the same
+tile in registers, so grad_x is written and rounded only once.
 """
 
 from typing import NamedTuple
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.cpu.mixing import (
-    STREAMS,
-    Mixing,
-    aggregate_token,
-    coefficients,
-    mixed,
-    stream,
-)
-from mhc_np.kernels.cpu.runtime.compiler import helper
-from mhc_np.kernels.cpu.tile.memory import (
-    lanes,
-    load,
-    prefetch,
-    repeat,
-    repeat_padded,
-    store,
-    zeros,
-)
-from mhc_np.kernels.cpu.tile.registers import LONG, SHORT, VECTOR_BYTES
+from mhc_np.kernels.cpu.mixing import Mixing, aggregate_token, stream
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.memory import by_token, lanes, load, prefetch, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.workspace import carve
-from mhc_np.kernels.tile.arithmetic import add_product, fma
+from mhc_np.kernels.tile.arithmetic import Tile, fma
 
-_SPANS = 768 // VECTOR_BYTES // SHORT  # of SHORT vectors each, in a panel of one stream
-_PANEL = _SPANS * SHORT
-_ROW = _PANEL + 1  # rows a power of two apart would compete for the same cache sets
+SPAN = 4  # vectors in a row of a tile, which then covers whole cache lines
+ROWS = ACCUMULATORS // SPAN  # of a tile: tokens for grad_x, and logits for grad_weight
+BLOCK = 48  # tokens whose products are summed in registers; a multiple of ROWS
+PANEL_BYTES = 1024  # of one stream. A block's panel and the weight's then fit in the L2 cache.
+_SPANS = PANEL_BYTES // VECTOR_BYTES // SPAN
 
 
 class Targets(NamedTuple):
-    """Unless they are empty, grad_y = earlier_post @ grad_x: the start of the layer before."""
+    """What is written for each token. Unless they are empty, grad_y = earlier_post @ grad_x."""
 
     grad_x: Array
     earlier_post: Array
     grad_y: Array
 
 
-class Factors(NamedTuple):
-    by_token: Array  # g
-    by_logit: Array  # its transpose
-    through_norm: Array
+class _Sources(NamedTuple):
+    """What is read for each token."""
+
+    factors: Array
+    x: Array
+    mixing: Mixing
 
 
-def room_for(tokens: int, n: int, width: int, m: int) -> int:
-    """The vectors of workspace that `project_backward` or `project_token_backward` needs."""
-    return max(_ROW * n * (m + LONG + tokens), n * (width + 2))
+class _Buffers(NamedTuple):
+    """One panel's worth of workspace. Span s of stream j has the number j·_SPANS + s."""
+
+    weights: Array  # for each span, a row for each logit
+    normalised: Array  # v · b: for each span, a row for each of BLOCK tokens
+    grad_x: Array  # for each of ROWS tokens, a row with all the spans
 
 
-@helper
+def room_for(n: int, m: int) -> int:
+    """The vectors of workspace that `project_backward` needs."""
+    return n * _SPANS * SPAN * (m + BLOCK + ROWS) + ROWS
+
+
+@Kernel
 def project_backward(
     targets: Targets,
     grad_weight: Array,
-    factors: Factors,
+    factors: Array,
     mixing: Mixing,
     x: Array,
     weight: Array,
     room: Array,
-    first: int,
-    stop: int,
-    adds: bool,
+    channels: tuple[int, int],
 ) -> None:
-    """The factors' rows begin at the `first` token."""
-    (_, n, width), span = targets.grad_x.shape, SHORT * lanes(x)
-    weights, room = carve(room, x, n * _SPANS, len(weight) * SHORT)
-    by_row, _ = carve(room, x, LONG, n * _ROW)  # the products, with a token's streams side by side
-    products, room = carve(room, x, LONG * n, _ROW)
-    normalised, room = carve(room, x, (stop - first) * n, _ROW)
-    for start in range(0, width, _SPANS * span):
-        end = min(start + _SPANS * span, width)
-        _pack_weights(weights, weight, n, start, end)
-        for group in range(first, stop, LONG):
-            coming = (group + LONG, start) if group + LONG < stop else (first, end)
-            for t in range(coming[0], coming[0] + LONG):
-                prefetch(mixing.vector, (t, coming[1]), _PANEL)
-                prefetch(targets.grad_y, (t, coming[1]), _PANEL)
-            by_token = factors.by_token[group - first : stop - first]
-            _multiply(by_row, by_token, weights, end - start, x, mixing, coming)
-            for t in range(group, min(group + LONG, stop)):
-                own = products[(t - group) * n : (t - group + 1) * n]
-                copy = normalised[(t - first) * n : (t - first + 1) * n]
-                through_norm = factors.through_norm[t - first]
-                _write_token(targets, copy, own, through_norm, mixing, x, t, start, end)
-        _sum_tokens(grad_weight, factors.by_logit, normalised, n, start, end, adds)
+    """Write the targets and `grad_weight` in those channels. The mixing's streams may be grad_x."""
+    (tokens, n, _), panel = targets.grad_x.shape, _SPANS * SPAN * lanes(x)
+    weights, room = carve(room, x, n * _SPANS * len(weight), SPAN)
+    normalised, room = carve(room, x, n * _SPANS * BLOCK, SPAN)
+    buffers = _Buffers(weights, normalised, carve(room, x, ROWS, n * _SPANS * SPAN + 1)[0])
+    sources = _Sources(factors, x, mixing)
+    for block in range(0, tokens, BLOCK):
+        stop = min(block + BLOCK, tokens)
+        for start in range(channels[0], channels[1], panel):
+            end = min(start + panel, channels[1])
+            _copy_weights(weights, weight, n, start, end)
+            for first in range(block, stop, ROWS):
+                coming = first + ROWS, start
+                if first + ROWS >= stop:
+                    coming = (block, end) if end < channels[1] else (stop, channels[0])
+                _compute_grad_x(buffers, sources, targets, first, start, end, coming)
+                for t in range(first, min(first + ROWS, stop)):
+                    _write_token(targets, buffers.grad_x[t - first :], t, start, end)
+            _sum_tokens(grad_weight, factors[block:stop], normalised, n, start, end, block > 0)
 
 
 @helper
-def project_token_backward(
-    targets: Targets,
-    grad_weight: Array,
-    factors: Factors,
-    mixing: Mixing,
-    x: Array,
-    weight: Array,
-    room: Array,
-) -> None:
-    """For a batch of one token, which waits for the weight. That arrives fastest row by row."""
-    (_, n, width), m, step = targets.grad_x.shape, len(weight), lanes(x)
-    products, room = carve(room, x, n, (width - 1) // step + 1)
-    normalised, room = carve(room, x, n, (width - 1) // step + 1)
-    for k in range(0, m, LONG):
-        g = repeat_padded(factors.by_logit, (k, 0), LONG, 1).T
-        for j in range(n):
-            for c in range(0, width, step):
-                total = load(products, (j, c), step, 1, 1) if k else zeros(x, 1, 1)
-                weights = load(weight, (k, j * width + c), width - c, LONG, 1)
-                store(products, (j, c), step, add_product(g, weights, total))
-    _write_token(targets, normalised, products, factors.through_norm[0], mixing, x, 0, 0, width)
+def _copy_weights(weights: Array, weight: Array, n: int, start: int, end: int) -> None:
+    """Copy a panel of the weight, whose own rows would all compete for the same cache sets."""
+    m, width, span = len(weight), weight.shape[1] // n, SPAN * lanes(weight)
     for k in range(m):
         for j in range(n):
-            for c in range(0, width, step):
-                values = load(normalised, (j, c), step, 1, 1)
-                store(grad_weight, (k, j * width + c), width - c, factors.by_logit[k, 0] * values)
-
-
-@helper
-def _pack_weights(weights: Array, weight: Array, n: int, start: int, end: int) -> None:
-    """A row of `weights` gets one span of one stream, for all the logits."""
-    width, span = weight.shape[1] // n, SHORT * lanes(weight)
-    for k in range(len(weight)):
-        for j in range(n):
-            prefetch(weight, (k + 1, j * width + start), _PANEL)
             for s, c in enumerate(range(start, end, span)):
-                values = load(weight, (k, j * width + c), end - c, 1, SHORT)
-                store(weights, (j * _SPANS + s, k * span), span, values)
+                prefetch(weight, (k + 1, j * width + c), 1, SPAN)
+                values = load(weight, (k, j * width + c), end - c, 1, SPAN)
+                store(weights, ((j * _SPANS + s) * m + k, 0), span, values)
 
 
 @helper
-def _multiply(
-    products: Array,
-    by_token: Array,
-    weights: Array,
-    count: int,
-    x: Array,
-    mixing: Mixing,
-    coming: tuple[int, int],
-) -> None:
-    """g @ weight for LONG tokens in `count` channels, while the `coming` tokens' arrive."""
-    step, (t, start) = lanes(x), coming
-    span = SHORT * step
-    for j in range(len(weights) // _SPANS):
-        for c in range(0, count, span):
-            for i in range(LONG):
-                prefetch(x, (t + i, stream(x, j), start + c), SHORT)
-                prefetch(mixing.streams, (t + i, stream(mixing.streams, j), start + c), SHORT)
-            total = zeros(x, LONG, SHORT)
-            for k in range(weights.shape[1] // span):
-                values = load(weights, (j * _SPANS + c // span, k * span), span, 1, SHORT)
-                total = fma(repeat(by_token, (0, k), LONG), values, total)
-            store(products, (0, j * _ROW * step + c), span, total)
-
-
-@helper
-def _write_token(
+def _compute_grad_x(
+    buffers: _Buffers,
+    sources: _Sources,
     targets: Targets,
-    normalised: Array,
-    products: Array,
-    through_norm: Array,
-    mixing: Mixing,
-    x: Array,
     t: int,
     start: int,
     end: int,
+    coming: tuple[int, int],
 ) -> None:
-    """Write a panel of token t's targets, and keep v · b in `normalised`."""
-    grad_x, earlier_post, grad_y = targets
-    a, b, step = through_norm[0], through_norm[1], lanes(x)
-    for i in range(0, len(products), STREAMS):
-        tiles = coefficients(mixing, t, i)
-        for c in range(start, end, step):
-            values = load(x, (t, stream(x, i), c), end - c, STREAMS, 1)
-            store(normalised, (i, c - start), step, values * b)
-            total = fma(a, values, load(products, (i, c - start), step, STREAMS, 1))
-            total = fma(total, b, mixed(mixing, tiles, t, i, c, end - c))
-            store(grad_x, (t, i, c), end - c, total)
+    """Fill the buffers for a panel of ROWS tokens from t on.
+
+    Between the multiplications, the panel at the `coming` token and channel is fetched.
+    """
+    (factors, x, mixing), (_, n, width) = sources, targets.grad_x.shape
+    m, span = len(buffers.weights) // (n * _SPANS), SPAN * lanes(x)
+    for j in range(n):
+        for s, c in enumerate(range(start, end, span)):
+            number = j * _SPANS + s
+            weights = buffers.weights[number * m :]
+            # Half a panel out of step, or the fetched lines would evict those in use.
+            token, channel = coming[0], coming[1] + (s + _SPANS // 2) % _SPANS * span
+
+            prefetch(x, (token, stream(x, j), channel), ROWS, SPAN)
+            v = load(by_token(x), (t, stream(x, j) * width + c), end - c, ROWS, SPAN)
+            normalised = v * repeat(factors, (t, m + 1), ROWS, 1)
+            store(buffers.normalised, (number * BLOCK + t % BLOCK, 0), span, normalised)
+            total = v * repeat(factors, (t, m), ROWS, 1)
+            total = _add_products(total, factors, t, weights, 0, m // 3)
+
+            prefetch(mixing.streams, (token, stream(mixing.streams, j), channel), ROWS, SPAN)
+            total = _add_products(total, factors, t, weights, m // 3, 2 * m // 3)
+
+            if j == 0:
+                prefetch(mixing.vector, (token, channel), ROWS, SPAN)
+            elif j == 1 and len(targets.grad_y):
+                prefetch(targets.grad_y, (token, channel), ROWS, SPAN)
+            total = _add_products(total, factors, t, weights, 2 * m // 3, m)
+
+            total = total * repeat(factors, (t, m + 1), ROWS, 1)
+            if end - c >= span:  # with no masks, the loads need no registers of their own
+                total = _add_mixing(total, mixing, t, j, c, span)
+            else:
+                total = _add_mixing(total, mixing, t, j, c, end - c)
+            store(buffers.grad_x, (0, number * span), span, total)
+
+
+@helper
+def _add_products(
+    total: Tile, factors: Array, t: int, weights: Array, start: int, stop: int
+) -> Tile:
+    """Add g @ weight, for the logits from `start` to `stop`."""
+    for k in range(start, stop):
+        values = load(weights, (k, 0), SPAN * lanes(weights), 1, SPAN)
+        total = _add_outer(total, repeat(factors, (t, k), ROWS, 1), values)
+    return total
+
+
+@helper
+def _add_mixing(total: Tile, mixing: Mixing, t: int, j: int, c: int, count: int) -> Tile:
+    """Add stream j of the mixing, for the tokens from t on and the channels from c on."""
+    matrix, streams, gate, vector, transposed = mixing
+    n, width = matrix.shape[1], streams.shape[2]
+    for k in range(n):
+        entry = k * n + j if transposed else j * n + k
+        values = load(by_token(streams), (t, stream(streams, k) * width + c), count, ROWS, SPAN)
+        total = fma(repeat(by_token(matrix), (t, entry), ROWS, 1), values, total)
+    if len(gate):
+        total = fma(repeat(gate, (t, j), ROWS, 1), load(vector, (t, c), count, ROWS, SPAN), total)
+    return total
+
+
+@helper
+def _write_token(targets: Targets, results: Array, t: int, start: int, end: int) -> None:
+    """Write a panel of token t's targets, from the first row of `results`."""
+    (grad_x, earlier_post, grad_y), span = targets, SPAN * lanes(results)
+    for j in range(grad_x.shape[1]):
+        for c in range(start, end, span):
+            values = load(results, (0, j * _SPANS * span + c - start), span, 1, SPAN)
+            store(grad_x, (t, j, c), end - c, values)
     if len(grad_y):
         aggregate_token(grad_y, earlier_post, grad_x, t, start, end)
 
 
 @helper
 def _sum_tokens(
-    grad_weight: Array, by_logit: Array, normalised: Array, n: int, start: int, end: int, adds: bool
+    grad_weight: Array,
+    factors: Array,
+    normalised: Array,
+    n: int,
+    start: int,
+    end: int,
+    accumulate: bool,
 ) -> None:
-    (m, length), span = grad_weight.shape, SHORT * lanes(grad_weight)
+    """Write a panel of grad_weight for one block of tokens. With `accumulate`, add to it."""
+    (m, length), span = grad_weight.shape, SPAN * lanes(grad_weight)
     for j in range(n):
-        for c in range(0, end - start, span):
-            for k in range(0, m, LONG):
-                at, count = (k, j * (length // n) + start + c), end - start - c
-                for i in range(LONG):
-                    prefetch(grad_weight, (k + i, at[1] + span), SHORT)
-                total = zeros(grad_weight, LONG, SHORT)
-                for t in range(len(normalised) // n):
-                    values = load(normalised, (t * n + j, c), span, 1, SHORT)
-                    total = fma(repeat(by_logit, (k, t), LONG), values, total)
-                if adds:
-                    total = total + load(grad_weight, at, count, LONG, SHORT)
-                store(grad_weight, at, count, total)
+        for s, c in enumerate(range(start, end, span)):
+            column, own = j * (length // n) + c, normalised[(j * _SPANS + s) * BLOCK :]
+            for k in range(0, m, ROWS):
+                following = (k + ROWS, column) if k + ROWS < m else (0, column + span)
+                prefetch(grad_weight, following, ROWS, SPAN)
+                total = zeros(grad_weight, ROWS, SPAN)
+                for t in range(len(factors)):
+                    values = load(own, (t, 0), span, 1, SPAN)
+                    total = _add_outer(total, repeat(factors, (t, k), 1, ROWS).T, values)
+                if accumulate:
+                    total = total + load(grad_weight, (k, column), end - c, ROWS, SPAN)
+                store(grad_weight, (k, column), end - c, total)
+
+
+@helper
+def _add_outer(total: Tile, column: Tile, row: Tile) -> Tile:
+    """total + column ⊗ row. It goes column by column, so one register serves all of `row`."""
+    return fma(column.T, row.T, total.T).T

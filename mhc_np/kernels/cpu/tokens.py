@@ -8,21 +8,17 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
 
-CHUNK_VALUES = 2**21  # of the streams, in one thread's turn
-_LEAST_VALUES = 2**18
+CHUNK_VALUES = 2**21  # of the streams: the most in one turn, so that threads finish together
+_LEAST_VALUES = 2**18  # that repay waking a thread
 
 
 def chunk_of(x: Array, multiple: int = 1) -> int:
-    """How many tokens of x make one turn."""
-    _, n, width = x.shape
-    return (CHUNK_VALUES // (multiple * n * width) + 1) * multiple
-
-
-def even_chunk(x: Array, multiple: int) -> int:
-    """The chunk that gives every thread one turn, if that is enough work to repay waking it."""
+    """How many tokens of x make one turn: few enough that every thread gets one, if that pays."""
     tokens, n, width = x.shape
-    least = max(-(-tokens // get_num_threads()), _LEAST_VALUES // (n * width))
-    return -(-least // multiple) * multiple
+    if x.size <= _LEAST_VALUES:
+        return tokens
+    values = min(max(x.size // get_num_threads(), _LEAST_VALUES), CHUNK_VALUES)
+    return -(-values // (multiple * n * width)) * multiple
 
 
 def over_tokens(work: Callable[..., object], chunk: int, *args: Any) -> bool:

@@ -1,26 +1,27 @@
 """Threads for kernels that release the GIL.
 
 Numba's own parallel layers are not used: one dies in a forked child, and another when two Python
-threads call at once.
+threads call at once. Nor is `ThreadPoolExecutor`, whose futures take too long for a call of 0.5 ms.
 """
 
+import contextlib
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
 
 from mhc_np.checks import check_integer
-
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
 
 R = TypeVar("R")
 
 _chosen_count: int | None = None
-_pool: "tuple[int, ThreadPoolExecutor] | None" = None
-_pool_lock = threading.Lock()
+_jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+_worker_count = 0
+_workers_lock = threading.Lock()
 _fork_lock = threading.RLock()
 
 
@@ -57,53 +58,39 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
         work(0, count)
         return
     starts = deque(range(0, count, chunk))
+    errors: list[BaseException] = []
 
     def drain() -> None:
-        try:
-            while True:
-                try:
-                    start = starts.popleft()
-                except IndexError:
-                    return
-                work(start, min(start + chunk, count))
-        finally:
-            starts.clear()  # after an exception, the other threads stop too
-
-    helpers: list[Future[None]] = []
-    try:
-        threads = get_num_threads()
-        for _ in range(min(threads, len(starts)) - 1):
+        while True:
             try:
-                helpers.append(_get_pool(threads - 1).submit(drain))
-            except RuntimeError:  # no thread can be started, as when Python is exiting
-                break
+                start = starts.popleft()
+            except IndexError:
+                return
+            work(start, min(start + chunk, count))
+
+    def assist(busy: threading.Lock) -> None:
+        if busy.acquire(blocking=False):  # or else the caller has finished without this thread
+            try:
+                drain()
+            except BaseException as error:
+                errors.append(error)
+                starts.clear()
+            finally:
+                busy.release()
+
+    locks = [
+        threading.Lock() for _ in range(_start_workers(min(get_num_threads(), len(starts)) - 1))
+    ]
+    try:
+        for busy in locks:
+            _jobs.put(partial(assist, busy))
         drain()
     finally:
-        starts.clear()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-
-
-def sum_in_chunks(
-    work: Callable[[int, int], R], add: Callable[[R, R], None], count: int, chunk: int
-) -> R:
-    """`run_in_chunks`. Each result is added to the first in the chunks' order, without delay."""
-    if count <= chunk:
-        return work(0, count)
-    finished: dict[int, R] = {}
-    lock, added_up_to = threading.Lock(), chunk
-
-    def work_and_add(start: int, stop: int) -> None:
-        nonlocal added_up_to
-        finished[start] = work(start, stop)
-        with lock:
-            while 0 in finished and added_up_to in finished:
-                add(finished[0], finished.pop(added_up_to))
-                added_up_to += chunk
-
-    run_in_chunks(work_and_add, count, chunk)
-    return finished[0]
+        starts.clear()  # after an exception, the other threads stop too
+        for busy in locks:
+            busy.acquire()
+    if errors:
+        raise errors[0]
 
 
 def run_apart(task: Callable[[], R]) -> R:
@@ -136,19 +123,26 @@ def run_unbroken(task: Callable[[], R]) -> R:
     return run_apart(locked)
 
 
-def _get_pool(size: int) -> "ThreadPoolExecutor":
-    from concurrent.futures import ThreadPoolExecutor
+def _start_workers(wanted: int) -> int:
+    """Start threads until that many serve `_jobs`, and return how many of those there are."""
+    global _worker_count
+    if _worker_count < wanted:
+        # No thread can be started while Python is exiting.
+        with _workers_lock, contextlib.suppress(RuntimeError):
+            while _worker_count < wanted:
+                threading.Thread(target=_serve, name="mhc_np", daemon=True).start()
+                _worker_count += 1
+    return min(_worker_count, wanted)
 
-    global _pool
-    with _pool_lock:
-        if _pool is None or _pool[0] != size:
-            _pool = size, ThreadPoolExecutor(size, thread_name_prefix="mhc_np")
-        return _pool[1]
+
+def _serve() -> None:
+    while True:
+        _jobs.get()()
 
 
 def _forget_parents_threads() -> None:
-    global _pool, _pool_lock
-    _pool, _pool_lock = None, threading.Lock()
+    global _jobs, _worker_count, _workers_lock
+    _jobs, _worker_count, _workers_lock = SimpleQueue(), 0, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

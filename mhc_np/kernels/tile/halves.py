@@ -61,9 +61,10 @@ def narrow(builder: Any, value: Any, dtype: Any) -> Any:
         below_half = integers((1 << count - 1) - 1)
         return builder.lshr(builder.add(builder.add(word, below_half), odd), integers(count))
 
-    word = builder.bitcast(value, integers)
+    word, is_nan = builder.bitcast(value, integers), builder.fcmp_unordered("uno", value, value)
     if dtype == types.uint16:
-        result, nan = round_off_bits(word, 16), 0x7FC0
+        # Rounding some NaNs would carry out of the mantissa.
+        result = round_off_bits(builder.select(is_nan, integers(0x7FC00000), word), 16)
     else:
         magnitude = builder.and_(word, integers(0x7FFFFFFF))
         normal = round_off_bits(builder.sub(magnitude, integers(_REBIAS)), 13)
@@ -76,8 +77,7 @@ def narrow(builder: Any, value: Any, dtype: Any) -> Any:
             builder.select(overflows, integers(0x7C00), normal),
         )
         sign = builder.lshr(builder.xor(word, magnitude), integers(16))
-        result, nan = builder.or_(result, sign), 0x7E00
-    result = builder.select(builder.fcmp_unordered("uno", value, value), integers(nan), result)
+        result = builder.select(is_nan, integers(0x7E00), builder.or_(result, sign))
     return builder.trunc(result, in_lanes_of(value, ir.IntType(16)))
 
 

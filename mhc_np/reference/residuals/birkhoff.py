@@ -1,7 +1,7 @@
 """The limit of Sinkhorn's iteration, whose rows and columns all sum to 1, by Newton's method.
 
 P is the row softmax of s + β, with one β for each column. β minimises
-Σ_i logsumexp_j(s_ij + β_j) − Σ β, whose gradient is P's column sums less 1. docs/derivations.md
+Σ_i logsumexp_j(s_ij + β_j) − Σ β, whose gradient is P's column sums less 1. docs/mathematics.md
 derives the Hessian and the backward pass.
 """
 

@@ -23,7 +23,7 @@ _LONG_WORK = 2**24  # a chunk of more may keep Ctrl-C waiting for a second
 _MOST_ITERATIONS = 2**61  # kernels count the steps in 64 bits
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """Each row of the logits holds a matrix, from `offset` on."""
 
     offset: int
@@ -36,7 +36,7 @@ class _Plan(NamedTuple):
 
 def sinkhorn(logits: Array, convention: Convention) -> Array:
     tokens, n, _ = logits.shape
-    return _of_rows(logits.reshape(tokens, n * n), plan_for(convention, n, 0))[0]
+    return _of_rows(logits.reshape(tokens, n * n), plan_for(convention, n, 0))
 
 
 def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
@@ -46,11 +46,6 @@ def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Arr
 
 
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
-    return forward_and_effort(z, layout, convention)[0]
-
-
-def forward_and_effort(z: Array, layout: Layout, convention: Convention) -> tuple[Array, bool]:
-    """Also whether some matrix needed a slower kernel, as every one that comes out NaN does."""
     return _of_rows(z, plan_for(convention, layout.n, layout.res.start))
 
 
@@ -59,57 +54,57 @@ def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> A
 
 
 @remembered
-def plan_for(convention: Convention, n: int, offset: int) -> _Plan:
+def plan_for(convention: Convention, n: int, offset: int) -> Plan:
     if convention.iterations > _MOST_ITERATIONS:
         raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
     in_lanes = fits_in_registers(n, convention)
     in_wide_lanes = in_lanes and convention.iterations <= wide.MOST_ITERATIONS
     each = n * n * convention.iterations
     chunk = (_LANE_WORK // each // 16 + 1) * 16 if in_lanes else _GENERAL_WORK // each + 1
-    return _Plan(offset, Constant(n), rules_of(convention), in_lanes, in_wide_lanes, chunk)
+    return Plan(offset, Constant(n), rules_of(convention), in_lanes, in_wide_lanes, chunk)
 
 
-def _of_rows(z: Array, plan: _Plan) -> tuple[Array, bool]:
+def _of_rows(z: Array, plan: Plan) -> Array:
     tokens, n = len(z), plan.n
     out = empty((tokens, n * n), z.dtype)
-    was_hard = _run(_forward, plan, out, z)
-    return out.reshape(tokens, n, n), was_hard
+    _run(_forward, plan, out, z)
+    return out.reshape(tokens, n, n)
 
 
-def _of_rows_backward(grad: Array, z: Array, plan: _Plan) -> Array:
+def _of_rows_backward(grad: Array, z: Array, plan: Plan) -> Array:
     """An array like z, of which only the matrices' entries are written."""
     out = empty(z.shape, z.dtype)
     _run(_backward, plan, out, grad.reshape(len(z), plan.n**2), z)
     return out
 
 
-def _run(work: Callable[..., object], plan: _Plan, *arrays: Array) -> bool:
+def _run(work: Callable[..., object], plan: Plan, *arrays: Array) -> None:
     tokens, chunk = len(arrays[0]), plan.chunk
     if min(tokens, chunk) * plan.n**2 * plan.rules.iterations <= _LONG_WORK:
-        return over_tokens(partial(work, plan, NEVER), chunk, *arrays)
+        over_tokens(partial(work, plan, NEVER), chunk, *arrays)
+        return
 
     def task(halt: Array) -> bool:
         return over_tokens(lambda *parts: halt[0] or work(plan, halt, *parts), chunk, *arrays)
 
-    return run_until_interrupted(task)
+    run_until_interrupted(task)
 
 
-def _forward(plan: _Plan, halt: Array, out: Array, z: Array) -> bool:
+def _forward(plan: Plan, halt: Array, out: Array, z: Array) -> None:
     offset, n, rules, in_lanes, in_wide_lanes, _ = plan
     redo = np.empty((1, len(z)), z.dtype)
     if not in_lanes:
         redo[:] = 1
     elif not sinkhorn_lanes.forward(out, redo, z, offset, n, rules, halt):
-        return False
+        return
     if in_wide_lanes:
         sinkhorn_wide.forward(out, redo, z, offset, n, rules)
     else:
         workspaces = np.empty((2, n, n)), np.empty((3, n))
         sinkhorn_general.forward(out, redo, *workspaces, z, offset, rules, halt)
-    return True
 
 
-def _backward(plan: _Plan, halt: Array, out: Array, grad: Array, z: Array) -> None:
+def _backward(plan: Plan, halt: Array, out: Array, grad: Array, z: Array) -> None:
     offset, n, rules, in_lanes, in_wide_lanes, _ = plan
     redo, steps = np.empty((1, len(z)), z.dtype), 2 * rules.iterations
     if in_lanes:

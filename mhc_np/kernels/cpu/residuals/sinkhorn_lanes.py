@@ -13,16 +13,9 @@ from typing import Any
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.runtime.halting import is_set
-from mhc_np.kernels.cpu.tile.memory import (
-    lane_sum,
-    lanes,
-    load,
-    load_matrices,
-    store,
-    store_matrices,
-    zeros,
-)
+from mhc_np.kernels.cpu.tile.memory import lanes, load, store, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_matrices, store_matrices
 from mhc_np.kernels.cpu.tile.workspace import carve, slots
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.sinkhorn.steps import first_backward, first_normalisation, orient, total

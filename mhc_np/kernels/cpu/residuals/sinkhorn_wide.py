@@ -7,14 +7,8 @@ from typing import Any
 
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import (
-    lane_sum,
-    lanes,
-    load,
-    load_matrices,
-    store,
-    store_matrices,
-)
+from mhc_np.kernels.cpu.tile.memory import lanes, load, store
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_matrices, store_matrices
 from mhc_np.kernels.cpu.tile.workspace import carve
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.sinkhorn.steps import orient, total

@@ -6,8 +6,8 @@ from mhc_np.kernels.runtime.numba_internals import get_host_cpu_features
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
-# The accumulators of a matrix product, LONG × SHORT, leave room for its operands: AVX-512 and Arm
-# have 32 registers, and the others 16.
-LONG, SHORT = (6, 4) if "+avx512f" in _FEATURES or "+neon" in _FEATURES else (4, 3)
+# The registers that hold the sums of a matrix product. They leave room for its operands:
+# AVX-512 and Arm have 32 registers, and the others 16.
+ACCUMULATORS = 24 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 12
 
 intrinsic = extending.intrinsic(prefer_literal=True)
