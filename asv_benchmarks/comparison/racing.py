@@ -90,7 +90,6 @@ def _serve(connection, library, work, exact, forms):
     mhc_np.set_num_threads(common.THREADS)
     grad, args = work.arguments()
     if library == OURS:
-        mhc_np.sinkhorn([[0.0]], backend="numba")  # from now on "auto" takes the kernels
         ways = {"": work.ours(grad, args)}
     else:
         ways = peers.ways(library, work, grad, args)
