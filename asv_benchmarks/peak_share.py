@@ -3,8 +3,10 @@
     python asv_benchmarks/peak_share.py
 
 The peak is that of a loop of independent multiply-adds in registers, on the same threads. Each pass
-takes turns with it.
+takes turns with it. Sinkhorn is held against a loop of divisions in the same way.
 """
+
+from functools import partial
 
 import numpy as np
 from benchmarks import common
@@ -12,11 +14,11 @@ from benchmarks import common
 import mhc_np
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
 from mhc_np.kernels.cpu.tile.memory import lanes, load, store
-from mhc_np.kernels.cpu.tile.registers import LONG, SHORT, VECTOR_BYTES
+from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma
 
-TOKENS, STREAMS, WIDTH, DEPTH, STEPS = 2048, 4, 4096, 8, 2**21
+TOKENS, STREAMS, WIDTH, DEPTH, ITERATIONS, STEPS = 2048, 4, 4096, 8, 20, 2**21
 # For each value of the streams. The projection has 24 logits and a sum of squares.
 PROJECTION, AGGREGATE, POST = 24 + 1, 1, STREAMS + 1
 BACKWARD = (STREAMS + 2) + 2 * 24 + 2 + POST + AGGREGATE  # dots, both products, the norm, mixing
@@ -24,21 +26,50 @@ BACKWARD = (STREAMS + 2) + 2 * 24 + 2 + POST + AGGREGATE  # dots, both products,
 
 @Kernel
 def multiply_and_add(values):
-    span = SHORT * lanes(values)
-    tile, half = load(values, (0, 0), span, LONG, SHORT), load(values, (0, 0), span, 1, 1)
+    span = lanes(values)
+    tile, half = load(values, (0, 0), span, ACCUMULATORS, 1), load(values, (0, 0), span, 1, 1)
     for _ in range(STEPS):
         tile = fma(tile, half, half)
     store(values, (0, 0), span, tile)
 
 
+@Kernel
+def divide(values):
+    span = lanes(values)
+    tile = load(values, (0, 0), span, ACCUMULATORS, 1)
+    for _ in range(STEPS):
+        tile = 1 / tile
+    store(values, (0, 0), span, tile)
+
+
+def at_full_speed(kernel):
+    """A function that runs `kernel` on all threads, and the operations on floats that it does."""
+    shape, turns = (ACCUMULATORS, VECTOR_BYTES // 4), 2 * common.THREADS
+
+    def run():
+        run_in_chunks(lambda *_: kernel(np.full(shape, 0.3, np.float32)), turns, 1)
+
+    run()
+    return run, turns * STEPS * np.prod(shape)
+
+
+def print_sinkhorn():
+    """Twice the iterations cost one more share of the iterations, and that tells the share."""
+    (peak, at_peak), z = at_full_speed(divide), 2 * common.normal(65536, STREAMS, STREAMS)
+    usual, doubled = (
+        partial(mhc_np.sinkhorn, z, convention=mhc_np.Convention(iterations=count))
+        for count in (ITERATIONS, 2 * ITERATIONS)
+    )
+    iterating = common.ratio_in_turn(doubled, usual, budget=0.05) - 1
+    divisions = len(z) * 2 * ITERATIONS * STREAMS
+    dividing = divisions / at_peak * common.ratio_in_turn(peak, usual, budget=0.05)
+    print(f"\nSinkhorn: the iterations take {iterating:.0%} of its time.")
+    print(f"At the peak rate, its divisions alone would take {dividing:.0%}.")
+
+
 def main():
     mhc_np.set_num_threads(common.THREADS)
-    shape, turns = (LONG, SHORT * VECTOR_BYTES // 4), 2 * common.THREADS
-    at_peak = turns * STEPS * np.prod(shape)
-
-    def peak():
-        run_in_chunks(lambda *_: multiply_and_add(np.full(shape, 0.5, np.float32)), turns, 1)
-
+    peak, at_peak = at_full_speed(multiply_and_add)
     h, layers, grad = common.stack_inputs(TOKENS, DEPTH)
     _, pullback = mhc_np.stack_vjp(h, layers, [common.identity_vjp] * DEPTH)
     x = mhc_np.expand(h, STREAMS)
@@ -53,13 +84,13 @@ def main():
         ),
         "a stack's backward pass, for each layer": (lambda: pullback(grad), BACKWARD, DEPTH),
     }
-    peak()
     print(f"The peak: {2 * at_peak / common.seconds_of(peak, 1) / 1e9:.0f} GFLOP/s.\n")
     print("| pass | multiply-adds for each value | ms | share of the peak |\n|---|---|---|---|")
     for name, (function, each, count) in passes.items():
         share = count * each * x.size / at_peak * common.ratio_in_turn(peak, function, 11)
         seconds = common.seconds_of(function, 1) / count
         print(f"| {name} | {each} | {1e3 * seconds:.0f} | {share:.0%} |")
+    print_sinkhorn()
 
 
 if __name__ == "__main__":

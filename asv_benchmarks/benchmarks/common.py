@@ -76,9 +76,18 @@ def passes(name, upstream, *args, **options):
     return lambda: forward(*args, **options), lambda: backward(upstream, *args, **options)
 
 
-class Passes(abc.ABC):
-    rounds, repeat = 1, (5, 9, 1.0)
+class Timed:
+    """asv's settings for every benchmark that it times: one sample from each of eight processes.
 
+    Samples from one process share the machine's load of that moment, so asv would take a change of
+    load for a change of speed. `asv continuous` alternates the rounds between the two commits, and
+    with this many samples it reports only a difference that a rank test confirms.
+    """
+
+    rounds, repeat, sample_time = 8, 1, 0.1
+
+
+class Passes(Timed, abc.ABC):
     @abc.abstractmethod
     def make(self, *params):
         """The forward and the backward pass, as functions of no arguments."""

@@ -35,7 +35,7 @@ def calls():
     }
 
 
-class HostTime:
+class HostTime(common.Timed):
     param_names = ("call",)
     params = (["sinkhorn", "layer_post", "layer"],)
     timeout = 180

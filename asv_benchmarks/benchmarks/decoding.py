@@ -1,45 +1,68 @@
-"""A layer on few tokens, as in decoding: bfloat16, `deepseek_v4`, and the default backend."""
+"""Decoding: few tokens through 32 layers, whose weights together do not stay in the cache.
+
+All is in bfloat16, under `deepseek_v4`, on the default backend.
+"""
 
 import mhc_np
 
 from . import common
-from .common import with_unit
+from .common import Timed, with_unit
+
+DEPTH, CONVENTION = 32, "deepseek_v4"
 
 
-def layer_on(tokens, width=4096):
+def decoder(tokens, way="stack", width=4096):
+    """A function that runs all the layers. Each sublayer returns the same y at no cost."""
     mhc_np.set_num_threads(common.THREADS)
-    x, params, _ = common.layer_inputs(tokens, width=width, dtype="bfloat16")
-    mhc_np.layer(x, params, common.identity, convention="deepseek_v4", backend="numba")
-    return lambda: mhc_np.layer(x, params, common.identity, convention="deepseek_v4")
+    _, layers, _ = common.stack_inputs(1, DEPTH, width)
+    x = common.normal(tokens, 4, width, dtype="bfloat16")
+    y = common.normal(tokens, width, dtype="bfloat16", seed=1)
+    options = {"convention": CONVENTION, "backend": "auto" if width == 4096 else "numba"}
+
+    def stack():
+        mhc_np.stack_streams(x, layers, [lambda u: y] * DEPTH, **options)
+
+    def loop():
+        streams = x.copy()
+        _, h = mhc_np.layer_pre(streams, layers[0], **options)
+        for params in layers[1:]:
+            *_, h = mhc_np.layer_post_pre(streams, y, h.post, h.res, params, out=streams, **options)
+        mhc_np.layer_post(streams, y, h.post, h.res, out=streams, **options)
+
+    run = stack if way == "stack" else loop
+    run()  # compiling is measured elsewhere
+    return run
 
 
-class FewTokens:
-    param_names = ("tokens",)
-    params = ([1, 8, 32],)
+class Layers(Timed):
+    """As one call of `stack_streams`, or as a loop over `layer_post_pre`."""
 
-    def setup(self, tokens):
-        self.layer, self.one = layer_on(tokens), layer_on(1)
+    param_names = ("tokens", "way")
+    params = ([1, 8, 32], ["stack", "loop"])
 
-    def time_layer(self, tokens):
-        self.layer()
+    def setup(self, tokens, way):
+        self.decode = decoder(tokens, way)
 
-    @with_unit("times one token's")
-    def track_time_over_one_token(self, tokens):
-        return common.ratio_in_turn(self.layer, self.one, budget=0.02)
+    def time_32_layers(self, tokens, way):
+        self.decode()
 
 
-class Python:
-    """With C = 8 the kernels take about 2 µs, and the rest is Python."""
+class Python(Timed):
+    """With C = 8 the kernels take about 2 µs a layer, and the rest is Python."""
 
-    def setup(self):
-        self.layer = layer_on(1, width=8)
+    param_names = ("way",)
+    params = (["stack", "loop"],)
 
-    def time_layer(self):
-        self.layer()
+    def setup(self, way):
+        self.decode = decoder(1, way, width=8)
+
+    def time_32_layers(self, way):
+        self.decode()
 
 
 @with_unit("times that of weight @ v in BLAS")
 def track_one_token():
-    x, params, _ = common.layer_inputs(1)
-    v = x.ravel()
-    return common.ratio_in_turn(layer_on(1), lambda: params.weight @ v, budget=0.02)
+    """One token must read every weight, so BLAS doing just that is the floor."""
+    _, layers, _ = common.stack_inputs(1, DEPTH)
+    v = common.normal(4 * 4096)
+    return common.ratio_in_turn(decoder(1), lambda: [p.weight @ v for p in layers], budget=0.02)

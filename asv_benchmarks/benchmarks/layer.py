@@ -3,7 +3,7 @@
 import mhc_np
 
 from . import common, formulas
-from .common import BACKENDS, Passes, normal
+from .common import BACKENDS, Passes, Timed, normal
 
 USUAL = {"tokens": 2048, "width": 4096, "backend": "numba"}
 CHANGES = {
@@ -112,7 +112,7 @@ class CostPerValue:
         return common.ratio_in_turn(changed, usual) / self.size
 
 
-class DirectNumPy:
+class DirectNumPy(Timed):
     """The yardstick: the formulas in float32, without the reference's care for range."""
 
     def setup(self):

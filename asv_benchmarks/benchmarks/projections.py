@@ -1,7 +1,7 @@
 """The time of the projections and of history mixing."""
 
 from . import common
-from .common import BACKENDS, Passes, normal
+from .common import BACKENDS, Passes, Timed, normal
 
 
 class Rows(Passes):
@@ -13,7 +13,7 @@ class Rows(Passes):
         return common.passes(name, z, z)
 
 
-class SimplexPeers:
+class SimplexPeers(Timed):
     """Skipped where the peer is not installed."""
 
     param_names = ("peer",)

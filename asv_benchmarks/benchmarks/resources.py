@@ -104,7 +104,7 @@ class FirstCall:
     def track_first_call(self, call, cache):
         code = (
             "import time, numpy as np, mhc_np as m; k = {'backend': 'numba'}; "
-            "x, p = np.ones((64, 4, 256), 'f4'), m.init_params(4, 256); "
+            "x, p = np.ones((128, 4, 256), 'f4'), m.init_params(4, 256); "
             f"start = time.perf_counter(); {dict(self.CALLS)[call]}; "
             "print(time.perf_counter() - start)"
         )

@@ -3,7 +3,7 @@
 import mhc_np
 
 from . import common
-from .common import Passes, normal, with_unit
+from .common import Passes, Timed, normal, with_unit
 
 LAYERS, TOKENS, WIDTH = 60, 512, 1024
 
@@ -30,10 +30,9 @@ class Stack(Passes):
         return forward, lambda: pullback(h)
 
 
-class RealSize:
+class RealSize(Timed):
     """Eight layers of 2,048 tokens, around the identity."""
 
-    rounds, repeat = 1, (3, 7, 3.0)
     param_names = ("dtype",)
     params = (["float32", "bfloat16"],)
 
@@ -41,7 +40,7 @@ class RealSize:
         mhc_np.set_num_threads(common.THREADS)
         _, self.layers, _ = common.stack_inputs(1, 8)
         self.h = normal(2048, 4096, dtype=dtype)
-        self._both(self.h[:64])  # compiling is measured elsewhere
+        self._both(self.h[:256])  # compiling is measured elsewhere
 
     def time_forward(self, dtype):
         mhc_np.stack(self.h, self.layers, [common.identity] * 8, backend="numba")

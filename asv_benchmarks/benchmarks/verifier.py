@@ -70,12 +70,12 @@ class Check:
         verify.check(self.port.__name__, fn, convention=CONVENTION, **self.how).raise_if_failed()
 
 
-class Model:
+class Model(common.Timed):
     """A trace of 86 layers, 64 tokens and C = 4096 in bfloat16, with x and y alone."""
 
     param_names = ("layers",)
     params = (["right", "swapped in pairs"],)
-    number, repeat, rounds, warmup_time, timeout = 1, 1, 1, 0, 300
+    number, warmup_time, timeout = 1, 0, 300
 
     def setup(self, layers):
         scale = np.full(3, 2, np.float32)

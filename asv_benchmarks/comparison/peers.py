@@ -16,7 +16,7 @@ def ways(library, work, grad, args):
     inputs = _convert(library, [grad, *args])
     return {
         ", ".join(f"{key}={value}" for key, value in choice.items()): make(
-            library, work, *inputs, deepseek_v4=work.convention == "deepseek_v4", **choice
+            library, work, *inputs, deepseek_v4=work.dtype == "bfloat16", **choice
         )
         for choice in _choices(library, work)
     }
@@ -37,7 +37,9 @@ def _choices(library, work):
     if work.kind == "stack" and library in ("torch.compile", "jax.jit"):
         axes["cut"] = ["halves", "seams"] + ["whole"] * (library == "jax.jit")
         axes["sinkhorn_form"] = axes["sinkhorn_form"][:1]
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    choices = [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
+    # JAX needs too long to compile a whole stack with all its iterations unrolled.
+    return [choice for choice in choices if choice.get("cut") != "whole" or choice["loop"]]
 
 
 def _convert(library, arrays):

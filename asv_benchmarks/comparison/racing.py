@@ -17,8 +17,6 @@ from comparison.works import sample
 OURS = "mhc_np"
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 IDLE = 0.25  # seconds for one library's threads to stop spinning
-# Of the largest entry of an array. A stack's error grows with every layer.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 2**-6}
 HOPELESS = 2  # a way that takes this many times as long as the fastest is not timed again
 
 
@@ -97,7 +95,7 @@ def _serve(connection, library, work, exact, forms):
     offered = [(name, pass_) for name in ways for pass_ in work.passes if pass_ in ways[name]]
     for name, pass_ in offered:
         for got, want in zip(sample(ways[name][pass_]()), exact, strict=False):
-            if not np.abs(got - want).max() <= TOLERANCES[work.dtype] * np.abs(want).max():
+            if not np.abs(got - want).max() <= work.tolerance * np.abs(want).max():
                 raise SystemExit(f"{library} ({name}) disagrees with the reference")
     connection.send(offered)
     while request := connection.recv():

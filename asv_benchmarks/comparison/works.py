@@ -1,5 +1,6 @@
 """The pieces of work that are compared, and mhc_np's way to do each."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ from benchmarks import common
 
 import mhc_np
 
-DEPTH = 8
+_V4_WITHOUT_HEAD = dataclasses.replace(mhc_np.CONVENTIONS["deepseek_v4"], exit="sum")
 
 
 class Work(NamedTuple):
@@ -15,10 +16,17 @@ class Work(NamedTuple):
     kind: str  # "sinkhorn", "layer" or "stack"
     tokens: int
     dtype: str = "float32"
+    depth: int = 1
 
     @property
     def convention(self):
-        return "plain" if self.dtype == "float32" else "deepseek_v4"
+        """DeepSeek-V4's for bfloat16, with a sum in place of its head."""
+        return "plain" if self.dtype == "float32" else _V4_WITHOUT_HEAD
+
+    @property
+    def tolerance(self):
+        """Of the largest entry of an array. Each layer in bfloat16 adds a rounding of its own."""
+        return 1e-3 if self.dtype == "float32" else 2**-6 * self.depth**0.5
 
     @property
     def passes(self):
@@ -32,7 +40,11 @@ class Work(NamedTuple):
         if self.kind == "layer":
             x, params, grad = common.layer_inputs(self.tokens, dtype=self.dtype)
             return grad, [x, *params]
-        h, layers, grad = common.stack_inputs(self.tokens, DEPTH)
+        h, layers, grad = common.stack_inputs(self.tokens, self.depth)
+        if self.dtype == "bfloat16":
+            h = common.normal(*h.shape, dtype=self.dtype)
+            for params in layers:  # or so many layers around the identity would overflow
+                params.bias[4:8] -= 3
         return grad, [h, *common.leaves(layers)]
 
     def ours(self, grad, args, backend="auto"):
@@ -47,7 +59,7 @@ class Work(NamedTuple):
             f, f_vjp = common.identity, common.identity_vjp
         else:
             run, run_vjp, params = mhc_np.stack, mhc_np.stack_vjp, layers
-            f, f_vjp = [common.identity] * DEPTH, [common.identity_vjp] * DEPTH
+            f, f_vjp = [common.identity] * self.depth, [common.identity_vjp] * self.depth
 
         def both():
             out, pullback = run_vjp(first, params, f_vjp, **options)
@@ -73,12 +85,12 @@ def sample(results):
 
 
 WORKS = {
-    "stack": Work(f"stack of {DEPTH}, 2,048 tokens", "stack", 2048),
+    "stack": Work("stack of 8, 2,048 tokens", "stack", 2048, depth=8),
     "layer": Work("layer, 2,048 tokens", "layer", 2048),
     "sinkhorn": Work("Sinkhorn, 65,536 matrices", "sinkhorn", 65536),
     "token": Work("layer, one token", "layer", 1),
-    "bfloat16": Work("bfloat16, 2,048 tokens", "layer", 2048, "bfloat16"),
-    "bfloat16-32": Work("bfloat16, 32 tokens", "layer", 32, "bfloat16"),
-    "bfloat16-8": Work("bfloat16, 8 tokens", "layer", 8, "bfloat16"),
-    "bfloat16-1": Work("bfloat16, one token", "layer", 1, "bfloat16"),
+    "bfloat16": Work("bfloat16 layer, 2,048 tokens", "layer", 2048, "bfloat16"),
+    "decoding-32": Work("decoding 32 tokens", "stack", 32, "bfloat16", depth=32),
+    "decoding-8": Work("decoding 8 tokens", "stack", 8, "bfloat16", depth=32),
+    "decoding-1": Work("decoding one token", "stack", 1, "bfloat16", depth=32),
 }
