@@ -135,6 +135,10 @@ def test_a_loop_of_links(tmp_path, capsys):
     assert "z.bin: no such file" in refusal(["verify", folder], capsys)
 
 
+def test_a_missing_dump_is_reported_before_any_missing_flag(tmp_path, capsys):
+    assert "absent: no such file or folder" in refusal(["verify", tmp_path / "absent"], capsys)
+
+
 def test_a_long_value_is_not_quoted_whole(tmp_path, capsys):
     (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "convention": "x" * 10**5}))
     message = refusal(["verify", tmp_path], capsys)

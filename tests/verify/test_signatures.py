@@ -1,9 +1,13 @@
 """The signatures of serving engines: `post_aggregate`, and a first layer from (tokens, C)."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
+from mhc_np.reference.residuals import layout_of
+from mhc_np.verify.spec.operations import OPERATIONS, has_tokens
 from support import honest_port
 from support.fused_port import FusedPort
 from support.ports import F32, NumpyPort
@@ -119,3 +123,22 @@ def test_a_dump_of_a_first_layer_is_read(run, tmp_path):
 def test_other_ops_refuse_the_option(op):
     with pytest.raises(ValueError, match=r"options: .*got 'broadcast'"):
         check(op, print, options=BROADCAST)
+
+
+@pytest.mark.parametrize("op", [name for name, op in OPERATIONS.items() if op.starts_a_layer])
+def test_a_broken_port_of_a_first_layer_gets_a_report(op):
+    """Every finder of faults must cope with an x that has no stream axis."""
+    first = replace(OPERATIONS[op], is_broadcast=True)
+
+    def port(*arrays):
+        tokens, width = arrays[first.inputs.index("x")].shape
+        shapes = [
+            (tokens,) * has_tokens(name) + first.trailing_shape(name, layout_of(4, V4), width, 0)
+            for name in first.outputs
+        ]
+        return [np.full(shape, np.nan, "f4") for shape in shapes]
+
+    report = check(op, port, options=BROADCAST, streams=[4], cases=["mild"])
+    names = {fault.name for fault in report.faults}
+    assert names
+    assert not names & {"exception", "shape"}, report

@@ -28,6 +28,11 @@ class Evidence(NamedTuple):
     experiments: Experiments | None = None
     explained: Mapping[Observation, Array] = {}  # rows whose errors a fault already accounts for
 
+    def explain(self, rows: Mapping[Observation, Array]) -> "Evidence":
+        """The evidence with those rows explained, beside the ones that already are."""
+        both = {o: mask | self.explained.get(o, False) for o, mask in rows.items()}
+        return self._replace(explained={**self.explained, **both})
+
     def failures_under(
         self, variant: Variant, observations: Iterable[Observation]
     ) -> list[Failure]:

@@ -13,6 +13,7 @@ from mhc_np.verify.judge.observation import Failure, Observation, remaining
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.report import Fault, in_words, list_cases
 from mhc_np.verify.spec.evaluation import evaluate, sites_of
+from mhc_np.verify.spec.inputs import squares_of_tokens
 from mhc_np.verify.spec.variant import Variant
 
 _EXP_RANGE = 80  # float32's exp overflows at 88
@@ -36,7 +37,7 @@ def hazards(variant: Variant, observation: Observation) -> dict[str, Array]:
     if op.has_norm or variant.output_norm_eps is not None:
         found["an all-zero token"] = largest == 0
         is_float16 = variant.precision.dtype == "float16"
-        squares = (x**2).sum((1, 2))
+        squares = squares_of_tokens(x, variant.sizes_of(inputs)[1])
         found["huge activations"] = squares > float16 if is_float16 else largest > _HUGE_IN_FLOAT32
     if "logits" in sites_of(variant):
         z = evaluate(variant, inputs, ["logits"])["logits"] / variant.temperature
@@ -84,7 +85,7 @@ def find_overflow(evidence: Evidence, finite_too: bool = False) -> Finding | Non
     cases = list_cases([failure.observation.case for failure in shown])
     message = f"{shown[0].output} {symptom} on {in_words([*dict.fromkeys(causes)])}, in {cases}"
     return Finding(
-        [Fault("overflow", message)], evidence._replace(failures=outside, explained=explained)
+        [Fault("overflow", message)], evidence.explain(explained)._replace(failures=outside)
     )
 
 

@@ -89,11 +89,10 @@ def find_tail(evidence: Evidence) -> Finding | None:
     not_finite = remaining([f.outside(np.isfinite(f.got)) for f in evidence.failures])
     if not (not_finite and (fault := _tail_of(evidence._replace(failures=not_finite)))):
         return None
-    explained = dict(evidence.explained)
+    rest = evidence
     for failure in not_finite:
         rows = by_row(failure.wrong) if has_tokens(failure.output) else np.array(False)
-        explained[failure.observation] = rows | explained.get(failure.observation, False)
-    rest = evidence._replace(explained=explained)
+        rest = rest.explain({failure.observation: rows})
     failing = dict.fromkeys(failure.observation for failure in evidence.failures)
     return Finding([fault], rest._replace(failures=rest.failures_under(rest.variant, failing)))
 

@@ -155,6 +155,8 @@ def settings_document(settings: Settings) -> dict[str, Any]:
 
 def find_manifest(path: Path) -> Manifest | None:
     """Read the manifest that `path` is, or that the folder `path` holds. None if there is none."""
+    if not path.exists():
+        raise FileError(f"{path}: no such file or folder")
     if path.is_dir():
         return Manifest(path / MANIFEST_NAME) if (path / MANIFEST_NAME).exists() else None
     return Manifest(path) if path.suffix == ".json" else None

@@ -147,7 +147,7 @@ def _draw(
         return normal * case.values.projection
     if name in ("dots", "squares"):
         x = earlier["x"]
-        squares = (x**2).sum((1, 2)) if x.ndim == 3 else case.n * (x**2).sum(1)
+        squares = squares_of_tokens(x, case.n)
         r = np.sqrt(squares / (case.n * case.width))
         return squares if name == "squares" else normal * case.values.projection * r[:, None]
     if name == "scale":
@@ -272,3 +272,8 @@ def _logits(normal: Array, case: Case, rng: Random) -> Array:
         kept = (np.eye(*z.shape[-2:]) == 1) | (np.arange(z.shape[-1]) == 0)
         z[(rng.uniform(size=z.shape) < 0.3) & ~kept] = -np.inf
     return z
+
+
+def squares_of_tokens(x: Array, n: int) -> Array:
+    """Each token's sum of squares. An x with no stream axis stands for n copies of itself."""
+    return (x**2).sum((1, 2)) if x.ndim == 3 else n * (x**2).sum(1)
