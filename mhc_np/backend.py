@@ -1,4 +1,4 @@
-"""The steps of the layer as a backend offers them, and the composites that chain them.
+"""Defines `Backend`: the steps of a layer, and the composites that chain those steps.
 
 `Backend` itself is the backend "numpy": each step runs its reference. The kernels subclass it. They
 override the steps that they make faster, and the composites that they fuse into one pass. Any step
@@ -32,7 +32,7 @@ Factor = Any  # an array of the backend's own kind, on the host or on a GPU
 
 
 class Aggregated(NamedTuple):
-    """The term of the gradient of x that comes through u, as its factors."""
+    """The term of x's gradient that comes through u, kept as its two factors."""
 
     h_pre: Factor
     grad_u: Factor
@@ -42,7 +42,10 @@ class Aggregated(NamedTuple):
 
 
 class Mixed(NamedTuple):
-    """The term that comes through h_res, as its factors. `transpose` is the convention's."""
+    """The term of x's gradient that comes through h_res, kept as its two factors.
+
+    `transpose` is the convention's.
+    """
 
     h_res: Factor
     grad_x_next: Factor
@@ -55,14 +58,13 @@ class Mixed(NamedTuple):
 
 # x feeds three steps, so its gradient is a sum of up to three terms. Kernels keep a term's factors,
 # and so write and round the sum only once. Whatever takes terms must take all three forms.
-# `alone` tells a backward pass that no other term will join the one that it returns.
 Term = Array | Aggregated | Mixed
 # What a backend keeps from `compute_logits` to spare its backward pass some work, or None.
 Saved = Any
 
 
 class Params(NamedTuple):
-    """Of a head, or of a layer that is not static."""
+    """The parameters of a head, or of a layer that is not static."""
 
     weight: Array
     bias: Array
@@ -79,26 +81,25 @@ class Post(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A layer's tokens, as its forward pass left them."""
+    """What a layer's forward pass leaves for its backward pass, for each token."""
 
     post: Post
-    h_pre: Array  # as applied, so under a lag that of the layer before
+    h_pre: Array  # as applied to x: with `pre_lag`, that of the layer before
     z: Array
     saved: Saved
 
 
 class Upstream(NamedTuple):
-    """The gradients that reach a layer."""
+    """The gradients that a layer's backward pass receives."""
 
     x_next: Array
     u: Array
-    h_pre: (
-        Array | None
-    )  # of the layer's own, where something later reads it; never None under a lag
+    # Of the layer's own h_pre, or None if nothing later reads that. Never None with `pre_lag`.
+    h_pre: Array | None
 
 
 class Downstream(NamedTuple):
-    """The gradients that leave a layer."""
+    """The gradients that a layer's backward pass returns."""
 
     x: Array
     params: Any
@@ -107,11 +108,14 @@ class Downstream(NamedTuple):
 
 
 class Backend:
+    """Runs each step by its NumPy reference. The other backends are subclasses."""
+
     # The steps.
 
     def compute_logits(
         self, x: Array, params: Params, convention: Convention
     ) -> tuple[Array, Saved]:
+        """Return z, and whatever this backend saves for the backward pass."""
         return LOGITS.run(x, *params, convention), None
 
     def compute_logits_backward(
@@ -124,7 +128,7 @@ class Backend:
         terms: Sequence[Term] = (),
         out: Array | None = None,
     ) -> tuple[Array, Params]:
-        """The gradient of x, with the other steps' `terms` in it, and those of the parameters."""
+        """Return the gradients of x and of the parameters. The `terms` are added to that of x."""
         term, *grad_params = LOGITS.run_backward(grad, x, *params, convention)
         return self.add_terms(x, [*terms, term]), Params(*grad_params)
 
@@ -141,12 +145,13 @@ class Backend:
         return PRE_GATE.run_backward(grad, z_pre, convention)
 
     def residual(self, z: Array, layout: Layout, convention: Convention) -> Array:
+        """Compute h_res from the res part of z."""
         return RESIDUAL.run(z[:, layout.res], layout.n, convention)
 
     def residual_backward(
         self, grad: Array, z: Array, layout: Layout, convention: Convention
     ) -> Array:
-        """An array like z, of which only the res part is written."""
+        """Begin the gradient of z. Only its res part is written; `gates_backward` adds the rest."""
         grad_z = np.empty_like(z)
         grad_z[:, layout.res] = RESIDUAL.run_backward(grad, z[:, layout.res], layout.n, convention)
         return grad_z
@@ -154,7 +159,11 @@ class Backend:
     def gates(
         self, z: Array, h_res: Array, layout: Layout, convention: Convention
     ) -> tuple[Array, Array]:
-        """h_pre and h_post. A token with anything undefined becomes NaN in them, and in h_res."""
+        """Compute h_pre and h_post.
+
+        A token is undefined if it has a logit of NaN or +inf, or NaN in h_res. Then all its
+        coefficients become NaN, and `h_res` is changed in place.
+        """
         h_pre = PRE_GATE.run(z[:, layout.pre], convention)
         h_post = POST_GATE.run(z[:, layout.post], convention)
         undefined = _has_invalid_logit(z) | np.isnan(h_res).any((1, 2))
@@ -176,6 +185,10 @@ class Backend:
     def aggregate_backward(
         self, grad: Array, x: Array, h_pre: Array, alone: bool
     ) -> tuple[Term, Array]:
+        """Return a term of x's gradient, and the gradient of h_pre.
+
+        `alone` promises that no other term will be added to this one.
+        """
         return AGGREGATE.run_backward(grad, x, h_pre)
 
     def layer_post(self, post: Post, convention: Convention, out: Array | None = None) -> Array:
@@ -190,13 +203,16 @@ class Backend:
     def mixing_backward(
         self, grad: Array, grad_u: Array, post: Post, h_pre: Array, convention: Convention
     ) -> tuple[list[Term], Mappings]:
-        """Back through `layer_post` and `aggregate`: two terms, and the coefficients' gradients."""
+        """Run the backward passes of `layer_post` and `aggregate` together.
+
+        Returns two terms of x's gradient, and the gradients of the coefficients.
+        """
         mixed, _, grad_h_post, grad_h_res = LAYER_POST.run_backward(grad, *post, convention)
         aggregated, grad_h_pre = AGGREGATE.run_backward(grad_u, post.x, h_pre)
         return [mixed, aggregated], Mappings(grad_h_pre, grad_h_post, grad_h_res)
 
     def add_terms(self, x: Array, terms: Sequence[Term]) -> Array:
-        """The gradient of x, from at most one term of each step."""
+        """Add up the gradient of x, in the type of x. Each step may give at most one term."""
         return cast(sum_terms(terms), x.dtype)
 
     # Steps outside the layer.
@@ -206,11 +222,11 @@ class Backend:
         return first + second
 
     def recycling(self) -> contextlib.AbstractContextManager[None]:
-        """Around many layers: meanwhile, the backend may keep dead arrays' memory for new ones."""
+        """A context for many layers, in which new arrays may reuse the memory of dead ones."""
         return contextlib.nullcontext()
 
     def expand(self, h: Array, n: int) -> Array:
-        """n copies of h as streams, for this backend alone to read."""
+        """Make n streams that equal h. They may be views, so only this backend may read them."""
         return np.repeat(h[:, None], n, 1)
 
     @quiet
@@ -223,7 +239,7 @@ class Backend:
 
     @quiet
     def mix_history(self, states: Sequence[Array], weights: Array) -> Array:
-        """The result has the type of the first state."""
+        """Compute the weighted sum of the states, in the type of the first one."""
         return cast(history.mix_history([*map(widen, states)], weights), states[0].dtype)
 
     @quiet
@@ -235,9 +251,10 @@ class Backend:
         )
         return cast(grad_states, states[0].dtype), grad_weights
 
-    # The composites.
+    # The composites, which chain the steps.
 
     def constrain(self, z: Array, layout: Layout, convention: Convention) -> Mappings:
+        """Turn logits into coefficients: clamp them, and apply the residual and the gates."""
         clamped = self.clamp(z, clamps.limits_of(layout, convention))
         h_res = self.residual(clamped, layout, convention)
         return Mappings(*self.gates(clamped, h_res, layout, convention), h_res)
@@ -259,7 +276,7 @@ class Backend:
         convention: Convention,
         previous_pre: Array | None,
     ) -> tuple[Array, Saved, Mappings, Array]:
-        """The results of `compute_logits`, `constrain` and `aggregate`."""
+        """Run `compute_logits`, `constrain` and `aggregate`. Returns z, saved, mappings and u."""
         z, saved = self.compute_logits(x, params, convention)
         mappings = self.constrain(z, layout, convention)
         u = self.aggregate(x, mappings.pre if previous_pre is None else previous_pre)
@@ -274,7 +291,7 @@ class Backend:
         previous_pre: Array | None,
         out: Array | None,
     ) -> tuple[Array, Array, Saved, Mappings, Array]:
-        """The new streams, and the results of `layer_pre` on them."""
+        """Run `layer_post`, then `layer_pre`. Returns the new streams and the latter's results."""
         x = self.layer_post(post, convention, out)
         return x, *self.layer_pre(x, params, layout, convention, previous_pre)
 
@@ -285,7 +302,10 @@ class Backend:
         convention: Convention,
         collapse: Callable[[Array, Array], Array],
     ) -> Array:
-        """``collapse(x_next, h_pre)``, which must treat each token alone."""
+        """Run `layer_post`, and return ``collapse(x_next, h_pre)``.
+
+        `collapse` must treat each token alone, because a backend may give it a few at a time.
+        """
         return collapse(self.layer_post(post, convention), h_pre)
 
     def layer_backward(
@@ -298,7 +318,11 @@ class Backend:
         earlier_post: Array | None,
         out: Array | None,
     ) -> Downstream:
-        """All that follows the sublayer's pullback. `earlier_post` is the layer before's h_post."""
+        """Run the part of a layer's backward pass that follows the sublayer's pullback.
+
+        Given `earlier_post`, the h_post of the layer before, it also finds the gradient of that
+        layer's y.
+        """
         grad_z, terms, grad_previous = self.coefficients_backward(grads, layer, layout, convention)
         grad_x, grad_params = self.compute_logits_backward(
             grad_z, layer.post.x, params, convention, layer.saved, terms, out
@@ -309,7 +333,11 @@ class Backend:
     def coefficients_backward(
         self, grads: Upstream, layer: Layer, layout: Layout, convention: Convention
     ) -> tuple[Array, list[Term], Array | None]:
-        """The gradient of the logits, two terms of that of x, and that of a previous h_pre."""
+        """Go back through the mixing and `constrain`, as far as the logits.
+
+        Returns the gradient of z, two terms of x's gradient, and the gradient of `previous_pre` or
+        None.
+        """
         terms, grad = self.mixing_backward(grads.x_next, grads.u, *layer[:2], convention)
         grad_pre, grad_previous = self.route_pre(grad.pre, grads.h_pre, convention)
         grad = Mappings(grad_pre, grad.post, grad.res)
@@ -318,12 +346,17 @@ class Backend:
     def route_pre(
         self, grad_applied: Array, grad_own: Any, convention: Convention
     ) -> tuple[Array, Array | None]:
-        """The gradients of a layer's own h_pre and of the previous one, which a lag applies."""
+        """Return the gradients of a layer's own h_pre and of its `previous_pre`.
+
+        `grad_applied` is that of the weights that made u. With `pre_lag`, those were
+        `previous_pre`. Otherwise they were the layer's own, and the second result is None.
+        """
         if convention.pre_lag:
             return grad_own, grad_applied
         return grad_applied if grad_own is None else self.add(grad_own, grad_applied), None
 
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
+        """Collapse the streams into one, by weights that are computed as a layer's h_pre is."""
         z, _ = self.compute_logits(x, params, convention)
         return self.aggregate(x, self.pre_gate(self.clamp(z, convention.gate_clamp), convention))
 
@@ -341,10 +374,11 @@ class Backend:
 
 @quiet
 def sum_terms(terms: Sequence[Term]) -> Array:
-    """Their sum, in the type that is computed with."""
+    """Add up the terms with NumPy, in float32 or float64."""
     arrays = (term.multiply() if isinstance(term, tuple) else widen(term) for term in terms)
     return functools.reduce(np.add, arrays)
 
 
 def _has_invalid_logit(z: Array) -> Array:
+    """For each token, True if a logit is NaN or +inf. A logit of −inf is a mask, and is valid."""
     return (np.isnan(z) | (z == np.inf)).any(1)

@@ -161,7 +161,7 @@ def as_convention(convention: ConventionLike) -> Convention:
     return CONVENTIONS[check_choice("convention", convention, CONVENTIONS)]
 
 
-def remembered(function: Callable[..., R]) -> Callable[..., R]:
+def cached_per_convention(function: Callable[..., R]) -> Callable[..., R]:
     """Cache ``function(convention, *args)``, keyed on the identity of the convention.
 
     Hashing all of a convention's fields is slow, and a user's residual may not be comparable.

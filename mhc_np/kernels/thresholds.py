@@ -1,4 +1,4 @@
-"""Where the kernels leave float32's fast path, to keep the range that docs/backends.md promises.
+"""The sizes below which kernels take extra care, to keep the range in docs/backends.md.
 
 float32 loses digits below 1e-38, and a token has some tens of thousands of values.
 """

@@ -1,4 +1,4 @@
-"""The choice of a backend, which depends on the call's arguments alone."""
+"""Chooses the backend of a call from its arguments, and loads the kernels on first use."""
 
 import functools
 import importlib
@@ -16,9 +16,9 @@ from mhc_np.kernels.runtime.threads import run_unbroken
 REFERENCE = Backend()
 _NAMES = "auto", "numpy", "numba", "cuda"
 
-# "auto" spares a toy the wait for the compiler. These are the least sizes that are no toy.
+# Below these sizes "auto" runs the reference, so that a small call does not wait for the compiler.
 REAL_WIDTH = 512  # channels, at any number of tokens
-MANY_VALUES = 2**17  # of narrower streams
+MANY_VALUES = 2**17  # in all of x, if its streams are narrower than that
 MANY_STEPS = 2**20  # of a residual: its logits, times the normalisations that each goes through
 
 _kernels: Backend | None = None  # once they are loaded
@@ -26,7 +26,11 @@ _has_warned = False
 
 
 def select_backend(name: str, first: Array, wants_kernels: bool) -> Backend:
-    """The backend of that name. `first` has been taken by its `Place`; "auto" follows the flag."""
+    """Return the backend of that name. "auto" takes the CPU kernels if `wants_kernels`.
+
+    `first` is an array of the call that its `Place` has taken. If it lies on a GPU, the backend is
+    "cuda".
+    """
     if not isinstance(first, np.ndarray):
         return _load_gpu_kernels()
     if check_choice("backend", name, _NAMES) == "numba":
@@ -39,12 +43,16 @@ def select_backend(name: str, first: Array, wants_kernels: bool) -> Backend:
 
 
 def select_for_streams(name: str, x: Array, n: int) -> Backend:
-    """Every function of the same n streams gets the same backend, so their results fit together."""
+    """Choose the backend by the size of the streams.
+
+    Every function of the same streams gets the same backend, so that their results fit together.
+    """
     tokens, _, width = x.shape
     return select_backend(name, x, width >= REAL_WIDTH or tokens * n * width >= MANY_VALUES)
 
 
 def has_many_steps(logits: int, convention: Convention, is_sinkhorn: bool) -> bool:
+    """True if constraining that many residual logits is enough work for the kernels."""
     return logits * (2 * convention.iterations if is_sinkhorn else 1) >= MANY_STEPS
 
 
@@ -54,6 +62,7 @@ def _load_gpu_kernels() -> Backend:
 
 
 def _load_kernels() -> Backend:
+    """Import the CPU kernels, or raise an ImportError that says what to do."""
     global _kernels
     try:
         run_unbroken(lambda: importlib.import_module("numba"))
@@ -75,6 +84,7 @@ def _load_kernels() -> Backend:
 
 
 def _try_kernels() -> None:
+    """Load the CPU kernels for "auto". If that fails, warn instead of raising."""
     global _has_warned
     try:
         _load_kernels()

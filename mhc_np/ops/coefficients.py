@@ -1,4 +1,4 @@
-"""From the streams to the logits, and from the logits to the coefficients."""
+"""The public functions that compute logits from the streams, and coefficients from logits."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def compute_logits(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
-    """z = scale · (weight @ v) / r + bias (Eq. 7, 14 to 16).
+    """Compute each token's logits, z = scale · (weight @ v) / r + bias (Eq. 7, 14 to 16).
 
     v holds the n·C values of a token, and r is their root mean square, with the convention's eps.
 
@@ -43,12 +43,12 @@ def compute_logits(
         [pre: n | post: n | res], where Sinkhorn has n² res logits, row by row. A static layer's
         has no leading axes.
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
-    weight, bias, scale = streams.params(params, layout_of(streams.n, rules))
+    streams, convention = open_streams(x, backend), as_convention(convention)
+    weight, bias, scale = streams.params(params, layout_of(streams.n, convention))
     chosen = select_for_streams(backend, streams.values, streams.n)
     if weight is None or scale is None:
         return streams.place.give(bias.copy())
-    z, _ = chosen.compute_logits(streams.values, Params(weight, bias, scale), rules)
+    z, _ = chosen.compute_logits(streams.values, Params(weight, bias, scale), convention)
     return streams.restore(z)
 
 
@@ -67,8 +67,8 @@ def compute_logits_backward(
     grad_x : (..., n, C) array
     grad_params : LayerParams
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
-    weight, bias, scale = streams.params(params, layout_of(streams.n, rules))
+    streams, convention = open_streams(x, backend), as_convention(convention)
+    weight, bias, scale = streams.params(params, layout_of(streams.n, convention))
     chosen = select_for_streams(backend, streams.values, streams.n)
     x, place = streams.values, streams.place
     if weight is None or scale is None:
@@ -77,7 +77,7 @@ def compute_logits_backward(
 
     grad = as_gradient("grad", grad, streams.leading + bias.shape, bias.dtype, place)
     grad_x, grads = chosen.compute_logits_backward(
-        grad.reshape(-1, len(bias)), x, Params(weight, bias, scale), rules, None
+        grad.reshape(-1, len(bias)), x, Params(weight, bias, scale), convention, None
     )
     return streams.restore(grad_x), give_all(LayerParams, grads)
 
@@ -102,11 +102,11 @@ def constrain(
     Mappings
     """
     place = open_place(backend, logits)
-    z, rules = as_computed("logits", logits, place.take), as_convention(convention)
-    layout = infer_layout("logits", z.shape, rules)
+    z, convention = as_computed("logits", logits, place.take), as_convention(convention)
+    layout = infer_layout("logits", z.shape, convention)
     rows = z.reshape(-1, layout.logits)
-    chosen = _select_for_logits(backend, rows, layout, rules)
-    return restore_mappings(chosen.constrain(rows, layout, rules), z.shape[:-1])
+    chosen = _select_for_logits(backend, rows, layout, convention)
+    return restore_mappings(chosen.constrain(rows, layout, convention), z.shape[:-1])
 
 
 def constrain_backward(
@@ -119,16 +119,17 @@ def constrain_backward(
     grad_logits : (..., m) array
     """
     place = open_place(backend, logits)
-    z, rules = as_computed("logits", logits, place.take), as_convention(convention)
-    layout = infer_layout("logits", z.shape, rules)
+    z, convention = as_computed("logits", logits, place.take), as_convention(convention)
+    layout = infer_layout("logits", z.shape, convention)
     rows = z.reshape(-1, layout.logits)
     grad = as_mappings_gradient("grad", grad, z.shape[:-1], layout.n, z.dtype, place)
-    chosen = _select_for_logits(backend, rows, layout, rules)
-    grad_logits = chosen.constrain_backward(grad, rows, layout, rules)
+    chosen = _select_for_logits(backend, rows, layout, convention)
+    grad_logits = chosen.constrain_backward(grad, rows, layout, convention)
     return place.give(grad_logits.reshape(z.shape))
 
 
 def _select_for_logits(name: str, rows: Array, layout: Layout, convention: Convention) -> Backend:
+    """Choose the backend for `constrain`, by how much work its residual constraint is."""
     logits = len(rows) * (layout.res.stop - layout.res.start)
     is_sinkhorn = convention.residual == "sinkhorn"
     return select_backend(name, rows, has_many_steps(logits, convention, is_sinkhorn))

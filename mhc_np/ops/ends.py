@@ -1,4 +1,4 @@
-"""The two ends of a stack: one stream into n, and n into one."""
+"""The public functions at the ends of a stack, which turn one stream into n, and n into one."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from mhc_np.params import HeadParams
 
 
 def expand(h: ArrayLike, n: int) -> Array:
-    """n copies of the hidden state, as the first layer's streams.
+    """Copy the hidden state n times, to make the first layer's streams.
 
     Parameters
     ----------
@@ -53,7 +53,7 @@ def collapse(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
-    """One stream from n, by the convention's `exit`: their sum, their mean, or a learned head.
+    """Reduce n streams to one, by the convention's `exit`: their sum, their mean, or a head.
 
     The head computes a weighted sum as a layer computes u, with parameters of its own, and with
     `head_eps_inside` in the place of `norm_eps_inside`.
@@ -70,7 +70,7 @@ def collapse(
     -------
     (..., C) array
     """
-    streams, exit_ = _start(x, head, convention, backend)
+    streams, exit_ = _open_exit(x, head, convention, backend)
     return streams.restore(exit_.forward(streams.values))
 
 
@@ -89,14 +89,17 @@ def collapse_backward(
     grad_x : (..., n, C) array
     grad_head : HeadParams or None
     """
-    streams, exit_ = _start(x, head, convention, backend)
+    streams, exit_ = _open_exit(x, head, convention, backend)
     grad = streams.gradient("grad", grad, streams.width)
     grad_x, grad_head, _ = exit_.backward(grad, streams.values)
     return streams.restore(grad_x), give_all(HeadParams, grad_head)
 
 
 class Exit:
-    """A convention's exit, on checked streams. `last_pre` is for the exit of that name."""
+    """Reduces checked streams to one, as the convention's `exit` says.
+
+    The methods take `last_pre`, the last layer's h_pre, which only the exit ``"last_pre"`` uses.
+    """
 
     def __init__(
         self, backend: Backend, convention: Convention, streams: Streams, head: Any
@@ -121,47 +124,50 @@ class Exit:
     def backward(
         self, grad: Array, x: Array, last_pre: Array | None = None
     ) -> tuple[Array, Any, Array | None]:
-        """The gradients of x, the head and `last_pre`."""
-        backend, rules = self.backend, self.convention
+        """Return the gradients of x, the head and `last_pre`. One that is not used gets None."""
+        backend, convention = self.backend, self.convention
         if self.head is None:
             weights = self._weights(x, last_pre)
             term, grad_weights = backend.aggregate_backward(grad, x, weights, alone=True)
-            grad_last_pre = grad_weights if rules.exit == "last_pre" else None
+            grad_last_pre = grad_weights if convention.exit == "last_pre" else None
             return backend.add_terms(x, [term]), None, grad_last_pre
 
-        return *backend.head_backward(grad, x, self.head, rules), None
+        return *backend.head_backward(grad, x, self.head, convention), None
 
     def after(self, post: Post, last_pre: Array) -> Array:
-        """`forward`, on the streams that the last layer has yet to write."""
+        """Run the last layer's `layer_post` and then `forward`, which a backend may fuse."""
         return self.backend.post_collapse(post, last_pre, self.convention, self.forward)
 
     def spread(self, grad: Array) -> Array:
-        """The gradient of x, for an exit that does not need the streams to find it."""
+        """Return the gradient of x for a sum or a mean, neither of which needs x to find it."""
         tokens, width = grad.shape
         weights = place_of(grad).full((tokens, 1), self.weight, compute_type(grad.dtype))
         each = self.backend.aggregate(grad.reshape(tokens, 1, width), weights)
         return self.backend.expand(cast(each, self.dtype), self.n)
 
     def _weights(self, x: Array, last_pre: Array | None) -> Array:
+        """The weight of each stream of each token, for an exit without a head."""
         if last_pre is not None and self.convention.exit == "last_pre":
             return last_pre
         return place_of(x).full(x.shape[:2], self.weight, compute_type(x.dtype))
 
 
-def _start(
+def _open_exit(
     x: ArrayLike, head: Any, convention: ConventionLike, backend: str
 ) -> tuple[Streams, Exit]:
-    streams, rules = open_streams(x, backend), as_convention(convention)
-    if rules.exit == "last_pre":
+    """Check the arguments of `collapse`, and choose its backend."""
+    streams, convention = open_streams(x, backend), as_convention(convention)
+    if convention.exit == "last_pre":
         raise ValueError(
             "convention: expected the exit 'sum', 'mean' or 'head', got 'last_pre'; "
             "use aggregate with the last layer's h_pre"
         )
     chosen = select_for_streams(backend, streams.values, streams.n)
-    return streams, Exit(chosen, rules, streams, head)
+    return streams, Exit(chosen, convention, streams, head)
 
 
 def check_hidden(h: ArrayLike, place: Place) -> Array:
+    """Take the hidden state h, and check that it has channels."""
     array = place.take("h", h)
     if array.ndim == 0 or array.shape[-1] == 0:
         raise ValueError(f"h: expected shape (..., C) with C >= 1, got {array.shape}")

@@ -1,4 +1,4 @@
-"""Checks of a layer's arguments, and the way between the user's leading axes and one token axis."""
+"""Checks a layer's arguments, and converts between the user's leading axes and one token axis."""
 
 import functools
 from typing import Any, NamedTuple
@@ -23,14 +23,18 @@ from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of, layouts_with
 from mhc_np.tensors import TENSORS
 
+_CACHED_SHAPES = 256  # far more than a model has
+
 
 class Coefficients(NamedTuple):
+    """Checked coefficients, with the shape that the user gave them, which their gradient takes."""
+
     values: Array  # one entry for each token
     given_shape: Shape
 
 
 class Streams:
-    """The checked streams, against which every other argument is checked."""
+    """Holds the checked streams in `values`, and checks every other argument against them."""
 
     __slots__ = ("compute_type", "leading", "n", "n_source", "place", "values", "width")
 
@@ -46,7 +50,7 @@ class Streams:
         self.compute_type = compute_type(array.dtype)
 
     def restore(self, array: Array) -> Array:
-        """A result as the user gets it, with the leading axes of x."""
+        """Give a result to the user, with the leading axes of x."""
         if len(self.leading) != 1:
             array = array.reshape(self.leading + array.shape[1:])
         return self.place.give(array)
@@ -63,6 +67,7 @@ class Streams:
         return array.reshape(-1, *trailing)
 
     def coefficients(self, name: str, value: ArrayLike, *trailing: int) -> Coefficients:
+        """Check coefficients whose last axes are `trailing`, and broadcast them to every token."""
         array = cast(self.place.take(name, value), self.compute_type)
         full = self.leading + trailing
         if array.shape == full:
@@ -77,11 +82,12 @@ class Streams:
         return Coefficients(self.place.broadcast(array, full).reshape(-1, *trailing), array.shape)
 
     def sum_back(self, grad: Array, coefficients: Coefficients) -> Array:
-        """The gradient of `coefficients` as the user gets it, in the shape in which they came."""
+        """Give the user the gradient of `coefficients`, summed over any broadcast axes."""
         grad = grad.reshape(self.leading + grad.shape[1:])
         return self.place.give(self.place.sum_to_shape(grad, coefficients.given_shape))
 
     def params(self, params: Any, layout: Layout, name: str = "params") -> LayerParams:
+        """Check a layer's parameters, and convert them to the type that is computed with."""
         shapes = _shapes_of(layout, self.width)
         if self.place is HOST and _are_ready(params, shapes, self.compute_type):
             return params
@@ -93,6 +99,7 @@ class Streams:
         return LayerParams(weight, bias, self._parameter(name, "scale", scale, layout))
 
     def head(self, head: Any) -> Params:
+        """Check a head's parameters, and convert them to the type that is computed with."""
         given = zip(Params._fields, as_tuple("head", head, Params._fields), strict=True)
         layout = Layout.of_head(self.n)
         return Params(*(self._parameter("head", field, value, layout) for field, value in given))
@@ -103,8 +110,42 @@ class Streams:
         return as_shaped(f"{owner}.{field}", value, shape, dtype, meaning, self.place.take)
 
 
+class Destination:
+    """Checks `out`, and decides whether a backend may write straight into it.
+
+    If it may, `direct` is that memory. Otherwise `direct` is None, and `give` copies the result.
+
+    A kernel may overwrite x itself with the new streams. But `out` must not overlap x in any other
+    way, nor any of the `others` that the kernel reads, or the kernel would change its own input.
+    """
+
+    def __init__(self, out: Any, streams: Streams, *others: Array | None) -> None:
+        self.out, self.streams, self.direct = out, streams, None
+        if out is None:
+            return
+        place, x = streams.place, streams.values
+        shape, dtype, memory = place.open_output("out", out)
+        if shape != (*streams.leading, *x.shape[1:]):
+            expected = (*streams.leading, *x.shape[1:])
+            raise ValueError(f"out: expected shape {expected}, that of x, got {shape}")
+        if dtype != x.dtype:
+            raise TypeError(f"out: expected {x.dtype}, the type of the result, got {dtype}")
+        if memory is not None:
+            read = [*others] if place.same_start(memory, x) else [x, *others]
+            if not any(place.overlap(memory, array) for array in read if array is not None):
+                self.direct = memory.reshape(x.shape)
+
+    def give(self, result: Array) -> Array:
+        """Return the result as the user gets it: written to `out`, if there is one."""
+        if self.out is None:
+            return self.streams.restore(result)
+        if result is not self.direct:
+            self.streams.place.copy_into(self.out, result)
+        return self.out
+
+
 def _are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
-    """Whether the checks would change nothing. For one token they would take too long."""
+    """True if the full checks would change nothing. For one token they would take too long."""
     if type(params) is not LayerParams:
         return False
     for array, shape in zip(params, shapes):  # noqa: B905, since `strict` is slow
@@ -116,14 +157,14 @@ def _are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=_CACHED_SHAPES)
 def _shapes_of(layout: Layout, width: int) -> list[Shape]:
     return [TENSORS[name].shape(layout, width) for name in LayerParams._fields]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=_CACHED_SHAPES)
 def _expected(parameter: str, layout: Layout, width: int, n_source: str) -> tuple[Shape, str]:
-    """A parameter's shape, and the reason for it."""
+    """A parameter's shape, and the words that explain it in an error."""
     logits = " + ".join(f"{k} {part}" for k, part in zip(layout.sizes, layout.parts, strict=True))
     streams = f"the n = {layout.n} streams {n_source}"
     meanings = {
@@ -135,19 +176,21 @@ def _expected(parameter: str, layout: Layout, width: int, n_source: str) -> tupl
 
 
 def open_streams(x: ArrayLike, backend: str) -> Streams:
+    """Check x, in the place that `backend` and x itself call for."""
     return Streams(x, open_place(backend, x))
 
 
 def as_gradient(
     name: str, value: ArrayLike, shape: Shape, dtype: DType, place: Place = HOST
 ) -> Array:
-    """Like `as_shaped`, for the gradient of a result; None stands for zero."""
+    """Check the gradient of a result, which has that shape and type. None stands for zero."""
     if value is None:
         return place.full(shape, 0, dtype)
     return as_shaped(name, value, shape, dtype, "that of the forward's result", place.take)
 
 
 def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
+    """Check that `value` is a tuple or a list, with one item for each of the `fields`."""
     if isinstance(value, tuple | list) and len(value) == len(fields):
         return value
     got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
@@ -155,6 +198,7 @@ def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
 
 
 def as_square(name: str, value: ArrayLike, place: Place = HOST) -> Array:
+    """Take square matrices, in the type that is computed with."""
     return check_square(name, as_computed(name, value, place.take))
 
 
@@ -169,6 +213,7 @@ def check_square(name: str, z: Array) -> Array:
 def as_mappings_gradient(
     name: str, grad: Any, leading: Shape, n: int, dtype: DType, place: Place
 ) -> Mappings:
+    """Check the gradient of a `Mappings`, and give it one token axis. None stands for zero."""
     pre, post, res = (None,) * 3 if grad is None else as_tuple(name, grad, Mappings._fields)
     return Mappings(
         as_gradient(f"{name}.pre", pre, (*leading, n), dtype, place).reshape(-1, n),
@@ -178,14 +223,14 @@ def as_mappings_gradient(
 
 
 def restore_mappings(mappings: Mappings, leading: Shape) -> Mappings:
-    """The mappings as the user gets them, with those leading axes."""
+    """Give the mappings to the user, with those leading axes."""
     if len(leading) != 1:
         mappings = Mappings(*(array.reshape(leading + array.shape[1:]) for array in mappings))
     return Mappings(*map(place_of(mappings.pre).give, mappings))
 
 
 def infer_layout(name: str, shape: Shape, convention: Convention) -> Layout:
-    """The layout whose logits fill the last axis of `shape`."""
+    """Find the layout, and so n, from the number of logits on the last axis of `shape`."""
     layouts = layouts_with(shape[-1] if shape else 0, convention)
     if len(layouts) == 1:
         return layouts[0]
@@ -193,8 +238,8 @@ def infer_layout(name: str, shape: Shape, convention: Convention) -> Layout:
     if layouts:
         counts = " or ".join(str(layout.n) for layout in layouts)
         raise ValueError(f"{name}: with {residual}, the shape {shape} may mean n = {counts}")
-    squares = built_in_residual(convention) and layout_of(3, convention).logits == 15
-    expected = "n² + 2n" if squares else "2n + k"
+    is_square = built_in_residual(convention) and layout_of(3, convention).logits == 3**2 + 2 * 3
+    expected = "n² + 2n" if is_square else "2n + k"
     raise ValueError(
         f"{name}: expected shape (..., {expected}), with n pre logits, n post logits and those of "
         f"the residual {residual!r} for some n, got {shape}"

@@ -1,4 +1,4 @@
-"""The whole layer, its first half, and the seam between two layers."""
+"""The public functions for a whole layer, its first half, and the seam between two layers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ from mhc_np.arrays import Array, ArrayLike, Shape, widen
 from mhc_np.backend import Upstream
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.ops.backends import select_for_streams
-from mhc_np.ops.destination import Destination
 from mhc_np.ops.inputs import (
     Coefficients,
+    Destination,
     Streams,
     as_mappings_gradient,
     as_tuple,
@@ -37,7 +37,7 @@ def layer_pre(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> tuple[Array, Mappings]:
-    """Everything before the sublayer: `compute_logits`, `constrain` and `aggregate`.
+    """Run everything before the sublayer: `compute_logits`, `constrain` and `aggregate`.
 
     Parameters
     ----------
@@ -56,10 +56,11 @@ def layer_pre(
     mappings : Mappings
         This layer's own coefficients. A static layer's have no leading axes.
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
-    run = _start(streams, params, rules, backend, _check_previous(streams, previous_pre, rules))
-    u = run.pre(streams.values)
-    return streams.restore(u), restore_mappings(run.mappings, _mappings_leading(streams, run))
+    streams, convention = open_streams(x, backend), as_convention(convention)
+    previous = _check_previous(streams, previous_pre, convention)
+    layer_pass = _open_layer(streams, params, convention, backend, previous)
+    u = streams.restore(layer_pass.pre(streams.values))
+    return u, restore_mappings(layer_pass.mappings, _mappings_leading(streams, layer_pass))
 
 
 def layer_pre_backward(
@@ -80,11 +81,11 @@ def layer_pre_backward(
     grad_previous_pre : array
         Only under a convention with `pre_lag`.
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
-    previous = _check_previous(streams, previous_pre, rules)
+    streams, convention = open_streams(x, backend), as_convention(convention)
+    previous = _check_previous(streams, previous_pre, convention)
     grad = as_tuple("grad", (None, None) if grad is None else grad, ("grad_u", "grad_mappings"))
-    run = _start(streams, params, rules, backend, previous)
-    grad_x, others = _pre_backward(streams, run, streams.values, grad, previous)
+    layer_pass = _open_layer(streams, params, convention, backend, previous)
+    grad_x, others = _pre_backward(streams, layer_pass, streams.values, grad, previous)
     return streams.restore(grad_x), *others
 
 
@@ -100,7 +101,7 @@ def layer_post_pre(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> tuple[Array, Array, Mappings]:
-    """One layer's `layer_post` and the next one's `layer_pre`: the same bits, in one pass.
+    """Run one layer's `layer_post` and the next one's `layer_pre` in one pass, to the same bits.
 
     Parameters
     ----------
@@ -118,13 +119,15 @@ def layer_post_pre(
     mappings : Mappings
         u and the mappings are those of the layer that begins.
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), as_convention(convention)
     post, *_ = check_post(streams, y, h_post, h_res)
-    run = _start(streams, params, rules, backend, _check_previous(streams, previous_pre, rules))
-    destination = Destination(out, streams, *post[1:], run.previous_pre, *run.params or [run.bias])
-    u = streams.restore(run.pre_after(post, destination.direct))
-    mappings = restore_mappings(run.mappings, _mappings_leading(streams, run))
-    return destination.give(run.x), u, mappings
+    previous = _check_previous(streams, previous_pre, convention)
+    layer_pass = _open_layer(streams, params, convention, backend, previous)
+    parameters = layer_pass.params or [layer_pass.bias]
+    destination = Destination(out, streams, *post[1:], layer_pass.previous_pre, *parameters)
+    u = streams.restore(layer_pass.pre_after(post, destination.direct))
+    mappings = restore_mappings(layer_pass.mappings, _mappings_leading(streams, layer_pass))
+    return destination.give(layer_pass.x), u, mappings
 
 
 def layer_post_pre_backward(
@@ -150,18 +153,18 @@ def layer_post_pre_backward(
     grad_previous_pre : array
         Only under a convention with `pre_lag`.
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), as_convention(convention)
     post, *given = check_post(streams, y, h_post, h_res)
-    previous = _check_previous(streams, previous_pre, rules)
+    previous = _check_previous(streams, previous_pre, convention)
     names = "grad_x_next", "grad_u", "grad_mappings"
     grad_x_next, *grad_pre = as_tuple("grad", (None,) * 3 if grad is None else grad, names)
     grad_x_next = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
-    run = _start(streams, params, rules, backend, previous)
+    layer_pass = _open_layer(streams, params, convention, backend, previous)
 
-    x_next = run.backend.layer_post(post, rules)
-    through_pre, others = _pre_backward(streams, run, x_next, grad_pre, previous)
-    total = run.backend.add(widen(through_pre), widen(grad_x_next))
-    grads = run.backend.layer_post_backward(total, post, rules)
+    x_next = layer_pass.backend.layer_post(post, convention)
+    through_pre, others = _pre_backward(streams, layer_pass, x_next, grad_pre, previous)
+    total = layer_pass.backend.add(widen(through_pre), widen(grad_x_next))
+    grads = layer_pass.backend.layer_post_backward(total, post, convention)
     return *give_post_gradients(streams, grads, *given), *others
 
 
@@ -173,7 +176,7 @@ def layer(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
-    """One mHC layer around the sublayer `f`: `layer_pre`, then `f`, then `layer_post`.
+    """Run one mHC layer around the sublayer `f`: `layer_pre`, then `f`, then `layer_post`.
 
     Parameters
     ----------
@@ -190,10 +193,10 @@ def layer(
     x_next : (..., n, C) array
     """
     check_callable("f", f)
-    rules, streams = _without_lag(convention), open_streams(x, backend)
-    run = _start(streams, params, rules, backend)
-    y = streams.vector("f(u)", f(streams.restore(run.pre(streams.values))))
-    return streams.restore(run.backend.layer_post(run.post(y), run.convention))
+    convention, streams = _without_lag(convention), open_streams(x, backend)
+    layer_pass = _open_layer(streams, params, convention, backend)
+    y = streams.vector("f(u)", f(streams.restore(layer_pass.pre(streams.values))))
+    return streams.restore(layer_pass.backend.layer_post(layer_pass.post(y), layer_pass.convention))
 
 
 def layer_vjp(
@@ -204,7 +207,7 @@ def layer_vjp(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> tuple[Array, Callable[[ArrayLike], tuple[Array, LayerParams, Any]]]:
-    """`layer`, with a function that runs its backward pass.
+    """Run `layer`, and also return a function that runs its backward pass.
 
     Parameters
     ----------
@@ -227,47 +230,53 @@ def layer_vjp(
     """
     streams = open_streams(x, backend)
     check_callable("f_vjp", f_vjp)
-    run = _start(streams, params, _without_lag(convention), backend)
-    y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, run.pre(streams.values))
+    layer_pass = _open_layer(streams, params, _without_lag(convention), backend)
+    y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, layer_pass.pre(streams.values))
 
     def pullback(grad_x_next: ArrayLike) -> tuple[Array, LayerParams, Any]:
         grad = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
-        grad_u, anything = f_pullback(run.sublayer_gradient(grad))
-        grads = run.backward(Upstream(grad, grad_u, None), y)
-        return streams.restore(grads.x), give_all(LayerParams, grads.params), anything
+        grad_u, sublayer_grads = f_pullback(layer_pass.sublayer_gradient(grad))
+        grads = layer_pass.backward(Upstream(grad, grad_u, None), y)
+        return streams.restore(grads.x), give_all(LayerParams, grads.params), sublayer_grads
 
-    return streams.restore(run.backend.layer_post(run.post(y), run.convention)), pullback
+    x_next = layer_pass.backend.layer_post(layer_pass.post(y), layer_pass.convention)
+    return streams.restore(x_next), pullback
 
 
 def _pre_backward(
     streams: Streams,
-    run: LayerPass,
+    layer_pass: LayerPass,
     x: Array,
     grad: Any,
     previous: Coefficients | None,
 ) -> tuple[Array, list[Any]]:
-    """The gradient of x; and, ready for the user, those of the parameters and any previous_pre."""
+    """Check `grad`, and run the backward pass of `layer_pre` at x.
+
+    Returns the gradient of x, and a list that is ready for the user: the gradients of the
+    parameters and, if there is one, of `previous_pre`.
+    """
     grad_u, grad_mappings = grad
     grad_u = streams.gradient("grad_u", grad_u, streams.width)
-    leading, dtype = _mappings_leading(streams, run), streams.compute_type
+    leading, dtype = _mappings_leading(streams, layer_pass), streams.compute_type
     grad_mappings = as_mappings_gradient(
         "grad_mappings", grad_mappings, leading, streams.n, dtype, streams.place
     )
-    run.replay(x)
-    grad_x, grad_params, grad_previous = run.pre_backward(grad_u, grad_mappings)
+    layer_pass.replay(x)
+    grad_x, grad_params, grad_previous = layer_pass.pre_backward(grad_u, grad_mappings)
     others = [give_all(LayerParams, grad_params)]
     if previous is not None and grad_previous is not None:
         others.append(streams.sum_back(grad_previous, previous))
     return grad_x, others
 
 
-def _start(
+def _open_layer(
     streams: Streams,
     params: LayerParams,
     convention: Convention,
     backend: str,
     previous: Coefficients | None = None,
 ) -> LayerPass:
+    """Check the parameters, choose the backend, and return a pass that has not yet run."""
     layout = layout_of(streams.n, convention)
     params = streams.params(params, layout)
     chosen = select_for_streams(backend, streams.values, streams.n)
@@ -275,13 +284,15 @@ def _start(
     return LayerPass(chosen, convention, layout, params, previous_pre)
 
 
-def _mappings_leading(streams: Streams, run: LayerPass) -> Shape:
-    return () if run.params is None else streams.leading
+def _mappings_leading(streams: Streams, layer_pass: LayerPass) -> Shape:
+    """The leading axes of the mappings that the user gets. A static layer's have none."""
+    return () if layer_pass.params is None else streams.leading
 
 
 def _check_previous(
     streams: Streams, previous_pre: ArrayLike, convention: Convention
 ) -> Coefficients | None:
+    """Check `previous_pre`, which a single layer with `pre_lag` cannot do without."""
     if convention.pre_lag and previous_pre is None:
         raise ValueError(
             "previous_pre: expected the h_pre of the layer before, because the convention "
@@ -291,10 +302,11 @@ def _check_previous(
 
 
 def _without_lag(convention: ConventionLike) -> Convention:
-    rules = as_convention(convention)
-    if rules.pre_lag:
+    """Look up the convention, and refuse one with `pre_lag`."""
+    convention = as_convention(convention)
+    if convention.pre_lag:
         raise ValueError(
             "convention: expected one without pre_lag, got one whose layers aggregate with the "
             "h_pre of the layer before; use stack or stack_streams, or layer_pre with previous_pre"
         )
-    return rules
+    return convention

@@ -1,4 +1,4 @@
-"""The steps of a layer chained together, forward and backward, on any backend."""
+"""Chains the steps of one layer, forward and backward, on any backend."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ SublayerVjp = Callable[[Array], tuple[Any, SublayerPullback]]
 
 
 class LayerPass:
-    """One layer on one input: its coefficients, and what follows from them.
+    """Runs one layer on one input, and keeps the coefficients for the steps that follow.
 
     The arguments are checked ones, with one token axis. A static layer has no `params`, and its
     logits and `mappings` have a token axis of length 1.
@@ -51,7 +51,7 @@ class LayerPass:
         return u
 
     def pre_after(self, post: Post, out: Array | None) -> Array:
-        """`pre`, on the streams that the layer before has yet to write."""
+        """Run `layer_post` for the layer before, and then `pre` on the streams that it writes."""
         if self.params is None:
             return self.pre(self.backend.layer_post(post, self.convention, out))
         self.x, self.logits, self.saved, self.mappings, u = self.backend.post_pre(
@@ -60,13 +60,14 @@ class LayerPass:
         return u
 
     def replay(self, x: Array) -> None:
-        """Compute the coefficients alone."""
+        """Compute the coefficients, without u."""
         self.x, self.logits, self.saved = x, self.bias.reshape(1, -1), None
         if self.params is not None:
             self.logits, self.saved = self.backend.compute_logits(x, self.params, self.convention)
         self.mappings = self.backend.constrain(self.logits, self.layout, self.convention)
 
     def each_token(self, coefficients: Array) -> Array:
+        """Repeat a static layer's coefficients for every token. Others are returned as they are."""
         if self.params is not None:
             return coefficients
         return place_of(coefficients).broadcast(
@@ -74,58 +75,70 @@ class LayerPass:
         )
 
     def post(self, y: Array) -> Post:
-        """What remains to be written, once the sublayer has given y."""
+        """Gather the arguments of this layer's `layer_post`, given the sublayer's output."""
         _, h_post, h_res = self.mappings
         if self.params is None:
             h_post, h_res = self.each_token(h_post), self.each_token(h_res)
         return Post(self.x, y, h_post, h_res)
 
     def sublayer_gradient(self, grad: Array) -> Array:
-        """That of y, from that of the new streams."""
+        """Compute the gradient of y from that of the new streams."""
         return cast(self.backend.aggregate(grad, self.each_token(self.mappings.post)), self.x.dtype)
 
     def backward(
         self, grads: Upstream, y: Array, earlier_post: Array | None = None, out: Array | None = None
     ) -> Downstream:
-        """See `Backend.layer_backward`. `grads.h_pre` may be None under a lag too."""
-        backend, rules, h_pre = self.backend, self.convention, self._applied_pre()
-        if rules.pre_lag and grads.h_pre is None:
+        """Run `Backend.layer_backward`, or its equivalent for a static layer.
+
+        Here `grads.h_pre` may be None even with `pre_lag`, and then stands for zero.
+        """
+        backend, convention, h_pre = self.backend, self.convention, self._applied_pre()
+        if convention.pre_lag and grads.h_pre is None:
             grads = grads._replace(h_pre=place_of(y).full(h_pre.shape, 0, h_pre.dtype))
         if self.params is not None:
             layer = Layer(self.post(y), h_pre, self.logits, self.saved)
             return backend.layer_backward(
-                grads, layer, self.params, self.layout, rules, earlier_post, out
+                grads, layer, self.params, self.layout, convention, earlier_post, out
             )
 
-        terms, grad = backend.mixing_backward(grads.x_next, grads.u, self.post(y), h_pre, rules)
-        grad_pre, grad_previous = backend.route_pre(grad.pre, grads.h_pre, rules)
+        terms, grad = backend.mixing_backward(
+            grads.x_next, grads.u, self.post(y), h_pre, convention
+        )
+        grad_pre, grad_previous = backend.route_pre(grad.pre, grads.h_pre, convention)
         summed = map(self._sum_tokens, (grad_pre, grad.post, grad.res))
         grad_x, grad_params = self._back_from_mappings(Mappings(*summed), terms)
         grad_y = None if earlier_post is None else backend.aggregate(grad_x, earlier_post)
         return Downstream(grad_x, grad_params, grad_previous, grad_y)
 
     def pre_backward(self, grad_u: Array, grad: Mappings) -> tuple[Array, Any, Array | None]:
-        """From the gradients of u and `mappings`, those of x, the parameters and previous_pre."""
-        backend, rules = self.backend, self.convention
-        term, grad_applied = backend.aggregate_backward(grad_u, self.x, self._applied_pre(), False)
-        if self.params is None and not rules.pre_lag:
+        """Run the backward pass of `pre`, from the gradients of u and of `mappings`.
+
+        Returns the gradients of x, the parameters and `previous_pre`.
+        """
+        backend, convention = self.backend, self.convention
+        term, grad_applied = backend.aggregate_backward(
+            grad_u, self.x, self._applied_pre(), alone=False
+        )
+        if self.params is None and not convention.pre_lag:
             grad_applied = self._sum_tokens(grad_applied)
-        grad_pre, grad_previous = backend.route_pre(grad_applied, grad.pre, rules)
+        grad_pre, grad_previous = backend.route_pre(grad_applied, grad.pre, convention)
         return *self._back_from_mappings(grad._replace(pre=grad_pre), [term]), grad_previous
 
     def _back_from_mappings(self, grad: Mappings, terms: list[Term]) -> tuple[Array, Any]:
-        backend, rules = self.backend, self.convention
-        grad_z = backend.constrain_backward(grad, self.logits, self.layout, rules)
+        """Return the gradients of x, with `terms` added, and of the parameters."""
+        backend, convention = self.backend, self.convention
+        grad_z = backend.constrain_backward(grad, self.logits, self.layout, convention)
         if self.params is None:
             return backend.add_terms(self.x, terms), (None, grad_z.reshape(-1), None)
         return backend.compute_logits_backward(
-            grad_z, self.x, self.params, rules, self.saved, terms
+            grad_z, self.x, self.params, convention, self.saved, terms
         )
 
     def _sum_tokens(self, grad: Array) -> Array:
         return place_of(grad).sum_to_shape(grad, (1, *grad.shape[1:]))
 
     def _applied_pre(self) -> Array:
+        """The weights that make u, for each token."""
         if self.previous_pre is None:
             return self.each_token(self.mappings.pre)
         return self.previous_pre
@@ -134,14 +147,17 @@ class LayerPass:
 def call_sublayer_vjp(
     name: str, f_vjp: SublayerVjp, streams: Streams, u: Array
 ) -> tuple[Array, SublayerPullback]:
-    """Call the user's function with the user's leading axes, and check what comes back."""
+    """Call the user's `f_vjp` on u, and return y and the pullback.
+
+    The user's functions see the user's leading axes, and all that they return is checked.
+    """
     y, f_pullback = as_tuple(f"{name}(u)", f_vjp(streams.restore(u)), ("y", "f_pullback"))
     check_callable(f"{name}(u)[1]", f_pullback)
 
     def checked_pullback(grad_y: Array) -> tuple[Array, Any]:
         result = f_pullback(streams.restore(grad_y))
-        grad_u, anything = as_tuple(f"the pullback of {name}", result, ("grad_u", "anything"))
-        return streams.gradient(f"grad_u of {name}", grad_u, streams.width), anything
+        grad_u, sublayer_grads = as_tuple(f"the pullback of {name}", result, ("grad_u", "anything"))
+        return streams.gradient(f"grad_u of {name}", grad_u, streams.width), sublayer_grads
 
     return streams.vector(f"y of {name}", y), checked_pullback
 
@@ -149,6 +165,7 @@ def call_sublayer_vjp(
 def check_previous_pre(
     streams: Streams, previous_pre: ArrayLike, convention: Convention
 ) -> Coefficients | None:
+    """Check `previous_pre` if it is given. Only a convention with `pre_lag` accepts it."""
     if previous_pre is None:
         return None
     if not convention.pre_lag:

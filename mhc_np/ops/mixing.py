@@ -1,15 +1,14 @@
-"""Reading the streams into a sublayer's input, and writing its output back."""
+"""The public functions that read the streams into a sublayer, and write its output back."""
 
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Post
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.backends import select_for_streams
-from mhc_np.ops.destination import Destination
-from mhc_np.ops.inputs import Coefficients, Streams, open_streams
+from mhc_np.ops.inputs import Coefficients, Destination, Streams, open_streams
 
 
 def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array:
-    """u = Σ_j h_pre[j] · x[j], the sublayer's input.
+    """Compute the sublayer's input, u = Σ_j h_pre[j] · x[j].
 
     Parameters
     ----------
@@ -56,7 +55,9 @@ def layer_post(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
-    """x_next[i] = Σ_j h_res[i, j] · x[j] + h_post[i] · y (Eq. 3).
+    """Mix the streams, and add the sublayer's output to them (Eq. 3).
+
+    x_next[i] = Σ_j h_res[i, j] · x[j] + h_post[i] · y.
 
     A convention with `transpose` uses h_res[j, i].
 
@@ -77,11 +78,11 @@ def layer_post(
     -------
     x_next : (..., n, C) array
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), as_convention(convention)
     post, *_ = check_post(streams, y, h_post, h_res)
     chosen = select_for_streams(backend, streams.values, streams.n)
     destination = Destination(out, streams, *post[1:])
-    return destination.give(chosen.layer_post(post, rules, destination.direct))
+    return destination.give(chosen.layer_post(post, convention, destination.direct))
 
 
 def layer_post_backward(
@@ -100,18 +101,19 @@ def layer_post_backward(
     -------
     grad_x, grad_y, grad_h_post, grad_h_res : arrays of the shapes of the arguments
     """
-    streams, rules = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), as_convention(convention)
     post, given_post, given_res = check_post(streams, y, h_post, h_res)
     grad = streams.gradient("grad", grad, streams.n, streams.width)
     chosen = select_for_streams(backend, streams.values, streams.n)
     return give_post_gradients(
-        streams, chosen.layer_post_backward(grad, post, rules), given_post, given_res
+        streams, chosen.layer_post_backward(grad, post, convention), given_post, given_res
     )
 
 
 def check_post(
     streams: Streams, y: ArrayLike, h_post: ArrayLike, h_res: ArrayLike
 ) -> tuple[Post, Coefficients, Coefficients]:
+    """Check the arguments of `layer_post`. h_post and h_res are also returned with their shapes."""
     y = streams.vector("y", y)
     post = streams.coefficients("h_post", h_post, streams.n)
     res = streams.coefficients("h_res", h_res, streams.n, streams.n)
@@ -121,6 +123,7 @@ def check_post(
 def give_post_gradients(
     streams: Streams, grads: tuple[Array, ...], post: Coefficients, res: Coefficients
 ) -> tuple[Array, Array, Array, Array]:
+    """Give the user the four gradients of `layer_post`, in the shapes of its arguments."""
     grad_x, grad_y, grad_post, grad_res = grads
     return (
         streams.restore(grad_x),

@@ -1,4 +1,4 @@
-"""Where a call's arrays lie, on the host or on a GPU, and the small steps that both can take."""
+"""Defines `Place`, which hides whether a call's arrays lie on the host or on a GPU."""
 
 import functools
 import importlib
@@ -24,46 +24,58 @@ from mhc_np.kernels.runtime.threads import run_unbroken
 
 
 class Place(Protocol):
-    """Between `take` and `give`, arrays on a GPU have shape, dtype, reshape, astype and copy."""
+    """Takes a call's arguments, makes small arrays beside them, and gives the results back.
+
+    Between `take` and `give`, an array on a GPU has shape, dtype, reshape, astype and copy, but no
+    arithmetic.
+    """
 
     def take(self, name: str, value: ArrayLike) -> Array:
-        """An argument as a C-contiguous float array."""
+        """Check an argument, and return it as a C-contiguous float array."""
 
     def give(self, array: Array) -> Array:
-        """A result as the user gets it."""
+        """Return a result in the form that the user gets."""
 
     def open_output(self, name: str, value: Any) -> tuple[Shape, DType, Array | None]:
-        """Of an array to be written: its shape and type, and its memory if kernels can use that."""
+        """Check an array that is to be written.
+
+        Returns its shape, its type, and its memory, or None if kernels cannot write to that.
+        """
 
     def copy_into(self, output: Any, array: Array) -> None:
         """Write an array of the same size into what `open_output` has accepted."""
 
-    def overlap(self, first: Array, second: Array) -> bool: ...
+    def overlap(self, first: Array, second: Array) -> bool:
+        """True if the two arrays may share memory."""
 
-    def same_start(self, first: Array, second: Array) -> bool: ...
+    def same_start(self, first: Array, second: Array) -> bool:
+        """True if the two arrays begin at the same address."""
 
     def constant(self, array: Array) -> Array:
-        """One of the package's few small tables, to read. A GPU keeps it for all later calls."""
+        """Bring a small, read-only table of the package here. A GPU keeps it for later calls."""
 
-    def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        """Make an array that is filled with `value`."""
 
     def divide(self, array: Array, divisor: float) -> Array:
-        """In float64."""
+        """Divide in float64, and return float64."""
 
     def broadcast(self, array: Array, shape: Shape) -> Array:
-        """A contiguous copy."""
+        """Broadcast the array to `shape`, as a contiguous copy."""
 
     def sum_to_shape(self, array: Array, shape: Shape) -> Array:
-        """The gradient of broadcasting an array of `shape`."""
+        """Sum the array down to `shape`. This is the backward pass of `broadcast`."""
 
     def expand(self, h: Array, n: int) -> Array:
-        """From (tokens, C) to n copies, (tokens, n, C)."""
+        """Copy (tokens, C) into n streams, (tokens, n, C)."""
 
     def sum_streams(self, x: Array) -> Array:
-        """From (tokens, n, C) to (tokens, C), with bits that do not depend on the batch."""
+        """Sum (tokens, n, C) to (tokens, C), with bits that do not depend on the batch."""
 
 
 class Host:
+    """The `Place` of NumPy's arrays."""
+
     take = staticmethod(as_float)
 
     def give(self, array: Array) -> Array:
@@ -122,7 +134,7 @@ HOST: Place = Host()
 
 
 def open_place(backend: str, first: ArrayLike) -> Place:
-    """The place of a call whose first array is `first`."""
+    """Choose the place of a call, from its `backend` and its first array."""
     if isinstance(backend, str) and (
         backend == "cuda" or (backend == "auto" and is_on_device(first))
     ):
@@ -131,12 +143,12 @@ def open_place(backend: str, first: ArrayLike) -> Place:
 
 
 def place_of(array: Any) -> Place:
-    """For an array that has been taken, or computed."""
+    """The place of an array that has already been taken or computed."""
     return HOST if isinstance(array, np.ndarray) else array.device
 
 
 def give_all(kind: Any, arrays: Any) -> Any:
-    """`give` each of the arrays, as a named tuple of that kind. They may hold None, or be None."""
+    """Give each array to the user, in a named tuple of that `kind`. Any None stays None."""
     if arrays is None:
         return None
     return kind(*[None if a is None else place_of(a).give(a) for a in arrays])
@@ -144,6 +156,7 @@ def give_all(kind: Any, arrays: Any) -> Any:
 
 @functools.cache
 def _device_type() -> Any:
+    """Import the GPU's runtime, and return the class of its `Place`."""
     if importlib.util.find_spec("numba_cuda") is None:
         raise RuntimeError(
             "backend: 'cuda' needs the package numba-cuda. In a clone of mhc-np, run: "

@@ -1,11 +1,11 @@
-"""Sinkhorn's iteration."""
+"""The public functions for Sinkhorn's iteration."""
 
 from dataclasses import replace
 
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Backend
 from mhc_np.checks import check_integer
-from mhc_np.conventions import Convention, ConventionLike, as_convention, remembered
+from mhc_np.conventions import Convention, ConventionLike, as_convention, cached_per_convention
 from mhc_np.ops.backends import has_many_steps, select_backend
 from mhc_np.ops.inputs import as_gradient, as_square
 from mhc_np.ops.places import open_place, place_of
@@ -41,7 +41,7 @@ def sinkhorn(
     """
     place = open_place(backend, logits)
     z = as_square("logits", logits, place)
-    return place.give(iterate(z, _rules(iterations, convention), backend))
+    return place.give(iterate(z, _as_convention_with(iterations, convention), backend))
 
 
 def sinkhorn_backward(
@@ -52,7 +52,7 @@ def sinkhorn_backward(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
-    """The exact derivative of the iterations that `sinkhorn` ran, guards included.
+    """The backward pass of `sinkhorn`: the exact derivative of its iterations, guards included.
 
     Returns
     -------
@@ -60,17 +60,20 @@ def sinkhorn_backward(
     """
     place = open_place(backend, logits)
     z = as_square("logits", logits, place)
-    return place.give(iterate_backward(grad, z, _rules(iterations, convention), backend))
+    return place.give(
+        iterate_backward(grad, z, _as_convention_with(iterations, convention), backend)
+    )
 
 
 def iterate(z: Array, convention: Convention, backend: str) -> Array:
-    """`sinkhorn` of checked logits, with the result left in their place."""
+    """Run `sinkhorn` on checked logits. The result is not yet given to the user."""
     chosen = _select(backend, z, convention)
     result = chosen.sinkhorn(chosen.clamp(_one_token_axis(z), convention.res_clamp), convention)
     return result if z.ndim == 3 else result.reshape(z.shape)
 
 
 def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend: str) -> Array:
+    """Run `sinkhorn_backward` on checked logits. The result is not yet given to the user."""
     grad = _one_token_axis(as_gradient("grad", grad, z.shape, z.dtype, place_of(z)))
     chosen = _select(backend, z, convention)
     matrices, limit = _one_token_axis(z), convention.res_clamp
@@ -78,16 +81,17 @@ def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend:
     return chosen.clamp_backward(grad_clamped, matrices, limit).reshape(z.shape)
 
 
-def _rules(iterations: int | None, convention: ConventionLike) -> Convention:
-    rules = as_convention(convention)
+def _as_convention_with(iterations: int | None, convention: ConventionLike) -> Convention:
+    """Look up the convention, and replace its count of iterations if one is given."""
+    convention = as_convention(convention)
     if iterations is None:
-        return rules
-    return _with_iterations(rules, check_integer("iterations", iterations, minimum=1))
+        return convention
+    return _with_iterations(convention, check_integer("iterations", iterations, minimum=1))
 
 
-@remembered
+@cached_per_convention
 def _with_iterations(convention: Convention, iterations: int) -> Convention:
-    """The same object each time, since the backends remember their plans by it."""
+    """Replace the count. The result is cached, because backends key their own caches on it."""
     return replace(convention, iterations=iterations)
 
 

@@ -1,4 +1,4 @@
-"""A stack of layers: from one hidden state to another, or from streams to streams."""
+"""The public functions that run a stack of layers, on a hidden state or on streams."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def stack(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> Array:
-    """`expand`, a layer around each sublayer, and the convention's exit.
+    """Run `expand`, then a layer around each sublayer, and then the convention's exit.
 
     With `pre_lag`, each layer aggregates with the h_pre of the one before, and the first reads
     stream 0. The exit ``"last_pre"`` aggregates with the last layer's h_pre.
@@ -46,8 +46,8 @@ def stack(
     """
     model = Stack.from_hidden(h, layers, "fs", fs, convention, backend)
     exit_ = model.exit(head)
-    ending = model.forward(model.call_sublayers(fs))
-    return model.streams.restore(exit_.after(ending.post, ending.last_pre))
+    last_write = model.forward(model.call_sublayers(fs))
+    return model.streams.restore(exit_.after(last_write.post, last_write.last_pre))
 
 
 def stack_vjp(
@@ -60,7 +60,7 @@ def stack_vjp(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> tuple[Array, Callable[[ArrayLike], StackGradients]]:
-    """`stack`, with a function that runs its backward pass.
+    """Run `stack`, and also return a function that runs its backward pass.
 
     Parameters
     ----------
@@ -85,8 +85,9 @@ def stack_vjp(
     model = Stack.from_hidden(h, layers, "f_vjps", f_vjps, convention, backend)
     streams, exit_ = model.streams, model.exit(head)
     recorded = RecordedStack(model, f_vjps, recompute)
-    ending = recorded.forward()
-    last_pre, x = ending.last_pre, model.last_streams(ending) if exit_.needs_streams else None
+    last_write = recorded.forward()
+    last_pre = last_write.last_pre
+    x = model.last_streams(last_write) if exit_.needs_streams else None
 
     def pullback(grad: ArrayLike) -> StackGradients:
         grad = streams.gradient("grad", grad, streams.width)
@@ -97,12 +98,12 @@ def stack_vjp(
             out = grad_x
         # h enters every stream as a sublayer's output would, with an h_post of 1.
         ones = streams.place.full(last_pre.shape, 1, last_pre.dtype)
-        grads, grad_layers, anythings = recorded.backward(grad_x, grad_last_pre, out, ones)
+        grads, grad_layers, sublayer_grads = recorded.backward(grad_x, grad_last_pre, out, ones)
         assert grads.earlier_y is not None
         grad_h = streams.restore(grads.earlier_y)
-        return grad_h, grad_layers, anythings, give_all(HeadParams, grad_head)
+        return grad_h, grad_layers, sublayer_grads, give_all(HeadParams, grad_head)
 
-    out = exit_.after(ending.post, last_pre) if x is None else exit_.forward(x, last_pre)
+    out = exit_.after(last_write.post, last_pre) if x is None else exit_.forward(x, last_pre)
     return streams.restore(out), pullback
 
 
@@ -115,7 +116,7 @@ def stack_streams(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> tuple[Array, Array]:
-    """A layer around each sublayer, from streams to streams: `stack` without its two ends.
+    """Run a layer around each sublayer, from streams to streams: `stack` without its two ends.
 
     Use it to start from streams that differ, to cut a model into stages, or to change the streams
     between two layers.
@@ -136,8 +137,9 @@ def stack_streams(
         The last layer's h_pre.
     """
     model = Stack.from_streams(x, layers, "fs", fs, convention, backend, previous_pre)
-    ending = model.forward(model.call_sublayers(fs))
-    return model.streams.restore(model.last_streams(ending)), model.streams.restore(ending.last_pre)
+    last_write = model.forward(model.call_sublayers(fs))
+    restore = model.streams.restore
+    return restore(model.last_streams(last_write)), restore(last_write.last_pre)
 
 
 def stack_streams_vjp(
@@ -150,7 +152,7 @@ def stack_streams_vjp(
     convention: ConventionLike = "plain",
     backend: str = "auto",
 ) -> tuple[tuple[Array, Array], Callable[[Any], StreamGradients]]:
-    """`stack_streams`, with a function that runs its backward pass.
+    """Run `stack_streams`, and also return a function that runs its backward pass.
 
     Parameters
     ----------
@@ -170,7 +172,7 @@ def stack_streams_vjp(
     """
     model = Stack.from_streams(x, layers, "f_vjps", f_vjps, convention, backend, previous_pre)
     streams, recorded = model.streams, RecordedStack(model, f_vjps, recompute)
-    ending = recorded.forward()
+    last_write = recorded.forward()
 
     def pullback(grad: Any) -> StreamGradients:
         names = "grad_x_out", "grad_last_pre"
@@ -180,12 +182,12 @@ def stack_streams_vjp(
             shape, dtype = (*streams.leading, streams.n), streams.compute_type
             grad_pre = as_gradient("grad_last_pre", grad_pre, shape, dtype, streams.place)
             grad_pre = grad_pre.reshape(-1, streams.n)
-        grads, grad_layers, anythings = recorded.backward(grad_x, grad_pre, None, None)
+        grads, grad_layers, sublayer_grads = recorded.backward(grad_x, grad_pre, None, None)
         grad_x, grad_previous = grads.x, grads.previous_pre
         if model.previous_pre is None or grad_previous is None:
-            return streams.restore(grad_x), grad_layers, anythings, None
+            return streams.restore(grad_x), grad_layers, sublayer_grads, None
         grad_previous = streams.sum_back(grad_previous, model.previous_pre)
-        return streams.restore(grad_x), grad_layers, anythings, grad_previous
+        return streams.restore(grad_x), grad_layers, sublayer_grads, grad_previous
 
-    results = model.last_streams(ending), ending.last_pre.copy()
-    return (streams.restore(results[0]), streams.restore(results[1])), pullback
+    x_out, last_pre = model.last_streams(last_write), last_write.last_pre.copy()
+    return (streams.restore(x_out), streams.restore(last_pre)), pullback

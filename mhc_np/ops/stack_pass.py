@@ -1,4 +1,4 @@
-"""The layers of a stack chained together, forward and backward, on any backend."""
+"""Chains the layers of a stack, forward and backward, on any backend."""
 
 import copy
 import itertools
@@ -27,20 +27,20 @@ from mhc_np.ops.places import give_all, open_place
 from mhc_np.params import LayerParams
 from mhc_np.reference.residuals import layout_of
 
-# From a layer's index, its pass and its u, to y.
+# Runs a sublayer: it takes the layer's index, its pass and u, and returns y.
 Sublayer = Callable[[int, LayerPass, Array], Array]
 
 
-class Ending(NamedTuple):
-    """A stack whose last layer has yet to write its streams."""
+class LastWrite(NamedTuple):
+    """The last layer's `layer_post`, which is left undone so that the exit can fuse with it."""
 
     post: Post
     last_pre: Array
-    out: Array | None  # memory that those may take
+    out: Array | None  # memory that the new streams may take
 
 
 class Stack:
-    """A stack's arguments, all checked before any sublayer runs."""
+    """Runs a stack's forward pass. All its arguments are checked before any sublayer runs."""
 
     def __init__(
         self,
@@ -63,16 +63,21 @@ class Stack:
     def from_hidden(
         cls, h: ArrayLike, layers: Any, name: str, fs: Any, convention: ConventionLike, backend: str
     ) -> "Stack":
-        """`name` is that of the argument `fs`."""
+        """Make a stack whose streams are copies of h. The first layer's bias tells n.
+
+        `fs` are the sublayers, and `name` is what errors call them.
+        """
         _check_lists(layers, name, fs)
-        rules, place = as_convention(convention), open_place(backend, h)
+        convention, place = as_convention(convention), open_place(backend, h)
         _, bias, _ = as_tuple("layers[0]", layers[0], LayerParams._fields)
-        layout = infer_layout("layers[0].bias", place.take("layers[0].bias", bias).shape, rules)
+        layout = infer_layout(
+            "layers[0].bias", place.take("layers[0].bias", bias).shape, convention
+        )
         h = check_hidden(h, place)
         streams = Streams(h.reshape(*h.shape[:-1], 1, h.shape[-1]), place)
-        streams.n, residual = layout.n, residual_name(rules.residual)
+        streams.n, residual = layout.n, residual_name(convention.residual)
         streams.n_source = f"that the length of layers[0].bias means for the residual {residual!r}"
-        stack = cls(streams, layers, rules, backend)
+        stack = cls(streams, layers, convention, backend)
         streams.values = stack.backend.expand(h.reshape(-1, streams.width), layout.n)
         return stack
 
@@ -87,6 +92,7 @@ class Stack:
         backend: str,
         previous_pre: ArrayLike,
     ) -> "Stack":
+        """Make a stack that starts from the streams x. `name` is what errors call `fs`."""
         _check_lists(layers, name, fs)
         streams = open_streams(x, backend)
         return cls(streams, layers, as_convention(convention), backend, previous_pre)
@@ -95,34 +101,48 @@ class Stack:
         return Exit(self.backend, self.convention, self.streams, head)
 
     def call_sublayers(self, fs: Sequence[Callable[[Array], ArrayLike]]) -> Sublayer:
+        """Wrap the user's functions as one `Sublayer`, which checks what they return."""
         streams = self.streams
         return lambda index, _, u: streams.vector(f"fs[{index}](u)", fs[index](streams.restore(u)))
 
-    def forward(self, sublayer: Sublayer, interval: int = 0) -> Ending:
-        """New streams overwrite the old, unless they are the first or an `interval`-th layer's."""
+    def forward(self, sublayer: Sublayer, interval: int = 0) -> LastWrite:
+        """Run every layer, up to the last one's `layer_post`.
+
+        Each layer's new streams may overwrite its input. But the first layer's input is kept, and
+        given an `interval`, so is that of every `interval`-th layer.
+        """
         with self.backend.recycling():
             return self._forward(sublayer, interval)
 
-    def _forward(self, sublayer: Sublayer, interval: int) -> Ending:
-        rules, pre = self.convention, self._first_pre()
+    def _forward(self, sublayer: Sublayer, interval: int) -> LastWrite:
+        convention, pre = self.convention, self._first_pre()
         post = out = None
         for index, params in enumerate(self.layers):
-            run = LayerPass(
-                self.backend, rules, self.layout, params, pre if rules.pre_lag else None
+            layer_pass = LayerPass(
+                self.backend, convention, self.layout, params, pre if convention.pre_lag else None
             )
-            u = run.pre(self.streams.values) if post is None else run.pre_after(post, out)
+            if post is None:
+                u = layer_pass.pre(self.streams.values)
+            else:
+                u = layer_pass.pre_after(post, out)
             del post  # which frees the last y before the next is made
-            post, pre = run.post(sublayer(index, run, u)), run.each_token(run.mappings.pre)
+            post = layer_pass.post(sublayer(index, layer_pass, u))
+            pre = layer_pass.each_token(layer_pass.mappings.pre)
             del u
             is_kept = index % interval == 0 if interval else index == 0
-            out, run.x = (None, run.x) if is_kept else (run.x, None)
+            out, layer_pass.x = (None, layer_pass.x) if is_kept else (layer_pass.x, None)
         assert post is not None
-        return Ending(post, pre, out)
+        return LastWrite(post, pre, out)
 
-    def last_streams(self, ending: Ending) -> Array:
-        return self.backend.layer_post(ending.post, self.convention, ending.out)
+    def last_streams(self, last_write: LastWrite) -> Array:
+        """Run the last layer's `layer_post`."""
+        return self.backend.layer_post(last_write.post, self.convention, last_write.out)
 
     def _first_pre(self) -> Any:
+        """The first layer's `previous_pre`: the user's, or else weights that pick stream 0.
+
+        It is None without `pre_lag`.
+        """
         if self.previous_pre is not None:
             return self.previous_pre.values
         if not self.convention.pre_lag:
@@ -132,15 +152,17 @@ class Stack:
         return streams.coefficients("stream 0", stream_0, streams.n).values
 
 
-class Recorded(NamedTuple):
-    run: LayerPass  # its x is None unless the layer's streams are kept
+class RecordedLayer(NamedTuple):
+    """What the backward pass needs of one layer."""
+
+    layer_pass: LayerPass  # whose x is None unless the layer's streams are kept
     y: Array
     h_post: Array  # for each token
     f_pullback: SublayerPullback
 
 
 class RecordedStack:
-    """A forward pass that keeps what its backward pass needs.
+    """Runs a stack's forward pass, keeping what is needed to run its backward pass.
 
     That is each layer's coefficients, each sublayer's output and pullback, and the streams of every
     `interval`-th layer.
@@ -151,13 +173,14 @@ class RecordedStack:
     ) -> None:
         self.stack, self.f_vjps = stack, f_vjps
         self.interval = _interval(recompute, stack.streams.n, len(stack.layers))
-        self.layers: list[Recorded] = []
+        self.layers: list[RecordedLayer] = []
 
-    def forward(self) -> Ending:
-        def sublayer(index: int, run: LayerPass, u: Array) -> Array:
+    def forward(self) -> LastWrite:
+        def sublayer(index: int, layer_pass: LayerPass, u: Array) -> Array:
             name, streams = f"f_vjps[{index}]", self.stack.streams
             y, f_pullback = call_sublayer_vjp(name, self.f_vjps[index], streams, u)
-            self.layers.append(Recorded(run, y, run.each_token(run.mappings.post), f_pullback))
+            h_post = layer_pass.each_token(layer_pass.mappings.post)
+            self.layers.append(RecordedLayer(layer_pass, y, h_post, f_pullback))
             return y
 
         return self.stack.forward(sublayer, self.interval)
@@ -165,10 +188,11 @@ class RecordedStack:
     def backward(
         self, grad_x: Array, grad_pre: Array | None, out: Array | None, first_post: Array | None
     ) -> tuple[Downstream, list[LayerParams], list[Any]]:
-        """What leaves the first layer, and the lists of the results in the order of the layers.
+        """Run the backward pass, from the gradients of the last streams and the last h_pre.
 
-        `out` is `grad_x` if that may be overwritten. `first_post` is the first layer's
-        `earlier_post`.
+        Returns the gradients that leave the first layer, and lists of the layers' and the
+        sublayers' own gradients, first layer first. `out` is `grad_x` if that may be overwritten.
+        `first_post` is the first layer's `earlier_post`: see `Backend.layer_backward`.
         """
         with self.stack.backend.recycling():
             return self._backward(grad_x, grad_pre, out, first_post)
@@ -176,36 +200,40 @@ class RecordedStack:
     def _backward(
         self, grad_x: Array, grad_pre: Array | None, out: Array | None, first_post: Array | None
     ) -> tuple[Downstream, list[LayerParams], list[Any]]:
-        grad_layers, anythings = [], []
-        runs: list[LayerPass] = []
+        grad_layers, sublayer_grads = [], []
+        passes: list[LayerPass] = []
         grad_y: Any = None
         for index in reversed(range(len(self.layers))):
-            runs = runs or self._rebuild(index)
-            run = runs.pop()  # which frees each layer's rebuilt streams as soon as it is done
+            passes = passes or self._rebuild(index)
+            layer_pass = passes.pop()  # which frees its rebuilt streams as soon as it is done
             _, y, _, f_pullback = self.layers[index]
-            grad_u, anything = f_pullback(
-                run.sublayer_gradient(grad_x) if grad_y is None else grad_y
+            grad_u, own_grads = f_pullback(
+                layer_pass.sublayer_gradient(grad_x) if grad_y is None else grad_y
             )
             earlier_post = self.layers[index - 1].h_post if index else first_post
-            grads = run.backward(Upstream(grad_x, grad_u, grad_pre), y, earlier_post, out)
+            grads = layer_pass.backward(Upstream(grad_x, grad_u, grad_pre), y, earlier_post, out)
             grad_x, grad_params, grad_pre, grad_y = grads
             out = grad_x
             grad_layers.append(give_all(LayerParams, grad_params))
-            anythings.append(anything)
-        return grads, grad_layers[::-1], anythings[::-1]
+            sublayer_grads.append(own_grads)
+        return grads, grad_layers[::-1], sublayer_grads[::-1]
 
     def _rebuild(self, last: int) -> list[LayerPass]:
-        """The layers up to `last` with their streams, from the nearest one that kept them."""
+        """Recompute the streams up to layer `last`, from the nearest layer that kept them.
+
+        Returns the passes of all those layers, each with its x.
+        """
         first, stack = last - last % self.interval, self.stack
-        runs = [self.layers[first].run]
+        passes = [self.layers[first].layer_pass]
         for before, layer in itertools.pairwise(self.layers[first : last + 1]):
-            x = stack.backend.layer_post(runs[-1].post(before.y), stack.convention)
-            runs.append(copy.copy(layer.run))
-            runs[-1].x = x
-        return runs
+            x = stack.backend.layer_post(passes[-1].post(before.y), stack.convention)
+            passes.append(copy.copy(layer.layer_pass))
+            passes[-1].x = x
+        return passes
 
 
 def _check_lists(layers: Any, name: str, fs: Any) -> None:
+    """Check that `layers` and `fs` are lists of the same length, and that `fs` holds functions."""
     if not isinstance(layers, Sequence) or isinstance(layers, LayerParams):
         raise TypeError(f"layers: expected a list of LayerParams, got {type(layers).__name__}")
     if not layers:
@@ -219,6 +247,7 @@ def _check_lists(layers: Any, name: str, fs: Any) -> None:
 
 
 def _interval(recompute: int | str | None, n: int, layers: int) -> int:
+    """Turn the argument `recompute` into k, where every k-th layer keeps its streams."""
     if recompute is None:
         return 1
     if isinstance(recompute, str):

@@ -91,7 +91,7 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype, restore_thread
 
 @every_op
 def test_all_results_have_the_same_bits_at_every_thread_count(op, request, monkeypatch):
-    monkeypatch.setattr(logits_backward, "LEAST_TASK", 2**16)  # three parts, in up to three slices
+    monkeypatch.setattr(logits_backward, "LEAST_TASK", 2**16)  # three sections, in up to 3 slices
     grad, args = draw(op, Inputs((150,), 4, 530, np.float32, deviation=30))
     in_few_chunks = run(op, grad, args)
     request.getfixturevalue("small_chunks")

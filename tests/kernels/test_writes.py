@@ -42,7 +42,7 @@ def test_memory_is_recycled_only_once_no_view_of_it_is_left():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(("n", "width"), [(4, 32), (3, 160), (5, 96), (4, 33)])
 def test_a_large_out_is_right_at_every_alignment(dtype, n, width, rng, monkeypatch):
-    monkeypatch.setattr(mixing, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(mixing, "_NONTEMPORAL_BYTES", 0)
     x, y = (rng.standard_normal(shape).astype(dtype) for shape in [(3, n, width), (3, width)])
     args = x, y, rng.random((3, n)), rng.random((3, n, n))
     want = mhc_np.layer_post(*args, backend="numba")

@@ -1,4 +1,4 @@
-"""The steps with CPU kernels, and the passes that fuse them. Others run their reference."""
+"""Defines `CpuBackend`, which says which kernel runs each step and each fused pass."""
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -8,26 +8,28 @@ import numpy as np
 
 from mhc_np.arrays import Array, DType, Shape
 from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
-from mhc_np.conventions import Convention, built_in_residual, has_clamps, remembered
-from mhc_np.kernels.cpu import gates, history, logits, logits_backward, mixing, mixing_backward
+from mhc_np.conventions import Convention, built_in_residual, cached_per_convention, has_clamps
+from mhc_np.kernels.cpu import gates, history, logits_backward, mixing, mixing_backward
+from mhc_np.kernels.cpu.forward_pass import ForwardPass
 from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
 from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
 
-_COLLAPSED_VALUES = 2**19  # of the last streams at a time, which then stay in the cache
+# `post_collapse` writes this many values of the streams at a time, so that they stay in the cache.
+_COLLAPSED_VALUES = 2**19
 
 
 class _Support(NamedTuple):
-    """What the kernels can do of a convention. The rest is left to the steps of `Backend`."""
+    """Which parts of a convention the kernels can run. The rest is left to `Backend`."""
 
-    residual: ModuleType | None  # its kernels
-    gates_in_pass: bool  # the gates of the forward pass are right, which knows no clamps
-    sinkhorn_in_pass: bool  # so is Sinkhorn on its logits
+    residual: ModuleType | None  # the module with its kernels, if it has any
+    gates_in_pass: bool  # `ForwardPass` does not clamp, so its gates are right only with no clamp
+    sinkhorn_in_pass: bool  # `ForwardPass` may run Sinkhorn too
 
 
-@remembered
+@cached_per_convention
 def _support(convention: Convention) -> _Support:
     name = built_in_residual(convention)
     kernels = {"sinkhorn": sinkhorn, "permutations": permutations}.get(name)
@@ -38,21 +40,24 @@ def _support(convention: Convention) -> _Support:
     )
 
 
-@remembered
+@cached_per_convention
 def _forward_pass_of(
     convention: Convention, shape: Shape, m: int, dtype: DType, layout: Layout | None
-) -> logits.ForwardPass:
-    """The pass for m logits. Given their `layout`, it includes Sinkhorn where it can."""
+) -> ForwardPass:
+    """Make the pass for tokens of that `shape` with m logits.
+
+    Given a `layout`, the pass also runs Sinkhorn where it can.
+    """
     plan = None
     if layout and _support(convention).sinkhorn_in_pass:
         plan = sinkhorn.plan_for(convention, layout.n, layout.res.start)
     # The kernel for any other plan is too slow to run where Ctrl-C cannot reach it.
-    return logits.ForwardPass(
-        convention, shape, m, dtype, plan if plan and plan.in_wide_lanes else None
-    )
+    return ForwardPass(convention, shape, m, dtype, plan if plan and plan.in_wide_lanes else None)
 
 
 class CpuBackend(Backend):
+    """The backend "numba". A step that it does not override runs its reference."""
+
     gates_backward = staticmethod(gates.gates_backward)
     gates = staticmethod(gates.gates)
     aggregate = staticmethod(mixing.aggregate)
@@ -119,15 +124,19 @@ class CpuBackend(Backend):
         layout: Layout,
         convention: Convention,
         previous_pre: Array | None,
-        first_writes: mixing.Mixing | None,
+        written_first: mixing.Mixing | None,
     ) -> tuple[Array, Saved, Mappings, Array]:
+        """Run `layer_pre` in one pass over x, after writing any `written_first` to x.
+
+        Where the pass cannot finish the coefficients, `constrain` computes them again from z.
+        """
         forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, layout)
-        z, saved, unguarded, u, is_final = forward.run(x, params, previous_pre, first_writes)
+        z, saved, provisional, u, is_final = forward.run(x, params, previous_pre, written_first)
         if is_final:
-            return z, saved, unguarded, u
+            return z, saved, provisional, u
         mappings = self.constrain(z, layout, convention)
         # A clamp, or a token that is undefined, may have changed the gate.
-        if previous_pre is None and not np.array_equal(unguarded.pre, mappings.pre):
+        if previous_pre is None and not np.array_equal(provisional.pre, mappings.pre):
             u = self.aggregate(x, mappings.pre)
         return z, saved, mappings, u
 
@@ -141,8 +150,8 @@ class CpuBackend(Backend):
         out: Array | None,
     ) -> tuple[Array, Array, Saved, Mappings, Array]:
         x = empty(post.x.shape, post.x.dtype) if out is None else out
-        written = mixing.mixing_of(post, convention)
-        return x, *self._forward_pass(x, params, layout, convention, previous_pre, written)
+        written_first = mixing.mixing_of(post, convention)
+        return x, *self._forward_pass(x, params, layout, convention, previous_pre, written_first)
 
     def post_collapse(
         self,

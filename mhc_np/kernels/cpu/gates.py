@@ -1,4 +1,4 @@
-"""The two gates, and the rule that NaN takes a whole token."""
+"""The kernels for h_pre and h_post. They also make all of an undefined token NaN."""
 
 import math
 from typing import NamedTuple
@@ -15,15 +15,19 @@ from mhc_np.params import Mappings
 _CHUNK = 4096  # tokens: about 0.3 ms of work, which repays waking a thread
 
 
-class Gates(NamedTuple):
-    post_at: int  # in the logits
+class GateSettings(NamedTuple):
+    """What a kernel needs of the convention and the layout to compute the gates."""
+
+    post_at: int  # the index of the first post logit
     pre_eps: float
     post_scale: float
     post_eps: float
 
 
-def gates_of(convention: Convention, layout: Layout) -> Gates:
-    return Gates(layout.post.start, convention.pre_eps, convention.post_scale, convention.post_eps)
+def gates_of(convention: Convention, layout: Layout) -> GateSettings:
+    return GateSettings(
+        layout.post.start, convention.pre_eps, convention.post_scale, convention.post_eps
+    )
 
 
 def gates(z: Array, h_res: Array, layout: Layout, convention: Convention) -> tuple[Array, Array]:
@@ -41,27 +45,33 @@ def gates_backward(
 
 
 @helper
-def write_gates(pre: Array, post: Array, z: Array, t: int, options: Gates) -> bool:
-    """Those of token t. A head has an empty `post`. Returns whether some logit is invalid."""
+def write_gates(pre: Array, post: Array, z: Array, t: int, settings: GateSettings) -> bool:
+    """Write the gates of token t, and return True if one of its logits is NaN or +inf.
+
+    A head has no h_post, and passes an empty `post`.
+    """
     for i in range(pre.shape[1]):
-        pre[t, i] = _sigmoid(z[t, i]) + options.pre_eps
+        pre[t, i] = _sigmoid(z[t, i]) + settings.pre_eps
         if len(post):
-            post[t, i] = options.post_scale * _sigmoid(z[t, options.post_at + i]) + options.post_eps
+            post[t, i] = (
+                settings.post_scale * _sigmoid(z[t, settings.post_at + i]) + settings.post_eps
+            )
     return _has_invalid_logit(z[t])
 
 
 @Kernel
-def _gates(pre: Array, post: Array, res: Array, z: Array, options: Gates) -> None:
+def _gates(pre: Array, post: Array, res: Array, z: Array, settings: GateSettings) -> None:
+    """Write every token's gates. An undefined token becomes NaN in them and in `res`."""
     tokens, n = pre.shape
     for t in range(tokens):
-        undefined = write_gates(pre, post, z, t, options)
+        undefined = write_gates(pre, post, z, t, settings)
         for i in range(n):
             undefined |= _has_nan(res[t, i])
         if undefined:
-            _spoil(pre[t])
-            _spoil(post[t])
+            _fill_with_nan(pre[t])
+            _fill_with_nan(post[t])
             for i in range(n):
-                _spoil(res[t, i])
+                _fill_with_nan(res[t, i])
 
 
 @Kernel
@@ -74,17 +84,19 @@ def _gates_backward(
     res_at: int,
     post_scale: float,
 ) -> None:
+    """Write the pre and post parts of `grad_z`, whose res part is already there."""
     for t in range(len(z)):
         for i in range(grad_pre.shape[1]):
             k = post_at + i
             grad_z[t, i] = grad_pre[t, i] * _sigmoid_slope(z[t, i])
             grad_z[t, k] = grad_post[t, i] * post_scale * _sigmoid_slope(z[t, k])
         if _has_invalid_logit(z[t]) or _has_nan(grad_z[t, res_at:]):
-            _spoil(grad_z[t])
+            _fill_with_nan(grad_z[t])
 
 
 @helper
 def _sigmoid(z: float) -> float:
+    """The sigmoid in float64, without overflow. +inf is an invalid logit, and gives NaN."""
     small = math.exp(-abs(np.float64(z)))
     return (1.0 if z >= 0 else small) / (1 + small) if z < math.inf else math.nan
 
@@ -112,6 +124,6 @@ def _has_nan(values: Array) -> bool:
 
 
 @helper
-def _spoil(values: Array) -> None:
+def _fill_with_nan(values: Array) -> None:
     for i in range(len(values)):
         values[i] = math.nan

@@ -1,4 +1,7 @@
-"""`mix_history`, on states that stay where they are: kernels get a table of their addresses."""
+"""The kernels for `mix_history`. They get the states' addresses, and read them in place.
+
+A state is a matrix with a row for each sample b. A *task* is one piece of one sample.
+"""
 
 from collections.abc import Sequence
 
@@ -12,15 +15,15 @@ from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
-from mhc_np.kernels.tile.halves import bits
+from mhc_np.kernels.tile.halves import as_stored
 
-_SPAN = 4  # vectors that are mixed at a time
-_PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of steps
+_SPAN = 4  # vectors that are mixed at a time, so that their sums overlap
+_PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
 
 
 def mix_history(states: Sequence[Array], weights: Array) -> Array:
     out = empty(states[0].shape, states[0].dtype)
-    _run(_forward, states, weights, bits(out))
+    _run(_forward, states, weights, as_stored(out))
     return out
 
 
@@ -29,7 +32,7 @@ def mix_history_backward(
 ) -> tuple[Array, Array]:
     grad_states = empty((len(states), *grad.shape), states[0].dtype)
     dots = np.empty((*weights.shape, _count_pieces(grad)))
-    _run(_backward, states, weights, bits(grad_states), dots, bits(grad))
+    _run(_backward, states, weights, as_stored(grad_states), dots, as_stored(grad))
     with np.errstate(all="ignore"):
         return grad_states, dots.sum(-1).astype(weights.dtype)
 
@@ -39,13 +42,14 @@ def _count_pieces(state: Array) -> int:
 
 
 def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array) -> None:
+    """Share the tasks among threads. `arrays` are the kernel's first arguments."""
     if len({state.dtype for state in states}) > 1:
         states = [widen(state) for state in states]
     addresses, pieces = np.array([state.ctypes.data for state in states]), _count_pieces(states[0])
 
     def work(start: int, stop: int) -> None:
         # Naming `states` here keeps them alive for as long as any thread uses their addresses.
-        kernel(*arrays, addresses, bits(states[0]), weights, pieces, start, stop)
+        kernel(*arrays, addresses, as_stored(states[0]), weights, pieces, start, stop)
 
     values = len(states) * min(max(states[0].shape[1], 1), _PIECE)
     run_in_chunks(work, len(weights) * pieces, CHUNK_VALUES // values + 1)
@@ -55,6 +59,7 @@ def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array
 def _forward(
     out: Array, addresses: Array, like: Array, weights: Array, pieces: int, start: int, stop: int
 ) -> None:
+    """Write the weighted sum of the states, for the tasks from `start` to `stop`."""
     length = like.shape[1]
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE
@@ -78,6 +83,7 @@ def _backward(
     start: int,
     stop: int,
 ) -> None:
+    """Write the states' gradients, and in `dots` each piece's share of the weights' gradients."""
     length = like.shape[1]
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE

@@ -1,9 +1,9 @@
 """The backward pass of `compute_logits`: the gradients of x and of the parameters, in one pass.
 
 The parameters' gradients are sums over tokens, whose order must not depend on the number of
-threads. So the tokens are cut into *parts* by the shape alone, and the parts' sums are added in
-order. If that gives the threads too little to share, the channels are cut into *slices* too, which
-changes no sum. A *task* is one slice of one part.
+threads. So the tokens are cut into *sections* by the shape alone, and the sections' sums are added
+in order. If that gives the threads too little to share, the channels are cut into *slices* too,
+which changes no sum. A *task* is one slice of one section.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from mhc_np.arrays import Array, cast, quiet
 from mhc_np.backend import Params, Term
 from mhc_np.kernels.cpu.logits import ROOT, R, part_of
-from mhc_np.kernels.cpu.mixing import stored
+from mhc_np.kernels.cpu.mixing import distinct_streams
 from mhc_np.kernels.cpu.mixing_backward import as_mixing
 from mhc_np.kernels.cpu.projection_backward import ROWS, Targets, project_backward, room_for
 from mhc_np.kernels.cpu.runtime.buffers import empty
@@ -22,12 +22,13 @@ from mhc_np.kernels.cpu.tile.workspace import workspace
 from mhc_np.kernels.cpu.tokens import cut
 from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
-from mhc_np.kernels.tile.halves import bits
+from mhc_np.kernels.tile.halves import as_stored
 
 _SLICE = 256  # channels: the least in a slice, since shorter rows come slowly from memory
-_TASKS = 64  # that a large call can be cut into. More parts would mean more sums to add.
+_TASKS = 64  # that a large call can be cut into. More sections would mean more sums to add.
+_TASKS_PER_THREAD = 2  # so that a fast thread can take over from a slow one
 LEAST_TASK = 2**19  # values of the streams: about a millisecond of work
-_MOST_PART = 2**25  # values. Ctrl-C waits for a task.
+_MOST_SECTION = 2**25  # values in a section, because Ctrl-C must wait for a task to end
 
 
 @quiet
@@ -40,54 +41,63 @@ def gradients(
     out: Array | None,
     earlier_post: Array | None = None,
 ) -> tuple[Array, Params, Array | None]:
-    """The gradients of x, with `terms` added, of the parameters, and of the earlier layer's y."""
+    """Compute the gradients of x, with `terms` added, and of the parameters.
+
+    Given `earlier_post`, the third result is the gradient of the y of the layer before.
+    """
     (tokens, n, width), (weight, bias, scale) = x.shape, params
     m, dtype = len(bias), weight.dtype
     grad_x = empty(x.shape, x.dtype) if out is None else out
     grad_y = empty((0 if earlier_post is None else tokens, width), x.dtype)
     gate = np.empty((0, n), dtype) if earlier_post is None else earlier_post
 
-    part, channels = task_shape(tokens, n, width)
-    parts, slices = -(-tokens // part), -(-width // channels)
-    grad_weights = empty((parts, *weight.shape), dtype)
-    bias_and_scale = np.zeros((slices, parts, m + len(scale)))  # each slice finds the same sums
-    targets = Targets(bits(grad_x), gate, bits(grad_y))
-    by_token = targets, as_mixing(x, terms), stored(x), grad_z, saved
+    section, channels = task_shape(tokens, n, width)
+    sections, slices = -(-tokens // section), -(-width // channels)
+    grad_weights = empty((sections, *weight.shape), dtype)
+    bias_and_scale = np.zeros((slices, sections, m + len(scale)))  # each slice finds the same sums
+    targets = Targets(as_stored(grad_x), gate, as_stored(grad_y))
+    per_token = targets, as_mixing(x, terms), distinct_streams(x), grad_z, saved
 
     def run_task(task: int, _: int) -> None:
-        s, p = divmod(task, parts)
-        own = by_token if parts == 1 else cut(by_token, p * part, (p + 1) * part)
+        s, i = divmod(task, sections)
+        own = per_token if sections == 1 else cut(per_token, i * section, (i + 1) * section)
         targets, mixing, streams, grad_z, saved = own
         factors = np.zeros((len(saved), m + ROWS), dtype)  # a tile reads past the last logit
-        _write_factors(factors, bias_and_scale[s, p], grad_z, saved, params, n)
+        _write_factors(factors, bias_and_scale[s, i], grad_z, saved, params, n)
         room, limits = workspace(room_for(n, m)), (s * channels, min((s + 1) * channels, width))
-        project_backward(targets, grad_weights[p], factors, mixing, streams, weight, room, limits)
+        project_backward(targets, grad_weights[i], factors, mixing, streams, weight, room, limits)
 
     if tokens:
-        run_in_chunks(run_task, parts * slices, 1)
+        run_in_chunks(run_task, sections * slices, 1)
     totals = cast(bias_and_scale[0].sum(0), dtype)
-    grad_weight = grad_weights[0] if parts == 1 else grad_weights.sum(0)
+    grad_weight = grad_weights[0] if sections == 1 else grad_weights.sum(0)
     grad_params = Params(grad_weight, totals[:m], totals[m:])
     return grad_x, grad_params, None if earlier_post is None else grad_y
 
 
 def task_shape(tokens: int, n: int, width: int) -> tuple[int, int]:
-    """The tokens in a part, and the channels in a slice. Only the second depends on the threads."""
+    """Choose the number of tokens in a section, and of channels in a slice.
+
+    Only the second depends on the number of threads.
+    """
     most_slices = -(-width // _SLICE)
-    part = max(tokens * most_slices // _TASKS, LEAST_TASK // (n * min(width, _SLICE)))
-    part = max(min(part, _MOST_PART // (n * width)), 1)
-    parts = max(-(-tokens // part), 1)
-    # Two tasks for each thread even out their speeds.
-    tasks = min(2 * get_num_threads(), tokens * n * width // LEAST_TASK + 1)
-    slices = -(-tasks // parts)
-    return part, -(-most_slices // slices) * _SLICE
+    section = max(tokens * most_slices // _TASKS, LEAST_TASK // (n * min(width, _SLICE)))
+    section = max(min(section, _MOST_SECTION // (n * width)), 1)
+    sections = max(-(-tokens // section), 1)
+    tasks = min(_TASKS_PER_THREAD * get_num_threads(), tokens * n * width // LEAST_TASK + 1)
+    slices = -(-tasks // sections)
+    return section, -(-most_slices // slices) * _SLICE
 
 
 @Kernel
 def _write_factors(
     factors: Array, bias_and_scale: Array, grad: Array, saved: Array, params: Params, n: int
 ) -> None:
-    """Take the logits' gradient back through the bias, the scale and the norm, token by token."""
+    """Take the logits' gradient back through the bias, the scale and the norm, token by token.
+
+    This writes the `factors` that `projection_backward` describes, and adds the gradients of the
+    bias and the scale to `bias_and_scale`.
+    """
     m, length = params.weight.shape
     for t in range(len(grad)):
         r, root, along_logits = saved[t, R], saved[t, ROOT], 0.0
@@ -103,7 +113,7 @@ def _write_factors(
 
 @helper
 def _rescaling(grad: Array, scale: Array, n: int, r: float) -> float:
-    """A factor that keeps a token's gradients, and their product with the weight, in range."""
+    """A factor that scales up a token's tiny gradients, so that their products do not underflow."""
     size = 0.0
     for k in range(len(grad)):
         size = max(size, abs(np.float64(scale[part_of(k, n)]) * grad[k]))

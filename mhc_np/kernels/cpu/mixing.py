@@ -1,4 +1,4 @@
-"""`aggregate` and `layer_post`: short weighted sums of long rows.
+"""The kernels for `aggregate` and `layer_post`, which are short weighted sums of long rows.
 
 Streams may be n copies of one row, as `np.broadcast_to` gives them. Kernels get that row alone.
 """
@@ -14,20 +14,23 @@ from mhc_np.backend import Post
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.runtime.buffers import CACHE_LINE, empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import finish_streaming, lanes, load, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.memory import finish_nontemporal, lanes, load, repeat, store, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import load_pair, store_pairs
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
 from mhc_np.kernels.tile.arithmetic import Tile, fma
-from mhc_np.kernels.tile.halves import bits
+from mhc_np.kernels.tile.halves import as_stored
 
-STREAMS = 4  # in one tile
-_AGGREGATED = 4  # vectors that are aggregated at a time
-_STREAMED_BYTES = 2**26  # an output this large would not stay in the caches anyway
+STREAMS = 4  # in one tile, so that the usual four are read only once
+_SPAN = 4  # vectors that are aggregated at a time, so that their sums overlap
+_NONTEMPORAL_BYTES = 2**26  # an output this large would not stay in the caches anyway
 
 
 class Mixing(NamedTuple):
-    """matrix @ streams + gate ⊗ vector for each token. A matrix or gate with no tokens is 0."""
+    """The operands of matrix @ streams + gate ⊗ vector, for each token.
+
+    A matrix or a gate that is empty stands for 0.
+    """
 
     matrix: Array
     streams: Array
@@ -37,27 +40,30 @@ class Mixing(NamedTuple):
 
 
 def mixing_of(post: Post, convention: Convention) -> Mixing:
-    """`layer_post` as a mixing."""
+    """Express `layer_post` as a mixing."""
     x, y, h_post, h_res = post
-    return Mixing(h_res, stored(x), h_post, bits(y), convention.transpose)
+    return Mixing(h_res, distinct_streams(x), h_post, as_stored(y), convention.transpose)
 
 
 @functools.cache
 def no_mixing(streams_type: DType, compute_type: DType) -> Mixing:
-    """An empty mixing, which tells a kernel not to mix."""
-    streams, matrix = bits(np.empty((0, 1, 0), streams_type)), np.empty((0, 0, 0), compute_type)
+    """Make an empty mixing, which tells a kernel not to mix."""
+    streams, matrix = (
+        as_stored(np.empty((0, 1, 0), streams_type)),
+        np.empty((0, 0, 0), compute_type),
+    )
     return Mixing(matrix, streams, np.empty((0, 0), compute_type), streams[:, 0], False)
 
 
-def stored(x: Array) -> Array:
-    """The streams as kernels take them."""
-    return bits(x if x.strides[1] else x[:, :1])
+def distinct_streams(x: Array) -> Array:
+    """View x as kernels take it: `as_stored`, and with n broadcast copies cut down to one row."""
+    return as_stored(x if x.strides[1] else x[:, :1])
 
 
 def safe_in_place(mixing: Mixing, out: Array) -> Mixing:
-    """The mixing, with a copy of its streams if writing `out` would change them too early.
+    """Return the mixing, with its streams copied if writing `out` would change them too early.
 
-    A tile is read whole before it is written, so that takes more streams than one tile holds.
+    A tile is read whole before it is written, so only more streams than a tile holds need a copy.
     """
     if out.shape[1] > STREAMS and np.may_share_memory(out, mixing.streams):
         return mixing._replace(streams=mixing.streams.copy())
@@ -65,7 +71,7 @@ def safe_in_place(mixing: Mixing, out: Array) -> Mixing:
 
 
 def expand(h: Array, n: int) -> Array:
-    """n streams that all equal h. They are views of one copy."""
+    """Make n streams that all equal h. They are views of one copy."""
     copy = empty((len(h), 1, h.shape[1]), h.dtype)
     over_tokens(np.copyto, chunk_of(copy), copy[:, 0], h)
     return np.broadcast_to(copy, (len(h), n, h.shape[1]))
@@ -73,7 +79,7 @@ def expand(h: Array, n: int) -> Array:
 
 def aggregate(x: Array, h_pre: Array) -> Array:
     u = empty((len(x), x.shape[2]), x.dtype)
-    over_tokens(_aggregate, chunk_of(x), bits(u), h_pre, stored(x))
+    over_tokens(_aggregate, chunk_of(x), as_stored(u), h_pre, distinct_streams(x))
     return u
 
 
@@ -82,26 +88,26 @@ def layer_post(post: Post, convention: Convention, out: Array | None = None) -> 
 
 
 def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
-    """Write `mixing` to `out`, or to a new array `like` that one."""
+    """Compute `mixing` into `out`, or else into a new array of the shape and type of `like`."""
     work: Callable[[Array, Mixing], None]
     if out is None:
         out, work = empty(like.shape, like.dtype), _mix
-    elif _is_worth_streaming(out, mixing):
-        work = _mix_streaming
+    elif _should_bypass_caches(out, mixing):
+        work = _mix_nontemporal
     else:
         work = _mix_safely
-    over_tokens(work, chunk_of(out), bits(out), mixing)
+    over_tokens(work, chunk_of(out), as_stored(out), mixing)
     return out
 
 
-def _is_worth_streaming(out: Array, mixing: Mixing) -> bool:
+def _should_bypass_caches(out: Array, mixing: Mixing) -> bool:
     """True if `out` is best written past the caches, which saves reading it into them first.
 
     That pays only in whole cache lines. A new array gains nothing: zeroing it fills the caches.
     """
     pair_bytes = 2 * VECTOR_BYTES if out.itemsize > 2 else VECTOR_BYTES
     return (
-        out.nbytes >= _STREAMED_BYTES
+        out.nbytes >= _NONTEMPORAL_BYTES
         and pair_bytes >= CACHE_LINE
         and out.shape[2] * out.itemsize % CACHE_LINE == 0
         and not np.may_share_memory(out, mixing.streams)
@@ -109,6 +115,7 @@ def _is_worth_streaming(out: Array, mixing: Mixing) -> bool:
 
 
 def _mix_safely(out: Array, mixing: Mixing) -> None:
+    """Run `_mix` into an `out` that may be the mixing's own streams."""
     _mix(out, safe_in_place(mixing, out))
 
 
@@ -125,13 +132,16 @@ def _mix(out: Array, mixing: Mixing) -> None:
 
 
 @Kernel
-def _mix_streaming(out: Array, mixing: Mixing) -> None:
-    """`_mix`, past the caches. All the rows of `out` must lie alike within their cache lines."""
+def _mix_nontemporal(out: Array, mixing: Mixing) -> None:
+    """Run `_mix` with stores that go past the caches.
+
+    All rows of `out` must begin at the same offset in a cache line.
+    """
     unaligned = -np.int64(out.ctypes.data) % CACHE_LINE // out.itemsize
     for t in range(len(out)):
         mix_token(out, mixing, t, 0, unaligned, False)
         mix_token(out, mixing, t, unaligned, out.shape[2], True)
-    finish_streaming()
+    finish_nontemporal()
 
 
 # Whole spans of channels have a loop of their own, in which no load or store needs a mask.
@@ -139,8 +149,8 @@ def _mix_streaming(out: Array, mixing: Mixing) -> None:
 
 @helper
 def aggregate_token(u: Array, weights: Array, x: Array, t: int, start: int, stop: int) -> None:
-    """u[t] = weights[t] @ x[t], in the channels from `start` to `stop`."""
-    span = _AGGREGATED * lanes(x)
+    """Write u[t] = weights[t] @ x[t], in the channels from `start` to `stop`."""
+    span = _SPAN * lanes(x)
     rest = (stop - start) % span
     for c in range(start, stop - rest, span):
         _aggregate_span(u, weights, x, t, c, span)
@@ -150,20 +160,23 @@ def aggregate_token(u: Array, weights: Array, x: Array, t: int, start: int, stop
 
 @helper
 def _aggregate_span(u: Array, weights: Array, x: Array, t: int, c: int, count: int) -> None:
-    total = zeros(x, 1, _AGGREGATED)
+    total = zeros(x, 1, _SPAN)
     for j in range(weights.shape[1]):
-        total = fma(weights[t, j], load(x, (t, stream(x, j), c), count, 1, _AGGREGATED), total)
+        total = fma(weights[t, j], load(x, (t, stream_row(x, j), c), count, 1, _SPAN), total)
     store(u, (t, c), count, total)
 
 
 @helper
-def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, streaming: bool) -> None:
-    """out[t] = `mixing`, in the channels from `start` to `stop`. `store_pairs` has `streaming`."""
+def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, nontemporal: bool) -> None:
+    """Write token t of the mixing to `out`, in the channels from `start` to `stop`.
+
+    With `nontemporal`, whole spans go past the caches, and must be aligned.
+    """
     span = 2 * lanes(out)
     rest = (stop - start) % span
     for i in range(0, out.shape[1], STREAMS):
         for c in range(start, stop - rest, span):
-            store_pairs(out, (t, i, c), span, _mixed(out, mixing, t, i, c, span), streaming)
+            store_pairs(out, (t, i, c), span, _mixed(out, mixing, t, i, c, span), nontemporal)
         if rest:
             c = stop - rest
             store_pairs(out, (t, i, c), rest, _mixed(out, mixing, t, i, c, rest), False)
@@ -171,19 +184,22 @@ def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, streami
 
 @helper
 def _mixed(out: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Tile:
-    """The mixing's streams from i on, in `count` channels from c on, as pairs for `out`."""
+    """Compute one tile of token t's mixing: the streams from i on, in `count` channels from c on.
+
+    Each row is a pair of vectors, in the order that `store_pairs` needs for `out`.
+    """
     matrix, streams, gate, vector, transposed = mixing
     total = zeros(out, STREAMS, 2)
     if len(gate):
         total = repeat(gate.T, (i, t), STREAMS, 1) * load_pair(vector, (t, c), count, out)
     own = matrix[t].T if transposed else matrix[t]
     for j in range(matrix.shape[1]):
-        values = load_pair(streams, (t, stream(streams, j), c), count, out)
+        values = load_pair(streams, (t, stream_row(streams, j), c), count, out)
         total = fma(repeat(own, (i, j), STREAMS, 1), values, total)
     return total
 
 
 @helper
-def stream(x: Array, j: int) -> int:
-    """Where stream j lies in x, which may hold one row for all."""
+def stream_row(x: Array, j: int) -> int:
+    """The row of x that holds stream j. After `distinct_streams`, one row may hold them all."""
     return min(j, x.shape[1] - 1)

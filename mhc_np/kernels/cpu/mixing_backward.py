@@ -1,4 +1,4 @@
-"""The backward passes of `aggregate` and `layer_post`: dot products of long rows."""
+"""The backward passes of `aggregate` and `layer_post`, which are dot products of long rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,16 +8,24 @@ import numpy as np
 from mhc_np.arrays import Array, cast, compute_type
 from mhc_np.backend import Aggregated, Mixed, Post, Term, sum_terms
 from mhc_np.conventions import Convention
-from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, aggregate, mix, no_mixing, stored, stream
+from mhc_np.kernels.cpu.mixing import (
+    STREAMS,
+    Mixing,
+    aggregate,
+    distinct_streams,
+    mix,
+    no_mixing,
+    stream_row,
+)
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
 from mhc_np.kernels.tile.arithmetic import fma
-from mhc_np.kernels.tile.halves import bits
+from mhc_np.kernels.tile.halves import as_stored
 from mhc_np.params import Mappings
 
-_SUM_LENGTH = 256  # vectors. Longer sums are cut into pieces, to keep them accurate.
+_PIECE_VECTORS = 256  # in a piece. A longer sum in float32 would cost accuracy.
 
 
 def mixing_backward(
@@ -27,7 +35,8 @@ def mixing_backward(
     return [Mixed(post.h_res, grad, convention.transpose), Aggregated(h_pre, grad_u)], dots
 
 
-# Either half alone waits for memory, so it takes the same kernel and drops what it does not need.
+# The next two use the same kernel, and drop the results that they do not need. Memory sets their
+# speed, so the spare products cost little.
 
 
 def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Term, Array]:
@@ -49,7 +58,7 @@ def add_terms(x: Array, terms: Sequence[Term]) -> Array:
 
 
 def as_mixing(x: Array, terms: Sequence[Term]) -> Mixing:
-    """The sum of the terms, for a kernel to compute."""
+    """Express the sum of the terms as a mixing, for a kernel to compute."""
     dtype = compute_type(x.dtype)
     mixed = next((term for term in terms if isinstance(term, Mixed)), None)
     aggregated = next((term for term in terms if isinstance(term, Aggregated)), None)
@@ -60,27 +69,37 @@ def as_mixing(x: Array, terms: Sequence[Term]) -> Mixing:
 
     mixing = no_mixing(x.dtype, dtype)
     if mixed:
-        streams = stored(mixed.grad_x_next)
+        streams = distinct_streams(mixed.grad_x_next)
         mixing = mixing._replace(
             matrix=mixed.h_res, streams=streams, transposed=not mixed.transpose
         )
     if aggregated:
-        mixing = mixing._replace(gate=aggregated.h_pre, vector=bits(aggregated.grad_u))
+        mixing = mixing._replace(gate=aggregated.h_pre, vector=as_stored(aggregated.grad_u))
     return mixing
 
 
 def _all_dots(grad: Array, grad_u: Array, x: Array, y: Array, transpose: bool) -> Mappings:
-    """The gradients of the coefficients that read x into u, and mix x and y."""
+    """Compute the gradients of h_pre, h_post and h_res, from those of x_next and u."""
     (tokens, n, _), dtype = x.shape, compute_type(x.dtype)
     pre, post = np.zeros((tokens, n), dtype), np.zeros((tokens, n), dtype)
     dots = Mappings(pre, post, np.zeros((tokens, n, n), dtype))
-    over_tokens(_dots, chunk_of(x), stored(grad), bits(grad_u), stored(x), bits(y), dots, transpose)
+    over_tokens(
+        _dots,
+        chunk_of(x),
+        distinct_streams(grad),
+        as_stored(grad_u),
+        distinct_streams(x),
+        as_stored(y),
+        dots,
+        transpose,
+    )
     return dots
 
 
 @Kernel
 def _dots(grad: Array, grad_u: Array, x: Array, y: Array, out: Mappings, transpose: bool) -> None:
-    (tokens, n), width, piece = out.pre.shape, x.shape[2], _SUM_LENGTH * lanes(x)
+    """Add each token's dot products to `out`: x with grad_u, `grad` with y, and `grad` with x."""
+    (tokens, n), width, piece = out.pre.shape, x.shape[2], _PIECE_VECTORS * lanes(x)
     for t in range(tokens):
         for start in range(0, width, piece):
             for i in range(0, n, STREAMS):
@@ -88,8 +107,8 @@ def _dots(grad: Array, grad_u: Array, x: Array, y: Array, out: Mappings, transpo
                     pre = post = zeros(x, STREAMS, 1)
                     res = zeros(x, STREAMS, STREAMS)
                     for c in range(start, min(start + piece, width), lanes(x)):
-                        grads = load(grad, (t, stream(grad, i), c), width - c, STREAMS, 1)
-                        streams = load(x, (t, stream(x, j), c), width - c, STREAMS, 1)
+                        grads = load(grad, (t, stream_row(grad, i), c), width - c, STREAMS, 1)
+                        streams = load(x, (t, stream_row(x, j), c), width - c, STREAMS, 1)
                         pre = fma(streams, load(grad_u, (t, c), width - c, 1, 1), pre)
                         post = fma(grads, load(y, (t, c), width - c, 1, 1), post)
                         res = fma(grads, streams.T, res)
@@ -99,7 +118,7 @@ def _dots(grad: Array, grad_u: Array, x: Array, y: Array, out: Mappings, transpo
 
 @helper
 def _add_sums(out: Mappings, sums: Any, t: int, i: int, j: int, transpose: bool) -> None:
-    """Those of one tile: the streams of the gradient from i on, with those of x from j on."""
+    """Add to `out` the sums of one tile: the gradient's streams from i on, by x's from j on."""
     (pre, post, res), n = sums, out.pre.shape[1]
     for a in range(min(STREAMS, n - i)):
         if j == 0:

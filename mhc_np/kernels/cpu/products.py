@@ -21,7 +21,7 @@ PIECE = 256  # channels. A longer sum in float32 would cost accuracy.
 
 
 class Panel(NamedTuple):
-    """`length` columns of the rows of `matrix`, from `column` on."""
+    """A part of `matrix`: in all its rows, `length` columns from `column` on."""
 
     matrix: Array
     column: int
@@ -36,7 +36,7 @@ def rows_in_a_vector(like: Array) -> int:
 
 @helper
 def packed_length(like: Array, count: int) -> int:
-    """The rows that `count` channels are packed into. They are padded to whole vectors."""
+    """The number of rows that `count` channels are packed into, after padding to whole vectors."""
     return (count + lanes(like) - 1) // lanes(like) * rows_in_a_vector(like)
 
 
@@ -89,9 +89,10 @@ def multiply(
 
 @helper
 def dot_piece(piece: Panel, single: Array, start: int) -> Tile:
-    """The products of a piece's first rows with one row, which is padded with zeros.
+    """Compute the dot products of a piece's first rows with one other row, as one vector.
 
-    That row is the first of `single`, from `start` on. The piece is packed in registers.
+    That other row is the first of `single`, from `start` on, and is padded with zeros. The piece is
+    packed in registers.
     """
     (matrix, column, count), dots = piece, zeros(single, 1, 1)
     for c in range(0, count, lanes(single)):

@@ -1,4 +1,4 @@
-"""weight @ v and the sum of v² for a block of tokens, while `layer_post` writes those tokens.
+"""Computes weight @ v and the sum of v² for a block of tokens, as `layer_post` writes them.
 
 `products` multiplies a packed matrix by one that is read in place. There are three ways to use it:
 
@@ -14,7 +14,7 @@ Each first writes `mixing` to x, unless it is empty. Each adds a token's results
 """
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.cpu.mixing import Mixing, mix_token, stream
+from mhc_np.kernels.cpu.mixing import Mixing, mix_token, stream_row
 from mhc_np.kernels.cpu.products import (
     PIECE,
     Panel,
@@ -26,7 +26,7 @@ from mhc_np.kernels.cpu.products import (
 )
 from mhc_np.kernels.cpu.runtime.buffers import aligned
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import by_token, if_16_bits, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.memory import if_16_bits, lanes, load, store, token_rows, zeros
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import run_length, shape_of_vector
 from mhc_np.kernels.cpu.tile.workspace import carve, clear
@@ -34,7 +34,7 @@ from mhc_np.kernels.tile.arithmetic import fma, row_sum
 
 PANEL = 1024  # channels: a page of float32, which memory delivers fastest whole
 BLOCK = 16  # tokens that use a panel of the weight while it is in the cache
-_STRIP = 3  # vectors of logits in a tile of `project_many`
+_STRIP = 3  # vectors of logits in a tile of `project_many`: the usual 24 logits fill whole strips
 _GROUP = ACCUMULATORS // _STRIP  # tokens in that tile
 # Rows of the weight in a tile of `project_few`. They share one set of the L1 cache, which has
 # eight lines.
@@ -43,13 +43,13 @@ _COPY_ROW = PANEL + 16  # values. The extra cache line puts each row of a copy i
 
 
 def logit_vectors(m: int, itemsize: int) -> int:
-    """The vectors that m logits are packed into."""
+    """The number of vectors that m logits are packed into."""
     vectors = -(-m // shape_of_vector(itemsize)[0])
     return vectors + (vectors % _STRIP == 2)  # a padded strip is faster than two single vectors
 
 
 def room_for(n: int, width: int, m: int, itemsize: int) -> int:
-    """The vectors of workspace that any projection needs, with the `sums` of a block."""
+    """The number of vectors of workspace for a block's `sums` and any of the three projections."""
     sums, copy = logit_vectors(m, itemsize) + 1, _COPY_ROW * itemsize // VECTOR_BYTES
     for_few = BLOCK * (2 * copy + m)  # a copy, the same packed, and sums by logit
     for_one = n * -(-width // PIECE) * (PIECE * itemsize // VECTOR_BYTES + 1)
@@ -80,7 +80,10 @@ def _pack_weight(packed: Array, weight: Array, n: int) -> None:
 
 @helper
 def _packed_row(like: Array, n: int, j: int, start: int, count: int) -> int:
-    """Where a panel of stream j begins in the packed weight, which is in the order of its use."""
+    """The row of the packed weight at which a panel of stream j begins.
+
+    Panels are packed in the order in which they are used.
+    """
     return n * packed_length(like, start) + j * packed_length(like, count)
 
 
@@ -94,7 +97,7 @@ def project_many(
     for start in range(0, width, PANEL):
         count = min(PANEL, width - start)
         for first in range(block, stop, _GROUP):
-            _mix(x, mixing, first, min(first + _GROUP, stop), start, count)
+            _mix_panel(x, mixing, first, min(first + _GROUP, stop), start, count)
             coming = first + _GROUP, start
             if first + _GROUP >= stop:
                 coming = (block, start + count) if start + count < width else (stop, 0)
@@ -117,7 +120,10 @@ def project_many(
 
 @helper
 def _inputs_of(x: Array, mixing: Mixing, j: int, coming: tuple[int, int]) -> tuple[Panel, Panel]:
-    """What must be fetched for stream j of the `coming` token and channel. y goes with stream 0."""
+    """The panels of the streams and of y to prefetch for stream j.
+
+    `coming` is the token and the channel at which they begin. y is fetched with stream 0 only.
+    """
     (t, start), mixes = coming, len(mixing.gate) > 0
     streams = _panel_of((mixing.streams if mixes else x)[t:], j, start, PANEL)
     return streams, Panel(mixing.vector[t:], start, PANEL if mixes and j == 0 else 0)
@@ -138,7 +144,7 @@ def project_few(
 
     for start in range(0, width, PANEL):
         count = min(PANEL, width - start)
-        _mix(x, mixing, block, stop, start, count)
+        _mix_panel(x, mixing, block, stop, start, count)
         for j in range(n):
             for first in range(0, tokens, 2 * in_a_vector):
                 for t in range(first, min(first + 2 * in_a_vector, tokens)):
@@ -161,15 +167,16 @@ def project_few(
 def project_one(
     sums: Array, room: Array, x: Array, mixing: Mixing, weight: Array, n: int, t: int
 ) -> None:
-    """Project token t alone. That waits for the weight, which arrives fastest in whole rows.
+    """Project token t alone.
 
-    So the pieces are multiplied in the order of the weight, and only then added in the usual one.
+    Its speed is set by reading the weight, which is fastest in whole rows. So the pieces are
+    multiplied in the order of the weight, and only then added in the usual order.
     """
     width, step = x.shape[2], lanes(x)
     pieces = (width - 1) // PIECE + 1
     copy, room = carve(room, x, n, pieces * PIECE // step)
     dots, _ = carve(room, x, n, pieces)
-    _mix(x, mixing, t, t + 1, 0, width)
+    _mix_panel(x, mixing, t, t + 1, 0, width)
     for start in range(0, width, PANEL):
         for j in range(n):
             panel = _panel_of(x[t:], j, start, min(PANEL, width - start))
@@ -189,8 +196,8 @@ def project_one(
 
 
 @helper
-def _mix(x: Array, mixing: Mixing, first: int, stop: int, start: int, count: int) -> None:
-    """Write a panel of those tokens' `mixing` to x, unless it is empty."""
+def _mix_panel(x: Array, mixing: Mixing, first: int, stop: int, start: int, count: int) -> None:
+    """Write a panel of the mixing, if any, to x for the tokens from `first` to `stop`."""
     if len(mixing.gate):
         for t in range(first, stop):
             mix_token(x, mixing, t, start, start + count, False)
@@ -198,14 +205,17 @@ def _mix(x: Array, mixing: Mixing, first: int, stop: int, start: int, count: int
 
 @helper
 def _panel_of(x: Array, j: int, start: int, count: int) -> Panel:
-    """Those channels of stream j, with a row for each token."""
+    """View `count` channels of stream j as a panel, with a row for each token."""
     width = x.shape[2]
-    return Panel(by_token(x), stream(x, j) * width + start, count)
+    return Panel(token_rows(x), stream_row(x, j) * width + start, count)
 
 
 @helper
 def _add_squares(sums: Array, panel: Panel, tokens: int, copy: Panel | None) -> None:
-    """Add up the squares of the panel's first `tokens`. A `copy` gets them widened and padded."""
+    """Add the squares of the panel's first `tokens` rows to the last vector of their `sums`.
+
+    A `copy` receives the same values, widened and padded with zeros.
+    """
     (matrix, column, count), step = panel, lanes(sums)
     squares = zeros(sums, tokens, 2)
     for c in range(0, count, 2 * step):

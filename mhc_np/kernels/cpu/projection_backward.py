@@ -1,4 +1,4 @@
-"""Both products of the projection's backward pass, for some tokens and some channels.
+"""The kernel for the two matrix products in the projection's backward pass.
 
 A token's row of `factors` holds g, the gradient of weight @ v / r, and then two numbers a and b:
 
@@ -12,9 +12,9 @@ tile in registers, so grad_x is written and rounded only once.
 from typing import NamedTuple
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.cpu.mixing import Mixing, aggregate_token, stream
+from mhc_np.kernels.cpu.mixing import Mixing, aggregate_token, stream_row
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import by_token, lanes, load, prefetch, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.memory import lanes, load, prefetch, repeat, store, token_rows, zeros
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.workspace import carve
 from mhc_np.kernels.tile.arithmetic import Tile, fma
@@ -23,11 +23,14 @@ SPAN = 4  # vectors in a row of a tile, which then covers whole cache lines
 ROWS = ACCUMULATORS // SPAN  # of a tile: tokens for grad_x, and logits for grad_weight
 BLOCK = 48  # tokens whose products are summed in registers; a multiple of ROWS
 PANEL_BYTES = 1024  # of one stream. A block's panel and the weight's then fit in the L2 cache.
-_SPANS = PANEL_BYTES // VECTOR_BYTES // SPAN
+_SPANS = PANEL_BYTES // VECTOR_BYTES // SPAN  # in a panel of one stream
 
 
 class Targets(NamedTuple):
-    """What is written for each token. Unless they are empty, grad_y = earlier_post @ grad_x."""
+    """The arrays that are written for each token, and the weights for the second of them.
+
+    grad_y = earlier_post @ grad_x. If it is not wanted, grad_y and earlier_post are empty.
+    """
 
     grad_x: Array
     earlier_post: Array
@@ -43,7 +46,7 @@ class _Sources(NamedTuple):
 
 
 class _Buffers(NamedTuple):
-    """One panel's worth of workspace. Span s of stream j has the number j·_SPANS + s."""
+    """The workspace for one panel. Span s of stream j has the number j·_SPANS + s."""
 
     weights: Array  # for each span, a row for each logit
     normalised: Array  # v · b: for each span, a row for each of BLOCK tokens
@@ -51,7 +54,7 @@ class _Buffers(NamedTuple):
 
 
 def room_for(n: int, m: int) -> int:
-    """The vectors of workspace that `project_backward` needs."""
+    """The number of vectors of workspace that `project_backward` needs."""
     return n * _SPANS * SPAN * (m + BLOCK + ROWS) + ROWS
 
 
@@ -66,7 +69,10 @@ def project_backward(
     room: Array,
     channels: tuple[int, int],
 ) -> None:
-    """Write the targets and `grad_weight` in those channels. The mixing's streams may be grad_x."""
+    """Write the targets and `grad_weight`, from the first of `channels` up to the second.
+
+    grad_x may be the same memory as the mixing's streams.
+    """
     (tokens, n, _), panel = targets.grad_x.shape, _SPANS * SPAN * lanes(x)
     weights, room = carve(room, x, n * _SPANS * len(weight), SPAN)
     normalised, room = carve(room, x, n * _SPANS * BLOCK, SPAN)
@@ -109,7 +115,7 @@ def _compute_grad_x(
     end: int,
     coming: tuple[int, int],
 ) -> None:
-    """Fill the buffers for a panel of ROWS tokens from t on.
+    """Compute a panel of grad_x and of v · b into the buffers, for ROWS tokens from t on.
 
     Between the multiplications, the panel at the `coming` token and channel is fetched.
     """
@@ -122,14 +128,14 @@ def _compute_grad_x(
             # Half a panel out of step, or the fetched lines would evict those in use.
             token, channel = coming[0], coming[1] + (s + _SPANS // 2) % _SPANS * span
 
-            prefetch(x, (token, stream(x, j), channel), ROWS, SPAN)
-            v = load(by_token(x), (t, stream(x, j) * width + c), end - c, ROWS, SPAN)
+            prefetch(x, (token, stream_row(x, j), channel), ROWS, SPAN)
+            v = load(token_rows(x), (t, stream_row(x, j) * width + c), end - c, ROWS, SPAN)
             normalised = v * repeat(factors, (t, m + 1), ROWS, 1)
             store(buffers.normalised, (number * BLOCK + t % BLOCK, 0), span, normalised)
             total = v * repeat(factors, (t, m), ROWS, 1)
             total = _add_products(total, factors, t, weights, 0, m // 3)
 
-            prefetch(mixing.streams, (token, stream(mixing.streams, j), channel), ROWS, SPAN)
+            prefetch(mixing.streams, (token, stream_row(mixing.streams, j), channel), ROWS, SPAN)
             total = _add_products(total, factors, t, weights, m // 3, 2 * m // 3)
 
             if j == 0:
@@ -164,8 +170,10 @@ def _add_mixing(total: Tile, mixing: Mixing, t: int, j: int, c: int, count: int)
     n, width = matrix.shape[1], streams.shape[2]
     for k in range(n):
         entry = k * n + j if transposed else j * n + k
-        values = load(by_token(streams), (t, stream(streams, k) * width + c), count, ROWS, SPAN)
-        total = fma(repeat(by_token(matrix), (t, entry), ROWS, 1), values, total)
+        values = load(
+            token_rows(streams), (t, stream_row(streams, k) * width + c), count, ROWS, SPAN
+        )
+        total = fma(repeat(token_rows(matrix), (t, entry), ROWS, 1), values, total)
     if len(gate):
         total = fma(repeat(gate, (t, j), ROWS, 1), load(vector, (t, c), count, ROWS, SPAN), total)
     return total
@@ -212,5 +220,5 @@ def _sum_tokens(
 
 @helper
 def _add_outer(total: Tile, column: Tile, row: Tile) -> Tile:
-    """total + column ⊗ row. It goes column by column, so one register serves all of `row`."""
+    """Return total + column ⊗ row. It goes column by column, so `row` needs only one register."""
     return fma(column.T, row.T, total.T).T

@@ -1,4 +1,4 @@
-"""Sharing out the tokens of a call among threads."""
+"""Shares out the tokens of a call among threads, a chunk at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,15 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
 
-CHUNK_VALUES = 2**21  # of the streams: the most in one turn, so that threads finish together
-_LEAST_VALUES = 2**18  # that repay waking a thread
+CHUNK_VALUES = 2**21  # of the streams: the most in a chunk, so that threads finish together
+_LEAST_VALUES = 2**18  # the least in a chunk: fewer do not repay waking a thread
 
 
 def chunk_of(x: Array, multiple: int = 1) -> int:
-    """How many tokens of x make one turn: few enough that every thread gets one, if that pays."""
+    """The number of tokens of x in a chunk: few enough that every thread gets one, if that pays.
+
+    Unless x is small enough to be one chunk, the number is rounded up to a `multiple`.
+    """
     tokens, n, width = x.shape
     if x.size <= _LEAST_VALUES:
         return tokens
@@ -22,7 +25,10 @@ def chunk_of(x: Array, multiple: int = 1) -> int:
 
 
 def over_tokens(work: Callable[..., object], chunk: int, *args: Any) -> bool:
-    """Call ``work(*args)`` on `chunk` tokens of every array at a time. Did any return True?"""
+    """Call ``work(*args)`` on `chunk` tokens of every array at a time, on several threads.
+
+    Returns True if any of the calls returned a true value.
+    """
     if len(args[0]) <= chunk:
         return bool(work(*args))
     results = []
@@ -31,7 +37,7 @@ def over_tokens(work: Callable[..., object], chunk: int, *args: Any) -> bool:
 
 
 def cut(tree: Any, start: int, stop: int) -> Any:
-    """Those tokens of an array, or of each array in a tuple."""
+    """Slice those tokens from an array, or from each array in nested tuples. Other values stay."""
     if isinstance(tree, np.ndarray):
         return tree[start:stop]
     if not isinstance(tree, tuple):

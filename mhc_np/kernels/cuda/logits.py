@@ -14,7 +14,7 @@ from numba import cuda
 
 from mhc_np import layout
 from mhc_np.arrays import DType
-from mhc_np.conventions import Convention, remembered
+from mhc_np.conventions import Convention, cached_per_convention
 from mhc_np.kernels.cuda.limits import check_streams
 from mhc_np.kernels.cuda.mixing import layer_post_tile
 from mhc_np.kernels.cuda.runtime.compiler import Constant, Kernel, blocks, device_function
@@ -114,7 +114,7 @@ class _Plan(NamedTuple):
     numbers: tuple[Any, ...]  # the last three of `_logits`
 
 
-@remembered
+@cached_per_convention
 def _plan(convention: Convention, n: int, width: int, m: int, dtype: DType, values: int) -> _Plan:
     """Cut a token into slices of about `values` values, and the m logits into groups."""
     channels, group = max(values // n // _PANEL, 1) * _PANEL, logit_group(m)

@@ -1,4 +1,4 @@
-"""Everything that the kernels use of Numba which Numba does not document as public.
+"""Gathers all that the kernels use of Numba which Numba does not document as public.
 
 tests/kernels/test_numba_internals.py names what has moved when a new Numba breaks this module.
 """
@@ -61,6 +61,8 @@ def replace_cache(dispatcher: Any, entry_of: Callable[..., Any]) -> None:
 
 
 class _KernelLibrary(JITCodeLibrary):
+    """Holds a kernel's code, and keeps LLVM from unrolling its loops."""
+
     def add_ir_module(self, module: Any) -> None:
         # Tiles fill the registers already. Unrolled, their loops spill, and compile for longer.
         # This cannot wait for the parsed module: there, Numba 0.61 misplaces the attribute.
@@ -71,6 +73,8 @@ class _KernelLibrary(JITCodeLibrary):
 
 
 class _HelperLibrary(JITCodeLibrary):
+    """Holds a helper's code for callers to inline, and makes no machine code of it."""
+
     def _optimize_final_module(self) -> None:
         # Each caller inlines and optimises a copy, so machine code made here would never run.
         self._finalized = True
@@ -81,6 +85,8 @@ class _HelperLibrary(JITCodeLibrary):
 
 
 class KernelCompiler(Compiler):
+    """Numba's usual pipeline, compiling into a library of `library_type`."""
+
     library_type: Any = _KernelLibrary
 
     def define_pipelines(self) -> Any:
@@ -91,10 +97,14 @@ class KernelCompiler(Compiler):
 
 
 class HelperCompiler(KernelCompiler):
+    """The pipeline for functions that only kernels call."""
+
     library_type = _HelperLibrary
 
 
 class _Cache(NullCache):
+    """Lets a Numba dispatcher load and save its code through `entry_of`."""
+
     def __init__(self, function: Callable[..., Any], entry_of: Callable[..., Any]) -> None:
         self._format, self._entry_of = CompileResultCacheImpl(function), entry_of
 

@@ -1,4 +1,4 @@
-"""Threads for kernels that release the GIL.
+"""Runs work on several threads, for kernels that release the GIL.
 
 Numba's own parallel layers are not used: one dies in a forked child, and another when two Python
 threads call at once. Nor is `ThreadPoolExecutor`, whose futures take too long for a call of 0.5 ms.
@@ -35,9 +35,10 @@ def set_num_threads(k: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The threads that the CPU kernels use.
+    """Return the number of threads that the CPU kernels use.
 
-    Until `set_num_threads` is called: ``NUMBA_NUM_THREADS``, or else the CPUs open to the process.
+    Until `set_num_threads` is called, that is ``NUMBA_NUM_THREADS``, or else the number of CPUs
+    open to the process.
     """
     if _chosen_count is not None:
         return _chosen_count
@@ -111,9 +112,9 @@ def run_apart(task: Callable[[], R]) -> R:
 
 
 def run_unbroken(task: Callable[[], R]) -> R:
-    """`run_apart`, and a fork waits for the task's end.
+    """Call `task`, shielded from Ctrl-C and fork. A fork waits until it has ended.
 
-    An import of Numba or a compilation that either cuts short leaves Numba unusable.
+    Either would leave Numba unusable, if it came during Numba's import or a compilation.
     """
 
     def locked() -> R:
@@ -124,7 +125,7 @@ def run_unbroken(task: Callable[[], R]) -> R:
 
 
 def _start_workers(wanted: int) -> int:
-    """Start threads until that many serve `_jobs`, and return how many of those there are."""
+    """Start workers until there are `wanted`, and return how many of those could be had."""
     global _worker_count
     if _worker_count < wanted:
         # No thread can be started while Python is exiting.
@@ -141,6 +142,7 @@ def _serve() -> None:
 
 
 def _forget_parents_threads() -> None:
+    """Reset the workers in a forked child, which inherits none of its parent's threads."""
     global _jobs, _worker_count, _workers_lock
     _jobs, _worker_count, _workers_lock = SimpleQueue(), 0, threading.Lock()
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mhc_np.conventions import Convention, entry_eps, remembered, shift_of
+from mhc_np.conventions import Convention, cached_per_convention, entry_eps, shift_of
 
 # The limits of the kernels that hold a matrix in registers.
 MAX_STREAMS = 8  # the code is unrolled n² times
@@ -29,7 +29,7 @@ class Rules(NamedTuple):
     floor: float
 
 
-@remembered
+@cached_per_convention
 def rules_of(convention: Convention, number: Any = float) -> Rules:
     """The `Rules` of a convention, with its floats converted to the type `number`."""
     add = convention.eps if convention.guard == "add" else 0.0

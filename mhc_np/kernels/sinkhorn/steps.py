@@ -46,7 +46,9 @@ def first_normalisation(z: Tile, rules: Rules) -> tuple[Tile, Tile, Tile, Tile]:
 
 
 @portable
-def first_backward(g: Tile, first: tuple[Tile, Tile, Tile, Tile], rules: Rules) -> Tile:
+def first_normalisation_backward(
+    g: Tile, first: tuple[Tile, Tile, Tile, Tile], rules: Rules
+) -> Tile:
     """The gradient of the logits, from g and the results of `first_normalisation`.
 
     Tied maxima share the gradient of the shift.

@@ -8,7 +8,12 @@ Every step works on rows. For columns, pass the transposes.
 import math
 
 from mhc_np.kernels.sinkhorn.rules import Rules
-from mhc_np.kernels.sinkhorn.steps import difference, first_backward, first_normalisation, shift
+from mhc_np.kernels.sinkhorn.steps import (
+    difference,
+    first_normalisation,
+    first_normalisation_backward,
+    shift,
+)
 from mhc_np.kernels.tile.arithmetic import (
     Tile,
     exp,
@@ -74,7 +79,9 @@ def normalise(m: Tile, e: Tile, nan: Tile, rules: Rules) -> tuple[Tile, Tile, Ti
 
 
 @portable
-def undo(g: Tile, m: Tile, e: Tile, divisor: Tile, rules: Rules) -> tuple[Tile, Tile, Tile]:
+def normalise_backward(
+    g: Tile, m: Tile, e: Tile, divisor: Tile, rules: Rules
+) -> tuple[Tile, Tile, Tile]:
     """The backward pass of one `normalise`. Returns g, m and e as they were before it."""
     g = g - value(m, e) * if_above(divisor, rules.floor, row_sum(g), 0)
     m = m * divisor
@@ -87,4 +94,4 @@ def start_backward(g: Tile, z: Tile, rules: Rules) -> Tile:
     first = first_normalisation(z, rules)
     if rules.has_entry_eps:
         g = g * (first[1] / (first[1] + rules.entry_eps))
-    return first_backward(g, first, rules)
+    return first_normalisation_backward(g, first, rules)

@@ -17,7 +17,7 @@ _INFINITY = 0x7F800000  # the bits of float32's
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
 
 
-def bits(array: Array) -> Array:
+def as_stored(array: Array) -> Array:
     """View a 16-bit array as the integers that kernels take. Any other is returned as it is."""
     if array.itemsize != 2:
         return array

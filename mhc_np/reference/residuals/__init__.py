@@ -11,7 +11,7 @@ import importlib
 from typing import Protocol
 
 from mhc_np.arrays import Array
-from mhc_np.conventions import Convention, built_in_residual, remembered
+from mhc_np.conventions import Convention, built_in_residual, cached_per_convention
 from mhc_np.layout import Layout
 from mhc_np.reference import Step
 from mhc_np.reference.residuals.user_defined import UserDefined
@@ -56,7 +56,7 @@ def layout_of(n: int, convention: Convention) -> Layout:
     return _layout_of(convention, n)
 
 
-@remembered
+@cached_per_convention
 def _layout_of(convention: Convention, n: int) -> Layout:
     return Layout.of_layer(n, residual_of(convention).logit_count(n))
 

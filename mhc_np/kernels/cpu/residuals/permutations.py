@@ -1,4 +1,7 @@
-"""The mixture of permutations, a token at a time and in float64."""
+"""The kernels for a mixture of permutations. They work a token at a time, in float64.
+
+Row i of permutation k has its 1 in the column ``table[k, i]``.
+"""
 
 import math
 
@@ -19,8 +22,8 @@ def forward(z: Array, layout: Layout, convention: Convention) -> Array:
     out = np.empty((len(z), n, n), z.dtype)
 
     def work(start: int, stop: int) -> None:
-        workspaces = np.empty(len(table)), np.empty((n, n))
-        _forward(out, *workspaces, z, layout.res.start, table, start, stop)
+        scratch = np.empty(len(table)), np.empty((n, n))
+        _forward(out, *scratch, z, layout.res.start, table, start, stop)
 
     run_in_chunks(work, len(z), _CHUNK_LOGITS // len(table) + 1)
     return out
@@ -30,8 +33,8 @@ def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> A
     grad_z, table = np.empty_like(z), columns(layout.n)
 
     def work(start: int, stop: int) -> None:
-        workspaces = np.empty(len(table)), np.empty(len(table))
-        _backward(grad_z, *workspaces, grad, z, layout.res.start, table, start, stop)
+        scratch = np.empty(len(table)), np.empty(len(table))
+        _backward(grad_z, *scratch, grad, z, layout.res.start, table, start, stop)
 
     run_in_chunks(work, len(z), _CHUNK_LOGITS // len(table) + 1)
     return grad_z
@@ -48,6 +51,7 @@ def _forward(
     start: int,
     stop: int,
 ) -> None:
+    """Write h_res for the tokens from `start` to `stop`. `weights` and `matrix` are scratch."""
     count, n = table.shape
     for t in range(start, stop):
         _softmax(weights, z[t, offset:])
@@ -74,6 +78,7 @@ def _backward(
     start: int,
     stop: int,
 ) -> None:
+    """Write the res part of `grad_z` for those tokens. Both arrays of weights are scratch."""
     count, n = table.shape
     for t in range(start, stop):
         _softmax(weights, z[t, offset:])

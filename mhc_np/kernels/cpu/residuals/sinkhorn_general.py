@@ -1,15 +1,16 @@
 """Sinkhorn for any size and any logits: the reference's algorithm, one matrix at a time.
 
-It runs on the matrices that have a nonzero entry in `redo`. `matrices`, (3, n, n), and `divisors`
-are float64 workspaces. `divisors` has a row of n for each step that must be kept (the first, or all
-for the backward pass), and two more to work in.
+It runs on the matrices that have a nonzero entry in `redo`. `matrices` and `divisors` are scratch
+arrays of float64. `matrices` holds two n × n matrices, or three for the backward pass. `divisors`
+has a row of n for each step that must be kept (the first, or all for the backward pass), and two
+more to work in.
 """
 
 import math
 
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.runtime.halting import is_set
+from mhc_np.kernels.cpu.tile.memory import is_set
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.reference.float_range import LARGEST_EXPONENT
 
@@ -25,6 +26,7 @@ def forward(
     rules: Rules,
     halt: Array,
 ) -> None:
+    """Write each marked matrix's result to its row of `out`."""
     log_p, n = matrices[0], matrices.shape[1]
     for t in range(len(z)):
         if redo[0, t]:
@@ -46,6 +48,7 @@ def backward(
     rules: Rules,
     halt: Array,
 ) -> None:
+    """Write each marked matrix's gradient: iterate again, and then go back step by step."""
     log_p, shifted, g, n = matrices[0], matrices[1], matrices[2], matrices.shape[1]
     sums, logs = divisors[-1], divisors[-2]
     for t in range(len(z)):
@@ -72,7 +75,7 @@ def backward(
                     log_p[i, j] += logs[line]
 
         for i in range(n):
-            _first_backward(g[i], shifted[i], divisors[0, i], rules)
+            _first_normalisation_backward(g[i], shifted[i], divisors[0, i], rules)
             if rules.shifts_rows:
                 _shift_backward(g[i : i + 1], shifted[i : i + 1])
         if rules.shifts_matrix:
@@ -86,7 +89,10 @@ def backward(
 def _iterate(
     log_p: Array, shifted: Array, divisors: Array, z: Array, rules: Rules, halt: Array
 ) -> bool:
-    """Fill the first three arguments, and return whether the result is free of NaN."""
+    """Run Sinkhorn on one matrix, filling `log_p`, `shifted` and `divisors`.
+
+    Returns False if the result has NaN, or if `halt` was set.
+    """
     n = len(log_p)
     _first_normalisation(log_p, shifted, divisors, z, rules)
     logs = divisors[-1]
@@ -117,6 +123,7 @@ def _iterate(
 def _first_normalisation(
     log_p: Array, shifted: Array, divisors: Array, z: Array, rules: Rules
 ) -> None:
+    """Shift the logits into `shifted`, and write the log of the normalised rows to `log_p`."""
     n = len(log_p)
     tops, logs = divisors[-2], divisors[-1]
     highest = -math.inf
@@ -146,6 +153,7 @@ def _first_normalisation(
 
 @helper
 def _shifted(logit: float, row_max: float, matrix_max: float, rules: Rules) -> float:
+    """Shift one logit as the rules say. With no shift, a row is only kept from overflowing."""
     if rules.shifts_rows:
         return logit - row_max
     if rules.shifts_matrix:
@@ -155,7 +163,7 @@ def _shifted(logit: float, row_max: float, matrix_max: float, rules: Rules) -> f
 
 @helper
 def _shift_column(log_p: Array, j: int, tops: Array, z: Array, rules: Rules) -> None:
-    """One column of the reference's `shift_rows_then_columns`."""
+    """Write column j of the reference's `shift_rows_then_columns` to `log_p`."""
     n = len(log_p)
     rough = exact = -math.inf
     for i in range(n):
@@ -172,8 +180,8 @@ def _shift_column(log_p: Array, j: int, tops: Array, z: Array, rules: Rules) -> 
 
 
 @helper
-def _first_backward(g: Array, shifted: Array, divisor: float, rules: Rules) -> None:
-    """For one row: back through the added eps and the division."""
+def _first_normalisation_backward(g: Array, shifted: Array, divisor: float, rules: Rules) -> None:
+    """Take one row's gradient back through the added eps and the division, in place."""
     total = 0.0
     for j in range(len(g)):
         if rules.entry_eps > 0:
@@ -187,7 +195,7 @@ def _first_backward(g: Array, shifted: Array, divisor: float, rules: Rules) -> N
 
 @helper
 def _shift_backward(g: Array, shifted: Array) -> None:
-    """For rows that had one maximum subtracted from them. Ties share its gradient."""
+    """Take g back through the subtraction of these rows' one maximum. Ties share its gradient."""
     rows, n = g.shape
     total = maxima = 0.0
     for i in range(rows):
@@ -201,9 +209,11 @@ def _shift_backward(g: Array, shifted: Array) -> None:
 
 @helper
 def _guarded(total: float, add: float, floor: float) -> float:
+    """The divisor for a row or a column whose sum is `total`."""
     return floor if total < floor else total + add  # keeps NaN, which max would not
 
 
 @helper
 def _entry(i: int, j: int, n: int, rules: Rules) -> int:
+    """The index of entry (i, j) in a flat matrix, which is transposed if columns go first."""
     return j * n + i if rules.columns_first else i * n + j

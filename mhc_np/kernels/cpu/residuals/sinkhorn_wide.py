@@ -12,12 +12,13 @@ from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_matrices, store_matr
 from mhc_np.kernels.cpu.tile.workspace import carve
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.sinkhorn.steps import orient, total
-from mhc_np.kernels.sinkhorn.wide import normalise, start, start_backward, undo, value
+from mhc_np.kernels.sinkhorn.wide import normalise, normalise_backward, start, start_backward, value
 from mhc_np.kernels.tile.arithmetic import Tile, if_above
 
 
 @Kernel
 def forward(out: Array, redo: Array, z: Array, offset: int, n: int, rules: Rules) -> None:
+    """Write each marked matrix's result to its row of `out`."""
     for t in range(0, len(z), lanes(z)):
         wanted = load(redo, (0, t), len(z) - t, 1, 1)
         if lane_sum(wanted)[0]:
@@ -30,7 +31,7 @@ def forward(out: Array, redo: Array, z: Array, offset: int, n: int, rules: Rules
 def backward(
     out: Array, redo: Array, room: Array, grad: Array, z: Array, offset: int, n: int, rules: Rules
 ) -> None:
-    """`room` is a workspace of 2·iterations·n vectors."""
+    """Write each marked matrix's gradient. `room` is a workspace of 2·iterations·n vectors."""
     divisors, _ = carve(room, z, 2 * rules.iterations, n)
     for t in range(0, len(z), lanes(z)):
         wanted = load(redo, (0, t), len(z) - t, 1, 1)
@@ -40,7 +41,9 @@ def backward(
         m, e, nan = _iterate(logits, divisors, rules)
         g = orient(load_matrices(grad, (t, 0), n), rules) * value(m, e) + nan
         for step in range(2 * rules.iterations - 1, 0, -1):
-            g, m, e = undo(g.T, m.T, e.T, load(divisors, (step, 0), n * lanes(z), 1, n).T, rules)
+            g, m, e = normalise_backward(
+                g.T, m.T, e.T, load(divisors, (step, 0), n * lanes(z), 1, n).T, rules
+            )
         result = orient(start_backward(g.T, logits, rules), rules)
         kept = load_matrices(out, (t, offset), n)
         store_matrices(out, (t, offset), if_above(wanted, 0, result, kept))
@@ -48,7 +51,11 @@ def backward(
 
 @helper
 def _iterate(logits: Tile, divisors: Any, rules: Rules) -> tuple[Tile, Tile, Tile]:
-    """m and e of the result, and 0 or NaN. `divisors`, unless it is None, gets every step's."""
+    """Run Sinkhorn on one vector of matrices. Each step's divisors go to `divisors`, if given.
+
+    Returns the result's mantissas and exponents, and a tile that is NaN for an undefined matrix and
+    0 for the others.
+    """
     m, e, nan = start(logits, rules)
     for step in range(1, 2 * rules.iterations):  # each works on the transpose of the one before
         m, e, nan, divisor = normalise(m.T, e.T, nan, rules)

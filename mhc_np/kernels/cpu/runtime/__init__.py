@@ -1,1 +1,5 @@
-"""Compiling and calling CPU kernels, and the arrays that they write into."""
+"""What surrounds a CPU kernel.
+
+`compiler` has the two decorators: a `Kernel` is called from Python, and a `helper` from kernels.
+`buffers` allocates the arrays that kernels write into.
+"""

@@ -1,4 +1,4 @@
-"""How kernels are compiled and called."""
+"""The decorators `Kernel` and `helper`, which compile functions with Numba."""
 
 import operator
 from collections.abc import Callable
@@ -53,6 +53,7 @@ class Kernel:
         return entry_point(*args)
 
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+        """Compile the function for these arguments, or load it, and return its entry point."""
         with global_compiler_lock:
             if self._dispatcher is None:
                 jit = numba.njit(nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
@@ -62,7 +63,10 @@ class Kernel:
 
 
 def _form_reader(arg: Any) -> Callable[[Any], object]:
-    """Reads what the compiled code depends on, from an argument like this, with no Python call."""
+    """Choose a function that reads, from arguments like `arg`, what decides the compiled code.
+
+    It runs on every call of the kernel, so only built-in functions are chosen.
+    """
     if isinstance(arg, np.ndarray):
         return operator.attrgetter("dtype")
     fields = getattr(arg, "_fields", ())
@@ -72,6 +76,7 @@ def _form_reader(arg: Any) -> Callable[[Any], object]:
 
 
 def _type_of(arg: Any) -> Any:
+    """The Numba type that the kernel is compiled for. Every array counts as writable."""
     if isinstance(arg, Constant):
         return numba.types.literal(int(arg))
     if isinstance(arg, np.ndarray):

@@ -1,4 +1,4 @@
-"""Between arrays and tiles.
+"""Loads tiles from arrays, and stores them.
 
 A tile's rows follow the second-last axis of the array, from `index` on. Rows past the end load
 as the last one and are not stored, so a kernel needs no other code for its last few rows. Only
@@ -23,7 +23,10 @@ INDEX = internals.intp_t
 
 
 class Cursor:
-    """Generates the accesses to an array from one index on."""
+    """Emits the loads and stores of an array, at rows and columns that count from one index.
+
+    The array and the index are the intrinsic's first two arguments.
+    """
 
     def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
         self.context, self.builder = context, builder
@@ -34,6 +37,7 @@ class Cursor:
         self.size = self.kind.dtype.bitwidth // 8  # of an entry, in bytes
 
     def pointer(self, row: int, column: Any, checked: bool = True) -> Any:
+        """The address of an entry. A row past the end gives the last row."""
         builder = self.builder
         *outer, i, j = self.index
         if row:
@@ -54,17 +58,18 @@ class Cursor:
         self.pointer(0, self.builder.sub(count, INDEX(1)))
 
     def read(self, row: int, column: int, count: Any = None) -> Any:
-        """One vector of floats. With a `count`, only that many entries of the row are touched."""
+        """Load one vector as floats. With a `count`, only that many entries of the row are read."""
         value = self.read_stored(row, column, 1, count)
         return halves.widen(self.builder, value, self.kind.dtype) if self.size == 2 else value
 
     def write(self, row: int, column: int, value: Any, count: Any = None) -> None:
+        """Store one vector of floats, rounded if the array has 16 bits. `count` is as in `read`."""
         if self.size == 2:
             value = halves.narrow(self.builder, value, self.kind.dtype)
         self.write_stored(row, column, value, count)
 
     def read_stored(self, row: int, column: int, vectors: int, count: Any) -> Any:
-        """The entries of that many vectors, in the type in which they are stored."""
+        """Load the entries of that many vectors, in the type in which they are stored."""
         kind = ir.VectorType(self.context.get_data_type(self.kind.dtype), vectors * self.lanes)
         address = self._address(row, column, kind)
         if count is None:
@@ -73,6 +78,7 @@ class Cursor:
         return call_llvm(self.builder, _masked("load", kind), kind, *args)
 
     def write_stored(self, row: int, column: int, value: Any, count: Any) -> None:
+        """Store entries that already have the array's type."""
         address = self._address(row, column, value.type)
         if count is None:
             self.builder.store(value, address, align=self.size)
@@ -80,7 +86,7 @@ class Cursor:
             args = value, address, INT32(self.size), self._mask(column, count, value.type)
             call_llvm(self.builder, _masked("store", value.type), ir.VoidType(), *args)
 
-    def stream(self, row: int, column: int, value: Any) -> None:
+    def write_nontemporal(self, row: int, column: int, value: Any) -> None:
         """Write a whole, aligned vector straight to memory, past the caches."""
         address = self._address(row, column, value.type)
         store = self.builder.store(value, address, align=VECTOR_BYTES)
@@ -101,7 +107,10 @@ class Cursor:
         return self.builder.load(result)
 
     def whole_or_part(self, tile: TileType, count: Any) -> Any:
-        """Yield None in the branch where `count` covers the tile, and `count` in the other."""
+        """Emit a branch on whether `count` covers the tile, so that a whole tile needs no mask.
+
+        A loop over this emits its body twice: with None for a whole tile, and with `count`.
+        """
         span = INDEX(tile.shape[1] * self.lanes)
         self.check_extent(self.smaller(count, span))
         with self.builder.if_else(self.builder.icmp_signed(">=", count, span), True) as branches:
@@ -123,12 +132,14 @@ def _masked(action: str, kind: Any) -> str:
 
 
 def tile_of(array: Any, rows: Any, columns: Any) -> TileType:
+    """The type of a tile of that shape for `array`: float32, unless the array is float64."""
     dtype = types.float64 if array.dtype == types.float64 else types.float32
     shape = tuple(getattr(size, "literal_value", size) for size in (rows, columns))
     return TileType(dtype, shape, VECTOR_BYTES * 8 // dtype.bitwidth)
 
 
 def index_of(array: Any) -> Any:
+    """The type of an index into `array`."""
     return types.UniTuple(types.intp, array.ndim)
 
 
@@ -140,13 +151,14 @@ def lanes(typer: Any, array: Any) -> Any:
 
 @intrinsic
 def zeros(typer: Any, like: Any, rows: Any, columns: Any) -> Any:
+    """Make a tile of zeros, of the type that `load` would give for `like`."""
     tile = tile_of(like, rows, columns)
     return tile(like, rows, columns), lambda context, *_: context.get_constant_null(tile)
 
 
 @intrinsic
 def load(typer: Any, array: Any, index: Any, count: Any, rows: Any, columns: Any) -> Any:
-    """`columns` consecutive vectors from each of `rows` rows."""
+    """Load `columns` consecutive vectors from each of `rows` rows."""
     tile = tile_of(array, rows, columns)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -157,6 +169,8 @@ def load(typer: Any, array: Any, index: Any, count: Any, rows: Any, columns: Any
 
 @intrinsic
 def store(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any:
+    """Store a tile. This is the reverse of `load`."""
+
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         Cursor(context, builder, signature, args).write_tile(tile, args[3], args[2])
 
@@ -165,7 +179,7 @@ def store(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any:
 
 @intrinsic
 def repeat(typer: Any, array: Any, index: Any, rows: Any, columns: Any) -> Any:
-    """Each of `rows` × `columns` entries in every lane."""
+    """Load `rows` × `columns` single entries, and repeat each in all the lanes of a vector."""
     tile = tile_of(array, rows, columns)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -178,9 +192,9 @@ def repeat(typer: Any, array: Any, index: Any, rows: Any, columns: Any) -> Any:
 
 @intrinsic
 def prefetch(typer: Any, array: Any, index: Any, count: Any, vectors: Any) -> Any:
-    """Bring `vectors` vectors of `count` successive entries of the *first* axis into the L2 cache.
+    """Fetch into the L2 cache `vectors` vectors at each of `count` indices of the *first* axis.
 
-    Any index is harmless.
+    An index outside the array is harmless.
     """
     tile, per_line = tile_of(array, count, vectors), CACHE_LINE * 8 // array.dtype.bitwidth
 
@@ -197,7 +211,7 @@ def prefetch(typer: Any, array: Any, index: Any, count: Any, vectors: Any) -> An
 
 
 @intrinsic
-def finish_streaming(typer: Any) -> Any:
+def finish_nontemporal(typer: Any) -> Any:
     """Wait for the stores that went past the caches, so that other threads see them."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -208,7 +222,7 @@ def finish_streaming(typer: Any) -> Any:
 
 @intrinsic
 def if_16_bits(typer: Any, like: Any, then: Any, otherwise: Any) -> Any:
-    """Choose by the type of `like`. Unlike those of an `if`, the two choices may differ in type."""
+    """Return `then` if `like` has 16 bits, or else `otherwise`. The two may differ in type."""
     chosen = 1 if like.dtype.bitwidth == 16 else 2
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -218,8 +232,8 @@ def if_16_bits(typer: Any, like: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def by_token(typer: Any, array: Any) -> Any:
-    """A C-contiguous array of three axes, as a matrix with the last two in each row."""
+def token_rows(typer: Any, array: Any) -> Any:
+    """View a C-contiguous array of three axes as a matrix, with one row for each token."""
     matrix, itemsize = array.copy(ndim=2), array.dtype.bitwidth // 8
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -235,7 +249,7 @@ def by_token(typer: Any, array: Any) -> Any:
 
 @intrinsic
 def array_at(typer: Any, address: Any, like: Any) -> Any:
-    """The array at `address`, which must have the type and the shape of `like`."""
+    """View the memory at `address` as an array of the type and the shape of `like`."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(like)(context, builder, args[1])
@@ -243,3 +257,14 @@ def array_at(typer: Any, address: Any, like: Any) -> Any:
         return array._getvalue()
 
     return like(address, like), codegen
+
+
+@intrinsic
+def is_set(typer: Any, flag: Any) -> Any:
+    """Read a flag that another thread may set. The load is atomic, so it stays inside a loop."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(flag)(context, builder, args[0]).data
+        return builder.load_atomic(data, "monotonic", 1)
+
+    return types.uint8(flag), codegen

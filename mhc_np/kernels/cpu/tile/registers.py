@@ -1,4 +1,4 @@
-"""The SIMD registers of this CPU."""
+"""Finds the size of this CPU's SIMD registers, and how many of them a tile may fill."""
 
 from numba import config, extending
 

@@ -21,7 +21,7 @@ _SHUFFLE_BITS = 128  # within a part of this size, x86 shuffles are cheapest
 
 
 def shape_of_vector(itemsize: int) -> tuple[int, int]:
-    """The runs in a vector of floats of that size, and the lanes in each run."""
+    """The number of runs in a vector of floats of that size, and of lanes in each run."""
     lanes = VECTOR_BYTES // itemsize
     return min(lanes, _MOST_LOGITS), max(lanes // _MOST_LOGITS, 1)
 
@@ -38,7 +38,7 @@ def run_length(typer: Any, array: Any) -> Any:
 
 @intrinsic
 def repeat_runs(typer: Any, array: Any, index: Any, rows: Any) -> Any:
-    """One run from each of `rows` rows, repeated to fill a vector."""
+    """Load one run from each of `rows` rows, and repeat it to fill a vector."""
     tile = tile_of(array, rows, 1)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -51,7 +51,7 @@ def repeat_runs(typer: Any, array: Any, index: Any, rows: Any) -> Any:
 
 @intrinsic
 def spread_runs(typer: Any, array: Any, index: Any) -> Any:
-    """A row of vectors, each filled with one of the runs that make up the vector at `index`."""
+    """Load the vector at `index` as a row of vectors, each filled with one of its runs."""
     vector = tile_of(array, 1, 1)
     tile = vector.reshaped(1, vector.lanes // _run_length(vector))
 
@@ -109,10 +109,11 @@ def load_pair(typer: Any, array: Any, index: Any, count: Any, target: Any) -> An
 
 
 @intrinsic
-def store_pairs(typer: Any, array: Any, index: Any, count: Any, tile: Any, streaming: Any) -> Any:
-    """`store`, for a tile whose rows are pairs in the order of `load_pair`.
+def store_pairs(typer: Any, array: Any, index: Any, count: Any, tile: Any, nontemporal: Any) -> Any:
+    """Store a tile whose rows are pairs of vectors, in the order that `load_pair` gives.
 
-    With `streaming`, a constant, the tile goes past the caches. It must then be whole and aligned.
+    With `nontemporal`, a constant, the tile goes past the caches. It must then be whole and
+    aligned.
     """
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -122,16 +123,16 @@ def store_pairs(typer: Any, array: Any, index: Any, count: Any, tile: Any, strea
         for limit in cursor.whole_or_part(tile, args[2]):
             for row, vectors in reversed(list(enumerate(rows))):  # as in `Cursor.write_tile`
                 for j, vector in enumerate(vectors):
-                    if streaming.literal_value and limit is None:
-                        cursor.stream(row, j * tile.lanes, vector)
+                    if nontemporal.literal_value and limit is None:
+                        cursor.write_nontemporal(row, j * tile.lanes, vector)
                     else:
                         cursor.write_stored(row, j * tile.lanes, vector, limit)
 
-    return types.void(array, index_of(array), types.intp, tile, streaming), codegen
+    return types.void(array, index_of(array), types.intp, tile, nontemporal), codegen
 
 
 def _join_pair(builder: Any, pair: Any, dtype: Any) -> list[Any]:
-    """The vectors that a pair is stored as."""
+    """Convert a pair to the vectors that are stored: two of floats, or one of 16-bit values."""
     if dtype.bitwidth > 16:
         return list(pair)
     first, second = (halves.narrow(builder, vector, dtype) for vector in pair)
@@ -147,7 +148,7 @@ def _join_pair(builder: Any, pair: Any, dtype: Any) -> list[Any]:
 
 @intrinsic
 def load_matrices(typer: Any, array: Any, index: Any, n: Any) -> Any:
-    """An n × n tile with one matrix in each lane, from n² entries of successive rows."""
+    """Load an n × n tile with one matrix in each lane. Each comes from n² entries of one row."""
     tile = tile_of(array, n, n)
     entries = n.literal_value**2
 
@@ -165,7 +166,7 @@ def load_matrices(typer: Any, array: Any, index: Any, n: Any) -> Any:
 
 @intrinsic
 def store_matrices(typer: Any, array: Any, index: Any, tile: Any) -> Any:
-    """The reverse of `load_matrices`."""
+    """Store the matrix in each lane to a row of its own. This is the reverse of `load_matrices`."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         cursor = Cursor(context, builder, signature, args)
@@ -182,7 +183,7 @@ def store_matrices(typer: Any, array: Any, index: Any, tile: Any) -> Any:
 
 @intrinsic
 def lane_sum(typer: Any, tile: Any) -> Any:
-    """A tuple with the sum over the lanes of each entry, row by row."""
+    """Sum the lanes of each vector of the tile. Returns a tuple of the sums, row by row."""
     sums = types.UniTuple(tile.dtype, tile.shape[0] * tile.shape[1])
 
     def add_in_pairs(builder: Any, vector: Any) -> Any:
@@ -199,7 +200,10 @@ def lane_sum(typer: Any, tile: Any) -> Any:
 
 
 def _repeat_run(cursor: Cursor, tile: TileType, row: int, column: int) -> Any:
-    """A run is read as one float of its size, which the processor can load into every lane."""
+    """Emit the load of one run, repeated to fill a vector.
+
+    The run is read as one float of its size, which the processor can load into every lane.
+    """
     builder, length = cursor.builder, _run_length(tile)
     whole = ir.DoubleType() if length * tile.dtype.bitwidth == 64 else ir.FloatType()
     cursor.pointer(row, column + length - 1)  # for the bounds check
@@ -209,13 +213,14 @@ def _repeat_run(cursor: Cursor, tile: TileType, row: int, column: int) -> Any:
 
 
 def _shuffle(builder: Any, a: Any, b: Any, order: Any) -> Any:
+    """Emit a vector of the lanes that `order` picks from a and b, laid end to end."""
     return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(order))([*map(int, order)]))
 
 
 def _transpose(builder: Any, tile: TileType, vectors: list[Any]) -> list[Any]:
-    """Transpose the square matrix whose rows are `vectors`, each cut into that many equal pieces.
+    """Transpose the square matrix whose rows are `vectors`, each cut into that many equal cells.
 
-    Each round interleaves pairs of vectors, by one instruction for each result: first the pieces
+    Each round interleaves pairs of vectors, by one instruction for each result: first the cells
     within each 128-bit part, and then whole parts.
     """
     size, parts = len(vectors), tile.lanes * tile.dtype.bitwidth // _SHUFFLE_BITS
@@ -224,7 +229,7 @@ def _transpose(builder: Any, tile: TileType, vectors: list[Any]) -> list[Any]:
 
     def interleave(line: Any, groups: int) -> Any:
         half = len(line) // 2
-        # The axes: which vector, which group, its low or high half, which piece, and the lane.
+        # The axes: which vector, which group, its low or high half, which cell, and the lane.
         order = lanes.reshape(2, groups, 2, half, -1).transpose(2, 1, 3, 0, 4).reshape(2, -1)
         pairs = zip(line[:half], line[half:], strict=True)
         return [_shuffle(builder, a, b, side) for a, b in pairs for side in order]

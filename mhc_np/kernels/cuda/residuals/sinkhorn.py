@@ -27,9 +27,9 @@ from mhc_np.kernels.sinkhorn.rules import Rules, rules_of
 from mhc_np.kernels.sinkhorn.steps import orient, total
 from mhc_np.kernels.sinkhorn.wide import (
     normalise,
+    normalise_backward,
     start,
     start_backward,
-    undo,
     value,
 )
 from mhc_np.kernels.tile.arithmetic import Tile, portable
@@ -149,9 +149,13 @@ def _iterate_backward(
         while stop > first:
             stop -= 1
             row = entries + (stop - first) * 2 * n
-            g, m, e = undo(g.T, m.T, e.T, load_whole(scratch, (row + n, column), n, 1), rules)
+            g, m, e = normalise_backward(
+                g.T, m.T, e.T, load_whole(scratch, (row + n, column), n, 1), rules
+            )
             g, m, e = g.T, m.T, e.T
             if stop > 0:
-                g, m, e = undo(g, m, e, load_whole(scratch, (row, column), n, 1), rules)
+                g, m, e = normalise_backward(
+                    g, m, e, load_whole(scratch, (row, column), n, 1), rules
+                )
     z = row_like(load_whole(scratch, (0, column), entries, 1).T, 0, g)
     return orient(start_backward(g, z, rules), rules)

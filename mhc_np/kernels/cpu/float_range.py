@@ -1,0 +1,48 @@
+"""The slow sums in float64, for a token whose values are too large or too small for float32."""
+
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.kernels.cpu.mixing import (
+    stream_row,
+)
+from mhc_np.kernels.cpu.runtime.compiler import helper
+from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum
+from mhc_np.kernels.tile.arithmetic import absolute, maximum
+
+
+@helper
+def is_zero(x: Array, t: int) -> bool:
+    """True if token t is all zeros. Such padding is common, and needs no slow sums."""
+    (_, rows, width), largest = x.shape, zeros(x, 1, 1)
+    for j in range(rows):
+        for c in range(0, width, lanes(x)):
+            largest = maximum(largest, absolute(load(x, (t, j, c), width - c, 1, 1)))
+    return lane_sum(largest)[0] == 0
+
+
+@helper
+def squares_in_float64(x: Array, t: int, n: int) -> float:
+    """The sum of v² for token t."""
+    total = 0.0
+    for j in range(n):
+        for c in range(x.shape[2]):
+            total += _value_in_float64(x, t, j, c) ** 2
+    return total
+
+
+@helper
+def dot_in_float64(x: Array, t: int, n: int, row: Array) -> float:
+    """The dot product of token t with a `row` of the weight."""
+    total, width = 0.0, x.shape[2]
+    for j in range(n):
+        for c in range(width):
+            total += _value_in_float64(x, t, j, c) * row[j * width + c]
+    return total
+
+
+@helper
+def _value_in_float64(x: Array, t: int, j: int, c: int) -> float:
+    """Read one value of x. It goes through a tile, because `load` is what widens 16 bits."""
+    return np.float64(lane_sum(load(x, (t, stream_row(x, j), c), 1, 1, 1))[0])
