@@ -192,8 +192,8 @@ def _mixed(out: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Ti
     total = zeros(out, STREAMS, 2)
     if len(gate):
         total = repeat(gate.T, (i, t), STREAMS, 1) * load_pair(vector, (t, c), count, out)
-    own = matrix[t].T if transposed else matrix[t]
     for j in range(matrix.shape[1]):
+        own = matrix[t].T if transposed else matrix[t]
         values = load_pair(streams, (t, stream_row(streams, j), c), count, out)
         total = fma(repeat(own, (i, j), STREAMS, 1), values, total)
     return total
