@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.runtime.threads import free_threads, run_in_chunks
 from support.compare import assert_same_bits
 from support.processes import python
 from support.table import Inputs, layer_backward
@@ -113,6 +113,13 @@ def test_an_error_in_another_thread_reaches_the_caller(restore_threads):
 
     with pytest.raises(MemoryError):
         run_in_chunks(work, 8, 1)
+
+
+def test_work_within_a_chunk_is_not_shared_out_again(restore_threads):
+    mhc_np.set_num_threads(4)
+    inside = []
+    run_in_chunks(lambda start, stop: inside.append(free_threads()), 8, 1)
+    assert (inside, free_threads()) == ([1] * 8, 4)
 
 
 def test_the_thread_count_follows_the_environment():

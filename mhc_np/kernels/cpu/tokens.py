@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
+from mhc_np.kernels.runtime.threads import free_threads, run_in_chunks
 
 CHUNK_VALUES = 2**21  # of the streams: the most in a chunk, so that threads finish together
 _LEAST_VALUES = 2**18  # the least in a chunk: fewer do not repay waking a thread
@@ -20,7 +20,7 @@ def chunk_of(x: Array, multiple: int = 1) -> int:
     tokens, n, width = x.shape
     if x.size <= _LEAST_VALUES:
         return tokens
-    values = min(max(x.size // get_num_threads(), _LEAST_VALUES), CHUNK_VALUES)
+    values = min(max(x.size // free_threads(), _LEAST_VALUES), CHUNK_VALUES)
     return -(-values // (multiple * n * width)) * multiple
 
 

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -23,6 +24,7 @@ _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 _worker_count = 0
 _workers_lock = threading.Lock()
 _fork_lock = threading.RLock()
+_is_in_chunk = ContextVar("is_in_chunk", default=False)
 
 
 def set_num_threads(k: int) -> None:
@@ -50,6 +52,11 @@ def get_num_threads() -> int:
     return os.cpu_count() or 1
 
 
+def free_threads() -> int:
+    """The threads that work may be shared among. Within a chunk, the others are busy already."""
+    return 1 if _is_in_chunk.get() else get_num_threads()
+
+
 def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) -> None:
     """Call ``work(start, stop)`` over range(count), `chunk` at a time, on several threads.
 
@@ -62,12 +69,16 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
     errors: list[BaseException] = []
 
     def drain() -> None:
-        while True:
-            try:
-                start = starts.popleft()
-            except IndexError:
-                return
-            work(start, min(start + chunk, count))
+        token = _is_in_chunk.set(True)
+        try:
+            while True:
+                try:
+                    start = starts.popleft()
+                except IndexError:
+                    return
+                work(start, min(start + chunk, count))
+        finally:
+            _is_in_chunk.reset(token)
 
     def assist(busy: threading.Lock) -> None:
         if busy.acquire(blocking=False):  # or else the caller has finished without this thread
@@ -79,9 +90,8 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
             finally:
                 busy.release()
 
-    locks = [
-        threading.Lock() for _ in range(_start_workers(min(get_num_threads(), len(starts)) - 1))
-    ]
+    assistants = _start_workers(min(free_threads(), len(starts)) - 1)
+    locks = [threading.Lock() for _ in range(assistants)]
     try:
         for busy in locks:
             _jobs.put(partial(assist, busy))
