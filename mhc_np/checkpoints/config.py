@@ -100,15 +100,20 @@ class Config:
         ids_start_at = 1 if self._model_type() == "hy_v4_flash" else 0
         # For each key, what to add to an id to get the block that receives the changed streams.
         keys = {
-            "engram_layer_ids": -ids_start_at,
-            "ple_layer_ids": -1,
-            "block_post_layernorm_idx": 1,
+            "engram_layer_ids": -ids_start_at,  # Engram runs before the block that is named
+            "ple_layer_ids": -1,  # these count the blocks from 1
+            "block_post_layernorm_idx": 1,  # the norm runs after the block that is named
         }
         layers = set()
         for key, offset in keys.items():
             label, ids = f"{self.origin}: {key}", self.values.get(key)
-            for block in ids if isinstance(ids, list) else [] if ids is None else [ids]:
-                layers.add(2 * (check_integer(label, block, minimum=max(-offset, 0)) + offset))
+            if ids is None:
+                continue
+            if not isinstance(ids, list):
+                ids = [ids]
+            for stated in ids:
+                block = check_integer(label, stated, minimum=max(-offset, 0)) + offset
+                layers.add(2 * block)  # the first of its two layers
         return layers
 
     def sublayer_norm_eps(self) -> float | None:

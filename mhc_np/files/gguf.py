@@ -44,7 +44,8 @@ def open_gguf(path: Path) -> Gguf:
                     known.append(field)
                     continue
                 read = failing_reader(origin, _UNREADABLE.format(code))
-                tensors[printable(field.name)] = StoredTensor(origin, (), str(code), read, True)
+                unreadable = StoredTensor(origin, (), str(code), read, is_quantised=True)
+                tensors[printable(field.name)] = unreadable
             super()._build_tensors(start, known)
 
     with reporting_damage(str(path), IndexError, KeyError):
@@ -63,7 +64,7 @@ def open_gguf(path: Path) -> Gguf:
 def _stored_tensor(origin: str, tensor: Any, gguf: Any) -> StoredTensor:
     """Wrap a tensor of the `gguf` package, to be dequantised when it is read."""
     ggml_type = tensor.tensor_type
-    is_packed = tensor.data.dtype == np.uint8  # the package gives NumPy's own types as they are
+    is_packed = tensor.data.dtype == np.uint8  # gguf gives quantised types and BF16 as raw bytes
 
     def read(start: int, stop: int) -> Array:
         with reporting_damage(origin), np.errstate(all="ignore"):

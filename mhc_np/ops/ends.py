@@ -56,7 +56,8 @@ def collapse(
     """Reduce n streams to one, by the convention's `exit`: their sum, their mean, or a head.
 
     The head computes a weighted sum as a layer computes u, with parameters of its own, and with
-    `head_eps_inside` in the place of `norm_eps_inside`.
+    `head_eps_inside` in the place of `norm_eps_inside`. For the exit ``"last_pre"``, use
+    `aggregate` with the last layer's h_pre instead.
 
     Parameters
     ----------
@@ -112,6 +113,7 @@ class Exit:
             )
         self.backend, self.n, self.dtype = backend, streams.n, streams.values.dtype
         self.weight = 1 / streams.n if convention.exit == "mean" else 1
+        # Whether the backward pass needs x. If it does not, `spread` is enough.
         self.needs_streams = convention.exit in ("head", "last_pre")
         self.convention = replace(convention, norm_eps_inside=convention.head_eps_inside)
         self.head = None if head is None else streams.head(head)

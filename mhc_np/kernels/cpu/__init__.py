@@ -13,6 +13,8 @@ Start at `backend`, which lists the kernel of each step. Then read:
 - A *vector* is one SIMD register, and a *lane* is one number in it.
 - A *tile* is a small matrix of vectors, held in registers.
 - A *span* is the channels that one row of a tile covers.
+- A *run* is 1 or 2 neighbouring channels (2 for float32 on AVX-512), or the lanes that hold them.
+  The projection keeps a dot product as one partial sum for each lane of a run.
 - A *piece* is the channels that are summed before that sum joins the total. This keeps a long sum
   accurate.
 - A *panel* is the channels that are worked on while they are in the cache.

@@ -1,11 +1,13 @@
 """The inner loops of the projection: dot products between the rows of two matrices.
 
-One matrix is *packed*: transposed, so that a vector holds one channel of several of its rows (or
-one run of channels; see `tile.shuffles`). The other is read where it lies, and each of its values
-is repeated in every lane. Either the weight or the streams can be the packed one.
+A *run* is 1 or 2 neighbouring channels: 2 for float32 on AVX-512. One matrix is *packed*:
+transposed, so that a vector holds the same run of several of its rows. The other is read where it
+lies, and each of its runs is repeated to fill a vector. Either the weight or the streams can be the
+packed one.
 
-A dot product is summed channel by channel within each *piece* of PIECE channels, and the pieces are
-then added up. Every loop here keeps that order, so all give the same bits.
+A dot product is kept as one partial sum for each lane of its run, and `logits._finish_logits` adds
+those. A partial sum grows run by run within each *piece* of PIECE channels, and the pieces are then
+added up. Every loop here keeps that order, so all give the same bits.
 """
 
 from typing import NamedTuple
@@ -36,7 +38,10 @@ def rows_in_a_vector(like: Array) -> int:
 
 @helper
 def packed_length(like: Array, count: int) -> int:
-    """The number of rows that `count` channels are packed into, after padding to whole vectors."""
+    """The length of a `packed` array for `count` channels: it has one row for each run.
+
+    The channels are first padded to whole vectors.
+    """
     return (count + lanes(like) - 1) // lanes(like) * rows_in_a_vector(like)
 
 
@@ -64,7 +69,8 @@ def multiply(
     """Multiply the first `rows` rows of `panel` by the first `vectors` vectors of `packed`.
 
     The products are added to `sums`, from its vector v on. Meanwhile as many rows of the panels
-    `ahead` are fetched, a cache line of each at a time. All at once, they would stall the loop.
+    `ahead` are fetched, a cache line of each at a time. Fetching them all at once would stall the
+    loop.
     """
     (matrix, column, count), step, run = panel, lanes(packed), run_length(packed)
     at, span, line = (0, v * step), vectors * step, CACHE_LINE // matrix.itemsize
@@ -89,10 +95,10 @@ def multiply(
 
 @helper
 def dot_piece(piece: Panel, single: Array, start: int) -> Tile:
-    """Compute the dot products of a piece's first rows with one other row, as one vector.
+    """Multiply a piece's first rows by one other row, into one vector of partial sums.
 
-    That other row is the first of `single`, from `start` on, and is padded with zeros. The piece is
-    packed in registers.
+    Each of those rows gets one run of lanes, whose sum is its dot product. The other row is the
+    first of `single`, from `start` on, and is padded with zeros. The piece is packed in registers.
     """
     (matrix, column, count), dots = piece, zeros(single, 1, 1)
     for c in range(0, count, lanes(single)):

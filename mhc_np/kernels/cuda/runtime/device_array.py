@@ -39,7 +39,7 @@ class DeviceArray:
     def reshape(self, *lengths: Any) -> "DeviceArray":
         shape = lengths[0] if isinstance(lengths[0], tuple) else lengths
         if -1 in shape:
-            rest = self.size // -math.prod(shape)
+            rest = self.size // -math.prod(shape)  # the -1 makes the product negative
             shape = tuple(rest if length == -1 else length for length in shape)
         if shape == self.shape:
             return self
