@@ -229,6 +229,11 @@ def in_words(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def plural(noun: str, count: int) -> str:
+    """The noun, with an s unless the count is 1."""
+    return noun if count == 1 else f"{noun}s"
+
+
 def list_cases(names: list[str]) -> str:
     """Quote the first few names, and count the rest."""
     names = list(dict.fromkeys(names))

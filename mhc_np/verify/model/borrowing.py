@@ -49,7 +49,9 @@ def borrowed_inputs(
     """
     inputs: dict[str, Array] = {}
     for edit in variant.edits:
-        for ref in edit.value if type(edit.value) is tuple else [edit.value]:
+        # Not isinstance, because a single TensorRef is a tuple too.
+        values = edit.value if type(edit.value) is tuple else (edit.value,)
+        for ref in values:
             if isinstance(ref, TensorRef):
                 borrowed = _look_up(model, k + ref.distance, ref.name, at)
                 if borrowed is None:
@@ -60,9 +62,11 @@ def borrowed_inputs(
 
 def _look_up(model: "TracedModel", k: int, name: str, at: Array) -> Bounded | None:
     """Fetch a tensor of layer k from the trace or the checkpoint. None if it is not known."""
+    if name == "h_pre" and model.is_gated:
+        return None  # Qwen4 has a gate for each channel instead
     value = None
-    if name == "h_pre" and (model.is_gated or k == -1):
-        value = None if model.is_gated else np.eye(model.n)[[0] * len(at)]
+    if name == "h_pre" and k == -1:
+        value = np.eye(model.n)[[0] * len(at)]  # before layer 0, it selects the first stream
     elif name in LAYER_COEFFICIENTS:
         return model.coefficient(k, name, at) if k in model.trace.layers else None
     elif name in ("x", "y", "u"):

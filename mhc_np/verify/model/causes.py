@@ -45,6 +45,7 @@ class Cause(NamedTuple):
 
     def faults_at(self, k: int) -> list[Fault]:
         """The faults as they are worded for layer k."""
+        # If the last edit borrows a tensor, its value is a TensorRef, which says from how far.
         distance = getattr(self.edits[-1].value, "distance", 0) if self.edits else 0
         return [
             replace(
@@ -166,7 +167,8 @@ class CauseFinder:
     def _usual(self, traced: TracedOp) -> Iterator[Cause]:
         """The usual mistakes as causes, in each placement of rounding while that is not known."""
         model, variant = self.model, traced.variant
-        for placement in rounding_placements(variant) if model.placement is None else [{}]:
+        placements = rounding_placements(variant) if model.placement is None else [{}]
+        for placement in placements:
             for cause in _causes_from(usual_mistakes(model.depth, model.norm_eps), variant):
                 yield cause._replace(changes=placement)
 
@@ -207,6 +209,7 @@ class CauseFinder:
         failures = failures_of(scan.variant, scan.observations())
         if not is_known and sum(f.wrong.sum() for f in failures) < _LEAST_WRONG_ENTRIES:
             return None
+        # The worst token of the output with the most wrong entries. Empty if only sums are wrong.
         samples = [
             f.observation.part(f.observation.outputs, np.argsort(-f.excess)[:1])
             for f in sorted(failures, key=lambda failure: -failure.wrong.sum())
@@ -238,9 +241,8 @@ class CauseFinder:
             borrowed = borrowed_inputs(self.model, k, variant, observation.positions)
             if borrowed is None:
                 return False
-            verdicts = replace(observation, inputs={**observation.inputs, **borrowed}).judge(
-                variant
-            )
+            inputs = {**observation.inputs, **borrowed}
+            verdicts = replace(observation, inputs=inputs).judge(variant)
             if any(verdict.wrong.any() for verdict in verdicts.values()):
                 return False
         return True
@@ -251,12 +253,14 @@ def _causes_from(mistakes: Iterable[Mistake], variant: Variant) -> Iterator[Caus
 
     A backward op gets none: these are mistakes of the forward pass, which was right.
     """
-    for mistake in mistakes if not variant.op.is_backward else ():
+    if variant.op.is_backward:
+        return
+    for mistake in mistakes:
         steps = tuple(step for step in variant.op.step_names if step in mistake.steps.split())
         words = [f'"{word}"' for word in mistake.declaration.split()]
         advice = f"; if that is meant, declare the rounding {in_words(words)}" if words else ""
         for form in mistake.usual_forms(variant):
-            if form[-1].of == "tensor":
+            if form[-1].of == "tensor":  # and not an edit of a gradient
                 message = mistake.describe(form, variant.edited(form), variant) + advice
                 yield Cause([Fault(mistake.name, message, steps)], form)
 

@@ -37,7 +37,9 @@ class ModelCheckRun:
     def run(self) -> ModelReport:
         """Judge every traced layer and the exit, and return the finished report."""
         model, report = self.model, self.report
-        layers = model.trace.layers + [model.depth] * model.trace.has_exit
+        layers = list(model.trace.layers)
+        if model.trace.has_exit:
+            layers.append(model.depth)
         stopped = []
         with Progress("checking layers", len(layers)) as progress:
             try:
@@ -48,9 +50,8 @@ class ModelCheckRun:
                     progress.advance()
                 for k, old, new in self.finder.revisions():
                     stage = self.stages[k]
-                    stage.faults = list(
-                        dict.fromkeys(new + [f for f in stage.faults if f not in old])
-                    )
+                    others = [fault for fault in stage.faults if fault not in old]
+                    stage.faults = list(dict.fromkeys(new + others))
             except KeyboardInterrupt:
                 message = f"the check was stopped at {self._list([k])}"
                 stopped = [Fault("interrupted", message)]
@@ -79,8 +80,9 @@ class ModelCheckRun:
             stage.fail(fault)
         for traced in model.forward_ops(k):
             self._judge(stage, traced)
-        for traced in model.ops_after_the_norm(k) if stage.status != "failed" else ():
-            self._judge(stage, traced)
+        if stage.status != "failed":  # these ops take the layer's h_pre for granted
+            for traced in model.ops_after_the_norm(k):
+                self._judge(stage, traced)
         self._check_is_finite(stage, k)
         skipped = range(0)
         if k < model.depth and model.tokens.count:
@@ -107,8 +109,9 @@ class ModelCheckRun:
         stage.ratio = max(stage.ratio, ratio)
         if ratio <= 1:
             if "weight" in op.inputs and not op.is_backward:
-                self.model.placement = scan.variant.placement
-            stage.status = "failed" if stage.status == "failed" else "passed"
+                self.model.placement = scan.variant.placement  # for the ops that follow
+            if stage.status != "failed":
+                stage.status = "passed"
             return
         faults = self.finder.explain(traced, scan)
         stage.status = "failed"
@@ -132,10 +135,12 @@ class ModelCheckRun:
         if self.padding and not total and not self.stages:
             stage.fail(Fault("undefined", "every token enters with NaN or infinity"))
         is_reported = before is not None and before.ratio == np.inf  # as the fault of its x_next
-        for name in ("x", "y") if k < model.depth else ("x",):
+        inputs = ("x", "y") if k < model.depth else ("x",)
+        for name in inputs:
             lost = self.finite & ~tokens.finite(model.key(k, name))
             self.finite &= ~lost
             if lost.any() and not (name == "x" and is_reported):
+                # y is made from u, so name u too if it is not finite in those tokens.
                 earlier = [u for u in ("u", "u_normed") if name == "y" and model.has(k, u)]
                 names = [u for u in earlier if not tokens.finite(model.key(k, u))[lost].all()]
                 message = (
@@ -182,11 +187,14 @@ class ModelCheckRun:
             return [f"{output} of {self._list(found)}"] if found else []
 
         absent = [k for k in range(model.depth) if k not in self.stages]
-        at_exit = [model.depth] * ("out" not in self.checked[model.depth])
-        absent += at_exit if model.has_exit else []
+        if not model.has_exit:
+            unchecked.append("the exit, which has no head in the checkpoint")
+        elif "out" not in self.checked[model.depth]:
+            absent.append(model.depth)
         wholly = [self._list(absent)] if absent else []
-        unchecked += ["the exit, which has no head in the checkpoint"] * (not model.has_exit)
-        unchecked += wholly + ["the entry"] * (not self._has_entry())
+        unchecked += wholly
+        if not self._has_entry():
+            unchecked.append("the entry")
         unchecked += lacking("u") + lacking("x_next")
         if changed := [k for k in sorted(model.changed_at) if k and k in self.stages]:
             unchecked.append(f"the change of the streams before {self._list(changed)}")
@@ -200,7 +208,9 @@ class ModelCheckRun:
             if lacking := [k for k in layers if name not in self.checked[k]]:
                 by_layers[self._list(lacking)].append(name)
         unchecked = [f"{in_words(names)} of {layers}" for layers, names in by_layers.items()]
-        return unchecked + ["the parameters' gradients"] * self.model.is_gated
+        if self.model.is_gated:
+            unchecked.append("the parameters' gradients")
+        return unchecked
 
     def _list(self, layers: list[int]) -> str:
         return list_layers([self.model.layer_id(k) for k in layers])

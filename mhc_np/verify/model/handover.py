@@ -71,14 +71,15 @@ def skipped_after(model: TracedModel, k: int) -> range:
     trace = model.trace
     following = next((j for j in trace.layers if j > k), model.depth)
     entering = model.key(following, "x")
-    if following == k + 1 or entering not in trace:
+    if following == k + 1 or entering not in trace or not streams_come_from(model, k, entering):
         return range(0)
-    return range(k + 1, following if streams_come_from(model, k, entering) else 0)
+    return range(k + 1, following)
 
 
 def streams_come_from(model: TracedModel, k: int, entering: str) -> bool:
     """Whether the streams under the key `entering` are those that leave layer k."""
     if model.has(k, "x_next"):
+        # NaN agrees with NaN, so streams that are all padding would prove nothing.
         has_values = (model.tokens.finite(entering) & model.tokens.present(entering)).any()
         return bool(has_values) and _are_the_same(model, entering, f"layers.{k}.x_next")
     scan = Scan(mixing_into(model, k, entering), "handover")

@@ -166,7 +166,8 @@ class _Recorder:
         (x,) = event.tensors
         k = next((k for k in event.layers if not self.calls.has(f"layers.{k}.x")), None)
         if k is None:  # it runs once too often, on what the last layer left
-            return self.calls.keep(f"layers.{self._layer}.x_next", x, 2)
+            self.calls.keep(f"layers.{self._layer}.x_next", x, 2)
+            return
         self._layer, self._streams, self._normed = k, x, None
         self.calls.keep(f"layers.{k}.x", x, 2)
         self._watch_parameters(f"layers.{k}", event.module)
@@ -179,10 +180,13 @@ class _Recorder:
         x, (*others, last) = self._streams, event.tensors
         if self._layer not in event.layers:
             return
-        names = ("h_pre", "h_post", "h_res") if last.ndim == x.ndim else ("h_post", "h_res")
-        given = dict(zip(names, event.tensors if last.ndim == x.ndim else others, strict=False))
+        if last.ndim == x.ndim:  # it is h_res, since u has one axis fewer
+            given = dict(zip(("h_pre", "h_post", "h_res"), event.tensors, strict=False))
+        else:
+            given = dict(zip(("h_post", "h_res"), others, strict=False))
         for name, tensor in given.items():
-            self.calls.keep(f"layers.{self._layer}.{name}", tensor, 1 + (name == "h_res"))
+            axes = 2 if name == "h_res" else 1
+            self.calls.keep(f"layers.{self._layer}.{name}", tensor, axes)
         if "h_res" not in given:  # Hy4 mixes in float32, and turns autocast off
             return
         if narrow := self.calls.autocast_type(x):
@@ -196,7 +200,7 @@ class _Recorder:
             self.calls.keep(f"layers.{self._layer}.u", event.tensors[0], 1)
 
     def _note_normed(self, event: Event) -> None:
-        is_own = self._layer in event.layers or not event.layers
+        is_own = self._layer in event.layers or not event.layers  # the final norm serves no layer
         self._normed = event.tensors[0].detach().clone() if is_own else None
 
     def _keep_u_normed(self, event: Event) -> None:

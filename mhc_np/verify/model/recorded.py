@@ -126,13 +126,14 @@ class Calls:
             positions = start + torch.arange(leading.numel()).reshape(leading)
             out = call.get("exit.out", call.get("exit.out_normed"))
             is_whole = out is None or out.shape[:-1].numel() == leading.numel()
+            # An exit with fewer tokens is taken to have the last of each sequence.
             at_exit.append((positions if is_whole else positions[..., -1]).flatten())
             numbers.append(torch.full((leading.numel(),), number))
             start += leading.numel()
-        described = {"call": torch.cat(numbers), "exit.positions": torch.cat(at_exit)}
-        return (
-            described if len(described["exit.positions"]) < start else {"call": described["call"]}
-        )
+        described, exit_positions = {"call": torch.cat(numbers)}, torch.cat(at_exit)
+        if len(exit_positions) < start:
+            described["exit.positions"] = exit_positions
+        return described
 
     def _watch(self, store: dict[str, Any], name: str, tensor: Any) -> bool:
         """Have the tensor's gradient added to `store[name]`. Return whether it can have one.

@@ -7,7 +7,7 @@ from typing import Literal
 
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.conventions import Convention, describe
-from mhc_np.verify.report import Fault, Outcome, as_text, in_words
+from mhc_np.verify.report import Fault, Outcome, as_text, in_words, plural
 
 LayerId = int | Literal["exit"]  # how a report refers to a layer, or to the exit
 
@@ -66,7 +66,9 @@ class ModelReport(Outcome):
     def title(self) -> str:
         layers = [stage.layer for stage in self.stages]
         count = len(layers) - layers.count("exit")
-        size = f"{count} layer{'s' * (count != 1)}{' and the exit' * ('exit' in layers)}"
+        size = f"{count} {plural('layer', count)}"
+        if "exit" in layers:
+            size += " and the exit"
         outcome = "passed" if self.passed else "FAILED"
         if self.layer is not None:
             outcome += " at the exit" if self.layer == "exit" else f" from {label(self.layer)}"
@@ -85,8 +87,12 @@ class ModelReport(Outcome):
         counts = {s.layer: s.tokens for s in self.stages if s.status != "not checked"}
         at_exit = counts.pop("exit", None)
         least = min(counts.values(), default=at_exit)
-        words = f"{least} of " * (least != self.tokens) + f"{self.tokens} tokens"
-        return words + f", and {at_exit} at the exit" * (at_exit not in (None, least))
+        words = f"{self.tokens} tokens"
+        if least != self.tokens:
+            words = f"{least} of {words}"
+        if at_exit not in (None, least):
+            words += f", and {at_exit} at the exit"
+        return words
 
     def _overview(self) -> str:
         """One line on which layers pass and which fail."""
@@ -94,10 +100,11 @@ class ModelReport(Outcome):
         statuses = [stage.status for stage in judged]
         before = [stage.layer for stage in judged[: statuses.index("failed")]]
         failing = [stage.layer for stage in judged if stage.status == "failed"]
-        parts = [f"{list_layers(before)} pass{'es' * (len(before) == 1)}"] if before else []
-        wrong = list_layers(failing)
-        wrong = wrong.removeprefix("layers ").removeprefix("layer ") if before else wrong
-        parts.append(f"{wrong} fail{'s' * (len(failing) == 1)}")
+        parts, wrong = [], list_layers(failing)
+        if before:
+            parts.append(f"{list_layers(before)} {'passes' if len(before) == 1 else 'pass'}")
+            wrong = wrong.removeprefix("layers ").removeprefix("layer ")  # the noun is said once
+        parts.append(f"{wrong} {'fails' if len(failing) == 1 else 'fail'}")
         if len(before) + len(failing) < len(judged):
             parts.append("the rest pass on their own inputs")
         return "; ".join(parts)
@@ -135,19 +142,21 @@ def merge_faults(stages: Sequence[Stage]) -> list[Fault]:
 def list_layers(layers: Sequence[LayerId]) -> str:
     """Words such as "layers 0 to 13, 20 and the exit"."""
     numbers = [layer for layer in layers if isinstance(layer, int)]
-    return list_numbers("layer", numbers, *["the exit"] * ("exit" in layers))
+    others = ["the exit"] if "exit" in layers else []
+    return list_numbers("layer", numbers, *others)
 
 
 def list_numbers(noun: str, numbers: Sequence[int], *others: str) -> str:
     """Words such as "calls 0 to 3 and 7", with the `others` at the end."""
     runs: list[str] = []
+    # Along consecutive numbers, a number minus its index stays the same.
     for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [str(k) for _, k in group]
         runs += run if len(run) < 3 else [f"{run[0]} to {run[-1]}"]
     if len(runs) > _MOST_RUNS_SHOWN:
         runs = [*runs[: _MOST_RUNS_SHOWN - 2], "...", runs[-1]]
     if runs:
-        runs[0] = f"{noun}{'s' * (len(numbers) > 1)} {runs[0]}"
+        runs[0] = f"{plural(noun, len(numbers))} {runs[0]}"
     return in_words([*runs, *others])
 
 

@@ -10,6 +10,7 @@ from mhc_np.verify.diagnose.evidence import GROSS
 from mhc_np.verify.judge.verdict import by_row
 from mhc_np.verify.model.report import list_numbers
 from mhc_np.verify.model.traced_op import TracedOp
+from mhc_np.verify.report import plural
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Variant
 
@@ -52,5 +53,6 @@ def _describe_calls(call: Array, chosen: Array) -> str:
     is_chosen = np.isin(numbers, call[chosen])
     words, own = list_numbers("call", numbers[is_chosen].tolist()), set(sizes[is_chosen].tolist())
     if len(own) == 1 and own.isdisjoint(sizes[~is_chosen].tolist()):
-        return f"{words}: those of {min(own)} token{'s' * (min(own) > 1)}"
+        (size,) = own
+        return f"{words}: those of {size} {plural('token', size)}"
     return words

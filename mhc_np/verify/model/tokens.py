@@ -43,7 +43,8 @@ class Tokens:
         each, row_of = rows.shape[1], np.full(self.count, -1)
         row_of[positions] = np.arange(len(positions))
         # A token that the exit leaves out has no gradient. Its other values need only be finite.
-        rows = np.concatenate([rows, np.full((1, each), ".grad_" not in name, rows.dtype)])
+        filler = np.full((1, each), 0 if ".grad_" in name else 1, rows.dtype)
+        rows = np.concatenate([rows, filler])  # last, where the -1 in `row_of` finds it
 
         def read(start: int, stop: int) -> Array:
             first = start // each
@@ -56,7 +57,8 @@ class Tokens:
         """A mask of the tokens that all of these tensors have."""
         mask = np.ones(self.count, bool)
         for positions in map(self._positions, names):
-            mask &= positions is None or np.isin(np.arange(self.count), positions)
+            if positions is not None:
+                mask &= np.isin(np.arange(self.count), positions)
         return mask
 
     def rows(self, name: str, at: Array) -> Array:
@@ -68,6 +70,7 @@ class Tokens:
                 f"{tensor.origin}: expected {self.count} tokens like the first layer, got the "
                 f"shape {tensor.shape}"
             )
+        # Consecutive tokens are read at once.
         runs = [run for run in np.split(at, np.flatnonzero(np.diff(at) != 1) + 1) if len(run)]
         values = [tensor.read(int(run[0]) * each, int(run[-1] + 1) * each) for run in runs]
         return np.concatenate([np.empty(0), *values]).reshape(-1, *shape)
@@ -120,13 +123,15 @@ class Tokens:
                 return stated
         if count == self.count:
             return None
+        # Guess by the count: the very last token, the last of each sequence, or of each call.
         positions = np.arange(self.count)
         lasts = [positions[-1:], positions.reshape(self.leading or 1)[..., -1:].ravel()]
         if self.call is not None:
             lasts.append(np.flatnonzero(np.diff(self.call, append=np.inf)))
-        for last in lasts if "exit.positions" not in self.trace else ():
-            if len(last) == count:
-                return last
+        if "exit.positions" not in self.trace:
+            for last in lasts:
+                if len(last) == count:
+                    return last
         raise ValueError(
             f"{tensor.origin}: expected {self.count} tokens like the first layer, or the last of "
             f"each sequence or call, or those of exit.positions; got the shape {tensor.shape}"

@@ -86,10 +86,13 @@ class Trace:
         name = key
         if (match := _LAYER_KEY.fullmatch(str(key))) and match[3] in _OF_A_LAYER:
             number, sublayer, tensor = match.groups()
-            k = 2 * int(number) + (sublayer == "ffn") if sublayer else int(number)
+            k = int(number)
+            if sublayer:  # then the number is that of a block, which has two layers
+                k = 2 * k + 1 if sublayer == "ffn" else 2 * k
             name = f"layers.{k}.{tensor}"
         elif key not in _OF_THE_MODEL:
-            return self.unknown_keys.append(str(key))
+            self.unknown_keys.append(str(key))
+            return
         if name in self._keys:
             raise ValueError(f"trace: {self._keys[name]} and {key} both mean {name}")
         self._keys[name] = key
@@ -109,7 +112,9 @@ class Trace:
                 f"trace: expected tensors such as layers.0.x and layers.0.y, got {got}"
             )
         required = [f"layers.{k}.{tensor}" for k in self.layers for tensor in "xy"]
-        for name in required + ["exit.x"] * self.has_exit:
+        if self.has_exit:
+            required.append("exit.x")
+        for name in required:
             if name not in self:
                 raise ValueError(
                     f"trace: lacks {name}. Every layer needs its x and its y, and exit.out needs "

@@ -70,7 +70,7 @@ class TracedModel:
             self.n = infer_layout("checkpoint: bias", first["bias"].shape, self.convention).n
             shape, logits = first["weight"].shape, first["bias"].size
             if len(shape) != 2 or shape[0] != logits:
-                hint = ": it is transposed" * (shape[1:] == (logits,))
+                hint = ": it is transposed" if shape[1:] == (logits,) else ""
                 raise ValueError(
                     f"checkpoint: weight: expected shape ({logits}, n·C), got {shape}{hint}"
                 )
@@ -99,7 +99,9 @@ class TracedModel:
 
     def leaving(self, k: int) -> str | None:
         """The key of the streams that leave layer k: its x_next, the next layer's x, or None."""
-        names = [self.key(k, "x_next")] + [self.key(k + 1, "x")] * (k + 1 not in self.changed_at)
+        names = [self.key(k, "x_next")]
+        if k + 1 not in self.changed_at:
+            names.append(self.key(k + 1, "x"))
         return next((name for name in names if name in self.trace), None)
 
     @property
@@ -151,7 +153,8 @@ class TracedModel:
         if k == self.depth and self.convention.exit != "head":
             found = self.exit_inputs()
         else:
-            pre = self.pre_of(k - (self.convention.pre_lag and k < self.depth))
+            has_lag = self.convention.pre_lag and k < self.depth  # a head uses its own h_pre
+            pre = self.pre_of(k - 1 if has_lag else k)
             found = ("aggregate", stored_tensors(pre)) if pre else None
         if found:
             yield from self._aggregating_op(k, *found, normed=True)
@@ -163,15 +166,16 @@ class TracedModel:
         layer.
         """
         normed = self.has(k, "u_normed") and not self.has(k, "u")
-        tensors = self.given(k, "x", "y", *ops.LAYER_COEFFICIENTS) | stored_tensors(
-            self.parameters(k)
-        )
+        tensors = self.given(k, "x", "y", *ops.LAYER_COEFFICIENTS)
+        tensors |= stored_tensors(self.parameters(k))
         tensors |= self._aggregated_tensors(k, normed)
         if self.convention.pre_lag:
             previous = self.pre_of(k - 1) if "u" in tensors else None
             if previous is None:
+                # Only u depends on the h_pre of the layer before. Without it, zeros will do.
                 tensors.pop("u", None)
-            tensors |= as_lag_inputs(previous or self.fixed_pre(np.zeros(self.n)))
+                previous = self.fixed_pre(np.zeros(self.n))
+            tensors |= as_lag_inputs(previous)
         leaving = {"x_next": self.tokens.tensor(x_next)} if x_next else {}
         present = self.tokens.present(*filter(None, [x_next]))
 
@@ -183,7 +187,8 @@ class TracedModel:
         else:
             whole = self.variant(k, "layer", normed)
             last = self.traced_op(k, whole, tensors | leaving)
-            yield from self.traced_op(k, whole, tensors) if not present.all() else ()
+            if not present.all():  # x_next lacks some tokens, so judge the other outputs on all
+                yield from self.traced_op(k, whole, tensors)
         yield from (traced.only(present) for traced in last)
 
     def exit_inputs(self) -> tuple[str, Tensors] | None:
@@ -303,22 +308,28 @@ class TracedModel:
         if self.has(k, name):
             return Bounded(self.tokens.rows(self.key(k, name), at), 0.0)
         x = self.tokens.rows(self.key(k, "x"), at)
+        # The coefficients depend only on x and the parameters. The rest just need the right shapes.
         inputs = {"x": x, "y": x[:, 0], "previous_pre": x[..., 0], "pre_error": x[..., 0]}
         inputs |= {"output_norm_weight": np.ones(self.width), **self.parameters(k)}
 
         def under(variant: Variant) -> Bounded:
-            expected = expect(
-                variant, inputs | (borrowed_inputs(self, k, variant, at) or {}), [name]
-            )[name]
+            borrowed = borrowed_inputs(self, k, variant, at) or {}
+            expected = expect(variant, inputs | borrowed, [name])[name]
             return Bounded(expected.value, expected.allowed)
 
         found = self.found_variants.get(k)
         if found and found.tokens is None:
             return under(found.variant)
-        op = "head" if k == self.depth else "layer" if self.is_gated else "layer_pre"
+        if k == self.depth:
+            op = "head"
+        elif self.is_gated:
+            op = "layer"
+        else:
+            op = "layer_pre"
         right = under(self.variant(k, op))
         if found is None or found.tokens is None:
             return right
+        # The mistakes hold only in some tokens. Transposing puts those on the mask's axis.
         differs, pairs = found.tokens[at], zip(under(found.variant), right, strict=True)
         return Bounded(*(np.where(differs, np.transpose(a), np.transpose(b)).T for a, b in pairs))
 
