@@ -42,8 +42,9 @@ def verify_files(
     if manifest is not None and (unknown := manifest.unknown_keys()):
         keys = list_keys(unknown)
         reports[0].warnings.append(Fault("unknown_key", f"{manifest.path}: ignored {keys}"))
-    for report in reports if flags.strict else ():
-        promote_warnings(report)
+    if flags.strict:
+        for report in reports:
+            promote_warnings(report)
     return reports
 
 

@@ -59,7 +59,8 @@ def compare(
         if not isinstance(arrays, Mapping):
             raise TypeError(f"{label}: expected a dict of arrays, got {type(arrays).__name__}")
         found = names.match_names(variant.op, wanted, [str(name) for name in arrays], {})
-        for name in arrays.keys() - set(found.values()) if label == "outputs" else ():
+        if label == "outputs" and (unmatched := arrays.keys() - set(found.values())):
+            name = next(iter(unmatched))
             raise ValueError(f"outputs: expected names among {', '.join(wanted)}, got {name!r}")
         tensors |= {name: as_stored(key, arrays[key]) for name, key in found.items()}
         keys |= found
@@ -97,8 +98,9 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     if tokens and not scan.rows:
         report.faults.append(Fault("undefined", "the inputs of every token hold NaN or infinity"))
     checked = [name for name in recording.outputs if name not in scan.nan_sums]
+    judged = checked if scan.rows else []
     conclusion.finish(
-        report, variant, observations, True, required, judged_apart=checked if scan.rows else []
+        report, variant, observations, strict=True, required=required, judged_apart=judged
     )
     report.coverage = Coverage.of(variant, [recording.sizes], scan.too_loose(checked))
     return report

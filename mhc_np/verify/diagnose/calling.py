@@ -43,9 +43,11 @@ class Caller:
 
     def problems(self) -> Problems:
         """Run the tests. Yield the faults found, and the errors that the port raises."""
-        yield from self._other_strides() if self.case.layout else ()
+        if self.case.layout:
+            yield from self._other_strides()
         try:
-            yield from _WAYS[self.case.way](self) if self.case.way else ()
+            if self.case.way:
+                yield from _WAYS[self.case.way](self)
         except PortError as error:
             error.is_about_nan = self.case.way == "nan_token"
             yield error
@@ -59,7 +61,8 @@ class Caller:
         if self.arrangement is None:
             return tensors
         with self.port.framework.context():
-            for name in [only] if only else tensors:
+            names = [only] if only else list(tensors)
+            for name in names:
                 arranged = self.arrangement(self.port.framework, tensors[name])
                 tensors[name] = tensors[name] if arranged is None else arranged
         return tensors
@@ -160,7 +163,9 @@ def find_stale_input(
     groups = [[name] for name in variant.op.inputs] + [parameters, list(variant.op.inputs)]
     alike = [o for o in earlier if o.sizes[1:] == wrong.sizes[1:] and o is not wrong]
     for other in dict.fromkeys(alike[:1] + alike[::-1][:_MOST_EARLIER_CALLS]):
-        for names in groups if other in (alike[0], alike[-1]) else [["weight"], parameters]:
+        is_first_or_latest = other in (alike[0], alike[-1])
+        suspects = groups if is_first_or_latest else [["weight"], parameters]
+        for names in suspects:
             stale = {
                 name: other.inputs[name]
                 for name in names

@@ -94,8 +94,12 @@ def _judge_cases(
 ) -> None:
     """Give each case its status, and the report its worst entry and its coverage."""
     for o in observations:
-        lenient = o.stress and not strict
-        mark(report, o.case, "passed" if o.passes(intended) else "warned" if lenient else "failed")
+        if o.passes(intended):
+            mark(report, o.case, "passed")
+        elif o.stress and not strict:
+            mark(report, o.case, "warned")
+        else:
+            mark(report, o.case, "failed")
     if failures := failures_of(intended, [o for o in observations if strict or not o.stress]):
         first = of_first_output(failures)
         plain = [f for f in first if not is_combination(f.observation.case)]

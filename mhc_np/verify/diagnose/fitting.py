@@ -221,7 +221,9 @@ def _narrow(
         max(grid[max(at - 1, 0)], best / _MOST_NARROWING_RATIO),
         grid[min(at + 1, len(grid) - 1)],
     ]
-    for step in range(_NARROWING_STEPS if score(best) else 0):
+    if not score(best):  # nothing can fit better
+        return best
+    for step in range(_NARROWING_STEPS):
         side = step % 2
         trial = between(best, ends[side]) or best
         if score(trial) < score(best):

@@ -229,7 +229,7 @@ class _Experiment:
                 suspects = (suspects & self._steps_reaching(observation, failures)) or suspects
             elif not failures:
                 reach = _entries_reached(
-                    self.variant, observation.inputs, observation.outputs, False
+                    self.variant, observation.inputs, observation.outputs, adds_to_gradients=False
                 )
                 visible = {s for s, changed in reach.items() if any(map(np.any, changed.values()))}
                 suspects = (suspects - (set(unchanged.split()) & visible)) or suspects
@@ -250,8 +250,10 @@ class _Experiment:
                 # Equal res logits give the same h_res whatever they are, so it shows nothing.
                 right = {name for name in observation.outputs if not name.endswith("res")}
                 right -= {failure.output for failure in failures}
-                reach = _entries_reached(self.variant, observation.inputs, right, False)["logits"]
-                if _is_gross(failures) and any(map(np.any, reach.values())):
+                reach = _entries_reached(
+                    self.variant, observation.inputs, right, adds_to_gradients=False
+                )
+                if _is_gross(failures) and any(map(np.any, reach["logits"].values())):
                     return True
         return False
 

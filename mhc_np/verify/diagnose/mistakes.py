@@ -88,7 +88,7 @@ def _sinkhorn_eps_words(form: Form, found: Variant, right: Variant) -> str:
     def words(convention: Convention) -> str:
         guards = {"none": [], "add": ["added to the sums"], "max": ["a floor on the sums"]}
         shifts = {"row": "", "matrix": " of exp(z − the matrix's maximum)", "none": " of exp(z)"}
-        uses = ["added after the first softmax"] * bool(entry_eps(convention))
+        uses = ["added after the first softmax"] if entry_eps(convention) else []
         uses += guards[active_guard(convention)]
         where = " and ".join(uses) + shifts[shift_of(convention)]
         return f"eps {convention.eps:g}, {where}" if uses else "no eps"

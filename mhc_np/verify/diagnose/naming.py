@@ -8,7 +8,7 @@ from mhc_np.verify.diagnose.locate import locate
 from mhc_np.verify.diagnose.replay import Mistakes, Replay, Search
 from mhc_np.verify.diagnose.unknown import describe_unknown
 from mhc_np.verify.judge.observation import Failure
-from mhc_np.verify.report import Fault, in_words
+from mhc_np.verify.report import Fault, in_words, plural
 from mhc_np.verify.spec.edits import round_to
 from mhc_np.verify.spec.variant import rounding_placements
 
@@ -71,7 +71,9 @@ def _among(failures: Sequence[Failure], others: Sequence[Failure]) -> list[Failu
 def _words(search: Search, mistake: Mistake, mistakes: Mistakes) -> str:
     words = mistake.describe(mistakes[mistake], search.variant_with(mistakes), search.intended)
     by_autograd = search.of_gradients and not search.intended.op.is_backward
-    return "in the backward pass, " * (by_autograd and mistakes[mistake][-1].of == "tensor") + words
+    if by_autograd and mistakes[mistake][-1].of == "tensor":
+        return f"in the backward pass, {words}"
+    return words
 
 
 def _notes(search: Search, replay: Replay, rivals: list[Mistakes]) -> list[str]:
@@ -81,7 +83,7 @@ def _notes(search: Search, replay: Replay, rivals: list[Mistakes]) -> list[str]:
     if names := [
         name for name, mistakes in conventions.items() if search.is_as_good(mistakes, replay)
     ]:
-        notes.append(f"the port matches the convention{'s' * (len(names) > 1)} {in_words(names)}")
+        notes.append(f"the port matches the {plural('convention', len(names))} {in_words(names)}")
     said = {_words(search, mistake, replay.mistakes) for mistake in replay.mistakes}
     others = {
         _words(search, mistake, mistakes): mistake.name
@@ -102,7 +104,8 @@ def _advice(search: Search, mistake: Mistake, replay: Replay) -> str:
     is_typed = edit.action is round_to and edit.value not in (precision.dtype, "TF32")
     if is_typed and edit.sites[0].startswith("output.") and not precision.has_16_bits:
         return f"; if the streams are {edit.value}, give that as the dtype"
-    words = [word + f":{edit.value}" * is_typed for word in mistake.declaration.split()]
+    suffix = f":{edit.value}" if is_typed else ""
+    words = [word + suffix for word in mistake.declaration.split()]
     new = [word for word in words if word not in precision.rounding]
     others = search.variant_with(
         {m: form for m, form in replay.mistakes.items() if m is not mistake}

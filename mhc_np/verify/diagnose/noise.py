@@ -89,13 +89,15 @@ def is_noise(evidence: Evidence, samples: Sequence[Failure]) -> bool | None:
 
     None if the port cannot be called, or too few errors come again.
     """
+    if evidence.experiments is None:
+        return None
     same: list[bool] = []
-    for failure in samples if evidence.experiments else ():
+    for failure in samples:
         first, rng, before = failure.observation, np.random.RandomState(0), failure.verdict
         nudged = {
             n: a * (1 + _NUDGE * rng.standard_normal(a.shape)) for n, a in first.inputs.items()
         }
-        if again := evidence.experiments and evidence.experiments.attempt(first, nudged):
+        if again := evidence.experiments.attempt(first, nudged):
             after = again.judge(failure.variant)[failure.output]
             signs = [np.sign(found.got - found.expected.value) for found in (before, after)]
             same += list((signs[0] == signs[1])[before.wrong & after.wrong])

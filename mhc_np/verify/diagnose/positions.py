@@ -243,8 +243,10 @@ def find_leak(evidence: Evidence) -> Finding | None:
     The port is called again with every second token changed. The results of the rest must stay.
     """
     experiments = evidence.experiments
+    if experiments is None:
+        return None
     failing = dict.fromkeys(f.observation for f in evidence.failures if f.observation.rows > 1)
-    for first in [o for o in failing if o.repeats is None][:_CASES_RERUN] if experiments else ():
+    for first in [o for o in failing if o.repeats is None][:_CASES_RERUN]:
         for parity in (0, 1):
             kept = np.arange(first.rows) % 2 == parity
             inputs = {
@@ -252,12 +254,8 @@ def find_leak(evidence: Evidence) -> Finding | None:
                 for name, array in first.inputs.items()
                 if has_tokens(name) and name != "squares"
             }
-            again = experiments and experiments.attempt(first, inputs)
-            if (
-                experiments
-                and again
-                and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again)))
-            ):
+            again = experiments.attempt(first, inputs)
+            if again and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again))):
                 message = f'a token\'s result changes when only other tokens do, in "{first.case}"'
                 return explaining_all(evidence, Fault("batch_dependent", message))
     return None

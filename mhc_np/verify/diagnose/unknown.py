@@ -110,7 +110,9 @@ def _what_is_right(evidence: Evidence) -> str:
 def _dependence_on_scale(failures: Sequence[Failure], passing: Sequence[Observation]) -> str:
     """A clause to say that only tokens with large values are wrong, or only small ones, or ""."""
     output, inputs = failures[0].output, failures[0].observation.inputs
-    for name in inputs if has_tokens(output) else ():
+    if not has_tokens(output):
+        return ""
+    for name in inputs:
         if not (has_channels(name) or is_gradient(name)):
             continue
         if any(name not in f.observation.inputs for f in failures):

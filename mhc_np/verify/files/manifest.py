@@ -42,11 +42,13 @@ class Settings:
 
     def over(self, defaults: "Settings") -> "Settings":
         """Fill in from `defaults` each setting that is not given. Dicts are merged."""
-        merged = {}
+        merged: dict[str, Any] = {}
         for name, value in vars(self).items():
             default = getattr(defaults, name)
-            both = isinstance(value, dict) and isinstance(default, dict)
-            merged[name] = default | value if both else default if value is None else value
+            if isinstance(value, dict) and isinstance(default, dict):
+                merged[name] = default | value
+            else:
+                merged[name] = default if value is None else value
         return Settings(**merged)
 
 

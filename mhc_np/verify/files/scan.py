@@ -88,9 +88,11 @@ class _TokenSums:
     @quiet
     def add(self, variant: Variant, chunk: Observation) -> None:
         self.last = chunk
+        if not self.names:
+            return
         # A long chunk's bound already allows for all the deviations of a random walk.
         deviation = 1 / min(math.sqrt(max(chunk.rows, 1)), DEVIATIONS)
-        for name, part in expect(variant, chunk.inputs, self.names).items() if self.names else ():
+        for name, part in expect(variant, chunk.inputs, self.names).items():
             terms = [part.value, np.abs(part.value), part.error, (deviation * part.error) ** 2]
             self.totals[name] = self.totals.get(name, 0) + np.array(terms)
 

@@ -144,7 +144,9 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     if level == "quick" and selection.cases is not None:
         level = "standard"  # naming a case is enough to run it
     cases = []
-    for n in [USUAL_STREAMS] if variant.op.is_simplex else streams:
+    if variant.op.is_simplex:  # it has no streams, so one n is enough
+        streams = [USUAL_STREAMS]
+    for n in streams:
         variant.layout(n)  # which refuses an n that the residual cannot take
         own_widths = widths if variant.op.has_width else None
         cases += _Plan(variant, abilities, n, own_widths, counts, level, seed).cases()
@@ -224,11 +226,11 @@ class _Plan(NamedTuple):
         for t in sorted({*usual_counts, *counts}):
             skip = _NOT_NAMED if counts and t not in counts else ""
             yield Case(f"tokens_{t}", tokens=t, is_named=t in counts, skip=skip)
-        for c in sorted({*_WIDTHS, *widths}) if op.has_width else ():
-            skip = _NOT_NAMED if widths and c not in widths else ""
-            yield Case(
-                f"width_{c}", tokens=_WIDTH_CASE_TOKENS, width=c, is_named=c in widths, skip=skip
-            )
+        if op.has_width:
+            for c in sorted({*_WIDTHS, *widths}):
+                name, is_named = f"width_{c}", c in widths
+                skip = _NOT_NAMED if widths and not is_named else ""
+                yield Case(name, tokens=_WIDTH_CASE_TOKENS, width=c, is_named=is_named, skip=skip)
 
         sizes = [(t, c) for c in widths for t in _COUNTS_AT_NAMED_WIDTHS if c != usual_width]
         sizes += [] if widths else _REAL_SIZES
@@ -259,7 +261,8 @@ class _Plan(NamedTuple):
         op = self.variant.op
         tokens = _as_classes(self.counts) or TOKEN_CLASSES
         # The rows of a simplex are never as long as a model is wide.
-        usual_widths = WIDTH_CLASSES if op.has_streams else WIDTH_CLASSES[: 1 + op.has_width]
+        without_streams = WIDTH_CLASSES[:2] if op.has_width else WIDTH_CLASSES[:1]
+        usual_widths = WIDTH_CLASSES if op.has_streams else without_streams
         widths = _as_classes(self.widths) or usual_widths
         calls = [c for c in self._calling_cases() if c.name not in self.abilities.refusals]
         blends = [v for v in BLENDS if not _is_beyond_its_type(v, self.variant)]

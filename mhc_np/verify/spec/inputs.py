@@ -111,7 +111,8 @@ def _type_to_round_to(name: str, variant: Variant) -> str:
     precision = variant.precision
     held = precision.dtype if name == "y_bias" else None
     if not (held or has_tokens(name)):
-        held = precision.held_in(*["weight"] * (name == "weight"), "parameters")
+        roundings = ["weight", "parameters"] if name == "weight" else ["parameters"]
+        held = precision.held_in(*roundings)
     types = [variant.type_of(name), held if held in FORMATS else precision.compute_type]
     return min(types, key=lambda type_name: FORMATS[type_name].digits)
 

@@ -110,7 +110,8 @@ class Operation:
         """The keys that the argument `options` may have."""
         extra = [option for option, (_, step) in EXTRA_INPUTS.items() if self.has(step)]
         late = [f"grad_{self.own_pre}"] if self.is_backward and self.own_pre else []
-        return (*self.own_options, *extra, *late, *["broadcast"] * self.starts_a_layer)
+        broadcast = ["broadcast"] if self.starts_a_layer else []
+        return (*self.own_options, *extra, *late, *broadcast)
 
     @property
     def starts_a_layer(self) -> bool:

@@ -45,7 +45,9 @@ def CHANNEL_GATES(e: "Evaluation") -> None:
     """gates = sigmoid(up @ silu(down @ v / n))."""
     tape = e.tape
     e["z_low"] = tape.scale(_linear(e, e["v"], "down"), 1 / e.layout.n)
-    e["low"] = tape.multiply(e["z_low"], tape.apply(e["z_low"], sigmoid, sigmoid_slope, True))
+    e["low"] = tape.multiply(
+        e["z_low"], tape.apply(e["z_low"], sigmoid, sigmoid_slope, slope_cancels=True)
+    )
     e["z_pre"] = _linear(e, e["low"], "up")
     e["gates"] = gate(e, e["z_pre"], 1, e.convention.pre_eps)
 

@@ -234,7 +234,12 @@ def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UN
     """
     precision = e.variant.precision
     on_tensor_cores = precision.compute_type == "float32"
-    unit = 2 * TF32.unit if "tf32" in precision.rounding else undeclared_unit * on_tensor_cores
+    if "tf32" in precision.rounding:
+        unit = 2 * TF32.unit
+    elif on_tensor_cores:
+        unit = undeclared_unit
+    else:
+        unit = 0.0
     return Operands(unit, truncates_sums=on_tensor_cores)
 
 
@@ -252,7 +257,7 @@ def _clamped(e: "Evaluation", z: Node, limit: float | None) -> Node:
 def gate(e: "Evaluation", z: Node, factor: float, eps: float) -> Node:
     """factor · sigmoid(z) + eps."""
     tape, precision = e.tape, e.variant.precision
-    absolute = 2 * precision.function_unit * ("tanh_sigmoid" in precision.rounding)
+    absolute = 2 * precision.function_unit if "tanh_sigmoid" in precision.rounding else 0.0
     result = tape.apply(z, sigmoid, sigmoid_slope, slope_cancels=True, absolute_slope=absolute)
     e["sigmoid"] = tape.widen_bound(result, absolute) if absolute else result
     result = e["sigmoid"]

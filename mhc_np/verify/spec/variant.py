@@ -262,7 +262,8 @@ def rounding_placements(variant: Variant) -> list[Changes]:
         ]
 
     schemes = schemes_of(precision.held_in("weight", "parameters"))
-    weights = rounding(schemes, "weight", *["folded_weight"] * has_norm_weight)
+    weight_sites = ["weight", "folded_weight"] if has_norm_weight else ["weight"]
+    weights = rounding(schemes, *weight_sites)
     others = rounding(schemes_of(precision.held_in("parameters")), "bias scale norm_weight")
     norms = []
     if op.has(PROJECTION) and op.has(LOGITS):
@@ -273,8 +274,9 @@ def rounding_placements(variant: Variant) -> list[Changes]:
             norms += rounding(floats, "weighted normalised", "weighted normalised 1/r")
             divides_first = Edit(setting, ("normalised",))  # which forms v / r, and keeps it wide
             norms += [(*edits, divides_first) for edits in rounding(schemes, "weighted")]
-        for narrow in ggml_types(precision) if "ggml" in precision.rounding else ():
-            norms += rounding(schemes_of(narrow), "normalised")
+        if "ggml" in precision.rounding:
+            for narrow in ggml_types(precision):
+                norms += rounding(schemes_of(narrow), "normalised")
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
     choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
