@@ -106,7 +106,8 @@ def layer_names(names: Collection[str], blocks: int | None, part: str | None) ->
 
     last = max(by_index)
     layers = []
-    for index in range(blocks if blocks and not part else last + 1):
+    count = blocks if blocks and not part else last + 1  # `blocks` counts only the main model's
+    for index in range(count):
         group = by_index.get(index) or _renumbered(by_index[last], index - last)
         layers += [_module_names(names, group, sublayer) for sublayer in group.spelling.sublayers]
     return layers

@@ -52,7 +52,8 @@ def open_source(
     if index.is_file() or index == path:
         return _open_index(index, Config.from_json(config_path), resources, rename)
     # A folder may hold more than the model: a trace, say, in another format.
-    for files in map(_with_all_shards, _files_by_format(path) if path.is_dir() else [[path]]):
+    candidates = _files_by_format(path) if path.is_dir() else [[path]]
+    for files in map(_with_all_shards, candidates):
         if files[0].suffix == ".gguf":
             opened = _open_gguf(files, rename)
         else:
@@ -149,7 +150,8 @@ def _with_all_shards(files: list[Path]) -> list[Path]:
             names = (f"{stem}-{k:0{len(number)}}-of-{count}{suffix}" for k in range(int(count) + 1))
             shards = list(map(file.with_name, names))
             # Shards are numbered from 0 or from 1.
-            for shard in shards[:-1] if shards[0].exists() else shards[1:]:
+            expected = shards[:-1] if shards[0].exists() else shards[1:]
+            for shard in expected:
                 if not shard.is_file():
                     raise FileError(f"{shard}: no such file; the model has {int(count)} shards")
                 complete.add(shard)

@@ -240,7 +240,9 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
         raise ValueError("--set: expected a --convention to change, got none")
     if settings.convention is not None:
         # --iterations N and --set iterations=N mean the same, whichever the op looks at.
-        changes = args.set + [f"iterations={args.iterations}"] * (args.iterations is not None)
+        changes = list(args.set)
+        if args.iterations is not None:
+            changes.append(f"iterations={args.iterations}")
         settings.convention = with_settings(settings.convention, changes)
         if any(change.strip().startswith("iterations") for change in changes):
             count = {"iterations": settings.convention.iterations}

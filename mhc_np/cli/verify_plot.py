@@ -33,8 +33,11 @@ def draw(report: ModelReport, path: Path) -> None:
     axes.axhline(1, color="grey", linestyle="--", label="tolerance")
 
     ticks = numbers[:: -(-len(numbers) // 16) or 1]
-    has_exit = any(stage.layer == "exit" for stage in report.stages)
-    axes.set_xticks(ticks + [exit_depth] * has_exit, [*map(str, ticks)] + ["exit"] * has_exit)
+    labels = [str(tick) for tick in ticks]
+    if any(stage.layer == "exit" for stage in report.stages):
+        ticks.append(exit_depth)
+        labels.append("exit")
+    axes.set_xticks(ticks, labels)
     axes.set(yscale="log", ylim=(_LOWEST / 2, 2 * highest), title=report.title)
     axes.set(xlabel="layer, in running order", ylabel="largest error / its tolerance")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)

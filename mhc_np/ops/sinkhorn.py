@@ -97,7 +97,8 @@ def _with_iterations(convention: Convention, iterations: int) -> Convention:
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:
     is_small = z.shape[-1] < _LARGE_MATRIX
-    return select_backend(name, z, is_small and has_many_steps(z.size, convention, True))
+    suits_kernels = is_small and has_many_steps(z.size, convention, is_sinkhorn=True)
+    return select_backend(name, z, suits_kernels)
 
 
 def _one_token_axis(matrices: Array) -> Array:

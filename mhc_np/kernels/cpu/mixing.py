@@ -52,7 +52,7 @@ def no_mixing(streams_type: DType, compute_type: DType) -> Mixing:
         as_stored(np.empty((0, 1, 0), streams_type)),
         np.empty((0, 0, 0), compute_type),
     )
-    return Mixing(matrix, streams, np.empty((0, 0), compute_type), streams[:, 0], False)
+    return Mixing(matrix, streams, np.empty((0, 0), compute_type), streams[:, 0], transposed=False)
 
 
 def distinct_streams(x: Array) -> Array:

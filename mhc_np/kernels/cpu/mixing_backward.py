@@ -40,7 +40,7 @@ def mixing_backward(
 
 
 def aggregate_backward(grad: Array, x: Array, h_pre: Array, alone: bool) -> tuple[Term, Array]:
-    return Aggregated(h_pre, grad), _all_dots(x, grad, x, grad, False).pre
+    return Aggregated(h_pre, grad), _all_dots(x, grad, x, grad, transpose=False).pre
 
 
 def layer_post_backward(
@@ -62,10 +62,11 @@ def as_mixing(x: Array, terms: Sequence[Term]) -> Mixing:
     dtype = compute_type(x.dtype)
     mixed = next((term for term in terms if isinstance(term, Mixed)), None)
     aggregated = next((term for term in terms if isinstance(term, Aggregated)), None)
-    if len(terms) > bool(mixed) + bool(aggregated):  # some are not factors, so NumPy adds them all
+    factored = [term for term in (mixed, aggregated) if term is not None]
+    if len(terms) > len(factored):  # some are not factors, so NumPy adds them all
         total = sum_terms(terms)
         identity = np.tile(np.eye(total.shape[1], dtype=dtype), (len(total), 1, 1))
-        mixed, aggregated = Mixed(identity, total, False), None
+        mixed, aggregated = Mixed(identity, total, transpose=False), None
 
     mixing = no_mixing(x.dtype, dtype)
     if mixed:

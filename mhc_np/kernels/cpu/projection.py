@@ -45,7 +45,9 @@ _COPY_ROW = PANEL + 16  # values. The extra cache line puts each row of a copy i
 def logit_vectors(m: int, itemsize: int) -> int:
     """The number of vectors that m logits are packed into."""
     vectors = -(-m // shape_of_vector(itemsize)[0])
-    return vectors + (vectors % _STRIP == 2)  # a padded strip is faster than two single vectors
+    if vectors % _STRIP == 2:
+        vectors += 1  # a padded strip is faster than two single vectors
+    return vectors
 
 
 def room_for(n: int, width: int, m: int, itemsize: int) -> int:

@@ -5,7 +5,12 @@ from numba import config, extending
 from mhc_np.kernels.runtime.numba_internals import get_host_cpu_features
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+if "+avx512f" in _FEATURES:
+    VECTOR_BYTES = 64
+elif "+avx" in _FEATURES:
+    VECTOR_BYTES = 32
+else:
+    VECTOR_BYTES = 16
 # The registers that hold the sums of a matrix product. They leave room for its operands:
 # AVX-512 and Arm have 32 registers, and the others 16.
 ACCUMULATORS = 24 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 12

@@ -44,7 +44,8 @@ def gather(source: DeviceArray, shape: Shape, steps: Shape, first: int = 0) -> D
 def broadcast(array: DeviceArray, shape: Shape) -> DeviceArray:
     given = (1,) * (len(shape) - array.ndim) + array.shape
     pairs = zip(given, contiguous_steps(given), strict=True)
-    return gather(array, shape, tuple(step * (length > 1) for length, step in pairs))
+    steps = tuple(step if length > 1 else 0 for length, step in pairs)  # 0 repeats the one entry
+    return gather(array, shape, steps)
 
 
 def expand(h: DeviceArray, n: int) -> DeviceArray:
