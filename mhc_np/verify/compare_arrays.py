@@ -98,9 +98,9 @@ def compare_recording(recording: Recording, required: Sequence[str]) -> Report:
     if tokens and not scan.rows:
         report.faults.append(Fault("undefined", "the inputs of every token hold NaN or infinity"))
     checked = [name for name in recording.outputs if name not in scan.nan_sums]
-    judged = checked if scan.rows else []
+    apart = checked if scan.rows else []
     conclusion.finish(
-        report, variant, observations, strict=True, required=required, judged_apart=judged
+        report, variant, observations, strict=True, required=required, judged_apart=apart
     )
     report.coverage = Coverage.of(variant, [recording.sizes], scan.too_loose(checked))
     return report

@@ -91,9 +91,8 @@ class Caller:
             self.arrangement, wrong, names = arrangement, [], [""]
             for name in names:
                 try:
-                    wrong += [name] * self.differs_from_baseline(
-                        self.start(inputs, self.tensors(inputs, name))
-                    )
+                    if self.differs_from_baseline(self.start(inputs, self.tensors(inputs, name))):
+                        wrong.append(name)
                 except PortError as error:
                     error.may_refuse, is_harmless = True, False
                     yield error

@@ -113,7 +113,8 @@ class Cursor:
         """
         span = INDEX(tile.shape[1] * self.lanes)
         self.check_extent(self.smaller(count, span))
-        with self.builder.if_else(self.builder.icmp_signed(">=", count, span), True) as branches:
+        is_whole = self.builder.icmp_signed(">=", count, span)
+        with self.builder.if_else(is_whole, likely=True) as branches:
             for branch, limit in zip(branches, (None, count), strict=True):
                 with branch:
                     yield limit
@@ -202,7 +203,8 @@ def prefetch(typer: Any, array: Any, index: Any, count: Any, vectors: Any) -> An
         cursor = Cursor(context, builder, signature, args)
         for _ in range(tile.shape[0]):
             for column in range(0, tile.shape[1] * tile.lanes, per_line):
-                address = builder.bitcast(cursor.pointer(0, column, False), internals.voidptr_t)
+                pointer = cursor.pointer(0, column, checked=False)
+                address = builder.bitcast(pointer, internals.voidptr_t)
                 options = map(INT32, (0, 2, 1))  # for reading, into L2, as data
                 call_llvm(builder, "llvm.prefetch.p0i8", ir.VoidType(), address, *options)
             cursor.index[0] = builder.add(cursor.index[0], INDEX(1))
