@@ -49,13 +49,14 @@ class Convention:
     post_scale : float
         h_post = post_scale · sigmoid(z_post) + post_eps.
     norm_eps : float
-        The eps of the token's norm r.
+        The eps of r, the norm of a token's n·C values v.
     norm_eps_inside : bool
         True: r = sqrt(mean(v²) + norm_eps). False: r = sqrt(mean(v²)) + norm_eps.
     pre_lag : bool
         Whether a layer aggregates with the h_pre of the layer before it.
     exit : {"sum", "mean", "head", "last_pre"}
-        How the streams become one after the last layer.
+        How the streams become one after the last layer. "head" is a weighted sum that is computed
+        like u, from parameters of its own. "last_pre" aggregates with the last layer's h_pre.
     post_eps : float
         The constant added to h_post.
     res_clamp, gate_clamp : float or None

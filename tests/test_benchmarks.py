@@ -12,7 +12,7 @@ import pytest
 pytestmark = pytest.mark.benchmarks
 
 FOLDER = Path(__file__).parents[1] / "asv_benchmarks" / "benchmarks"
-PREFIXES = ("time_", "timeraw_", "track_", "peakmem_")
+PREFIXES = ("time_", "timeraw_", "track_")  # each peakmem_ runs the same code as one of these
 
 
 def benchmarks_of(owner):
@@ -33,7 +33,8 @@ def cases():
 
 
 @pytest.mark.parametrize(("owner", "params"), list(cases()))
-def test_it_runs_and_what_it_tracks_is_a_number(owner, params, restore_threads):
+def test_it_runs_and_what_it_tracks_is_a_number(owner, params, restore_threads, monkeypatch):
+    monkeypatch.setattr("benchmarks.common.MOST_ROUNDS", 1)
     suite = owner() if inspect.isclass(owner) else owner
     if hasattr(suite, "setup"):
         try:

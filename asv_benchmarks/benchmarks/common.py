@@ -11,6 +11,7 @@ import mhc_np
 
 BACKENDS = ["numpy", "numba"]
 THREADS = 2
+MOST_ROUNDS = 21  # of two functions that are timed in turn
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -115,12 +116,11 @@ def seconds_of(function, budget=0.25):
     return statistics.median(times)
 
 
-def ratio_in_turn(first, second, rounds=21, budget=0.0):
+def ratio_in_turn(first, second, rounds=MOST_ROUNDS, budget=0.0):
     """The time of `first` over that of `second`. They take turns, so the machine's load cancels."""
     first(), second()
-    return statistics.median(
-        seconds_of(first, budget) / seconds_of(second, budget) for _ in range(rounds)
-    )
+    turns = range(min(rounds, MOST_ROUNDS))
+    return statistics.median(seconds_of(first, budget) / seconds_of(second, budget) for _ in turns)
 
 
 def leaves(tree):

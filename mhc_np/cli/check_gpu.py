@@ -175,4 +175,5 @@ def _expand_backward(device: Any, cases: gpu_cases.Cases) -> str:
     """
     grad = cases.normal(np.random.default_rng(0), cases.tokens, STREAMS, cases.width)
     got = device.download(device.sum_streams(device.take("grad", grad)))
-    return gpu_cases.exactly_equal([got], [mhc_np.expand_backward(grad, got, STREAMS)])
+    h = np.empty_like(got)  # only its shape and type matter
+    return gpu_cases.exactly_equal([got], [mhc_np.expand_backward(grad, h, STREAMS)])

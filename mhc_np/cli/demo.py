@@ -35,9 +35,10 @@ def run(args: argparse.Namespace) -> int:
     tokens = check_integer("--tokens", args.tokens, minimum=1)
     rng = np.random.default_rng(0)
     x, grad = rng.standard_normal((2, tokens, STREAMS, WIDTH), np.float32)
+    logits = STREAMS * (STREAMS + 2)
     params = LayerParams(
-        0.02 * rng.standard_normal((24, STREAMS * WIDTH), np.float32),
-        2 * rng.standard_normal(24, np.float32),
+        0.02 * rng.standard_normal((logits, STREAMS * WIDTH), np.float32),
+        2 * rng.standard_normal(logits, np.float32),
         np.array([0.5, 0.2, 1.0], np.float32),
     )
     print(f"One {CONVENTION} layer: {tokens} tokens, {STREAMS} streams of width {WIDTH}, float32.")
@@ -95,6 +96,7 @@ def _gradient_error(
         )
         return float(np.vdot(x_next, grad))
 
+    # The directions were divided by these norms, so no entry moves by much more than this share.
     step = _RELATIVE_STEP * min(float(np.linalg.norm(g)) for g in gradients)
     slopes = [np.vdot(g, d) for g, d in zip(gradients, directions, strict=True)]
     numerical = (loss(step) - loss(-step)) / (2 * step)

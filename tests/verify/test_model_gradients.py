@@ -107,6 +107,11 @@ def test_other_wrong_sums_are_not_blamed_on_a_rank(chunk, monkeypatch):
     assert "0.5 times" in report.faults[0].message
 
 
+def test_a_wrong_sum_is_reported_in_a_trace_of_one_token_with_no_token_axis():
+    trace = {name: a if name.endswith(SUMS) else a[0, 0] for name, a in trained().items()}
+    assert not verify.check_model(trace, CHECKPOINT).passed
+
+
 def test_gradients_that_cannot_be_judged_are_listed():
     trace = trained()
     del trace["layers.1.grad_u"], trace["layers.2.grad_scale"]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from mhc_np import CONVENTIONS, verify
+from mhc_np.verify.diagnose.words import size_rule
 from support import honest_port
 from support.ports import NumpyPort
 from support.wrappers import on_result
@@ -105,3 +106,9 @@ def test_right_results_under_a_lag_pass_without_h_pre(run, tmp_path):
         u, h_post, h_res = fn(*inputs.values())
     np.savez(tmp_path / "layer_pre/mild/outputs.npz", u=u, h_post=h_post, h_res=h_res)
     assert run("verify", tmp_path, "--strict")[0] == 0
+
+
+def test_a_rule_on_sizes_holds_for_every_wrong_size():
+    wrong, right = [(8192, 4, 32), (16385, 4, 32)], [(16384, 4, 32)]
+    assert size_rule(wrong, right) is None
+    assert size_rule([wrong[1], (33, 4, 32)], right) == "tokens is no multiple of 2"

@@ -64,7 +64,7 @@ def forward_kernel(
     vectors: int,
     room: Array,
 ) -> bool:
-    """Write the `outputs`, a block of tokens at a time. Returns True if some logit is invalid.
+    """Write the `outputs`, a block of tokens at a time. Returns True if a logit is NaN or +inf.
 
     A `mixing` that is not empty is first written to x. `applied_pre` has the weights for u, and may
     be `outputs.h_pre` itself. `packed` is the packed weight, or empty. `vectors` is the result of
@@ -96,7 +96,8 @@ def _finish_logits(
     """Turn token t's `row` of `sums` into its z and its row of `saved`.
 
     The sum of squares is redone in float64 if it overflowed or lost digits to underflow, and so is
-    a tiny token's dot product that is too small to trust.
+    a very small dot product of a token that is tiny but not zero. If even float64 cannot hold the
+    norm, the logits are NaN.
     """
     (m, length), n, step = params.weight.shape, outputs.h_pre.shape[1], lanes(x)
     squares = lane_sum(load(sums, (row, sums.shape[1] - step), step, 1, 1))[0]
@@ -118,5 +119,5 @@ def _finish_logits(
             dot = dot_in_float64(x, t, n, params.weight[k])
         saved[t, k] = dot / r
         z[t, k] = params.scale[part_of(k, n)] * saved[t, k]
-        # An overflow must not pass for a mask.
+        # An overflow must not pass for a bias of −inf, which masks the logit.
         z[t, k] = math.nan if math.isinf(z[t, k]) else z[t, k] + params.bias[k]

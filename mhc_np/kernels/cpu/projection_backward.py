@@ -1,8 +1,12 @@
 """The kernel for the two matrix products in the projection's backward pass.
 
-A token's row of `factors` holds g, the gradient of weight @ v / r, and then two numbers a and b:
+A token's row of `factors` holds m numbers g, and then two numbers a and b:
 
     grad_x = (a · v + g @ weight) · b + the mixing        grad_weight = Σ over tokens g ⊗ (v · b)
+
+g is s times the gradient of weight @ v / r, where s is 1 unless underflow threatens. b = 1 / (r·s),
+and a · v is the term that comes through the norm r. The mixing has the other terms of grad_x: those
+through h_res and through u.
 
 The work goes through blocks of tokens, and for each block through panels of channels. A panel of
 one stream is cut into spans, each as wide as a tile. Every term of grad_x is added to the same
@@ -76,7 +80,8 @@ def project_backward(
     (tokens, n, _), panel = targets.grad_x.shape, _SPANS * SPAN * lanes(x)
     weights, room = carve(room, x, n * _SPANS * len(weight), SPAN)
     normalised, room = carve(room, x, n * _SPANS * BLOCK, SPAN)
-    buffers = _Buffers(weights, normalised, carve(room, x, ROWS, n * _SPANS * SPAN + 1)[0])
+    grad_x, _ = carve(room, x, ROWS, n * _SPANS * SPAN + 1)  # + 1 staggers the rows in the cache
+    buffers = _Buffers(weights, normalised, grad_x)
     sources = _Sources(factors, x, mixing)
     for block in range(0, tokens, BLOCK):
         stop = min(block + BLOCK, tokens)
@@ -145,7 +150,7 @@ def _compute_grad_x(
             total = _add_products(total, factors, t, weights, 2 * m // 3, m)
 
             total = total * repeat(factors, (t, m + 1), ROWS, 1)
-            if end - c >= span:  # with no masks, the loads need no registers of their own
+            if end - c >= span:  # whole vectors are multiplied straight from memory
                 total = _add_mixing(total, mixing, t, j, c, span)
             else:
                 total = _add_mixing(total, mixing, t, j, c, end - c)

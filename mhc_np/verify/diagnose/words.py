@@ -47,6 +47,7 @@ def site_words(sites: Sequence[str], of: str = "tensor") -> str:
     """Name an edit's sites as a user knows them. `of` is as in `Edit`."""
     if of == "gradient" and len(sites) == 1 and sites[0] in _TERMS:
         return _TERMS[sites[0]]
+    # A dotted entry names a forward use only: the gradient at "aggregate.x" is x's, not u's.
     known = _SITES if of == "tensor" else {k: v for k, v in _SITES.items() if "." not in k}
     names = in_words([*dict.fromkeys(known.get(site, site.split(".")[-1]) for site in sites)])
     return f"the gradient of {names}" if of == "gradient" else names
@@ -57,7 +58,7 @@ def size_rule(
 ) -> str | None:
     """Words for the simplest condition on sizes that all `wrong` ones meet, and no `right` one.
 
-    Returns None if there is no such condition, so that no dispatch on size could tell them apart.
+    It joins at most `most_conditions` bounds and multiples. Returns None if those cannot do it.
     Returns "" if there are no right ones.
     """
     others = np.array(list(right), int).reshape(-1, 3)
@@ -70,7 +71,9 @@ def size_rule(
         fails |= {f"{name} ≥ {low}": other < low, f"{name} ≤ {high}": other > high}
         if name in ("tokens", "C"):
             fails[f"{name} is a multiple of {tiles.min()}"] = other % tiles.min() > 0
-            fails[f"{name} is no multiple of {2 * tiles.max()}"] = other % (2 * tiles.max()) == 0
+            larger = 2 * tiles.max()
+            if (own % larger).all():  # which fails for a multiple of twice LARGEST_TILE
+                fails[f"{name} is no multiple of {larger}"] = other % larger == 0
     for count in range(most_conditions + 1):
         for chosen in combinations(fails, count):
             if np.all(sum((fails[words] for words in chosen), np.zeros(len(others)))):

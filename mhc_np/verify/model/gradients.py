@@ -158,7 +158,7 @@ def find_missing_tokens(model: TracedModel, traced: TracedOp, scan: Scan) -> Fau
 def _shares(tokens: Tokens) -> Iterator[tuple[str, Array]]:
     """Yield words and a mask for each way to keep or lose one rank's tokens, or one call's."""
     parts = {}
-    at = np.indices(tokens.leading).reshape(len(tokens.leading), -1)
+    at = np.indices(tokens.leading).reshape(len(tokens.leading), tokens.count)
     axes = {"the tokens": (np.arange(tokens.count), tokens.count)}
     for axis in range(1, len(tokens.leading)):  # a part of axis 0 is already one of "the tokens"
         axes[f"axis {axis}"] = at[axis], tokens.leading[axis]

@@ -36,7 +36,8 @@ class Edit(NamedTuple):
 def setting(e: "Evaluation", node: Node, value: Any) -> Node:
     """The action of an edit that changes a setting, and no tensor.
 
-    Its site names a field of the variant or of its convention, or one of `Variant.choices`.
+    Its site names a field of the variant or of its convention, one of `Variant.choices`, or a
+    tensor that the steps make only if it has an edit.
     """
     return node
 

@@ -254,7 +254,7 @@ def rounding_placements(variant: Variant) -> list[Changes]:
     has_norm_weight = "norm_weight" in op.forward_inputs
 
     def rounding(schemes: Iterable[Scheme], *groups: str) -> list[tuple[Edit, ...]]:
-        """One choice for each scheme, at each group of sites."""
+        """One choice for each scheme and each group: names of sites, between spaces, all rounded."""
         return [
             (Edit(round_to, tuple(sites.split()), scheme),)
             for scheme in schemes
@@ -272,13 +272,15 @@ def rounding_placements(variant: Variant) -> list[Changes]:
         norms = rounding(schemes, "normalised") + rounding(floats, "normalised 1/r", "1/r")
         if has_norm_weight:
             norms += rounding(floats, "weighted normalised", "weighted normalised 1/r")
-            divides_first = Edit(setting, ("normalised",))  # which forms v / r, and keeps it wide
+            # Any edit at this site makes the steps divide by r before they project.
+            divides_first = Edit(setting, ("normalised",))
             norms += [(*edits, divides_first) for edits in rounding(schemes, "weighted")]
         if "ggml" in precision.rounding:
             for narrow in ggml_types(precision):
                 norms += rounding(schemes_of(narrow), "normalised")
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
+    # The choice () means that the port does not round there.
     choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
     return [{"placement": sum(edits, ())} for edits in choices]
 
@@ -300,7 +302,7 @@ def as_list(name: str, value: Any) -> list[Any]:
 
 def _convention_of(op: Operation, given: ConventionLike | None, options: Changes) -> Convention:
     """The convention that the op runs with, once its options and its defaults are applied."""
-    if "eps" in op.own_options:  # a relative, which takes nothing from a convention
+    if "eps" in op.own_options:  # an op that is not mHC, such as gated_pre, has no convention
         return Convention(norm_eps=check_number("eps", options.get("eps", _RELATIVES_EPS)))
     convention = as_convention("plain" if given is None else given)
     if not op.needs_convention and not isinstance(given, Convention):
@@ -330,7 +332,7 @@ def _with_added_inputs(op: Operation, convention: Convention, options: Changes) 
         name for option, (name, step) in EXTRA_INPUTS.items() if op.has(step) and is_on(option)
     ]
     if "norm_weight" in op.own_options and "norm_weight" in options and not is_on("norm_weight"):
-        op = replace(op, forward_inputs=op.forward_inputs[:-1])
+        op = replace(op, forward_inputs=op.forward_inputs[:-1])  # norm_weight is the last
     late = tuple(name for name in op.options if name.startswith("grad_") and is_on(name))
     inputs = (*op.forward_inputs, *added)
     return replace(op, forward_inputs=inputs, late_gradients=late, is_broadcast=is_on("broadcast"))

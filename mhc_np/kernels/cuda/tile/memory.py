@@ -2,7 +2,7 @@
 
 Kernels see every array as a matrix. `rows`, `columns` and `lanes` must be constants. 16-bit
 matrices are widened on load and rounded on store. Compiled kernels run the code from `llvm` in
-place of the bodies below, which run in the simulator.
+place of the bodies below, which run in Numba's CUDA simulator.
 """
 
 import sys
@@ -31,7 +31,8 @@ def zeros(like: Matrix, rows: int, columns: int) -> Tile:
 def load(matrix: Matrix, index: Index, rows: int, columns: int, step: int = 1) -> Tile:
     """Load the tile whose first entry is at `index`, taking every `step`-th row.
 
-    Entries past the matrix's end are 0. Accesses are 128 bits wide where alignment allows.
+    Entries past the matrix's end are 0. A tile that fits and is aligned is read up to 128 bits at a
+    time.
     """
     assert matrix.size, "the compiled code reads the first entry"
     (i, j), tile = index, zeros(matrix, rows, columns)
@@ -72,7 +73,7 @@ def shared(like: Matrix, rows: int, columns: int) -> Matrix:
 def sum_lanes(tile: Tile, lanes: int) -> Tile:
     """Sum the tiles of each group of `lanes` neighbouring threads, and give each of them the sum.
 
-    Every thread of the block must call it.
+    `lanes` is a power of two, at most a warp. Every thread of the block must call it.
     """
     thread: Any = threading.current_thread()
     tiles, first = block_memory().setdefault("tiles", {}), thread.thread_id // lanes * lanes
