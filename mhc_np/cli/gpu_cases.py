@@ -1,4 +1,4 @@
-"""The checks of ``mhc-np check-gpu``, which between them launch every CUDA kernel.
+"""Most checks of ``mhc-np check-gpu``. With those in `check_gpu`, they launch every CUDA kernel.
 
 The verifier judges most kernels. A kernel for which it has no op must exactly equal a chain of
 steps that it has judged, or the host's result where that is exact.
@@ -71,6 +71,7 @@ class Ports:
 
     def layer_backward(self, grad_u: Array, grad: Array, x: Array, y: Array, *params: Any) -> Any:
         def sublayer(u: Array) -> Any:
+            # grad_y is handed out in the place of the sublayer's parameter gradients.
             return y, lambda grad_y: (grad_u, grad_y)
 
         grad_x, grad_params, grad_y = self._call(mhc_np.layer_vjp, x, params, sublayer)[1](grad)

@@ -167,10 +167,11 @@ def identify(
         port.variant = best_placement(variant, [found])
         return found.passes(port.variant)
 
-    for name, convention in CONVENTIONS.items():
+    # A kernel that is given parameters of another size may read past their end. So the other
+    # residuals come after Sinkhorn, and are tried only while nothing has matched.
+    sinkhorn_first = sorted(CONVENTIONS.items(), key=lambda item: item[1].residual != "sinkhorn")
+    for name, convention in sinkhorn_first:
         variant = intended(op, name, dtype, options, rounding, parameter_dtype, contract)
-        # A kernel that is given parameters of another size may read past their end, so other
-        # residuals are tried only while nothing has matched.
         if convention.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):
             continue
         port = Port(fn, variant, framework, device, backward)

@@ -132,7 +132,15 @@ def test_no_framework_is_imported_until_it_is_asked_for():
 
 @pytest.mark.parametrize("name", CONVENTIONS)
 def test_identify_tells_every_convention_from_the_others(name):
-    assert verify.identify("layer", NumpyPort(CONVENTIONS[name]).layer, dtype="bfloat16") == [name]
+    convention, logit_counts = CONVENTIONS[name], set()
+
+    def port(x, y, weight, bias, scale):
+        logit_counts.add((x.shape[1], len(bias)))
+        return NumpyPort(convention).layer(x, y, weight, bias, scale)
+
+    assert verify.identify("layer", port, dtype="bfloat16") == [name]
+    if convention.residual == "sinkhorn":  # such a kernel never gets parameters of another size
+        assert all(count == n * (n + 2) for n, count in logit_counts)
 
 
 def test_identify_lists_all_that_an_op_cannot_tell_apart_and_none_for_a_wrong_port():

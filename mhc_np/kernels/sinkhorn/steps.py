@@ -84,4 +84,4 @@ def difference(a: Tile, b: Tile) -> tuple[Tile, Tile]:
     rounded = a - b
     subtracted = a - rounded
     lost = (a - (rounded + subtracted)) + (subtracted - b)
-    return rounded, if_above(1, 0 * lost, lost, 0)
+    return rounded, if_above(1, 0 * lost, lost, 0)  # 0 · lost is NaN unless lost is finite

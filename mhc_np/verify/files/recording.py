@@ -87,7 +87,7 @@ class Recording:
     def whole(self, case: str, stress: bool) -> Observation:
         """Read the call as one observation.
 
-        If it repeats its tokens, as a large case of the vectors does, each is kept only once.
+        If at most half its tokens are distinct, as in the large vectors, each is kept only once.
         """
         tokens = self.sizes.tokens
         inputs, outputs = self._arrays(0, tokens)
@@ -148,7 +148,10 @@ def _is_padding(inputs: Mapping[str, Array], rows: int) -> Array:
 
 
 def _distinct_tokens(inputs: Mapping[str, Array]) -> tuple[Array, Order]:
-    """Find the distinct tokens. Return where each first comes, and the order of their copies."""
+    """Find the distinct tokens. Return where each first comes, and the order of their copies.
+
+    A token whose upstream gradients are all negated counts as a copy, with the sign −1.
+    """
     per_token = {name: array for name, array in inputs.items() if has_tokens(name)}
     known: dict[bytes, tuple[int, int]] = {}
     firsts: list[int] = []

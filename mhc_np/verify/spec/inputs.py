@@ -53,7 +53,8 @@ class Order(NamedTuple):
 
     def counts(self) -> dict[str, Array]:
         """The inputs that tell an `Evaluation` how often each distinct token comes."""
-        return {"copies": 1.0 * np.bincount(self.rows), "net_copies": np.bincount(*self)}
+        net = np.bincount(self.rows, weights=self.signs)
+        return {"copies": 1.0 * np.bincount(self.rows), "net_copies": net}
 
 
 @functools.lru_cache(maxsize=4)
@@ -82,8 +83,8 @@ def make_inputs(case: Case, variant: Variant, draw: str = "") -> Mapping[str, Ar
 def token_order(case: Case) -> Order | None:
     """How the case's distinct tokens fill its calls. None if each comes once, in one call.
 
-    No two neighbours are the same. With more distinct tokens than a call takes, the order runs on
-    through several calls.
+    Neighbours differ, unless there is only one distinct token. With more distinct tokens than a
+    call takes, the order runs on through several calls.
     """
     if not case.distinct:
         return None
@@ -151,7 +152,7 @@ def _draw(
         squares = squares_of_tokens(x, case.n)
         r = np.sqrt(squares / (case.n * case.width))
         return squares if name == "squares" else normal * case.values.projection * r[:, None]
-    if name == "scale":
+    if name == "scale":  # 0.6² + 0.8² = 1: with `_bias`, the res logits get the case's deviation
         sizes = (
             [2.1, 0.02, 0.25]
             if "trained" in case.values.patterns

@@ -56,11 +56,11 @@ class Values:
 
     magnitudes: tuple[float, float] = (1, 1)  # of the first token and the last
     y_magnitude: float = 1
-    gradients: tuple[float, float] = (1, 1)  # the same for the upstream gradients
+    gradients: tuple[float, float] = (1, 1)  # as `magnitudes`, for the upstream gradients
     every_magnitude: bool = False  # in place of those three, the tokens take magnitudes in turn
     apart: bool = False  # each channel is 0 in all but one of the streams and y
 
-    projection: float = 1  # the deviation of weight @ v / r
+    projection: float = 1  # the deviation of weight @ (a token, flattened and normalised)
     deviation: float = 4  # of the res logits
     offset: float = 0  # of the res logits
     gates: tuple[float, float] = (-2, 2)  # the range of the gates' biases

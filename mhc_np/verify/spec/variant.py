@@ -254,7 +254,7 @@ def rounding_placements(variant: Variant) -> list[Changes]:
     has_norm_weight = "norm_weight" in op.forward_inputs
 
     def rounding(schemes: Iterable[Scheme], *groups: str) -> list[tuple[Edit, ...]]:
-        """One choice for each scheme and each group: names of sites, between spaces, all rounded."""
+        """One choice for each scheme and group. A group names the sites that round together."""
         return [
             (Edit(round_to, tuple(sites.split()), scheme),)
             for scheme in schemes

@@ -35,6 +35,7 @@ class Launch:
         first, end = ctypes.addressof(self._slots), _SLOT * len(parameters)
         self._table = (ctypes.c_void_p * len(parameters))(*range(first, first + end, _SLOT))
         self._table_address, self._lock = ctypes.addressof(self._table), threading.Lock()
+        # The function, the grid's x, y and z, the block's, and the bytes of dynamic shared memory.
         self._configuration = function, *(*grid, 1, 1)[:3], threads, 1, 1, 0
 
     def __call__(self, gpu: Any, addresses: list[int]) -> None:

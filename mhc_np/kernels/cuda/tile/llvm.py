@@ -68,7 +68,7 @@ class _TileAccess:
         """Emit the test that the tile lies within the matrix, and that its runs are aligned."""
         builder, (rows, columns) = self.builder, self.tile.shape
         address = builder.ptrtoint(builder.gep(self.data, [self.first]), _INT64)
-        if rows > 1:
+        if rows > 1:  # the later rows are aligned too if a row's length in bytes is
             address = builder.or_(address, builder.mul(self.columns, _INT64(self.itemsize)))
         excess = builder.and_(address, _INT64((self.run - 1) * self.itemsize))
         aligned = builder.icmp_unsigned("==", excess, _INT64(0))
