@@ -41,7 +41,7 @@ class ForwardPass:
         norm = Norm(eps, 0.0) if convention.norm_eps_inside else Norm(0.0, eps)
         self.settings = (
             norm,
-            gates_of(convention, Layout.of_head(n)),
+            gates_of(convention, Layout.of_head(n)),  # which needs only where post begins
             logit_vectors(m, self.dtype.itemsize),
         )
         self.room = room_for(n, width, m, self.dtype.itemsize)
@@ -63,6 +63,7 @@ class ForwardPass:
         `aggregates`, u is empty.
         """
         (tokens, n, width), m, dtype = x.shape, len(params.bias), self.dtype
+        # `saved` has weight @ v / r, then r and its root. A head has m = n, and so no h_post.
         z, saved = np.empty((tokens, m), dtype), np.empty((tokens, m + 2))
         pre, post = np.empty((tokens, n), dtype), np.empty((tokens if m > n else 0, n), dtype)
         res = np.empty((tokens if self.plan else 0, n * n), dtype)

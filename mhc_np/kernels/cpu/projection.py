@@ -9,8 +9,8 @@
 A token has the same bits in all three, and so in any batch, because all add up the channels in one
 order: panel after panel, and within a panel, stream after stream.
 
-Each first writes `mixing` to x, unless it is empty. Each adds a token's results to its row of
-`sums`, which has the vectors of the packed logits, and then one vector for the squares.
+Each first writes `mixing` to x, unless it is empty. Each leaves a token's results in its row of
+`sums`: the vectors of the packed logits, then one for the squares. `sums` must start as zeros.
 """
 
 from mhc_np.arrays import Array
@@ -107,7 +107,7 @@ def project_many(
             own = sums[first - block :]
             for j in range(n):
                 panel, copy = _panel_of(x[first:stop], j, start, count), Panel(widened, 0, count)
-                if x.itemsize == 2:
+                if x.itemsize == 2:  # first, because it also fills the widened copy
                     _add_squares(own, panel, _GROUP, copy)
                 values, ahead = if_16_bits(x, copy, panel), _inputs_of(x, mixing, j, coming)
                 for strip in range(len(packed)):
@@ -142,7 +142,8 @@ def project_few(
     packed, room = carve(room, x, packed_length(x, PANEL), 2 if tokens > in_a_vector else 1)
     by_logit, _ = carve(room, x, m, (tokens - 1) // in_a_vector + 1)
     clear(by_logit)
-    clear(copy[tokens : packed.shape[1] // run])  # stray bits might be subnormals, which are slow
+    # `pack` reads these rows, which no token fills. Stray bits might be subnormals, which are slow.
+    clear(copy[tokens : packed.shape[1] // run])
 
     for start in range(0, width, PANEL):
         count = min(PANEL, width - start)

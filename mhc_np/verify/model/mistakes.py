@@ -160,6 +160,7 @@ def _quantised_weights() -> Iterator[Mistake]:
 # fmt: off
 # ruff: noqa: E501  (the table reads best with a row's name and words on one line)
 # The likeliest come first, since on streams that are copies several may fit.
+# A row is (name, steps, words, forms). In the sites of an `edit`, commas part the alternatives.
 _ROWS = [
     Mistake("missing_parameter", "projection norm logits", _unloaded_words, _unloaded_forms()),
     *(row for row in MISTAKES if row.name == "head" or (row.name == "wiring" and row.steps.startswith("mix"))),

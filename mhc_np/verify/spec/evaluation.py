@@ -102,8 +102,8 @@ class Evaluation:
     """One run of an op's steps, which holds their tensors by name.
 
     A step reads `e[name]`, and stores with `e[name] = node`. The variant's edits happen there: when
-    a tensor is stored, or when a step first reads it. `nodes` has the tensors without that step's
-    edits.
+    a tensor is stored (the sites "step.name", then "name"), or when a step first reads it
+    ("step.name"). `nodes` has the tensors as stored, without the edits made on reading.
     """
 
     def __init__(self, variant: Variant, arrays: Mapping[str, Array], with_bounds: bool) -> None:
@@ -132,7 +132,7 @@ class Evaluation:
     def __setitem__(self, name: str, node: Node) -> None:
         node = self._edited(name, self._edited(f"{self._step}.{name}", node))
         narrow = self.variant.precision.narrow_types.get(_ROUNDED_BY.get(name, ""))
-        if narrow or name == "y_bias":
+        if narrow or name == "y_bias":  # a port may hold y_bias in the streams' type
             node = self.tape.may_round(node, narrow)
         self.nodes[name] = self._seen_by_step[name] = node
 

@@ -38,7 +38,8 @@ from mhc_np.kernels.tile.arithmetic import (
 # second, no finite factors can make it large enough to show.
 _GAP_FLOAT32 = -80.0, -300.0
 _GAP_FLOAT64 = -700.0, -2200.0
-# Between these, a product of two factors is a normal number, and k times one does not overflow.
+# Above the first, a product of two factors does not underflow. Below the second, k times a
+# factor does not overflow.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e30
 _SMALLEST_SIZE = 1e-35  # that a gradient is divided by: its reciprocal is finite
 
@@ -122,6 +123,7 @@ def backward(
             g = first_normalisation_backward(grad_k * p, firsts[v], rules) * size
             store_matrices(out, (t, offset), orient(g, rules))
 
+            # total(g) · 0 is NaN unless g is finite, and then the matrix counts as lost.
             lost = if_above(1, total(g) * 0, _leaves_range(shifted, rules, z.itemsize), 1)
             failed = _out_of_range(a[v], b[v], lost)
             store(redo, (0, t), stop - t, failed)
@@ -179,7 +181,8 @@ def _kept(record: Array, row: int, half: int, n: int) -> Tile:
 def _iterate_backward(k: Tile, grad_k: Tile, record: Array, n: int, rules: Rules) -> Tile:
     """The backward pass of `_iterate` for one vector. Returns the gradient of k.
 
-    Only the row sums and the column sums of the gradient of log p carry from step to step.
+    `grad_k` starts as the gradient with the factors held fixed. From step to step, only the row
+    and column sums of the gradient of log(a · k · b) carry: `by_row` and `by_column`.
     """
     by_row, by_column = row_sum(grad_k * k), row_sum((grad_k * k).T)
     for step in range(2 * rules.iterations - 1, 0, -2):
@@ -205,7 +208,10 @@ def _normalise_backward(
     n: int,
     rules: Rules,
 ) -> tuple[Tile, Tile, Tile]:
-    """The backward pass of a `_normalise` of the rows."""
+    """The backward pass of a `_normalise` of the rows. Returns grad_k, by_row and by_column.
+
+    The step adds pull[i] · b[j] to grad_k[i, j]. `kept` is what eps leaves of `by_row`.
+    """
     a, b = _kept(record, step, 0, n), _kept(record, step - 1, 0, n)
     pull, kept = a * (0 - by_row), filled(by_row, 0)
     if rules.has_eps:

@@ -180,7 +180,10 @@ def store(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any:
 
 @intrinsic
 def repeat(typer: Any, array: Any, index: Any, rows: Any, columns: Any) -> Any:
-    """Load `rows` × `columns` single entries, and repeat each in all the lanes of a vector."""
+    """Load `rows` × `columns` single entries, and repeat each in all the lanes of a vector.
+
+    Unlike `load`, it does not widen, so the array must be float32 or float64.
+    """
     tile = tile_of(array, rows, columns)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
