@@ -123,10 +123,10 @@ def _other_axis(matrix: Parameter, known: int) -> int:
 
 
 def _width(weight: Parameter, layout: Layout) -> int:
-    """The width C of the streams, from a weight that may be stored transposed."""
+    """The width C of the streams, even from a transposed weight, which `_check_shape` refuses."""
     shape = weight.values.shape
     if len(shape) == 2:
-        length = shape[0] if shape[0] != layout.logits == shape[1] else shape[1]
+        length = shape[0] if shape[1] == layout.logits else shape[1]
         if length and length % layout.n == 0:
             return length // layout.n
     raise FileError(f"{weight.origin}: expected shape ({layout.logits}, {layout.n}·C), got {shape}")

@@ -69,7 +69,8 @@ def _from_mapping(name: str, value: Any) -> StoredTensor:
     if isinstance(value, np.ndarray) and value.dtype.kind == "V":  # bfloat16, as NumPy saves it
         return in_memory(name, value)
     tensor = in_memory(name, as_float(name, value))
-    # Narrow integers are bit patterns or quantised values. int64 is what Python's become.
+    # Narrow integers are bit patterns or quantised values: keep their type name, so that reading
+    # them is refused. int64 passes, since Python's integers become that.
     type_name = str(getattr(value, "dtype", "")).rpartition(".")[2]
     is_encoded = "int" in type_name and type_name != "int64"
     return replace(tensor, type_name=type_name) if is_encoded else tensor

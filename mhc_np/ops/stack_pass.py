@@ -130,7 +130,9 @@ class Stack:
             pre = layer_pass.each_token(layer_pass.mappings.pre)
             del u
             is_kept = index % interval == 0 if interval else index == 0
-            out, layer_pass.x = (None, layer_pass.x) if is_kept else (layer_pass.x, None)
+            out = None
+            if not is_kept:  # the next streams may overwrite this layer's input
+                out, layer_pass.x = layer_pass.x, None
         assert post is not None
         return LastWrite(post, pre, out)
 
@@ -252,5 +254,5 @@ def _interval(recompute: int | str | None, n: int, layers: int) -> int:
         return 1
     if isinstance(recompute, str):
         check_choice("recompute", recompute, ("auto",))
-        return max(1, round(math.sqrt(n * layers / (n + 2))))
+        return max(1, round(math.sqrt(n * layers / (n + 2))))  # which needs the least memory
     return check_integer("recompute", recompute, minimum=1)

@@ -89,6 +89,7 @@ def find_tail(evidence: Evidence) -> Finding | None:
     not_finite = remaining([f.outside(np.isfinite(f.got)) for f in evidence.failures])
     if not (not_finite and (fault := _tail_of(evidence._replace(failures=not_finite)))):
         return None
+    # The fault explains the tokens that are not finite, in every output. The rest stay failures.
     rest = evidence
     for failure in not_finite:
         rows = by_row(failure.wrong) if has_tokens(failure.output) else np.array(False)
@@ -165,7 +166,7 @@ def _is_no_coincidence(tail: Tail, evidence: Evidence) -> bool:
 
 
 def find_size(evidence: Evidence) -> Finding | None:
-    """Find a condition on sizes that parts the wrong cases from right ones with such values.
+    """Find a condition on sizes that separates wrong cases from right ones with like values.
 
     The errors must set in abruptly, and not be a slow drift or a rounding that grows with the size.
     """
@@ -178,9 +179,9 @@ def find_size(evidence: Evidence) -> Finding | None:
     if not (right and rule and gross):
         return None
     # The smallest, but first those that can be tried again in batches of a size that is right.
-    widths = {o.sizes[1:] for o in right}
+    shapes = {o.sizes[1:] for o in right}  # of one token: (n, width)
     samples = sorted(
-        gross, key=lambda f: (f.observation.sizes[1:] not in widths, f.observation.sizes[::-1])
+        gross, key=lambda f: (f.observation.sizes[1:] not in shapes, f.observation.sizes[::-1])
     )[:_CASES_RERUN]
     if all(map(could_be_rounding, samples)) and is_noise(evidence, samples) is not False:
         return None
@@ -252,7 +253,7 @@ def find_leak(evidence: Evidence) -> Finding | None:
             inputs = {
                 name: np.where(kept, array.T, -0.5 * array.T[..., ::-1]).T
                 for name, array in first.inputs.items()
-                if has_tokens(name) and name != "squares"
+                if has_tokens(name) and name != "squares"  # a sum of squares cannot be negative
             }
             again = experiments.attempt(first, inputs)
             if again and experiments.differs(*(o.part(o.outputs, kept) for o in (first, again))):

@@ -88,6 +88,8 @@ def keep_failures(
         for name in dict.fromkeys(names)
         if name in known and known[name].sizes.values <= _MOST_VALUES
     ]
+    # A call that is saved as the backward op takes the gradient of the op's own h_pre only if the
+    # option of that name is set.
     own_pre = f"grad_{experiments.port.variant.op.own_pre}"
     if any(call.op != report.op and call.inputs.get(own_pre, np.zeros(1)).any() for call in calls):
         settings = replace(settings, options={**(settings.options or {}), own_pre: True})
@@ -116,7 +118,8 @@ def _failing_call(experiments: Experiments, case: Case, seen: Observation | None
 
     op = variant.op.name
     if seen and port.backward and failures and is_gradient(failures[0].output):
-        op = f"{op}_backward"  # in which the upstream gradients that autograd did not use are 0
+        op = f"{op}_backward"
+        # `seen` lacks the upstream gradients that autograd did not use. Save those as 0.
         inputs = {name: a * (name in seen.inputs) for name, a in inputs.items()}
     return FailingCall(op, case, inputs, order, outputs)
 

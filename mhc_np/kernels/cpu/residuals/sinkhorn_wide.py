@@ -39,6 +39,7 @@ def backward(
             continue
         logits = orient(load_matrices(z, (t, offset), n), rules)
         m, e, nan = _iterate(logits, divisors, rules)
+        # g is the gradient of the iterate's logarithm. The iterate is m · 2^e.
         g = orient(load_matrices(grad, (t, 0), n), rules) * value(m, e) + nan
         for step in range(2 * rules.iterations - 1, 0, -1):
             g, m, e = normalise_backward(
