@@ -134,9 +134,9 @@ def test_no_framework_is_imported_until_it_is_asked_for():
 def test_identify_tells_every_convention_from_the_others(name):
     convention, logit_counts = CONVENTIONS[name], set()
 
-    def port(x, y, weight, bias, scale):
+    def port(x, y, weight, bias, *rest):
         logit_counts.add((x.shape[1], len(bias)))
-        return NumpyPort(convention).layer(x, y, weight, bias, scale)
+        return NumpyPort(convention).layer(x, y, weight, bias, *rest)
 
     assert verify.identify("layer", port, dtype="bfloat16") == [name]
     if convention.residual == "sinkhorn":  # such a kernel never gets parameters of another size
