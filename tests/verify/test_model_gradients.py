@@ -108,8 +108,10 @@ def test_other_wrong_sums_are_not_blamed_on_a_rank(chunk, monkeypatch):
 
 
 def test_a_wrong_sum_is_reported_in_a_trace_of_one_token_with_no_token_axis():
-    trace = {name: a if name.endswith(SUMS) else a[0, 0] for name, a in trained().items()}
-    assert not verify.check_model(trace, CHECKPOINT).passed
+    whole = trained()
+    trace = {name: array[0, 0] for name, array in whole.items() if not name.endswith(SUMS)}
+    trace["layers.1.grad_bias"] = whole["layers.1.grad_bias"]  # which sums over all the tokens
+    assert failing_layers(trace, CHECKPOINT) == [1]
 
 
 def test_gradients_that_cannot_be_judged_are_listed():
