@@ -1,5 +1,6 @@
 """`check_model`, on an engine in which bugs are planted."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 import mhc_np
 from mhc_np import CONVENTIONS, verify
 from mhc_np.cli import main
+from mhc_np.verify.bounds.tape import Node
+from mhc_np.verify.judge.observation import Observation
 from support.traced_model import (
     ALL,
     CHECKPOINT,
@@ -118,6 +121,19 @@ def test_each_bug_is_found_at_its_layer_and_named(words, extras, dtype):
     assert outcome(report) == (layer, [name])
     assert words in report.faults[0].message
     assert [stage.layer for stage in report.stages if stage.status != "passed"] == [layer]
+
+
+def test_a_failed_layers_arrays_are_freed_without_the_garbage_collector():
+    """The collector may not run for many layers, whose arrays would then pile up."""
+    trace = planted(**BUGS["No known fault"][2]).run(*ALL)
+    gc.freeze()  # which hides the objects that exist already
+    gc.disable()
+    try:
+        assert not verify.check_model(trace, CHECKPOINT).passed
+        assert not [item for item in gc.get_objects() if type(item) in (Observation, Node)]
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("extras", [(), ("u",), ("h_post",), ("u", "h_pre"), ALL])

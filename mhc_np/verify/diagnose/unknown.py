@@ -92,7 +92,7 @@ def describe_errors(
 def _what_is_right(evidence: Evidence) -> str:
     """A sentence on the outputs that are always right, and the sizes or cases that pass."""
     variant, failures = evidence.variant, evidence.failures
-    wrong = {f.output for o in evidence.observations for f in o.summary(variant).failures}
+    wrong = {name for o in evidence.observations for name in o.summary(variant).wrong}
     right = [name for name in failures[0].observation.outputs if name not in wrong]
     passing = [o for o in evidence.observations if o.passes(variant)]
     informative = [

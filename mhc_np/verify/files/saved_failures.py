@@ -100,7 +100,7 @@ def _failing_call(experiments: Experiments, case: Case, seen: Observation | None
     """Reduce a case to one call with all its outputs. `seen` is None if the port raised."""
     port = experiments.port
     variant, inputs, order = port.variant, make_inputs(case, port.variant), token_order(case)
-    failures = seen.summary(variant).failures if seen else []
+    failures = seen.failures(variant) if seen else []
     if order and len(order.rows) > case.tokens:  # of the case's several calls, the first wrong one
         wrong = [by_row(f.wrong).argmax() for f in failures if has_tokens(f.output)]
         start = min(wrong, default=0) // case.tokens * case.tokens

@@ -65,7 +65,8 @@ class Scan:
         if not is_whole:
             self.sums.add(self.variant, whole)
         self.rows += chunk.rows
-        failures, too_loose, worst_ratio = chunk.summary(self.variant)
+        _, too_loose, worst_ratio = chunk.summary(self.variant)
+        failures = chunk.failures(self.variant)
         self.worst_ratio = max(self.worst_ratio, worst_ratio)
         self._sharp |= chunk.outputs.keys() - too_loose
         worst = max((failure.excess.max() for failure in failures), default=0)

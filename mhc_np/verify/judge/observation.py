@@ -43,7 +43,7 @@ class Repeats(NamedTuple):
 class Summary(NamedTuple):
     """The little that is kept of an observation's verdicts under one variant."""
 
-    failures: list["Failure"]
+    wrong: dict[str, tuple[Array, Array]]  # a Failure's `wrong` and `excess`, for each wrong output
     too_loose: frozenset[str]  # outputs for which the tolerance is often as large as the value
     worst_ratio: float  # of any error to its tolerance
 
@@ -96,25 +96,31 @@ class Observation:
         return verdicts
 
     def summary(self, variant: Variant) -> Summary:
-        """Judge the outputs, and return the failures and a few figures."""
+        """Judge the outputs, and return which are wrong, with a few figures."""
         if variant not in self._summaries:
             verdicts = self.judge(variant)
-            failures = [
-                Failure(self, variant, name, found.wrong, by_row(found.excess()))
+            wrong = {
+                name: (found.wrong, by_row(found.excess()))
                 for name, found in verdicts.items()
                 if found.wrong.any()
-            ]
+            }
             loose = frozenset(name for name, found in verdicts.items() if is_too_loose(found))
             _forget_all_but_first_and_latest(self._summaries)
             worst = max((found.ratio.max(initial=0) for found in verdicts.values()), default=0)
-            self._summaries[variant] = Summary(failures, loose, float(worst))
+            self._summaries[variant] = Summary(wrong, loose, float(worst))
         return self._summaries[variant]
 
+    def failures(self, variant: Variant) -> list["Failure"]:
+        """The outputs that are wrong under this variant."""
+        # They are not cached: each refers to this observation, and a cycle would keep its arrays.
+        wrong = self.summary(variant).wrong
+        return [Failure(self, variant, name, *errors) for name, errors in wrong.items()]
+
     def passes(self, variant: Variant) -> bool:
-        return not self.summary(variant).failures
+        return not self.summary(variant).wrong
 
     def is_right(self, output: str, variant: Variant) -> bool:
-        return all(failure.output != output for failure in self.summary(variant).failures)
+        return output not in self.summary(variant).wrong
 
     def part(self, names: Collection[str], rows: Array | None = None) -> "Observation":
         """Keep only the outputs in `names`, and only these `rows` if they are given.
@@ -195,7 +201,7 @@ class Failure(NamedTuple):
 
 def failures_of(variant: Variant, observations: Sequence[Observation]) -> list[Failure]:
     """All the failures under this variant, sorted by the order in which outputs are computed."""
-    found = [failure for o in observations for failure in o.summary(variant).failures]
+    found = [failure for o in observations for failure in o.failures(variant)]
     return sorted(found, key=lambda failure: variant.op.position_of(failure.output))
 
 

@@ -1,6 +1,5 @@
 """One run of `check_model`: each layer in turn, and then what was left unchecked."""
 
-import gc
 from collections import defaultdict
 
 import numpy as np
@@ -45,8 +44,6 @@ class ModelCheckRun:
             try:
                 for k in layers:
                     self.stages |= self._stages_at(k)
-                    if self.stages[k].status == "failed":
-                        gc.collect()  # a failure and its observation refer to each other
                     progress.advance()
                 for k, old, new in self.finder.revisions():
                     stage = self.stages[k]
@@ -116,7 +113,7 @@ class ModelCheckRun:
         faults = self.finder.explain(traced, scan)
         stage.status = "failed"
         stage.faults += [fault for fault in faults if fault not in stage.faults]
-        wrong = {f.output for o in scan.observations() for f in o.summary(scan.variant).failures}
+        wrong = {name for o in scan.observations() for name in o.summary(scan.variant).wrong}
         is_unknown = [fault.name for fault in faults] == ["unknown"]
         if is_unknown and wrong == {"x_next"} and not self.model.has(traced.k, "x_next"):
             self.finder.note(

@@ -160,7 +160,8 @@ class Evaluation:
         results = {name: node.bounded for name, node in (self.nodes | outputs).items()}
         if any(map(is_gradient, names)):
             results |= self._gradients(outputs, names)
-        self.tape.nodes.clear()  # they refer back to the tape, and would keep its arrays alive
+        # The nodes' pullbacks refer to the tape and to this run. Such cycles keep arrays alive.
+        self.tape.nodes, self.nodes, self._seen_by_step = [], {}, {}
         return {name: results[name] for name in names if name in results}
 
     def _gradients(self, outputs: Mapping[str, Node], names: Collection[str]) -> dict[str, Bounded]:
