@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +13,27 @@ PLAIN = Convention()
 DTYPES = pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-6)])
 
 
+def remembered(function):
+    """The oracle is slow, and each backend asks it the same questions."""
+    answers = {}
+
+    def ask(*args):
+        question = pickle.dumps(args)
+        if question not in answers:
+            answers[question] = function(*args)
+        return answers[question].copy()
+
+    return ask
+
+
+@remembered
 def exact_sinkhorn(z, rules):
     return np.stack([oracle.rounded(oracle.sinkhorn(oracle.exact(one), rules)) for one in z])
+
+
+@remembered
+def exact_gradient(grad, z, rules):
+    return np.stack([oracle.sinkhorn_gradient(*pair, rules) for pair in zip(grad, z, strict=True)])
 
 
 def test_worked_example(any_backend):
@@ -86,9 +106,8 @@ def test_gradient_is_exact_with_wide_logits_and_masks(name, dtype, tolerance, an
     z[0, :, 2] -= 18
     z[3, 0, 1] = z[3, 2, 2] = -np.inf
     grad = rng.standard_normal(z.shape).astype(dtype)
-    want = np.stack([oracle.sinkhorn_gradient(*pair, rules) for pair in zip(grad, z, strict=True)])
     got = sinkhorn_backward(grad, z, convention=rules, backend=any_backend)
-    assert_close(got, want, tolerance, floor=1)
+    assert_close(got, exact_gradient(grad, z, rules), tolerance, floor=1)
     assert (got[np.isinf(z)] == 0).all()
 
 

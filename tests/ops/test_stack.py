@@ -85,8 +85,9 @@ def test_recompute_gives_the_same_bits_and_calls_each_sublayer_once(name, dtype,
         assert calls == anythings == list(range(7))
         return out, grad_h, grad_layers, grad_head
 
+    want = gradients(None)
     for recompute in (1, 2, 3, 7, 100, "auto"):
-        assert_same_bits(gradients(recompute), gradients(None))
+        assert_same_bits(gradients(recompute), want)
 
 
 # For "auto", sqrt(4·depth / 6) is 6.3 and 2.8, and k is the nearest integer.
