@@ -18,6 +18,7 @@ from mhc_np import diagnostics, relatives
 
 SUBLAYERS, STREAMS, WIDTH, HIDDEN = 24, 4, 48, 64
 BATCH, LENGTH = 12, 32
+BACKEND = "numba"  # "auto" would run calls this small in NumPy, which is slow for so many
 RULES = {  # add a Convention to train another constraint, your own included
     "residual": None,
     "HC": "original",
@@ -97,13 +98,13 @@ def original_vjp(h, layers, f_vjps):
         u, mappings = relatives.tanh_pre(x, params)
         y, f_pullback = f_vjp(u)
         saved.append((x, params, y, mappings, f_pullback))
-        x = mhc_np.layer_post(x, y, mappings.post, mappings.res)
+        x = mhc_np.layer_post(x, y, mappings.post, mappings.res, backend=BACKEND)
 
     def pullback(grad):
         grad_x, grad_layers, grads = mhc_np.expand(grad / STREAMS, STREAMS), [], []
         for x, params, y, mappings, f_pullback in reversed(saved):
             grad_x, grad_y, grad_post, grad_res = mhc_np.layer_post_backward(
-                grad_x, x, y, mappings.post, mappings.res
+                grad_x, x, y, mappings.post, mappings.res, backend=BACKEND
             )
             grad_u, grad_weights = f_pullback(grad_y)
             grad_mappings = None, grad_post, grad_res
@@ -153,7 +154,9 @@ class Model:
         elif self.rules == "original":
             h, stack_back, _ = original_vjp(h, self.layers, self.f_vjps)
         else:
-            h, stack_back = mhc_np.stack_vjp(h, self.layers, self.f_vjps, convention=self.rules)
+            h, stack_back = mhc_np.stack_vjp(
+                h, self.layers, self.f_vjps, convention=self.rules, backend=BACKEND
+            )
         v, norm_back = rms_norm(h)
         logits, readout_back = linear(v, self.readout)
         logits -= logits.max(-1, keepdims=True)
