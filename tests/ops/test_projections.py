@@ -18,6 +18,10 @@ from support import oracle
 from support.compare import assert_close, assert_gradients
 
 SIZES = [1, 2, 3, 5, 16, 33, 64]
+# Sinkhorn's kernels are compiled for each n, and the large ones take long.
+KERNELS_ARE_SLOW = pytest.mark.parametrize(
+    "backend", ["numpy", pytest.param("numba", marks=pytest.mark.slow)]
+)
 ROW_PROJECTIONS = [
     ("project_simplex", "euclidean"),
     ("project_simplex", "softmax"),
@@ -67,6 +71,7 @@ def test_euclidean_projections_solve_their_least_squares_problems(size, deviatio
             assert_optimal(np.array(older), s[:-1], np.zeros(size - 1), 1 - last)
 
 
+@KERNELS_ARE_SLOW
 @pytest.mark.parametrize("n", [1, 2, 3, 5, 8])
 def test_converged_sinkhorn_is_the_kl_projection_on_the_birkhoff_polytope(n, backend, rng):
     logits = rng.standard_normal((n, n))
@@ -118,6 +123,7 @@ def exact_simplex(logits, temperature):
     return np.array([float(max(value - threshold, 0)) for value in s])
 
 
+@KERNELS_ARE_SLOW
 @pytest.mark.parametrize("temperature", [1e-6, 1e-3, 1, 37, 1e3, 1e6])
 @pytest.mark.parametrize("offset", [0, 1e8, -1e8])
 def test_float32_is_right_at_large_offsets_and_any_temperature(offset, temperature, backend, rng):
