@@ -7,11 +7,12 @@ import pytest
 from mhc_np.backend import Backend
 from mhc_np.cli import main
 from mhc_np.kernels.cpu.backend import CpuBackend
+from support.processes import BESIDE_THE_PACKAGE
 
 
 def test_demo_passes_and_prints_every_part():
     command = [sys.executable, "-m", "mhc_np", "demo", "--tokens", "16"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    output = subprocess.check_output(command, cwd=BESIDE_THE_PACKAGE, text=True)
     for part in ("Compiling", "column sums", "grad_weight", "central differences", "Speed-up"):
         assert part in output
     assert output.count(" ok\n") == 6
