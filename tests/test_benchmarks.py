@@ -29,7 +29,8 @@ def cases():
         for name, suite in inspect.getmembers(module, inspect.isclass):
             if benchmarks_of(suite) and not inspect.isabstract(suite):
                 for params in itertools.product(*getattr(suite, "params", ())):
-                    yield pytest.param(suite, params, id=f"{path.stem}.{name}{list(params)}")
+                    if "cold" not in params:  # the case with a filled cache begins with that call
+                        yield pytest.param(suite, params, id=f"{path.stem}.{name}{list(params)}")
 
 
 @pytest.mark.parametrize(("owner", "params"), list(cases()))

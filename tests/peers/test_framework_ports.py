@@ -18,7 +18,7 @@ OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "la
     ("op", "convention", "sizes"),
     [(op, "deepseek_v4", FEW_SIZES) for op in OPS if op != "layer"]
     + [("layer", "deepseek_v4", {})]  # which has every step
-    + [("layer", c, ONE_SIZE) for c in CONVENTIONS]
+    + [("layer", c, ONE_SIZE) for c in CONVENTIONS if c != "deepseek_v4"]
     + [("sinkhorn", "plain", {})],
 )
 def test_torch_ports_pass(op, convention, sizes, style, dtype):
