@@ -20,6 +20,11 @@ def pytest_configure():
     os.environ["TRITON_INTERPRET"] = "1"  # which must be set before anything imports Triton
 
 
+def pytest_collection_modifyitems(items):
+    # The verifier's tests need few kernels. One worker runs them while the other compiles.
+    items.sort(key=lambda item: item.path.parent.name != "verify")
+
+
 @pytest.fixture(autouse=True)
 def cuda_setting(request):
     """These tests run only when they are asked for, so they fail where others would skip."""

@@ -222,6 +222,7 @@ def test_a_ggufs_draft_block_loads_and_is_inspected(tmp_path, capsys):
     assert len(json.loads(capsys.readouterr().out)["layers"]) == 2
 
 
+@pytest.mark.slow
 def test_a_draft_models_trace_is_checked_against_its_part(rng):
     tensors, _ = with_drafts("mtp.{k}.hc_{sublayer}_{part}", "mtp.{k}.hc_head_{part}")
     first, second = (

@@ -9,6 +9,7 @@ from support.table import VARIANTS
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/train_char_lm.py"))
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_and_plots(tmp_path):
     flags = ["--steps", "24", "--seeds", "1", "--rate", "0.04"]  # HC's growth then starts in time
     results = EXAMPLE["main"]([*flags, "--plot", str(tmp_path / "a.png")])

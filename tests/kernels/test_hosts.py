@@ -63,6 +63,7 @@ def test_public_functions_conventions_and_checkpoints_survive_pickling():
     assert copy.convention == checkpoint.convention
 
 
+@pytest.mark.slow
 def test_spawned_workers_take_functions_parameters_and_conventions():
     inputs = Inputs(dtype=np.float32)
     x, params = inputs.x(), inputs.params()

@@ -110,7 +110,7 @@ def test_recompute_keeps_the_streams_of_every_kth_layer(recompute, depth, kept, 
 
 
 @pytest.mark.parametrize("recompute", [None, 2, 9])
-@pytest.mark.parametrize("n", [4, 9])
+@pytest.mark.parametrize("n", [4, pytest.param(9, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["plain", "deepseek_v4", "deepseek_v41"])
 def test_a_stack_changes_no_array_that_another_holds(name, n, recompute, backend):
     rules, held = CONVENTIONS[name], []

@@ -190,6 +190,7 @@ def recorded(monkeypatch):
     return record
 
 
+@pytest.mark.slow
 def test_compare_in_chunks_judges_every_token_and_the_sums(recorded):
     assert verify.compare("layer_backward", *recorded(), convention=V4).passed
     for name, index in (("grad_x", (37, 2, 5)), ("grad_weight", (3, 9))):

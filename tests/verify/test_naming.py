@@ -77,6 +77,7 @@ def test_a_gradient_that_is_wrong_in_one_part_is_placed_in_words():
     assert "Right: grad_x, grad_bias and grad_scale in every case" in fault.message
 
 
+@pytest.mark.slow
 def test_a_fault_without_a_name_is_narrowed_to_its_step():
     def fn(*args):
         u, h_post, h_res = NumpyPort(V4).layer_pre(*args)

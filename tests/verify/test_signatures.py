@@ -125,7 +125,14 @@ def test_other_ops_refuse_the_option(op):
         check(op, print, options=BROADCAST)
 
 
-@pytest.mark.parametrize("op", [name for name, op in OPERATIONS.items() if op.starts_a_layer])
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if op.is_backward else [])
+        for name, op in OPERATIONS.items()
+        if op.starts_a_layer
+    ],
+)
 def test_a_broken_port_of_a_first_layer_gets_a_report(op):
     """Every finder of faults must cope with an x that has no stream axis."""
     first = replace(OPERATIONS[op], is_broadcast=True)
