@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast
-from mhc_np.backend import Backend, Downstream, Layer, Post, Term, Upstream
+from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Term, Upstream
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import Coefficients, Streams, as_tuple
@@ -37,7 +37,7 @@ class LayerPass:
     ) -> None:
         self.backend, self.convention, self.layout = backend, convention, layout
         self.previous_pre, self.bias = previous_pre, params.bias
-        self.params: Any = None if params.weight is None else params
+        self.params: Any = None if params.weight is None else Params(*params)
 
     def pre(self, x: Array) -> Array:
         """Compute the coefficients, and return u."""

@@ -1,14 +1,18 @@
 """The CPU kernels against the float64 reference, and their promise of the same bits."""
 
+from collections import defaultdict
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
 from mhc_np.kernels.cpu import logits_backward
+from mhc_np.kernels.cpu.runtime import compiler
 from mhc_np.kernels.cpu.tokens import chunk_of
 from support.compare import (
     as_float64,
+    as_type,
     assert_close,
     assert_same_bits,
     leaves,
@@ -40,20 +44,21 @@ def run(op, grad, args, backend="numba"):
 
 def draw(op, inputs):
     args = op.arguments(inputs)
-    return random_like(op.bind(backend="numpy")[0](*args), inputs.rng), args
+    return random_like(op.bind(backend="numba")[0](*args), inputs.rng), args
 
 
 @every_op
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-13), (np.float32, 2e-5)])
 @pytest.mark.parametrize(  # each n up to 9 is compiled anew
     "n", [3, 4, 9, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
 )
-def test_matches_the_reference_at_awkward_sizes(op, n, dtype, tolerance, small_chunks, small_tasks):
+def test_matches_the_reference_at_awkward_sizes(op, n, small_chunks, small_tasks):
     sizes = [(tokens, 19) for tokens in TOKENS] + [(7, width) for width in WIDTHS]
     for tokens, width in sizes:
-        grad, args = draw(op, Inputs((tokens,), n, width, dtype, deviation=2))
-        want = run(op, *as_float64((grad, args)), "numpy")
-        assert_close(run(op, grad, args), want, tolerance * max(op.layers, 1), floor=1)
+        grad, args = draw(op, Inputs((tokens,), n, width, np.float64, deviation=2))
+        want = run(op, grad, args, "numpy")
+        for dtype, tolerance in ((np.float64, 1e-13), (np.float32, 2e-5)):
+            got = run(op, *as_type((grad, args), dtype))
+            assert_close(got, want, tolerance * max(op.layers, 1), floor=1)
 
 
 def test_matches_the_reference_at_a_real_width():
@@ -98,6 +103,22 @@ def test_all_results_have_the_same_bits_at_every_thread_count(op, request, monke
     for threads in (1, 2, 5):
         mhc_np.set_num_threads(threads)
         assert_same_bits(run(op, grad, args), in_few_chunks)
+
+
+def test_which_call_comes_first_does_not_change_what_is_compiled(monkeypatch):
+    """If it did, a kernel that is in the cache would be compiled again for the next program."""
+    signatures, call = defaultdict(set), compiler.Kernel.__call__
+
+    def recording(kernel, *args):
+        form = tuple(compiler._form_reader(arg)(arg) for arg in args)
+        signatures[kernel._function, form].add(tuple(map(compiler._type_of, args)))
+        return call(kernel, *args)
+
+    monkeypatch.setattr(compiler.Kernel, "__call__", recording)
+    for op in KERNEL_OPS:
+        run(op, *draw(op, Inputs((70,), dtype=np.float32)))
+    assert len(signatures) > 10
+    assert [function for (function, _), seen in signatures.items() if len(seen) > 1] == []
 
 
 def test_2048_tokens_make_work_for_64_threads(restore_threads):

@@ -16,8 +16,12 @@ def map_tree(function, tree):
     return None if tree is None else function(tree)
 
 
+def as_type(tree, dtype):
+    return map_tree(lambda array: array.astype(dtype), tree)
+
+
 def as_float64(tree):
-    return map_tree(lambda array: array.astype(np.float64), tree)
+    return as_type(tree, np.float64)
 
 
 def assert_close(got, want, tolerance, floor=0.0):

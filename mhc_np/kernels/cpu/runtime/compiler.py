@@ -35,6 +35,7 @@ class Kernel:
 
     Arrays must be C-contiguous. Read-only ones run the same code as writable ones. From call to
     call, only the arrays' types and the values of `Constant`s may change the code that is needed.
+    A named tuple's class is part of its type, so every caller must pass the same class.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
