@@ -47,10 +47,10 @@ class OnDevice:
     def __getitem__(self, tokens: Array) -> Array:
         return self._on_host(self._take(self._tensor, tokens))
 
-    def differ(self, tokens: Array, exemplar: int) -> Array:
-        """For each of the tokens, whether it differs from the token `exemplar`."""
-        copies, wanted = (self._take(self._tensor, at) for at in (tokens, np.array([exemplar])))
-        return self._on_host((copies != wanted).reshape(len(tokens), -1).any(1) * 1.0) != 0
+    def differ(self, tokens: Array, others: Array) -> Array:
+        """For each of the tokens, whether it differs from its counterpart in `others`."""
+        copies, wanted = (self._take(self._tensor, at) for at in (tokens, others))
+        return self._on_host(_any_entry(copies != wanted) * 1.0) != 0
 
 
 CallTensor = Array | OnDevice  # a tensor of a call, with the tokens on its first axis
@@ -139,17 +139,21 @@ def differing_copies(
     """
     chunk = _CHUNK_VALUES_ON_A_DEVICE if isinstance(array, OnDevice) else _CHUNK_VALUES
     step = chunk // max(math.prod(array.shape[1:]), 1) + 1
-    groups = order.signed_rows if is_gradient(name) else 2 * order.rows
-    for group in np.unique(groups):
-        row, copies = group // 2, np.flatnonzero(groups == group)
-        # Within a group the bits can be compared, which is several times as fast.
-        ends = without_signs(name, array, order, np.array([copies[0], exemplars[row]]))
-        is_like_exemplar = are_equal(*ends)
+    # Copies with one sign can be compared by their bits, which is several times as fast.
+    signed = order.signed_rows if is_gradient(name) else order.rows
+    _, firsts, group = np.unique(signed, return_index=True, return_inverse=True)
+    first, exemplar = (
+        without_signs(name, array, order, at) for at in (firsts, exemplars[order.rows[firsts]])
+    )
+    differ = _any_entry((first != exemplar) & ~(np.isnan(first) & np.isnan(exemplar)))[group]
+    for start in range(0, len(group), step):
+        part = slice(start, start + step)
+        differ[part] |= _differ(array, part, firsts[group[part]])
+
+    for row in np.unique(order.rows[differ]):
+        copies = np.flatnonzero(differ & (order.rows == row))
         for start in range(0, len(copies), step):
-            tokens = copies[start : start + step]
-            differ = _differ(array, tokens, copies[0])
-            if differ.any() or not is_like_exemplar:
-                yield row, tokens[differ] if is_like_exemplar else tokens
+            yield row, copies[start : start + step]
 
 
 def are_the_same(first: CallTensor, second: CallTensor) -> bool:
@@ -158,8 +162,14 @@ def are_the_same(first: CallTensor, second: CallTensor) -> bool:
     return first.shape == second.shape and all(are_equal(first[p], second[p]) for p in parts)
 
 
-def _differ(array: CallTensor, tokens: Array, exemplar: int) -> Array:
+def _differ(array: CallTensor, tokens: slice, others: Array) -> Array:
+    """For each of the tokens, whether it differs from its counterpart in `others`."""
     if isinstance(array, OnDevice):
-        return array.differ(tokens, exemplar)
+        return array.differ(np.arange(*tokens.indices(len(array))), others)
     bits = array.view(f"u{array.itemsize}")
-    return (bits[tokens] != bits[exemplar]).reshape(len(tokens), -1).any(1)
+    return _any_entry(bits[tokens] != bits[others])
+
+
+def _any_entry(mask: Tensor) -> Tensor:
+    """For each token, whether any of its entries is set."""
+    return mask.reshape(len(mask), -1).any(1)

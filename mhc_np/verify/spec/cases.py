@@ -274,10 +274,10 @@ class _Plan(NamedTuple):
             ("", *(case.way for case in calls if case.way)),
             ("", *self._upstream()),
         )
-        cases = []
+        cases, rng = [], np.random.RandomState()
         for k, row in enumerate(combine(factors, self.n, BUDGETS[self.level])):
             token_class, width_class, values, layout, way, upstream = row
-            rng = np.random.RandomState(zlib.crc32(f"{self.seed}/{self.n}/{k}".encode()))
+            rng.seed(zlib.crc32(f"{self.seed}/{self.n}/{k}".encode()))
             t, c = (sizes[rng.randint(len(sizes))] for sizes in (token_class, width_class))
             words = [f"{t}x{c if op.has_width else self.n}", values.name, layout, way]
             name = "_".join(filter(None, [*words, upstream and f"only_{upstream}"]))

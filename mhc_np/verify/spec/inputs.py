@@ -80,6 +80,7 @@ def make_inputs(case: Case, variant: Variant, draw: str = "") -> Mapping[str, Ar
     return inputs
 
 
+@functools.lru_cache(maxsize=4)
 def token_order(case: Case) -> Order | None:
     """How the case's distinct tokens fill its calls. None if each comes once, in one call.
 

@@ -47,7 +47,7 @@ def sinkhorn_passes(
         )
 
     def backward(g: Array, z: Array) -> Array:
-        g, z = map(tokens_innermost, np.broadcast_arrays(g, z))
+        g, z = tokens_innermost(g), tokens_innermost(z)  # either may have an axis of probes
         if choices.keys() & {"half_steps", "sigmoid_start", "softmax_with_eps"}:
             return _other_backward(g, z, backward_convention, choices)
         return reference.sinkhorn_backward(g, z, backward_convention)
