@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -23,6 +24,12 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     # The verifier's tests need few kernels. One worker runs them while the other compiles.
     items.sort(key=lambda item: item.path.parent.name != "verify")
+
+
+def pytest_collection_finish():
+    # Without this, Python's collector walks all the tests and all of Numba's objects too often.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

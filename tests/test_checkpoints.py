@@ -190,7 +190,8 @@ def test_hy4_loads_under_each_of_its_names(layer, head, mlp, model_type, tmp_pat
     assert_holds(checkpoint, tensors)
     changes = {"post_scale": 1.5, "pre_eps": 1e-3, "post_eps": 1e-3, "norm_eps": 0.1}
     assert checkpoint.convention == replace(CONVENTIONS["hy4"], **changes)
-    plot = ["--plot", str(tmp_path / "plot.png")] if model_type == "hy_v4" else []
+    is_drawn = (model_type, mlp) == ("hy_v4", "ffn")  # once, since names do not change a picture
+    plot = ["--plot", str(tmp_path / "plot.png")] if is_drawn else []
     assert main(["inspect", str(tmp_path), *plot]) == 0
     assert "4 layers, 4 streams of width 8, hy4 with" in capsys.readouterr().out
 

@@ -14,21 +14,29 @@ OVERRIDDEN = [name for name in vars(CpuBackend) if name in vars(Backend) and nam
 PASSES = ["layer_pre", "post_pre", "head", "layer_backward"]
 
 
-@pytest.mark.parametrize("also", [[], PASSES], ids=["fused", "step_by_step"])
-@pytest.mark.parametrize("step", OVERRIDDEN)
-def test_a_step_may_fall_back_to_the_reference(step, also, monkeypatch):
-    inherited = {name: vars(Backend)[name] for name in (step, *also)}
-    monkeypatch.setattr(backends, "_kernels", type("Partial", (CpuBackend,), inherited)())
+@pytest.fixture(scope="module")
+def calls():
+    """For each op: its kernels' two passes, their inputs, and the reference's results."""
+    found = []
     for op in (op for op in OPS if "backend" in op.options):
         inputs = Inputs((3,), 4, 19, np.float64)
         args = op.arguments(inputs)
-        (forward, backward), (plain, plain_backward) = (
+        passes, (forward, backward) = (
             op.bind(backend=name, convention="deepseek_v4") for name in ("numba", "numpy")
         )
-        want = plain(*args)
-        grad = random_like(want, inputs.rng)
-        assert_close(forward(*args), want, 1e-12, floor=1)
-        assert_close(backward(grad, *args), plain_backward(grad, *args), 1e-12, floor=1)
+        out = forward(*args)
+        grad = random_like(out, inputs.rng)
+        found.append((passes, grad, args, (out, backward(grad, *args))))
+    return found
+
+
+@pytest.mark.parametrize("also", [[], PASSES], ids=["fused", "step_by_step"])
+@pytest.mark.parametrize("step", OVERRIDDEN)
+def test_a_step_may_fall_back_to_the_reference(step, also, calls, monkeypatch):
+    inherited = {name: vars(Backend)[name] for name in (step, *also)}
+    monkeypatch.setattr(backends, "_kernels", type("Partial", (CpuBackend,), inherited)())
+    for (forward, backward), grad, args, want in calls:
+        assert_close((forward(*args), backward(grad, *args)), want, 1e-12, floor=1)
 
 
 @pytest.mark.parametrize("backend", [Backend(), CpuBackend()], ids=["numpy", "numba"])

@@ -3,6 +3,7 @@
 `rules` is any object with a convention's fields.
 """
 
+import operator
 from itertools import permutations
 
 import mpmath
@@ -25,10 +26,8 @@ def transposed(rows):
 
 
 def normalise_rows(rows, guard, eps):
-    def divisor(total):
-        return {"none": total, "add": total + eps, "max": max(total, eps)}[guard]
-
-    divisors = [divisor(sum(row)) for row in rows]
+    guarded = {"none": lambda total, eps: total, "add": operator.add, "max": max}[guard]
+    divisors = [guarded(mp.fsum(row), eps) for row in rows]
     return [[entry / d for entry in row] for row, d in zip(rows, divisors, strict=True)]
 
 
@@ -83,7 +82,7 @@ def residual(z, n, rules):
     rows = [z[i * n : (i + 1) * n] for i in range(n)]
     if rules.residual == "birkhoff":
         return birkhoff(rows)
-    return {"sinkhorn": sinkhorn(rows, rules), "unconstrained": rows}[rules.residual]
+    return rows if rules.residual == "unconstrained" else sinkhorn(rows, rules)
 
 
 def sinkhorn(z, rules):
