@@ -7,6 +7,7 @@ status: `demo`, `verify`, `inspect`, `diff` and `check_gpu`. `inspect_table`, `i
 """
 
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 
@@ -22,14 +23,7 @@ _LONGEST_MESSAGE = 1000  # characters; an error may quote a value of any length 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return its exit status. Bad input gives a one-line error."""
-    parser = argparse.ArgumentParser(
-        prog="mhc-np", description="A reference for Manifold-Constrained Hyper-Connections."
-    )
-    parser.add_argument("--version", action="version", version=f"mhc-np {__version__}")
-    commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (demo, verify, inspect, diff, check_gpu):
-        command.add_parser(commands)
-    args = parser.parse_args(argv)
+    args = _parser().parse_args(argv)
 
     # Messages hold formulas, which a console without Unicode must not turn into a crash.
     for stream in (sys.stdout, sys.stderr):
@@ -45,3 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         print(f"mhc-np {args.command}: {message}", file=sys.stderr)
         return COULD_NOT_RUN
+
+
+@functools.cache
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mhc-np", description="A reference for Manifold-Constrained Hyper-Connections."
+    )
+    parser.add_argument("--version", action="version", version=f"mhc-np {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for command in (demo, verify, inspect, diff, check_gpu):
+        command.add_parser(commands)
+    return parser
