@@ -7,7 +7,7 @@ import pytest
 
 import mhc_np
 from support import stand_in
-from support.table import BACKENDS
+from support.table import BACKENDS, Op
 
 
 def pytest_addoption(parser):
@@ -21,7 +21,15 @@ def pytest_configure():
     os.environ["TRITON_INTERPRET"] = "1"  # which must be set before anything imports Triton
 
 
+def repeats_the_numpy_case(item):
+    """An op that takes no `backend` runs the same code under each."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    op = params.get("op")
+    return isinstance(op, Op) and "backend" not in op.options and params.get("backend") == "numba"
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not repeats_the_numpy_case(item)]
     # The verifier's tests need few kernels. One worker runs them while the other compiles.
     items.sort(key=lambda item: item.path.parent.name != "verify")
 

@@ -29,7 +29,8 @@ def cases():
         for name, suite in inspect.getmembers(module, inspect.isclass):
             if benchmarks_of(suite) and not inspect.isabstract(suite):
                 for params in itertools.product(*getattr(suite, "params", ())):
-                    if "cold" not in params:  # the case with a filled cache begins with that call
+                    # The other cold calls differ from those with a filled cache only in time.
+                    if "cold" not in params or "sinkhorn" in params:
                         yield pytest.param(suite, params, id=f"{path.stem}.{name}{list(params)}")
 
 

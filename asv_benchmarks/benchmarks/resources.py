@@ -108,8 +108,10 @@ class FirstCall:
             f"start = time.perf_counter(); {dict(self.CALLS)[call]}; "
             "print(time.perf_counter() - start)"
         )
+        command = [sys.executable, "-c", code]
+        if cache == "filled":
+            subprocess.check_output(command)  # which fills the usual cache
+            return float(subprocess.check_output(command))
         with tempfile.TemporaryDirectory() as folder:
             env = os.environ | {"NUMBA_CACHE_DIR": folder}
-            for _ in range(1 if cache == "cold" else 2):
-                seconds = subprocess.check_output([sys.executable, "-c", code], env=env)
-        return float(seconds)
+            return float(subprocess.check_output(command, env=env))

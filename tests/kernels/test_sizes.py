@@ -24,8 +24,15 @@ def memory():
 needs_memory = pytest.mark.skipif(memory() < 14e9, reason="needs a machine with 14 GB of memory")
 
 
-@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
-@pytest.mark.parametrize("n", [33, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("op", "n"),
+    [pytest.param(op, 33, id=f"33-{op.name}") for op in KERNEL_OPS]
+    + [
+        pytest.param(op, 200, id=f"200-{op.name}", marks=pytest.mark.slow)
+        for op in KERNEL_OPS
+        if op.layers < 2  # a stack only repeats the layer
+    ],
+)
 def test_any_larger_n_runs_the_code_compiled_for_nine_streams(op, n, monkeypatch):
     def run(n, backend):
         forward, backward = op.bind(backend=backend, convention="deepseek_v4")

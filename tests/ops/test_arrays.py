@@ -83,7 +83,9 @@ def test_the_first_array_sets_the_type(op, dtype, backend):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if not op.layers], ids=lambda op: op.name)
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(  # float16 would compile all the kernels once more
+    "dtype", [ml_dtypes.bfloat16, pytest.param(np.float16, marks=pytest.mark.slow)]
+)
 def test_16_bit_streams_are_computed_in_float32_and_rounded_once(op, dtype, backend):
     inputs = Inputs((7,), width=70, dtype=dtype)
     run, grad, args = prepare(op, inputs, backend)

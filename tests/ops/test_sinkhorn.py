@@ -1,4 +1,3 @@
-import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -13,25 +12,12 @@ PLAIN = Convention()
 DTYPES = pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-6)])
 
 
-def remembered(function):
-    """The oracle is slow, and each backend asks it the same questions."""
-    answers = {}
-
-    def ask(*args):
-        question = pickle.dumps(args)
-        if question not in answers:
-            answers[question] = function(*args)
-        return answers[question].copy()
-
-    return ask
-
-
-@remembered
+@oracle.remembered
 def exact_sinkhorn(z, rules):
     return np.stack([oracle.rounded(oracle.sinkhorn(oracle.exact(one), rules)) for one in z])
 
 
-@remembered
+@oracle.remembered
 def exact_gradient(grad, z, rules):
     return np.stack([oracle.sinkhorn_gradient(*pair, rules) for pair in zip(grad, z, strict=True)])
 

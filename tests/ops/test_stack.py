@@ -29,6 +29,7 @@ def model(rules, depth, **sizes):
     return inputs.y(), layers, inputs.head() if rules.exit == "head" else None
 
 
+@oracle.remembered
 def stack_by_loops(h, layers, head, rules):
     x, previous = np.array([h] * 4), np.array([1.0, 0, 0, 0])
     for params in layers:

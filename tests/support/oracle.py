@@ -4,6 +4,7 @@
 """
 
 import operator
+import pickle
 from itertools import permutations
 
 import mpmath
@@ -11,6 +12,19 @@ import numpy as np
 
 mp = mpmath.mp.clone()
 mp.dps = 60
+
+
+def remembered(function):
+    """The oracle is slow, and each backend asks it the same questions."""
+    answers = {}
+
+    def ask(*args):
+        question = pickle.dumps(args)
+        if question not in answers:
+            answers[question] = function(*args)
+        return answers[question].copy()
+
+    return ask
 
 
 def exact(array):

@@ -75,7 +75,9 @@ class NumpyPort(SimpleNamespace):
         weight = bf16(weight) if self.bug == "weight16" else weight
         v, weight = (tf32(v), tf32(weight)) if self.bug == "tf32" else (v, weight)
         if self.sequential and len(v):
-            return np.array([self.total(token * weight) for token in v]) / r
+            distinct = {token.tobytes(): token for token in v}  # a large call repeats a few
+            dots = {key: self.total(token * weight).copy() for key, token in distinct.items()}
+            return np.array([dots[token.tobytes()] for token in v]) / r
         return v @ weight.T / r
 
     def residual_of(self, z, n):

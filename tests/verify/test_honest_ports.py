@@ -32,22 +32,23 @@ def test_our_kernels_pass_even_the_stress_cases(op, dtype, level):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float16", "float32"])
-@pytest.mark.parametrize(
-    ("op", "convention", "streams"),
+@pytest.mark.parametrize(  # each row meets all the sizes in one type, and so does each type
+    ("op", "convention", "streams", "type_for_all_sizes"),
     [
-        ("layer_pre_backward", "deepseek_v41", 4),
-        ("layer_backward", "megatron", 3),
-        ("layer_backward", "paper", 1),
-        ("layer", "plain", 8),
-        ("head_backward", "megatron_dev", 2),
+        ("layer_pre_backward", "deepseek_v41", 4, "float16"),
+        ("layer_backward", "megatron", 3, "float64"),
+        ("layer_backward", "paper", 1, "float32"),
+        ("layer", "plain", 8, "float32"),
+        ("head_backward", "megatron_dev", 2, "float16"),
     ],
 )
 def test_our_backends_pass_in_other_conventions_types_and_sizes(
-    op, convention, streams, dtype, backend
+    op, convention, streams, type_for_all_sizes, dtype, backend
 ):
     fn = own_port(op, convention, backend)
     how = {"convention": convention, "dtype": dtype, "streams": [streams], "strict": True}
-    verify.check(op, fn, **how, **{} if backend == "numba" else FEW_SIZES).raise_if_failed()
+    sizes = {} if (backend, dtype) == ("numba", type_for_all_sizes) else FEW_SIZES
+    verify.check(op, fn, **how, **sizes).raise_if_failed()
 
 
 @pytest.mark.parametrize("backward", ["", "_backward"])

@@ -150,28 +150,16 @@ def test_files_of_every_version_still_open(sample, run):
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="no C compiler")
-@pytest.mark.parametrize(
-    ("iterations", "status", "words"), [(20, 0, "passed"), (19, 1, "matches 19")]
-)
-def test_the_c_example(iterations, status, words, tmp_path, run):
+def test_the_c_example_fails_with_one_iteration_less(tmp_path, run):
+    """The manual runs it as it is."""
     folder, program = tmp_path / "vectors", tmp_path / "layer_port"
     run("vectors", folder, "--convention", "deepseek_v4", "--op", "layer", "--format", "raw")
     source = ROOT / "docs/examples/layer_port.c"
-    build = [
-        "cc",
-        "-O2",
-        "-Wall",
-        "-Werror",
-        f"-DITERATIONS={iterations}",
-        source,
-        "-o",
-        program,
-        "-lm",
-    ]
+    build = ["cc", "-O2", "-Wall", "-Werror", "-DITERATIONS=19", source, "-o", program, "-lm"]
     subprocess.run(build, check=True)
     subprocess.run([program, *folder.glob("layer/*")], check=True)
     got, output = run("verify", folder)
-    assert (got, words in output, "skipped" in output) == (status, True, False), output
+    assert (got, "matches 19" in output, "skipped" in output) == (1, True, False), output
 
 
 @pytest.mark.parametrize("flags", [[], ["--strict"]])
