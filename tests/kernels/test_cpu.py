@@ -1,6 +1,7 @@
 """The CPU kernels against the float64 reference, and their promise of the same bits."""
 
 from collections import defaultdict
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -47,10 +48,14 @@ def draw(op, inputs):
     return random_like(op.bind(backend="numba")[0](*args), inputs.rng), args
 
 
-@every_op
-@pytest.mark.parametrize(  # each n up to 9 is compiled anew
-    "n", [3, 4, 9, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
-)
+def ops_and_stream_counts():
+    """Each n up to 9 is compiled anew, and the reference takes long for a stack of 9 streams."""
+    for n, op in product([3, 4, 9, 1, 2, 8], KERNEL_OPS):
+        is_quick = n in (3, 4) or (n == 9 and op.layers < 2)
+        yield pytest.param(op, n, id=f"{n}-{op.name}", marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("op", "n"), list(ops_and_stream_counts()))
 def test_matches_the_reference_at_awkward_sizes(op, n, small_chunks, small_tasks):
     sizes = [(tokens, 19) for tokens in TOKENS] + [(7, width) for width in WIDTHS]
     for tokens, width in sizes:

@@ -56,7 +56,7 @@ def check_one_draw(op, backend, rng, dtypes, counts):
 @pytest.mark.parametrize(
     ("draws", "dtypes", "counts"),
     [
-        pytest.param(5, [np.float64, np.float32], [1, 2, 3, 4, 9], id="few"),
+        pytest.param(5, [np.float64, np.float32], [1, 3, 4, 9], id="few"),
         pytest.param(50, [*TOLERANCES], [1, 2, 3, 4, 5, 7, 9], id="many", marks=pytest.mark.slow),
     ],
 )

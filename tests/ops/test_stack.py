@@ -63,7 +63,11 @@ def test_values_and_gradients(name, backend, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("name", ["plain", "deepseek_v4", "deepseek_v41", *VARIANTS])
+@pytest.mark.parametrize(
+    "name",
+    ["plain", "deepseek_v4", "deepseek_v41"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS],
+)
 def test_recompute_gives_the_same_bits_and_calls_each_sublayer_once(name, dtype, backend):
     h, layers, head = model(CONVENTIONS[name], 7, leading=(2, 9), width=33, dtype=dtype)
 

@@ -141,6 +141,7 @@ def test_a_declared_gradient_of_the_limit_passes(name, level):
         check("sinkhorn_backward", fn, "implicit_gradient", **how).raise_if_failed()
 
 
+@pytest.mark.slow
 def test_an_undeclared_one_is_told_of_the_contract():
     (fault,) = check("sinkhorn_backward", at_the_limit).faults
     assert fault.name == "implicit_gradient"
@@ -153,6 +154,7 @@ def test_a_solver_with_an_absolute_guard_fails_with_the_scale_named():
     assert "only in tokens whose grad_h_res stays below" in fault.message
 
 
+@pytest.mark.slow
 def test_the_contract_excuses_no_other_gradient():
     slightly_off = by_conjugate_gradients(V4, slip=1.005)
     assert not check("sinkhorn_backward", slightly_off, "implicit_gradient").passed

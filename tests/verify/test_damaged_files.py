@@ -147,7 +147,7 @@ def test_a_long_value_is_not_quoted_whole(tmp_path, capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
-@pytest.mark.parametrize("rounds", [15, pytest.param(500, marks=pytest.mark.slow)])
-def test_every_reader_under_a_cap_on_memory_and_time(rounds, tmp_path):
-    code = f"from support.fuzzing import fuzz; print(fuzz({str(tmp_path)!r}, {rounds}))"
+@pytest.mark.slow
+def test_every_reader_under_a_cap_on_memory_and_time(tmp_path):
+    code = f"from support.fuzzing import fuzz; print(fuzz({str(tmp_path)!r}, 500))"
     assert python(code, cwd=DATA.parent, OPENBLAS_NUM_THREADS="1") == "[]"

@@ -50,6 +50,7 @@ def test_every_option_at_once(dtype, level):
 
 
 @pytest.mark.parametrize("rounds", [("late",), ("later",), ("late", "later")])
+@pytest.mark.slow
 def test_reading_the_unrounded_streams_must_be_declared(rounds):
     port = FusedPort(V4, rounds=rounds)
     check("post_pre", port, rounding=["seam"], level="quick").raise_if_failed()

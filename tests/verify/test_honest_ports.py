@@ -157,7 +157,7 @@ def test_declared_rounding_is_allowed_and_hides_no_fault(bug, rounding):
 
 
 @pytest.mark.parametrize("convention", ["plain", "deepseek_v4", "megatron"])
-@pytest.mark.parametrize(("n", "iterations"), [(2, 20), (4, 20), (4, 100), *slow((8, 5))])
+@pytest.mark.parametrize(("n", "iterations"), [(4, 20), (4, 100), *slow((2, 20), (8, 5))])
 def test_many_matrices_at_trained_deviations_pass(convention, n, iterations, rng):
     z, grad = rng.standard_normal((2, 3200 // n**2, n, n), np.float32)
     z *= rng.uniform(1, 12, (len(z), 1, 1)).astype(np.float32)

@@ -30,6 +30,7 @@ def test_the_cases_change_only_with_their_version():
     assert (CASES_VERSION, digest.hexdigest()[:16]) == (3, "45cec43e4cfd487d")
 
 
+@pytest.mark.slow
 def test_sizes_and_cases_can_be_restricted_and_skips_are_reported():
     shapes = set()
 
@@ -204,6 +205,7 @@ def test_compare_in_chunks_judges_every_token_and_the_sums(recorded):
         )
 
 
+@pytest.mark.slow
 def test_compare_in_chunks_diagnoses(recorded):
     report = verify.compare("layer_backward", *recorded("liger"), convention="megatron_dev")
     assert "transposed" in [fault.name for fault in report.faults]

@@ -62,6 +62,7 @@ def test_right_gradients_pass_and_each_fails_once_it_is_scaled(convention):
         assert failing_layers(scaled, checkpoint) == [int(name.split(".")[1])], name
 
 
+@pytest.mark.slow
 def test_a_detached_h_res_is_named():
     report = verify.check_model(
         trained(spoil=lambda k, grads: grads._replace(res=None)), CHECKPOINT

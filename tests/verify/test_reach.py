@@ -34,6 +34,7 @@ def shapes_seen(**how):
     return report, {(tokens, width) for tokens, _, width in shapes}
 
 
+@pytest.mark.slow
 def test_the_standard_level_reaches_the_sizes_at_which_kernels_switch_paths():
     report, shapes = shapes_seen()
     counts = {tokens for tokens, _ in shapes}
@@ -85,6 +86,7 @@ def test_one_wrong_entry_among_thousands_of_copies_is_found_where_it_is(token):
     assert str(token) in report.faults[0].message
 
 
+@pytest.mark.slow
 def test_one_token_missing_from_a_sum_of_thousands_is_found():
     def fn(grad, x, *params):
         grad_x, *_ = honest_port.head_backward(grad, x, *params)

@@ -150,6 +150,7 @@ def test_files_of_every_version_still_open(sample, run):
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="no C compiler")
+@pytest.mark.slow
 def test_the_c_example_fails_with_one_iteration_less(tmp_path, run):
     """The manual runs it as it is."""
     folder, program = tmp_path / "vectors", tmp_path / "layer_port"
