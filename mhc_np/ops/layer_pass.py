@@ -36,8 +36,9 @@ class LayerPass:
         previous_pre: Array | None = None,
     ) -> None:
         self.backend, self.convention, self.layout = backend, convention, layout
-        self.previous_pre, self.bias = previous_pre, params.bias
-        self.params: Any = None if params.weight is None else Params(*params)
+        weight, bias, scale = params
+        self.previous_pre, self.bias = previous_pre, bias
+        self.params: Any = None if weight is None or scale is None else Params(weight, bias, scale)
 
     def pre(self, x: Array) -> Array:
         """Compute the coefficients, and return u."""
