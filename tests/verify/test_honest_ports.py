@@ -70,7 +70,7 @@ def test_options_reach_the_reference(op, options, backward):
 @pytest.mark.parametrize("level", ["quick", *slow(["standard"])])
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("convention", CONVENTIONS)
-@pytest.mark.parametrize("op", ["layer_pre", "layer"])
+@pytest.mark.parametrize("op", ["layer", *slow(["layer_pre"])])
 def test_a_plain_port_passes_with_its_sums_in_sequence(op, convention, dtype, level):
     fn = getattr(NumpyPort(CONVENTIONS[convention], sequential=True), op)
     sizes = {} if level == "quick" or (op, convention) == ("layer_pre", "deepseek_v4") else ONE_SIZE

@@ -132,6 +132,7 @@ def test_no_framework_is_imported_until_it_is_asked_for():
 
 
 @pytest.mark.parametrize("name", CONVENTIONS)
+@pytest.mark.slow
 def test_identify_tells_every_convention_from_the_others(name):
     convention, logit_counts = CONVENTIONS[name], set()
 

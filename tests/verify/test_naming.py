@@ -55,6 +55,7 @@ def test_a_bisection_in_bfloat16_is_not_blamed_on_its_threshold():
     assert [fault.name for fault in report.faults] in (["low_precision"], ["unknown"]), report
 
 
+@pytest.mark.slow
 def test_a_rounding_is_advised_only_if_the_port_then_passes():
     fn, how = NumpyPort(V4, "weight16").layer_pre, {"dtype": ml_dtypes.bfloat16, **QUICK}
     (fault,) = verify.check("layer_pre", fn, **how).faults

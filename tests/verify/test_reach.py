@@ -47,6 +47,7 @@ def test_the_standard_level_reaches_the_sizes_at_which_kernels_switch_paths():
     assert max(counts) > 65535
 
 
+@pytest.mark.slow
 def test_each_named_width_gets_1024_tokens_and_named_counts_are_kept_to():
     _, shapes = shapes_seen(widths=[64, 2560])
     assert {width for tokens, width in shapes if tokens >= 1024} == {64, 2560}
@@ -95,6 +96,7 @@ def test_one_token_missing_from_a_sum_of_thousands_is_found():
     assert not verify.check("head_backward", fn, convention=V4, cases=["tokens_4101"]).passed
 
 
+@pytest.mark.slow
 def test_a_fault_at_one_stream_count_is_a_size():
     fn = where_size(lambda tokens, n, width: n == 8)(PORT.aggregate)
     (fault,) = verify.check("aggregate", fn, convention=V4, streams=[2, 4, 8], widths=[8]).faults

@@ -18,6 +18,7 @@ def test_an_honest_port_passes(op, dtype, level):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow
 def test_a_port_that_rounds_everything_must_say_so(op):
     fn, how = getattr(RelativePort(rounds=True), op), {"dtype": "bfloat16", "level": "quick"}
     declared = ["normalised", "logits", "coefficients"]

@@ -77,6 +77,7 @@ def test_a_first_layer_passes(level):
 
 
 @pytest.mark.parametrize(("bug", "name"), [("first_block", "wiring"), ("divisor", "norm_divisor")])
+@pytest.mark.slow
 def test_a_first_layers_bugs_are_named(bug, name):
     report = check("layer_pre", first_layer(bug), options=BROADCAST)
     assert [fault.name for fault in report.faults] == [name], report
