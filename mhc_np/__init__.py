@@ -47,10 +47,12 @@ from mhc_np.ops.projections import (
     project_birkhoff_backward,
     project_doubly_stochastic,
     project_doubly_stochastic_backward,
-    project_identity_preserving,
-    project_identity_preserving_backward,
     project_matrix_mixing,
     project_matrix_mixing_backward,
+)
+from mhc_np.ops.simplex import (
+    project_identity_preserving,
+    project_identity_preserving_backward,
     project_simplex,
     project_simplex_backward,
 )

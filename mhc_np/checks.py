@@ -44,3 +44,7 @@ def check_number(
             expected = f"a number in {'(' if positive else '['}0, {maximum:g}]"
         raise ValueError(f"{name}: expected {expected}, got {value}")
     return number
+
+
+def check_temperature(temperature: float) -> float:
+    return check_number("temperature", temperature, positive=True)

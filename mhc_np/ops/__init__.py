@@ -10,7 +10,7 @@ Read `mixing` first: it is the shortest example of that pattern. It rests on thr
 
 `coefficients`, `sinkhorn` and `ends` have the other single steps. `layer` and `stack` have the
 functions that chain steps, and `layer_pass` and `stack_pass` do that chaining. `history`,
-`projections` and `initial` can each be read alone.
+`simplex`, `projections` and `initial` can each be read alone.
 
 A *static* layer has only a bias, so its coefficients are the same for every token. A *pullback* is
 a function that runs the backward pass of a call that has been made.

@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import warnings
+from types import ModuleType
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from mhc_np.conventions import Convention
 from mhc_np.kernels.runtime.threads import run_unbroken
 
 REFERENCE = Backend()
-_NAMES = "auto", "numpy", "numba", "cuda"
+_HOST_NAMES = "auto", "numpy", "numba"
+_NAMES = *_HOST_NAMES, "cuda"
 
 # Below these sizes "auto" runs the reference, so that a small call does not wait for the compiler.
 REAL_WIDTH = 512  # channels, at any number of tokens
@@ -33,13 +35,18 @@ def select_backend(name: str, first: Array, wants_kernels: bool) -> Backend:
     """
     if not isinstance(first, np.ndarray):
         return _load_gpu_kernels()
-    if check_choice("backend", name, _NAMES) == "numba":
-        return _kernels or _load_kernels()
-    if name == "numpy" or not wants_kernels:
-        return REFERENCE
-    if _kernels is None and not _has_warned:
-        _try_kernels()
-    return _kernels or REFERENCE
+    return _select_on_host(check_choice("backend", name, _NAMES), wants_kernels)
+
+
+def select_kernels(name: str, module: str, wants_kernels: bool) -> ModuleType | None:
+    """Return that module of `kernels.cpu`, or None if the call is to run its reference.
+
+    This is for functions outside the layer, which run on the host alone.
+    """
+    check_choice("backend", name, _HOST_NAMES)
+    if _select_on_host(name, wants_kernels) is REFERENCE:
+        return None
+    return _import_kernels(module)
 
 
 def select_for_streams(name: str, x: Array, n: int) -> Backend:
@@ -54,6 +61,21 @@ def select_for_streams(name: str, x: Array, n: int) -> Backend:
 def has_many_steps(logits: int, convention: Convention, is_sinkhorn: bool) -> bool:
     """True if constraining that many residual logits is enough work for the kernels."""
     return logits * (2 * convention.iterations if is_sinkhorn else 1) >= MANY_STEPS
+
+
+def _select_on_host(name: str, wants_kernels: bool) -> Backend:
+    if name == "numba":
+        return _kernels or _load_kernels()
+    if name == "numpy" or not wants_kernels:
+        return REFERENCE
+    if _kernels is None and not _has_warned:
+        _try_kernels()
+    return _kernels or REFERENCE
+
+
+@functools.cache
+def _import_kernels(module: str) -> ModuleType:
+    return run_unbroken(lambda: importlib.import_module(f"mhc_np.kernels.cpu.{module}"))
 
 
 @functools.cache
@@ -91,4 +113,4 @@ def _try_kernels() -> None:
     except ImportError as error:
         _has_warned = True  # first, since a filter may turn the warning into an exception
         message = f"'auto' runs the NumPy reference, which is several times slower. {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -21,7 +21,7 @@ from mhc_np.arrays import (
     widen,
 )
 from mhc_np.checks import check_choice, check_integer, check_number
-from mhc_np.ops import projections
+from mhc_np.ops import projections, simplex
 from mhc_np.ops.backends import MANY_VALUES, select_backend
 from mhc_np.ops.inputs import as_gradient
 from mhc_np.ops.places import HOST, Place, open_place, place_of
@@ -346,13 +346,13 @@ def _choose_projection(
         backward = projections.project_matrix_mixing_backward
         options["iterations"] = iterations
     elif constraint == "simplex":
-        forward, backward = projections.project_simplex, projections.project_simplex_backward
-        options["method"] = _check_method(method, projections.SIMPLEX_METHODS)
+        forward, backward = simplex.project_simplex, simplex.project_simplex_backward
+        options["method"] = _check_method(method, simplex.SIMPLEX_METHODS)
     else:
-        forward = projections.project_identity_preserving
-        backward = projections.project_identity_preserving_backward
+        forward = simplex.project_identity_preserving
+        backward = simplex.project_identity_preserving_backward
         options["epsilon"] = epsilon
-        options["method"] = _check_method(method, projections.IDENTITY_METHODS)
+        options["method"] = _check_method(method, simplex.IDENTITY_METHODS)
     return partial(forward, **options), partial(backward, **options)
 
 

@@ -7,7 +7,7 @@ Read a layer's steps in the order in which they run:
 - `residuals/`: from z to h_res, with a module for each constraint.
 - `mixing`: from x to the sublayer's input u, and from its output y to the next streams.
 
-`history` and `projections` serve the functions that mix earlier states. `float_range` and
+`history`, `projections` and `matrix_mixing` serve the mixing of earlier states. `float_range` and
 `assignment` matter only for extreme values, and can be skipped.
 
 Each backward pass stands under its forward pass. It takes `grad`, the gradient of the result, and

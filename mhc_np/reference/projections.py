@@ -7,8 +7,6 @@ s = logits / temperature.
 import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.conventions import Convention
-from mhc_np.reference.residuals.sinkhorn import sinkhorn, sinkhorn_backward
 
 
 def softmax(logits: Array, temperature: float) -> Array:
@@ -76,27 +74,6 @@ def identity_preserving_backward(
     return _nan_if_invalid(grad_logits, logits)
 
 
-def matrix_mixing(logits: Array, iterations: int, temperature: float) -> Array:
-    """Normalise exp of (C, C, H) logits over (input, state) and over (output, state) in turn.
-
-    Neither normalisation changes how a pair of channels splits its weight over the states. So the
-    result is that split, which is a softmax, times the Sinkhorn of the pairs' totals.
-    """
-    log_total, split = _split_over_states(logits / temperature)
-    return sinkhorn(log_total, Convention(iterations=iterations))[..., None] * split
-
-
-def matrix_mixing_backward(
-    grad: Array, logits: Array, iterations: int, temperature: float
-) -> Array:
-    log_total, split = _split_over_states(logits / temperature)
-    convention = Convention(iterations=iterations)
-    grad_pair = (grad * split).sum(-1)
-    through_total = sinkhorn_backward(grad_pair, log_total, convention)[..., None]
-    through_split = sinkhorn(log_total, convention)[..., None] * (grad - grad_pair[..., None])
-    return split * (through_total + through_split) / temperature
-
-
 def _shifted(logits: Array, temperature: float) -> Array:
     """s minus its maximum, which changes no projection and keeps large logits' differences."""
     return (logits - logits.max(-1, keepdims=True)) / temperature
@@ -121,11 +98,3 @@ def _older_entries(logits: Array) -> tuple[Array, Array]:
 def _nan_if_invalid(values: Array, logits: Array) -> Array:
     """Replace by NaN each row of `values` whose logits include NaN or +inf."""
     return np.where((logits < np.inf).all(-1, keepdims=True), values, np.nan)
-
-
-def _split_over_states(s: Array) -> tuple[Array, Array]:
-    """log Σ_h exp(s), and each state's fraction of that sum."""
-    top = s.max(-1, keepdims=True)
-    e = np.exp(s - np.where(top == -np.inf, 0, top))
-    total = e.sum(-1, keepdims=True)
-    return (top + np.log(total))[..., 0], e / np.where(total == 0, 1, total)

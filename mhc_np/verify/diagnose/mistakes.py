@@ -10,7 +10,7 @@ import numpy as np
 
 from mhc_np.conventions import Convention, active_guard, entry_eps, shift_of
 from mhc_np.layout import PARTS
-from mhc_np.ops.projections import IDENTITY_METHODS
+from mhc_np.ops.simplex import IDENTITY_METHODS
 from mhc_np.verify.bounds.precision import HALF_TYPES
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.diagnose.forms import (

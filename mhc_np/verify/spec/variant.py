@@ -15,7 +15,7 @@ from mhc_np.checks import check_choice, check_flag, check_integer, check_number
 from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
-from mhc_np.ops.projections import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
+from mhc_np.ops.simplex import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
 from mhc_np.verify.bounds.precision import FORMATS, Precision
 from mhc_np.verify.bounds.roundings import Scheme, check_roundings, ggml_types, schemes_of
