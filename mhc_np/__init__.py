@@ -17,6 +17,7 @@ from mhc_np import diagnostics
 from mhc_np.checkpoints import Checkpoint, adapt_weight, adapt_weight_backward, load_checkpoint
 from mhc_np.conventions import CONVENTIONS, Convention
 from mhc_np.kernels.runtime.threads import get_num_threads, set_num_threads
+from mhc_np.ops.backends import get_backend, set_backend
 from mhc_np.ops.coefficients import (
     compute_logits,
     compute_logits_backward,
@@ -82,6 +83,7 @@ __all__ = [
     "diagnostics",
     "expand",
     "expand_backward",
+    "get_backend",
     "get_num_threads",
     "history_skip",
     "history_skip_backward",
@@ -109,6 +111,7 @@ __all__ = [
     "project_matrix_mixing_backward",
     "project_simplex",
     "project_simplex_backward",
+    "set_backend",
     "set_num_threads",
     "sinkhorn",
     "sinkhorn_backward",

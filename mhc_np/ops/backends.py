@@ -1,7 +1,8 @@
-"""Chooses the backend of a call from its arguments, and loads the kernels on first use."""
+"""Chooses the backend of a call, and loads the kernels on first use."""
 
 import functools
 import importlib
+import os
 import sys
 import warnings
 from types import ModuleType
@@ -20,11 +21,31 @@ _NAMES = *_HOST_NAMES, "cuda"
 
 # Below these sizes "auto" runs the reference, so that a small call does not wait for the compiler.
 REAL_WIDTH = 512  # channels, at any number of tokens
-MANY_VALUES = 2**17  # in all of x, if its streams are narrower than that
+MANY_VALUES = 2**18  # in all of x, if its streams are narrower than that
 MANY_STEPS = 2**20  # of a residual: its logits, times the normalisations that each goes through
 
+_VARIABLE = "MHC_NP_BACKEND"
+_setting = os.environ.get(_VARIABLE) or "auto"
 _kernels: Backend | None = None  # once they are loaded
 _has_warned = False
+
+
+def set_backend(name: str) -> None:
+    """Choose what ``backend="auto"`` means for arrays on the host, in the whole process.
+
+    Parameters
+    ----------
+    name : {"auto", "numpy", "numba"}
+        ``"numba"`` suits a loop of small calls, and ``"numpy"`` never compiles. ``"auto"`` goes by
+        the size of each call. A call that names its own backend gets that one.
+    """
+    global _setting
+    _setting = check_choice("name", name, _HOST_NAMES)
+
+
+def get_backend() -> str:
+    """Return the name that `set_backend` set. At first it is ``MHC_NP_BACKEND``, or "auto"."""
+    return check_choice(_VARIABLE, _setting, _HOST_NAMES)
 
 
 def select_backend(name: str, first: Array, wants_kernels: bool) -> Backend:
@@ -64,6 +85,8 @@ def has_many_steps(logits: int, convention: Convention, is_sinkhorn: bool) -> bo
 
 
 def _select_on_host(name: str, wants_kernels: bool) -> Backend:
+    if name == "auto" and _setting != "auto":
+        name = get_backend()
     if name == "numba":
         return _kernels or _load_kernels()
     if name == "numpy" or not wants_kernels:

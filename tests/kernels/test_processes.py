@@ -153,3 +153,24 @@ def test_an_edit_to_any_kernel_file_outdates_the_cache_and_no_cache_is_needed(tm
     blocked = str(kernels / "__pycache__")
     nowhere = {"NUMBA_CACHE_DIR": blocked, "XDG_CACHE_HOME": blocked, "HOME": blocked}
     assert python(AGGREGATE, cwd=tmp_path, **nowhere) == "compiled"
+
+
+def test_a_terminal_alone_is_told_of_compiling_and_only_once(tmp_path):
+    def told(is_terminal, dtypes):
+        code = f"""
+            import io, sys, numpy as np
+            from mhc_np.kernels.cpu.runtime.compiler import Kernel
+            from mhc_np.layout import part_of
+            sys.stderr = io.StringIO()
+            sys.stderr.isatty = lambda: {is_terminal}
+            for dtype in {dtypes}:
+                Kernel(part_of)(np.dtype(dtype).type(5), 4)
+            print(sys.stderr.getvalue())
+        """
+        return python(code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
+
+    assert told(False, ["i1"]) == []
+    assert told(True, ["i1"]) == []  # from the cache
+    (line,) = told(True, ["i2", "i4"])
+    assert "compiling" in line
+    assert "once" in line

@@ -1,8 +1,9 @@
 """The decorators `Kernel` and `helper`, which compile functions with Numba."""
 
 import operator
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -12,6 +13,7 @@ from mhc_np.kernels.runtime.cache import CacheEntry
 from mhc_np.kernels.runtime.numba_internals import (
     HelperCompiler,
     KernelCompiler,
+    cache_folder,
     global_compiler_lock,
     replace_cache,
 )
@@ -57,10 +59,27 @@ class Kernel:
         """Compile the function for these arguments, or load it, and return its entry point."""
         with global_compiler_lock:
             if self._dispatcher is None:
-                jit = numba.njit(nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)
+                jit = numba.njit(nogil=True, pipeline_class=_AnnouncingCompiler, **_OPTIONS)
                 self._dispatcher = jit(self._function)
                 replace_cache(self._dispatcher, partial(CacheEntry, self._function))
             return self._dispatcher.compile(tuple(_type_of(arg) for arg in args))
+
+
+class _AnnouncingCompiler(KernelCompiler):
+    """Numba makes one of these only for a kernel that is not in the cache."""
+
+    def define_pipelines(self) -> Any:
+        _announce_compiling()
+        return super().define_pipelines()
+
+
+@cache  # which says it once in a process
+def _announce_compiling() -> None:
+    """Tell a person at a terminal why the program stands still."""
+    if sys.stderr and sys.stderr.isatty():
+        is_kept = cache_folder(_type_of)
+        when = "this happens once" if is_kept else "set NUMBA_CACHE_DIR to do so only once"
+        print(f"mhc_np: compiling a kernel for this processor; {when}", file=sys.stderr)
 
 
 def _form_reader(arg: Any) -> Callable[[Any], object]:
