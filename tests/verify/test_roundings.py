@@ -157,3 +157,14 @@ def test_files_take_it(tmp_path, rng, no_search):
 def test_a_wrong_word_gets_the_right_ones(rounding, words):
     with pytest.raises(ValueError, match=words):
         passes(head(), rounding)
+
+
+def test_mxfp8_refuses_a_scale_that_wastes_the_range():
+    """With the block's largest value scaled to 1, and not to 256, its small values are lost."""
+    x = np.zeros((1, 4, 32), np.float32)
+    x[0, 0] = [1, *[2.0**-11] * 31]
+    inputs, how = {"x": x, "h_pre": np.ones((1, 4), np.float32)}, {"rounding": ["output:mxfp8"]}
+    for top, passes in [(256, True), (1, False)]:
+        u = e4m3(32, lambda largest, top=top: power(np.floor, largest / top))(x.sum(1))
+        report = verify.compare("aggregate", inputs, {"u": u}, convention="plain", **how)
+        assert report.passed == passes

@@ -106,7 +106,6 @@ QUANTISERS = {
         Quantiser(32, E4M3, 448, "up"),  # vLLM and Transformer Engine
         Quantiser(32, E4M3, 448, "up", 1e-4),  # DeepGEMM
         Quantiser(32, E4M3, 256, "down"),  # the OCP's rule, which may clip the largest values
-        Quantiser(32, E4M3, 1, "down"),  # earlier vLLM
     ),
     "q8_0": (Quantiser(32, INT8, 127, "float16"),),
     "q8_k": (Quantiser(256, INT8, 127),),
