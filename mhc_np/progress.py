@@ -4,6 +4,8 @@ import sys
 import time
 from typing import Self
 
+from mhc_np.printing import printable
+
 _WIDTH = 30  # characters
 _PATIENCE = 0.5  # seconds; shorter work shows no bar
 
@@ -12,7 +14,7 @@ class Progress:
     """A progress bar. Use it in a ``with`` block, which erases it on any exit."""
 
     def __init__(self, label: str, total: int = 1) -> None:
-        self.label, self.total, self.done = label, total, 0
+        self.label, self.total, self.done = printable(label), total, 0
         self._start, self._drawn_length = time.monotonic(), 0
 
     def __enter__(self) -> Self:

@@ -12,7 +12,8 @@ from mhc_np.checkpoints.spellings import (
     WRAPPERS,
     Spelling,
 )
-from mhc_np.files.tensors import FileError, printable
+from mhc_np.files.tensors import FileError
+from mhc_np.printing import printable
 
 Rename = Callable[[str], str | None]
 ModuleNames = dict[str, list[str]]  # for each parameter of a module, the names of its pieces

@@ -16,7 +16,8 @@ from mhc_np.checkpoints.config import Config
 from mhc_np.checkpoints.names import Rename, count_blocks, known_names
 from mhc_np.files.documents import path_named_in, read_json_object
 from mhc_np.files.gguf import open_gguf
-from mhc_np.files.tensors import FileError, StoredTensor, in_memory, open_tensors, printable
+from mhc_np.files.tensors import FileError, StoredTensor, in_memory, open_tensors
+from mhc_np.printing import printable
 
 _INDEX = "model.safetensors.index.json"
 _SHARD_NAME = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")  # model-00001-of-00046.safetensors

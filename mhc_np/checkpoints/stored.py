@@ -18,7 +18,8 @@ from mhc_np.checkpoints.names import (
     plain_names,
 )
 from mhc_np.checkpoints.sources import Source, open_source
-from mhc_np.files.tensors import FileError, StoredTensor, printable
+from mhc_np.files.tensors import FileError, StoredTensor
+from mhc_np.printing import printable
 
 WIDE_TYPES = "float64", "float32"
 _FLOAT_TYPES = *WIDE_TYPES, "float16", "bfloat16"

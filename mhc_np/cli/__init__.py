@@ -7,13 +7,14 @@ status: `demo`, `verify`, `inspect`, `diff` and `check_gpu`. `inspect_table`, `i
 """
 
 import argparse
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
 
 from mhc_np import __version__
 from mhc_np.cli import check_gpu, demo, diff, inspect, verify
-from mhc_np.files.tensors import printable
+from mhc_np.printing import EscapingStream, printable
 
 # Exit statuses. A subcommand itself returns 0, or 1 if what it checks has failed.
 COULD_NOT_RUN = 2
@@ -23,14 +24,16 @@ _LONGEST_MESSAGE = 1000  # characters; an error may quote a value of any length 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return its exit status. Bad input gives a one-line error."""
-    args = _parser().parse_args(argv)
+    with contextlib.redirect_stderr(EscapingStream(sys.stderr)):
+        args = _parser().parse_args(argv)
 
     # Messages hold formulas, which a console without Unicode must not turn into a crash.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     try:
-        return args.run(args)
+        with contextlib.redirect_stdout(EscapingStream(sys.stdout)):
+            return args.run(args)
     except KeyboardInterrupt:
         return INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:

@@ -11,9 +11,9 @@ from mhc_np.files.tensors import (
     FileError,
     StoredTensor,
     failing_reader,
-    printable,
     reporting_damage,
 )
+from mhc_np.printing import printable
 
 _UNREADABLE = "has the ggml type {}, which the installed gguf package cannot read"
 

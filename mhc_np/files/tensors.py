@@ -19,6 +19,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, DType, Shape
 from mhc_np.extras import import_extra
+from mhc_np.printing import printable
 
 _SAFETENSORS_TYPES = {
     "F64": "float64",
@@ -75,13 +76,6 @@ class StoredTensor:
 
     def read_all(self) -> Array:
         return self.read(0, self.size).reshape(self.shape)
-
-
-def printable(text: str) -> str:
-    """Escape the control characters in a text from a file, which a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def open_tensors(path: Path, resources: contextlib.ExitStack) -> dict[str, StoredTensor]:

@@ -11,8 +11,10 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from mhc_np.arrays import Array
+from mhc_np.checks import check_flag
 from mhc_np.conventions import Convention, describe, plain_fields
 from mhc_np.files.documents import strict_json
+from mhc_np.printing import printable
 from mhc_np.verify.judge.verdict import Verdict
 from mhc_np.verify.spec.operations import has_tokens
 from mhc_np.verify.spec.variant import Sizes, Variant
@@ -55,8 +57,8 @@ class Worst:
             needed = 2 + int(np.log10(abs(self.want) / error))  # to show where the two differ
             digits = min(max(needed, _FEWEST_DIGITS), _MOST_DIGITS)
         return (
-            f'{self.output}[{", ".join(map(str, self.index))}] in case "{self.case}": got '
-            f"{self.got:.{digits}g}, want {self.want:.{digits}g}, allowed ±{self.allowed:.1e}"
+            f'{self.output}[{", ".join(map(str, self.index))}] in case "{printable(self.case)}": '
+            f"got {self.got:.{digits}g}, want {self.want:.{digits}g}, allowed ±{self.allowed:.1e}"
         )
 
 
@@ -179,6 +181,7 @@ class Report(Outcome):
         ``mhc-np verify FOLDER`` then fails in the same way, with no port. A report that passed
         writes nothing. The folder must be new or empty, unless you `overwrite` earlier vectors.
         """
+        check_flag("overwrite", overwrite)
         if self.passed:
             return
         if self._failures is None:
@@ -221,7 +224,7 @@ def promote_warnings(report: Outcome) -> None:
 def as_text(title: str, lines: list[str]) -> str:
     """A report's text: the title, and below it the lines, indented and wrapped."""
     wrapper = textwrap.TextWrapper(_LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
-    return "\n".join([title, *map(wrapper.fill, lines)])
+    return "\n".join([printable(title), *(wrapper.fill(printable(line)) for line in lines)])
 
 
 def in_words(names: list[str]) -> str:

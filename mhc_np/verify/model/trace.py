@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mhc_np.files.tensors import StoredTensor, printable
+from mhc_np.files.tensors import StoredTensor
+from mhc_np.printing import printable
 from mhc_np.verify.files.manifest import Manifest, Settings, find_manifest, list_keys, open_dump
 from mhc_np.verify.files.recording import as_stored
 from mhc_np.verify.spec.operations import PARAMETERS, gradients_of
@@ -73,7 +74,7 @@ class Trace:
         return self._fetch(self._keys[name])
 
     def _read_manifest(self, manifest: Manifest) -> None:
-        self.settings, path = manifest.settings(), printable(str(manifest.path))
+        self.settings, path = manifest.settings(), manifest.path
         if unknown := manifest.unknown_keys():
             self.ignored.append(f"{path}: ignored {list_keys(unknown)}")
         if unused := [key for key in _SETTINGS_OF_ONE_OP if getattr(self.settings, key)]:
