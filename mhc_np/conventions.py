@@ -16,6 +16,12 @@ _CHOICES = {
     "guard": ("none", "add", "max"),
     "exit": ("sum", "mean", "head", "last_pre"),
 }
+# For each field of the layers that the head has a value of its own for, the field that holds it.
+HEAD_FIELDS = {
+    "norm_eps": "head_norm_eps",
+    "norm_eps_inside": "head_eps_inside",
+    "pre_eps": "head_pre_eps",
+}
 _RESIDUAL_METHODS = "logit_count", "forward", "backward"  # which a user's constraint must have
 _CACHE_SIZE = 256  # bounds the memory of a program that makes a new Convention for every call
 
@@ -63,6 +69,8 @@ class Convention:
         The res logits, or the pre and post logits, are first clamped to ± this.
     head_eps_inside : bool
         Like `norm_eps_inside`, but for the head.
+    head_norm_eps, head_pre_eps : float or None
+        Like `norm_eps` and `pre_eps`, but for the head. None means the layers' value.
     """
 
     iterations: int = 20
@@ -82,6 +90,8 @@ class Convention:
     res_clamp: float | None = None
     gate_clamp: float | None = None
     head_eps_inside: bool = True
+    head_norm_eps: float | None = None
+    head_pre_eps: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -92,9 +102,9 @@ class Convention:
         store(self, "iterations", check_integer("iterations", self.iterations, minimum=1))
         for name in ("eps", "pre_eps", "post_scale", "norm_eps", "post_eps"):
             store(self, name, check_number(name, getattr(self, name)))
-        for name in ("res_clamp", "gate_clamp"):
-            if getattr(self, name) is not None:
-                store(self, name, check_number(name, getattr(self, name), positive=True))
+        for name in ("res_clamp", "gate_clamp", "head_norm_eps", "head_pre_eps"):
+            if (value := getattr(self, name)) is not None:
+                store(self, name, check_number(name, value, positive=name.endswith("clamp")))
         for name in ("transpose", "norm_eps_inside", "pre_lag", "head_eps_inside"):
             store(self, name, check_flag(name, getattr(self, name)))
 
@@ -128,7 +138,9 @@ CONVENTIONS: Mapping[str, Convention] = MappingProxyType(
         "liger": _SOFTMAX_START,
         "transformer_engine": Convention(transpose=True, norm_eps=2.0**-23),
         "megatron": Convention(guard="max", eps=1e-6, norm_eps_inside=False, exit="mean"),
-        "megatron_dev": replace(_DEEPSEEK_V4, norm_eps_inside=False),
+        "megatron_dev": replace(
+            _DEEPSEEK_V4, norm_eps_inside=False, head_norm_eps=1e-5, head_pre_eps=1e-5
+        ),
         "hy4": Convention(
             residual="identity", pre_eps=1e-6, post_eps=1e-6, norm_eps=1e-5, exit="head"
         ),
@@ -180,6 +192,13 @@ def cached_per_convention(function: Callable[..., R]) -> Callable[..., R]:
         return entry[1]
 
     return lookup
+
+
+@cached_per_convention
+def head_convention(convention: Convention) -> Convention:
+    """The convention by which the head computes its weights as a layer computes h_pre."""
+    own = {name: getattr(convention, field) for name, field in HEAD_FIELDS.items()}
+    return replace(convention, **{name: value for name, value in own.items() if value is not None})
 
 
 def residual_name(residual: object) -> str:

@@ -1,12 +1,11 @@
 """The public functions at the ends of a stack, which turn one stream into n, and n into one."""
 
-from dataclasses import replace
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast, compute_type
 from mhc_np.backend import Backend, Post
 from mhc_np.checks import check_integer
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.conventions import Convention, ConventionLike, as_convention, head_convention
 from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.inputs import Streams, as_gradient, open_streams
 from mhc_np.ops.places import Place, give_all, open_place, place_of
@@ -55,8 +54,8 @@ def collapse(
 ) -> Array:
     """Reduce n streams to one, by the convention's `exit`: their sum, their mean, or a head.
 
-    The head computes a weighted sum as a layer computes u, with parameters of its own, and with
-    `head_eps_inside` in the place of `norm_eps_inside`. For the exit ``"last_pre"``, use
+    The head computes a weighted sum as a layer computes u, with parameters of its own, and with the
+    convention's `head_` fields in the place of the layers'. For the exit ``"last_pre"``, use
     `aggregate` with the last layer's h_pre instead.
 
     Parameters
@@ -115,7 +114,7 @@ class Exit:
         self.weight = 1 / streams.n if convention.exit == "mean" else 1
         # Whether the backward pass needs x. If it does not, `spread` is enough.
         self.needs_streams = convention.exit in ("head", "last_pre")
-        self.convention = replace(convention, norm_eps_inside=convention.head_eps_inside)
+        self.convention = head_convention(convention)
         self.head = None if head is None else streams.head(head)
 
     def forward(self, x: Array, last_pre: Array | None = None) -> Array:

@@ -4,7 +4,12 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from mhc_np.arrays import Array
+from mhc_np.checks import check_flag
 from mhc_np.conventions import CONVENTIONS, ConventionLike
+from mhc_np.printing import printable
 from mhc_np.verify.diagnose.check_run import CheckRun
 from mhc_np.verify.diagnose.conclusion import best_placement, required_outputs
 from mhc_np.verify.files.saved_failures import keep_failures
@@ -13,8 +18,10 @@ from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.ports.port import Port, PortError
 from mhc_np.verify.report import Report
 from mhc_np.verify.spec.cases import Case, Selection, control_case, kind_of, select_cases
-from mhc_np.verify.spec.steps import SINKHORN
+from mhc_np.verify.spec.steps import RESIDUAL, SINKHORN
 from mhc_np.verify.spec.variant import intended
+
+_RESIDUALS = "sinkhorn", "permutations", "identity"  # in the order in which `identify` tries them
 
 
 def check(
@@ -92,7 +99,7 @@ def check(
     required = required_outputs(variant, require, backward)
     selection = Selection(cases, streams, widths, tokens, level, seed)
     selected = select_cases(variant, selection, port.abilities)
-    check_run = CheckRun(port, strict, required, int(seed))
+    check_run = CheckRun(port, check_flag("strict", strict), required, int(seed))
     report = check_run.run(selected, control_case(selected))
     if not report.passed and isinstance(variant.convention.residual, str):
         settings = settings_of(variant, options, strict)
@@ -145,6 +152,7 @@ def identify(
     """
     selection = Selection(*map(_listed, (cases, streams, widths, tokens, level, seed)))
     rounding, require, contract = map(_listed, (rounding, require, contract))
+    strict = check_flag("strict", strict)
     matches: list[str] = []
     seen: dict[object, Observation | PortError] = {}
 
@@ -167,13 +175,20 @@ def identify(
         port.variant = best_placement(variant, [found])
         return found.passes(port.variant)
 
-    # A kernel that is given parameters of another size may read past their end. So the other
-    # residuals come after Sinkhorn, and are tried only while nothing has matched.
-    sinkhorn_first = sorted(CONVENTIONS.items(), key=lambda item: item[1].residual != "sinkhorn")
-    for name, convention in sinkhorn_first:
+    def has_never_run() -> bool:
+        return all(isinstance(result, PortError) for result in seen.values())
+
+    for name in sorted(CONVENTIONS, key=lambda name: _RESIDUALS.index(CONVENTIONS[name].residual)):
+        convention = CONVENTIONS[name]
         variant = intended(op, name, dtype, options, rounding, parameter_dtype, contract)
         if convention.residual != "sinkhorn" and (matches or variant.op.has(SINKHORN)):
             continue
+        # A kernel would read past the end of parameters that have another size than it expects.
+        # So they keep Sinkhorn's size, unless the port has refused that.
+        if convention.residual != "sinkhorn" and variant.op.has(RESIDUAL) and not has_never_run():
+            if convention.residual != "identity":
+                continue
+            variant = variant.changed({"residual": _IgnoresItsLogits()})
         port = Port(fn, variant, framework, device, backward)
         required = required_outputs(variant, require, backward)
         try:
@@ -186,12 +201,25 @@ def identify(
         if selected and all(agrees(port, case, required) for case in selected):
             matches.append(name)
     errors = [result for result in seen.values() if isinstance(result, PortError)]
-    if errors and len(errors) == len(seen):
+    if errors and has_never_run():
         raise ValueError(
             f"fn: expected a port of {op} for framework={framework!r}, got one that never ran "
-            f"({errors[0]})"
+            f"({printable(str(errors[0]))})"
         ) from errors[0]
     return matches
+
+
+class _IgnoresItsLogits:
+    """The residual "identity", for a port that is given as many logits as Sinkhorn has."""
+
+    def logit_count(self, n: int) -> int:
+        return n * n
+
+    def forward(self, z: Array, n: int) -> Array:
+        return np.tile(np.eye(n, dtype=z.dtype), (len(z), 1, 1))
+
+    def backward(self, grad: Array, z: Array, n: int) -> Array:
+        return np.zeros_like(z)
 
 
 def _identifies(case: Case, selection: Selection, strict: bool) -> bool:

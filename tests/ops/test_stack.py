@@ -38,10 +38,12 @@ def stack_by_loops(h, layers, head, rules):
         u = (previous if rules.pre_lag else values["h_pre"]) @ x
         x, previous = values["x_next"] + np.outer(values["h_post"], np.tanh(u)), values["h_pre"]
     if rules.exit == "head":
-        inside, outside = (rules.norm_eps, 0) if rules.head_eps_inside else (0, rules.norm_eps)
+        eps = rules.norm_eps if rules.head_norm_eps is None else rules.head_norm_eps
+        pre_eps = rules.pre_eps if rules.head_pre_eps is None else rules.head_pre_eps
+        inside, outside = (eps, 0) if rules.head_eps_inside else (0, eps)
         r, limit = np.sqrt((x * x).mean() + inside) + outside, rules.gate_clamp or np.inf
         z = np.clip(head.scale * (head.weight @ x.ravel()) / r + head.bias, -limit, limit)
-        return (1 / (1 + np.exp(-z)) + rules.pre_eps) @ x
+        return (1 / (1 + np.exp(-z)) + pre_eps) @ x
     return {"sum": x.sum(0), "mean": x.mean(0), "last_pre": previous @ x}[rules.exit]
 
 

@@ -56,7 +56,7 @@ class NumpyPort(SimpleNamespace):
                 p = np.where(is_done, before, p)
         return (p.mT if self.bug == "returns_transpose" else p).astype(F32)
 
-    def mixes(self, x, weight, inside=None):
+    def mixes(self, x, weight, inside=None, eps=None):
         v = x.astype(F32).reshape(len(x), weight.shape[1])
         summed = v[:, : v.shape[1] // 2] if self.bug == "half_the_squares" else v
         if self.bug == "norm_tail":
@@ -67,7 +67,7 @@ class NumpyPort(SimpleNamespace):
         mean = mean / F32(x.shape[-1] if self.bug == "divides_by_width" else v.shape[1])
         if self.bug == "batch_norm" and len(x):
             mean = mean.mean()
-        eps = F32(self.norm_eps)
+        eps = F32(self.norm_eps if eps is None else eps)
         inside = self.norm_eps_inside if inside is None else inside
         r = np.sqrt(mean + eps) if inside else np.sqrt(mean) + eps
         if self.bug == "zero_by_zero":
@@ -144,8 +144,9 @@ class NumpyPort(SimpleNamespace):
         return u, self.layer_post(x, y, h_post, h_res), *h_pre
 
     def head(self, x, weight, bias, scale):
-        z = scale * self.mixes(x, weight, inside=self.head_eps_inside) + bias
-        return self.aggregate(x, self.gate(z) + F32(self.pre_eps))
+        z = scale * self.mixes(x, weight, self.head_eps_inside, self.head_norm_eps) + bias
+        pre_eps = self.pre_eps if self.head_pre_eps is None else self.head_pre_eps
+        return self.aggregate(x, self.gate(z) + F32(pre_eps))
 
     def project_simplex(self, logits):
         s = logits.astype(F32)

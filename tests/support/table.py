@@ -55,7 +55,9 @@ VARIANTS = {
     "exp_max": mhc_np.Convention(start="exp", guard="max", eps=0.3, first="column"),
     "clamped": mhc_np.Convention(res_clamp=3, gate_clamp=2, exit="head"),
     "res_clamped": mhc_np.Convention(res_clamp=3, residual="permutations"),
-    "head_eps_outside": mhc_np.Convention(exit="head", head_eps_inside=False, norm_eps=0.3),
+    "head_eps_outside": mhc_np.Convention(
+        exit="head", head_eps_inside=False, norm_eps=0.1, head_norm_eps=0.3, head_pre_eps=0.05
+    ),
 }
 
 

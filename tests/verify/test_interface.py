@@ -141,8 +141,41 @@ def test_identify_tells_every_convention_from_the_others(name):
         return NumpyPort(convention).layer(x, y, weight, bias, *rest)
 
     assert verify.identify("layer", port, dtype="bfloat16") == [name]
-    if convention.residual == "sinkhorn":  # such a kernel never gets parameters of another size
+    if convention.residual != "permutations":  # whose port raises on Sinkhorn's sizes
         assert all(count == n * (n + 2) for n, count in logit_counts)
+
+
+def test_identify_keeps_the_sizes_for_a_port_that_matches_nothing():
+    shapes = set()
+
+    def port(x, weight, bias, scale, *lagged):
+        shapes.add((len(weight), len(bias), len(scale)))
+        return {"u": 0 * x[:, 0]}
+
+    assert verify.identify("layer_pre", port, level="quick") == []
+    assert shapes == {(24, 24, 3)}
+
+
+def test_identify_tries_another_size_for_a_port_that_refuses_sinkhorns():
+    def port(x, weight, bias, scale):
+        return NumpyPort(CONVENTIONS["hy4"]).layer_pre(x, weight.reshape(8, -1), bias, scale)
+
+    assert verify.identify("layer_pre", port, level="quick") == ["hy4"]
+
+
+@pytest.mark.parametrize("flag", ["strict", "backward"])
+@pytest.mark.parametrize("way_in", [verify.check, verify.identify])
+def test_a_word_is_no_flag(way_in, flag):
+    with pytest.raises(TypeError, match=flag):
+        way_in("project_simplex", lambda z: z, **{flag: "no"})
+
+
+def test_a_heads_own_eps_counts_and_is_named():
+    right = CONVENTIONS["megatron_dev"]
+    how = {"convention": right, "level": "quick", "widths": [32]}
+    assert verify.check("head", NumpyPort(right).head, **how).passed
+    report = verify.check("head", NumpyPort(right, head_pre_eps=None).head, **how)
+    assert [fault.name for fault in report.faults] == ["pre_eps"]
 
 
 def test_identify_lists_all_that_an_op_cannot_tell_apart_and_none_for_a_wrong_port():

@@ -345,3 +345,22 @@ def test_a_trace_of_each_version_still_opens(version):
     report = verify.check_model(folder / "trace.npz", folder / "model.npz")
     assert (report.passed, report.warnings) == (True, []), report
     assert ("gradients" in report.not_checked) == (version == 1)
+
+
+@pytest.mark.parametrize("integers", ["int32", "int64", "uint8"])
+def test_a_raw_trace_with_integer_calls_and_positions(integers, tmp_path):
+    trace = Engine(CHECKPOINT).run()
+    trace = {
+        key: a.reshape(-1, *a.shape[-(2 if key.endswith(".x") else 1) :])
+        for key, a in trace.items()
+    }
+    tokens = len(trace["exit.x"])
+    positions = np.array([1, tokens - 1], integers)
+    trace |= {key: trace[key][positions] for key in ("exit.x", "exit.out")}
+    trace |= {"exit.positions": positions, "call": (np.arange(tokens) > 1).astype(integers)}
+    entries = {}
+    for key, array in trace.items():
+        array.tofile(tmp_path / f"{key}.bin")
+        entries[key] = {"file": f"{key}.bin", "dtype": array.dtype.name, "shape": array.shape}
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 3, "tensors": entries}))
+    assert verify.check_model(tmp_path, CHECKPOINT).passed

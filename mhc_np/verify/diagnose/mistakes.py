@@ -78,10 +78,14 @@ def _has_16_bits(variant: Variant) -> bool:
 
 def _norm_words(form: Form, found: Variant, right: Variant) -> str:
     def words(variant: Variant) -> str:
-        eps, is_inside = variant.convention.norm_eps, variant.get(variant.op.eps_inside_field)
+        eps, is_inside = variant.get("norm_eps"), variant.get("norm_eps_inside")
         return f"eps {eps:g} {'inside' if is_inside else 'outside'} the root" if eps else "no eps"
 
     return f"the norm has {words(found)}; the convention has {words(right)}"
+
+
+def _pre_eps_words(form: Form, found: Variant, right: Variant) -> str:
+    return f"h_pre has {found.get('pre_eps'):g} added; the convention adds {right.get('pre_eps'):g}"
 
 
 def _sinkhorn_eps_words(form: Form, found: Variant, right: Variant) -> str:
@@ -226,7 +230,7 @@ _SINKHORN_EPS += settings(start=("matrix_shift", "exp"), guard=("add", "max"), e
 _FORMULAS = [
     # The projection and the norm.
     Mistake("norm_eps", "norm", _norm_words,
-            lambda v: settings(**{v.op.eps_inside_field: (True, False)}, norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
+            settings(norm_eps_inside=(True, False), norm_eps=FITTED), EPS, lambda v: [1e-5 if v.get("norm_eps") == 1e-6 else 1e-6]),
     Mistake("norm_divisor", "norm projection", "the squares are divided by {value}, and not by their number",
             edit(_count, "count", "1", "n·C − 1", "n·C + 1", *(f"n·C rounded up to {b}" for b in _BLOCKS[2:8]))),
     Mistake("norm_divisor", "norm projection logits", "the mean square is {value:g} times what it should be: the squares are divided by the wrong count",
@@ -257,7 +261,7 @@ _FORMULAS = [
     Mistake("split_order", "logits projection pre_gate post_gate residual", _order_words,
             edit(do.reorder, "logits.mixes bias scale, logits.mixes bias, logits.mixes, bias, scale", *list(permutations(PARTS))[1:]),
             applies=lambda v: len(v.layout(1).parts) > 1),
-    Mistake("pre_eps", "pre_gate aggregate", "h_pre has {value:g} added; the convention adds {right.convention.pre_eps:g}", settings(pre_eps=FITTED), EPS, [0, 1e-6]),
+    Mistake("pre_eps", "pre_gate aggregate", _pre_eps_words, settings(pre_eps=FITTED), EPS, [0, 1e-6]),
     Mistake("pre_eps", "post_gate mix", "h_post has {value:g} added; the convention adds {right.convention.post_eps:g}", settings(post_eps=FITTED), EPS, [0, 1e-6]),
     Mistake("pre_scale", "pre_gate aggregate", "h_pre is {value:.8g}·sigmoid; it should have no factor", edit(do.scale, "pre_gate.sigmoid"), FACTORS, [2]),
     Mistake("post_scale", "post_gate mix", "h_post is {value:.8g}·sigmoid; the convention's factor is {right.convention.post_scale:g}", settings(post_scale=FITTED), FACTORS[1:], [1, 2]),

@@ -20,6 +20,8 @@ from mhc_np.verify.spec.variant import as_list
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 3  # each has only added keys, so all read alike
 VECTORS_FORMAT = "mhc-np vectors"
+# Integers are for a trace's "call" and "exit.positions".
+_RAW_TYPES = *FORMATS, *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 _MOST_KEYS_SHOWN = 6
 _OTHER_KEYS = "format", "version", "cases_version", "written_by", "cases", "tensors", "recorded"
 _KEYS_OF_A_TENSOR = "file", "dtype", "shape"
@@ -133,7 +135,9 @@ class Manifest:
         for name, entry in entries.items():
             path = self.file(entry)
             if path.suffix not in (".npz", ".npy", ".safetensors"):
-                dtype = check_choice(f"{self.path}: dtype of {name}", entry.get("dtype"), FORMATS)
+                dtype = check_choice(
+                    f"{self.path}: dtype of {name}", entry.get("dtype"), _RAW_TYPES
+                )
                 tensors[name] = open_raw(path, dtype, self.shape(entry), resources)
                 continue
             if path not in containers:

@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from mhc_np.conventions import head_convention
 from mhc_np.verify.bounds.quantised import INT4, INT8, QUANTISERS, Quantiser
 from mhc_np.verify.bounds.roundings import GGML_ACTIVATIONS, ggml_types, schemes_of
 from mhc_np.verify.bounds.tape import Node
@@ -91,15 +92,16 @@ def _unloaded_words(form: Form, found: Variant, right: Variant) -> str:
 
 def _through_head(e: Evaluation, x_next: Node, head: tuple[TensorRef, ...]) -> Node:
     """Collapse the streams as the exit does, and copy the result into each."""
-    tape, n, eps = e.tape, e.layout.n, e.convention.norm_eps
+    tape, n, convention = e.tape, e.layout.n, head_convention(e.convention)
     weight, bias, scale = (ref.node(e) for ref in head)
-    inside, outside = (eps, 0) if e.convention.head_eps_inside else (0, eps)
+    eps = convention.norm_eps
+    inside, outside = (eps, 0) if convention.norm_eps_inside else (0, eps)
     streams = tape.may_round(x_next)
     v = tape.reshape(streams, e.tokens, n * e.width)
     mean_square = tape.scale(tape.sum_of_squares(v), 1 / (n * e.width))
     inverse = tape.apply(mean_square, lambda m: 1 / (np.sqrt(m + inside) + outside), np.zeros_like)
     mixes = tape.multiply(tape.matmul(v, tape.transpose(weight)), inverse)
-    pre = gate(e, tape.add(tape.multiply(mixes, scale), bias), 1, e.convention.pre_eps)
+    pre = gate(e, tape.add(tape.multiply(mixes, scale), bias), 1, convention.pre_eps)
     mixture = tape.scale(tape.reshape(pre, e.tokens, 1, n), np.ones((n, 1)))
     return tape.matmul(mixture, streams)
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import Array, Shape
+from mhc_np.checks import check_flag
 from mhc_np.verify.judge.observation import Observation
 from mhc_np.verify.judge.repeated_tokens import (
     OnDevice,
@@ -83,7 +84,7 @@ class Port:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn: expected a function, got {type(fn).__name__}")
-        self.fn, self.variant, self.backward = fn, variant, backward
+        self.fn, self.variant, self.backward = fn, variant, check_flag("backward", backward)
         self.framework = open_framework(framework, device)
         self.framework.check_type(variant.precision.dtype)
         self.framework.check_type(variant.type_of("bias"))

@@ -125,11 +125,6 @@ class Operation:
         return next((name for name in self.optional_outputs if self.made_as(name) == "h_pre"), None)
 
     @property
-    def eps_inside_field(self) -> str:
-        """The field of a convention that says whether this op's norm has eps inside the root."""
-        return "head_eps_inside" if self.is_head else "norm_eps_inside"
-
-    @property
     def step_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.name for step in self.steps))
 

@@ -89,7 +89,7 @@ def LOGITS(e: "Evaluation") -> None:
 
 @step("pre_gate", "h_pre")
 def PRE_GATE(e: "Evaluation") -> None:
-    e["h_pre"] = gate(e, e["z_pre"], 1, e.convention.pre_eps)
+    e["h_pre"] = gate(e, e["z_pre"], 1, e.variant.get("pre_eps"))
 
 
 @step("post_gate", "h_post")
@@ -193,8 +193,8 @@ def OUTPUT_NORM(e: "Evaluation") -> None:
 
 def inverse_norm(e: "Evaluation", squares: Node, count: int) -> Node:
     """Compute and store 1 / r, from the sum of `count` squares."""
-    eps = e.convention.norm_eps
-    inside, outside = (eps, 0) if e.variant.get(e.variant.op.eps_inside_field) else (0, eps)
+    eps = e.variant.get("norm_eps")
+    inside, outside = (eps, 0) if e.variant.get("norm_eps_inside") else (0, eps)
 
     def inverse_r(mean_square: Array) -> Array:
         return 1 / (np.sqrt(mean_square + inside) + outside)

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.checks import check_choice, check_flag, check_integer, check_number
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.conventions import (
+    HEAD_FIELDS,
+    Convention,
+    ConventionLike,
+    as_convention,
+    head_convention,
+)
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.simplex import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
@@ -129,13 +135,19 @@ class Variant:
         return "previous_pre" in self.op.forward_inputs
 
     def get(self, field: str) -> Any:
-        """Read a field of the variant, of its convention or of its precision."""
+        """Read a field of the variant, of its convention or of its precision.
+
+        For a head, here and in `changed`, a field of the layers means the head's own.
+        """
         if field in _CONVENTION_FIELDS:
-            return getattr(self.convention, field)
+            convention = head_convention(self.convention) if self.op.is_head else self.convention
+            return getattr(convention, field)
         return getattr(self.precision if field in _PRECISION_FIELDS else self, field)
 
     def changed(self, changes: Changes) -> "Variant":
         """A copy with new values for fields of its own, of its convention or of its precision."""
+        if self.op.is_head:
+            changes = {HEAD_FIELDS.get(name, name): value for name, value in changes.items()}
         own = dict(changes)
         for part, names in (("convention", _CONVENTION_FIELDS), ("precision", _PRECISION_FIELDS)):
             if inner := {name: own.pop(name) for name in changes if name in names}:
