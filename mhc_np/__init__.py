@@ -61,7 +61,7 @@ from mhc_np.ops.sinkhorn import sinkhorn, sinkhorn_backward
 from mhc_np.ops.stack import stack, stack_streams, stack_streams_vjp, stack_vjp
 from mhc_np.params import HeadParams, LayerParams, Mappings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CONVENTIONS",

@@ -150,9 +150,16 @@ def as_writable(name: str, value: ArrayLike) -> Array:
 
 
 def check_outside_autograd(name: str, value: ArrayLike) -> None:
-    """Refuse to write into a tensor that requires grad: PyTorch would not notice the write."""
+    """Refuse to write into a tensor that requires grad: autograd cannot follow the write."""
     if getattr(value, "requires_grad", False):
         raise ValueError(f"{name}: expected a tensor outside autograd, got one that requires grad")
+
+
+def announce_write(value: ArrayLike) -> None:
+    """Tell PyTorch that a tensor is about to change, so that autograd will not use it as saved."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        torch.autograd.graph.increment_version(value)
 
 
 def _as_numpy(name: str, value: ArrayLike) -> Array:

@@ -159,13 +159,19 @@ CONVENTIONS: Mapping[str, Convention] = MappingProxyType(
     }
 )
 
+
+class _Default(str):
+    """A name that can be told from the same name given by the user."""
+
+
+DEFAULT_CONVENTION: str = _Default("plain")
 ConventionLike = str | Convention
 R = TypeVar("R")
 
 
 def as_convention(convention: ConventionLike) -> Convention:
     """Return the `Convention` that the user gave, as an object or by name."""
-    if type(convention) is str and convention in CONVENTIONS:
+    if isinstance(convention, str) and convention in CONVENTIONS:
         return CONVENTIONS[convention]
     if isinstance(convention, Convention):
         return convention

@@ -8,7 +8,7 @@ import numpy as np
 
 from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_float, cast, quiet
 from mhc_np.checks import check_flag, check_integer, check_number
-from mhc_np.conventions import ConventionLike, as_convention
+from mhc_np.conventions import DEFAULT_CONVENTION, ConventionLike, as_convention
 from mhc_np.ops.inputs import Streams, as_square, as_tuple
 from mhc_np.ops.layer_pass import LayerPass
 from mhc_np.ops.stack_pass import Stack
@@ -219,7 +219,7 @@ def trace(
     layers: Sequence[LayerParams],
     fs: Sequence[Callable[[Array], ArrayLike]],
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
 ) -> list[LayerTrace]:
     """Run the layers as `stack` does, and return a `LayerTrace` of each for the other measures."""
     model = Stack.from_hidden(h, layers, "fs", fs, convention, "numpy")

@@ -1,10 +1,11 @@
 """The parameters of a layer, and the coefficients that they produce."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike, as_computed, as_shaped
+from mhc_np.origins import pickled_origin, restore_origin
 
 
 class LayerParams(NamedTuple):
@@ -24,6 +25,12 @@ class LayerParams(NamedTuple):
     weight: Array | None
     bias: Array
     scale: Array | None
+
+    def __getstate__(self) -> object:
+        return pickled_origin(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_origin(self, state)
 
     @classmethod
     def static(cls, pre: ArrayLike, post: ArrayLike, res: ArrayLike) -> "LayerParams":
@@ -59,6 +66,12 @@ class HeadParams(NamedTuple):
     weight: Array
     bias: Array
     scale: Array
+
+    def __getstate__(self) -> object:
+        return pickled_origin(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_origin(self, state)
 
 
 class Mappings(NamedTuple):

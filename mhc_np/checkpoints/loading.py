@@ -9,6 +9,7 @@ from mhc_np.conventions import Convention, ConventionLike, as_convention
 from mhc_np.files.tensors import FileError
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
+from mhc_np.origins import remember_model
 from mhc_np.params import HeadParams, LayerParams
 from mhc_np.relatives import GatedParams
 from mhc_np.tensors import TENSORS
@@ -64,7 +65,9 @@ def load_checkpoint(
         the weight.
     """
     with open_model(source, names, part) as model:
-        return to_checkpoint(model, convention)
+        checkpoint = to_checkpoint(model, convention)
+        remember_model(*checkpoint, () if model.part else model.config.changed_at())
+        return checkpoint
 
 
 def to_checkpoint(model: StoredModel, convention: ConventionLike | None) -> Checkpoint:

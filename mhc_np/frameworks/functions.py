@@ -6,9 +6,10 @@ from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.checks import check_choice
-from mhc_np.conventions import ConventionLike
+from mhc_np.conventions import DEFAULT_CONVENTION, ConventionLike
 from mhc_np.ops import ends, layer, mixing, sinkhorn
 from mhc_np.ops.inputs import as_tuple
+from mhc_np.origins import convention_for
 from mhc_np.params import HeadParams, LayerParams, Mappings
 
 Tensor = Any
@@ -62,11 +63,11 @@ class Functions:
         params: Sequence[Tensor],
         *,
         previous_pre: Tensor = None,
-        convention: ConventionLike = "plain",
+        convention: ConventionLike = DEFAULT_CONVENTION,
         backend: str = "auto",
     ) -> tuple[Tensor, Mappings]:
         """`mhc_np.layer_pre`, on this framework's tensors and under its autograd."""
-        options = _options(convention, backend)
+        options = _options(convention_for(convention, params), backend)
 
         def forward(x: Array, previous: Array | None, *params: Any) -> Sequence[Array]:
             u, mappings = layer.layer_pre(x, LayerParams(*params), previous_pre=previous, **options)
@@ -105,11 +106,11 @@ class Functions:
         x: Tensor,
         head: Sequence[Tensor] | None = None,
         *,
-        convention: ConventionLike = "plain",
+        convention: ConventionLike = DEFAULT_CONVENTION,
         backend: str = "auto",
     ) -> Tensor:
         """`mhc_np.collapse`, on this framework's tensors and under its autograd."""
-        options = _options(convention, backend)
+        options = _options(convention_for(convention, head), backend)
 
         def forward(x: Array, *head: Array) -> Sequence[Array]:
             return [ends.collapse(x, HeadParams(*head) if head else None, **options)]

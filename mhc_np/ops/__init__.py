@@ -9,7 +9,8 @@ Read `mixing` first: it is the shortest example of that pattern. It rests on thr
 - `backends`: which `Backend` runs a call.
 
 `coefficients`, `sinkhorn` and `ends` have the other single steps. `layer` and `stack` have the
-functions that chain steps, and `layer_pass` and `stack_pass` do that chaining. `history`,
+functions that chain steps, and `layer_pass` and `stack_pass` do that chaining. `kept`
+guards what a pullback reads. `history`,
 `simplex`, `projections` and `initial` can each be read alone.
 
 A *static* layer has only a bias, so its coefficients are the same for every token. A *pullback* is

@@ -4,7 +4,7 @@ from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, as_computed
 from mhc_np.backend import Backend, Params
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.conventions import DEFAULT_CONVENTION, Convention, ConventionLike, as_convention
 from mhc_np.layout import Layout
 from mhc_np.ops.backends import has_many_steps, select_backend, select_for_streams
 from mhc_np.ops.inputs import (
@@ -15,6 +15,7 @@ from mhc_np.ops.inputs import (
     restore_mappings,
 )
 from mhc_np.ops.places import give_all, open_place
+from mhc_np.origins import convention_for
 from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of
 
@@ -23,7 +24,7 @@ def compute_logits(
     x: ArrayLike,
     params: LayerParams,
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> Array:
     """Compute each token's logits, z = scale · (weight @ v) / r + bias (Eq. 7, 14 to 16).
@@ -43,7 +44,7 @@ def compute_logits(
         [pre: n | post: n | res], where Sinkhorn has n² res logits, row by row. A static layer's
         has no leading axes.
     """
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, params)
     weight, bias, scale = streams.params(params, layout_of(streams.n, convention))
     chosen = select_for_streams(backend, streams.values, streams.n)
     if weight is None or scale is None:
@@ -57,7 +58,7 @@ def compute_logits_backward(
     x: ArrayLike,
     params: LayerParams,
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, LayerParams]:
     """The backward pass of `compute_logits`.
@@ -67,7 +68,7 @@ def compute_logits_backward(
     grad_x : (..., n, C) array
     grad_params : LayerParams
     """
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, params)
     weight, bias, scale = streams.params(params, layout_of(streams.n, convention))
     chosen = select_for_streams(backend, streams.values, streams.n)
     x, place = streams.values, streams.place

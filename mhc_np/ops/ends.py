@@ -5,10 +5,16 @@ from typing import Any
 from mhc_np.arrays import Array, ArrayLike, cast, compute_type
 from mhc_np.backend import Backend, Post
 from mhc_np.checks import check_integer
-from mhc_np.conventions import Convention, ConventionLike, as_convention, head_convention
+from mhc_np.conventions import (
+    DEFAULT_CONVENTION,
+    Convention,
+    ConventionLike,
+    head_convention,
+)
 from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.inputs import Streams, as_gradient, open_streams
 from mhc_np.ops.places import Place, give_all, open_place, place_of
+from mhc_np.origins import convention_for
 from mhc_np.params import HeadParams
 
 
@@ -49,7 +55,7 @@ def collapse(
     x: ArrayLike,
     head: HeadParams | None = None,
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> Array:
     """Reduce n streams to one, by the convention's `exit`: their sum, their mean, or a head.
@@ -79,7 +85,7 @@ def collapse_backward(
     x: ArrayLike,
     head: HeadParams | None = None,
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, HeadParams | None]:
     """The backward pass of `collapse`.
@@ -157,7 +163,7 @@ def _open_exit(
     x: ArrayLike, head: Any, convention: ConventionLike, backend: str
 ) -> tuple[Streams, Exit]:
     """Check the arguments of `collapse`, and choose its backend."""
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, head)
     if convention.exit == "last_pre":
         raise ValueError(
             "convention: expected the exit 'sum', 'mean' or 'head', got 'last_pre'; "

@@ -10,6 +10,7 @@ from mhc_np.arrays import (
     ArrayLike,
     DType,
     Shape,
+    announce_write,
     as_computed,
     as_shaped,
     cast,
@@ -18,6 +19,7 @@ from mhc_np.arrays import (
 from mhc_np.backend import Params
 from mhc_np.conventions import Convention, built_in_residual, residual_name
 from mhc_np.layout import Layout
+from mhc_np.ops.kept import Kept
 from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of, layouts_with
@@ -36,7 +38,7 @@ class Coefficients(NamedTuple):
 class Streams:
     """Holds the checked streams in `values`, and checks every other argument against them."""
 
-    __slots__ = ("compute_type", "leading", "n", "n_source", "place", "values", "width")
+    __slots__ = ("compute_type", "kept", "leading", "n", "n_source", "place", "values", "width")
 
     def __init__(self, x: ArrayLike, place: Place = HOST) -> None:
         self.place, array = place, place.take("x", x)
@@ -48,6 +50,13 @@ class Streams:
         self.n_source = "on the second-last axis of x"  # for errors
         self.values: Array = array if len(shape) == 3 else array.reshape(-1, self.n, self.width)
         self.compute_type = compute_type(array.dtype)
+        self.kept: Kept | None = None
+
+    def keep_arguments(self) -> Kept:
+        """Keep x for a pullback, and each argument but a gradient that is checked from now on."""
+        self.kept = Kept()
+        self.values = self.kept.add("x", self.values)
+        return self.kept
 
     def restore(self, array: Array) -> Array:
         """Give a result to the user, with the leading axes of x."""
@@ -59,7 +68,8 @@ class Streams:
         """Check an argument with C values for each token."""
         shape, meaning = (*self.leading, self.width), "x's without the stream axis"
         array = as_shaped(name, value, shape, self.values.dtype, meaning, self.place.take)
-        return array if len(shape) == 2 else array.reshape(-1, self.width)
+        array = array if len(shape) == 2 else array.reshape(-1, self.width)
+        return self.kept.add(name, array) if self.kept else array
 
     def gradient(self, name: str, value: ArrayLike, *trailing: int) -> Array:
         """Check the gradient of a result that has the streams' type."""
@@ -71,9 +81,8 @@ class Streams:
         array = cast(self.place.take(name, value), self.compute_type)
         full = self.leading + trailing
         if array.shape == full:
-            return Coefficients(
-                array if len(self.leading) == 1 else array.reshape(-1, *trailing), full
-            )
+            array = array if len(self.leading) == 1 else array.reshape(-1, *trailing)
+            return Coefficients(self.kept.add(name, array) if self.kept else array, full)
         if array.shape[-len(trailing) :] != trailing or not _broadcasts(array.shape, full):
             raise ValueError(
                 f"{name}: expected shape {full}, or {trailing} after leading axes that "
@@ -89,20 +98,21 @@ class Streams:
     def params(self, params: Any, layout: Layout, name: str = "params") -> LayerParams:
         """Check a layer's parameters, and convert them to the type that is computed with."""
         shapes = _shapes_of(layout, self.width)
-        if self.place is HOST and _are_ready(params, shapes, self.compute_type):
-            return params
-        weight, bias, scale = as_tuple(name, params, LayerParams._fields)
-        bias = self._parameter(name, "bias", bias, layout)
-        if weight is None and scale is None:
-            return LayerParams(None, bias, None)
-        weight = self._parameter(name, "weight", weight, layout)
-        return LayerParams(weight, bias, self._parameter(name, "scale", scale, layout))
+        if not (self.place is HOST and _are_ready(params, shapes, self.compute_type)):
+            weight, bias, scale = as_tuple(name, params, LayerParams._fields)
+            bias = self._parameter(name, "bias", bias, layout)
+            if weight is not None or scale is not None:
+                weight = self._parameter(name, "weight", weight, layout)
+                scale = self._parameter(name, "scale", scale, layout)
+            params = LayerParams(weight, bias, scale)
+        return self.kept.add_params(name, params) if self.kept else params
 
     def head(self, head: Any) -> Params:
         """Check a head's parameters, and convert them to the type that is computed with."""
         given = zip(Params._fields, as_tuple("head", head, Params._fields), strict=True)
         layout = Layout.of_head(self.n)
-        return Params(*(self._parameter("head", field, value, layout) for field, value in given))
+        params = Params(*(self._parameter("head", field, value, layout) for field, value in given))
+        return self.kept.add_params("head", params) if self.kept else params
 
     def _parameter(self, owner: str, field: str, value: ArrayLike, layout: Layout) -> Array:
         shape, meaning = _expected(field, layout, self.width, self.n_source)
@@ -134,6 +144,7 @@ class Destination:
             read = [*others] if place.same_start(memory, x) else [x, *others]
             if not any(place.overlap(memory, array) for array in read if array is not None):
                 self.direct = memory.reshape(x.shape)
+        announce_write(out)
 
     def give(self, result: Array) -> Array:
         """Return the result as the user gets it: written to `out`, if there is one."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, Shape, widen
 from mhc_np.backend import Upstream
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.conventions import DEFAULT_CONVENTION, Convention, ConventionLike
 from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.inputs import (
     Coefficients,
@@ -25,6 +25,7 @@ from mhc_np.ops.layer_pass import (
 )
 from mhc_np.ops.mixing import check_post, give_post_gradients
 from mhc_np.ops.places import give_all
+from mhc_np.origins import convention_for
 from mhc_np.params import LayerParams, Mappings
 from mhc_np.reference.residuals import layout_of
 
@@ -34,7 +35,7 @@ def layer_pre(
     params: LayerParams,
     *,
     previous_pre: ArrayLike = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, Mappings]:
     """Run everything before the sublayer: `compute_logits`, `constrain` and `aggregate`.
@@ -56,7 +57,7 @@ def layer_pre(
     mappings : Mappings
         This layer's own coefficients. A static layer's have no leading axes.
     """
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, params)
     previous = _check_previous(streams, previous_pre, convention)
     layer_pass = _open_layer(streams, params, convention, backend, previous)
     u = streams.restore(layer_pass.pre(streams.values))
@@ -69,7 +70,7 @@ def layer_pre_backward(
     params: LayerParams,
     *,
     previous_pre: ArrayLike = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Any, ...]:
     """The backward pass of `layer_pre`. `grad` is (grad_u, Mappings); None stands for zero.
@@ -81,7 +82,7 @@ def layer_pre_backward(
     grad_previous_pre : array
         Only under a convention with `pre_lag`.
     """
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, params)
     previous = _check_previous(streams, previous_pre, convention)
     grad = as_tuple("grad", (None, None) if grad is None else grad, ("grad_u", "grad_mappings"))
     layer_pass = _open_layer(streams, params, convention, backend, previous)
@@ -98,7 +99,7 @@ def layer_post_pre(
     *,
     previous_pre: ArrayLike = None,
     out: ArrayLike = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, Array, Mappings]:
     """Run one layer's `layer_post` and the next one's `layer_pre` in one pass, to the same bits.
@@ -119,7 +120,7 @@ def layer_post_pre(
     mappings : Mappings
         u and the mappings are those of the layer that begins.
     """
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, params)
     post, *_ = check_post(streams, y, h_post, h_res)
     previous = _check_previous(streams, previous_pre, convention)
     layer_pass = _open_layer(streams, params, convention, backend, previous)
@@ -139,7 +140,7 @@ def layer_post_pre_backward(
     params: LayerParams,
     *,
     previous_pre: ArrayLike = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Any, ...]:
     """The backward pass of `layer_post_pre`, at the x from before any `out` overwrote it.
@@ -153,7 +154,7 @@ def layer_post_pre_backward(
     grad_previous_pre : array
         Only under a convention with `pre_lag`.
     """
-    streams, convention = open_streams(x, backend), as_convention(convention)
+    streams, convention = open_streams(x, backend), convention_for(convention, params)
     post, *given = check_post(streams, y, h_post, h_res)
     previous = _check_previous(streams, previous_pre, convention)
     names = "grad_x_next", "grad_u", "grad_mappings"
@@ -173,7 +174,7 @@ def layer(
     params: LayerParams,
     f: Callable[[Array], ArrayLike],
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> Array:
     """Run one mHC layer around the sublayer `f`: `layer_pre`, then `f`, then `layer_post`.
@@ -193,7 +194,7 @@ def layer(
     x_next : (..., n, C) array
     """
     check_callable("f", f)
-    convention, streams = _without_lag(convention), open_streams(x, backend)
+    convention, streams = _without_lag(convention, params), open_streams(x, backend)
     layer_pass = _open_layer(streams, params, convention, backend)
     y = streams.vector("f(u)", f(streams.restore(layer_pass.pre(streams.values))))
     return streams.restore(layer_pass.backend.layer_post(layer_pass.post(y), layer_pass.convention))
@@ -204,7 +205,7 @@ def layer_vjp(
     params: LayerParams,
     f_vjp: SublayerVjp,
     *,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, Callable[[ArrayLike], tuple[Array, LayerParams, Any]]]:
     """Run `layer`, and also return a function that runs its backward pass.
@@ -225,18 +226,20 @@ def layer_vjp(
     x_next : (..., n, C) array
     pullback : callable
         ``pullback(grad_x_next)`` returns ``grad_x, grad_params, anything``, and may be called
-        more than once. It refers to x, y and the parameters without copying them, so leave them
-        unchanged until its last call.
+        more than once. It refers to x, y and the parameters without copying them, and raises
+        a RuntimeError if it finds that they have changed.
     """
     streams = open_streams(x, backend)
     check_callable("f_vjp", f_vjp)
-    layer_pass = _open_layer(streams, params, _without_lag(convention), backend)
+    kept = streams.keep_arguments()
+    layer_pass = _open_layer(streams, params, _without_lag(convention, params), backend)
     y, f_pullback = call_sublayer_vjp("f_vjp", f_vjp, streams, layer_pass.pre(streams.values))
 
     def pullback(grad_x_next: ArrayLike) -> tuple[Array, LayerParams, Any]:
         grad = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
         grad_u, sublayer_grads = f_pullback(layer_pass.sublayer_gradient(grad))
         grads = layer_pass.backward(Upstream(grad, grad_u, None), y)
+        kept.check()
         return streams.restore(grads.x), give_all(LayerParams, grads.params), sublayer_grads
 
     x_next = layer_pass.backend.layer_post(layer_pass.post(y), layer_pass.convention)
@@ -301,9 +304,9 @@ def _check_previous(
     return check_previous_pre(streams, previous_pre, convention)
 
 
-def _without_lag(convention: ConventionLike) -> Convention:
+def _without_lag(convention: ConventionLike, params: LayerParams) -> Convention:
     """Look up the convention, and refuse one with `pre_lag`."""
-    convention = as_convention(convention)
+    convention = convention_for(convention, params)
     if convention.pre_lag:
         raise ValueError(
             "convention: expected one without pre_lag, got one whose layers aggregate with the "

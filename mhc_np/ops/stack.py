@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike
-from mhc_np.conventions import ConventionLike
+from mhc_np.conventions import DEFAULT_CONVENTION, ConventionLike
 from mhc_np.ops.inputs import as_gradient, as_tuple
 from mhc_np.ops.layer_pass import SublayerVjp
 from mhc_np.ops.places import give_all
 from mhc_np.ops.stack_pass import RecordedStack, Stack
+from mhc_np.origins import check_unchanged_streams
 from mhc_np.params import HeadParams, LayerParams
 
 StreamGradients = tuple[Array, list[LayerParams], list[Any], Array | None]
@@ -21,7 +22,7 @@ def stack(
     fs: Sequence[Callable[[Array], ArrayLike]],
     *,
     head: HeadParams | None = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> Array:
     """Run `expand`, then a layer around each sublayer, and then the convention's exit.
@@ -44,7 +45,8 @@ def stack(
     -------
     (..., C) array
     """
-    model = Stack.from_hidden(h, layers, "fs", fs, convention, backend)
+    model = Stack.from_hidden(h, layers, "fs", fs, convention, backend, head=head)
+    check_unchanged_streams(layers, with_ends=True)
     exit_ = model.exit(head)
     last_write = model.forward(model.call_sublayers(fs))
     return model.streams.restore(exit_.after(last_write.post, last_write.last_pre))
@@ -57,7 +59,7 @@ def stack_vjp(
     *,
     head: HeadParams | None = None,
     recompute: int | str | None = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, Callable[[ArrayLike], StackGradients]]:
     """Run `stack`, and also return a function that runs its backward pass.
@@ -80,9 +82,12 @@ def stack_vjp(
     pullback : callable
         ``pullback(grad)`` returns ``grad_h, [grad_params], [anything], grad_head or None``, with
         the lists in the order of the layers. It refers to the parameters and the sublayers'
-        outputs without copying them, so leave them unchanged until its last call.
+        outputs without copying them, and raises a RuntimeError if they have changed.
     """
-    model = Stack.from_hidden(h, layers, "f_vjps", f_vjps, convention, backend)
+    model = Stack.from_hidden(
+        h, layers, "f_vjps", f_vjps, convention, backend, head=head, keeps=True
+    )
+    check_unchanged_streams(layers, with_ends=True)
     streams, exit_ = model.streams, model.exit(head)
     recorded = RecordedStack(model, f_vjps, recompute)
     last_write = recorded.forward()
@@ -113,7 +118,7 @@ def stack_streams(
     fs: Sequence[Callable[[Array], ArrayLike]],
     *,
     previous_pre: ArrayLike = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[Array, Array]:
     """Run a layer around each sublayer, from streams to streams: `stack` without its two ends.
@@ -137,6 +142,7 @@ def stack_streams(
         The last layer's h_pre.
     """
     model = Stack.from_streams(x, layers, "fs", fs, convention, backend, previous_pre)
+    check_unchanged_streams(layers, with_ends=False)
     last_write = model.forward(model.call_sublayers(fs))
     restore = model.streams.restore
     return restore(model.last_streams(last_write)), restore(last_write.last_pre)
@@ -149,7 +155,7 @@ def stack_streams_vjp(
     *,
     previous_pre: ArrayLike = None,
     recompute: int | str | None = None,
-    convention: ConventionLike = "plain",
+    convention: ConventionLike = DEFAULT_CONVENTION,
     backend: str = "auto",
 ) -> tuple[tuple[Array, Array], Callable[[Any], StreamGradients]]:
     """Run `stack_streams`, and also return a function that runs its backward pass.
@@ -167,10 +173,13 @@ def stack_streams_vjp(
     pullback : callable
         ``pullback((grad_x_out, grad_last_pre or None))`` returns
         ``grad_x, [grad_params], [anything], grad_previous_pre or None``. It refers to x, the
-        parameters and the sublayers' outputs without copying them, so leave them unchanged until
-        then. The results are yours to change.
+        parameters and the sublayers' outputs without copying them, and raises a RuntimeError if
+        they have changed. The results are yours to change.
     """
-    model = Stack.from_streams(x, layers, "f_vjps", f_vjps, convention, backend, previous_pre)
+    model = Stack.from_streams(
+        x, layers, "f_vjps", f_vjps, convention, backend, previous_pre, keeps=True
+    )
+    check_unchanged_streams(layers, with_ends=False)
     streams, recorded = model.streams, RecordedStack(model, f_vjps, recompute)
     last_write = recorded.forward()
 

@@ -11,10 +11,11 @@ import numpy as np
 from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Downstream, Post, Upstream
 from mhc_np.checks import check_choice, check_integer
-from mhc_np.conventions import Convention, ConventionLike, as_convention, residual_name
+from mhc_np.conventions import Convention, ConventionLike, residual_name
 from mhc_np.ops.backends import select_for_streams
 from mhc_np.ops.ends import Exit, check_hidden
 from mhc_np.ops.inputs import Streams, as_tuple, infer_layout, open_streams
+from mhc_np.ops.kept import Kept
 from mhc_np.ops.layer_pass import (
     LayerPass,
     SublayerPullback,
@@ -24,6 +25,7 @@ from mhc_np.ops.layer_pass import (
     check_previous_pre,
 )
 from mhc_np.ops.places import give_all, open_place
+from mhc_np.origins import convention_for
 from mhc_np.params import LayerParams
 from mhc_np.reference.residuals import layout_of
 
@@ -61,14 +63,24 @@ class Stack:
 
     @classmethod
     def from_hidden(
-        cls, h: ArrayLike, layers: Any, name: str, fs: Any, convention: ConventionLike, backend: str
+        cls,
+        h: ArrayLike,
+        layers: Any,
+        name: str,
+        fs: Any,
+        convention: ConventionLike,
+        backend: str,
+        *,
+        head: Any = None,
+        keeps: bool = False,
     ) -> "Stack":
         """Make a stack whose streams are copies of h. The first layer's bias tells n.
 
-        `fs` are the sublayers, and `name` is what errors call them.
+        `fs` are the sublayers, and `name` is what errors call them. With `keeps`, the arguments
+        are kept for a pullback.
         """
         _check_lists(layers, name, fs)
-        convention, place = as_convention(convention), open_place(backend, h)
+        convention, place = convention_for(convention, head, *layers), open_place(backend, h)
         _, bias, _ = as_tuple("layers[0]", layers[0], LayerParams._fields)
         layout = infer_layout(
             "layers[0].bias", place.take("layers[0].bias", bias).shape, convention
@@ -77,6 +89,8 @@ class Stack:
         streams = Streams(h.reshape(*h.shape[:-1], 1, h.shape[-1]), place)
         streams.n, residual = layout.n, residual_name(convention.residual)
         streams.n_source = f"that the length of layers[0].bias means for the residual {residual!r}"
+        if keeps:
+            streams.kept = Kept()  # without h, which `expand` copies
         stack = cls(streams, layers, convention, backend)
         streams.values = stack.backend.expand(h.reshape(-1, streams.width), layout.n)
         return stack
@@ -91,11 +105,15 @@ class Stack:
         convention: ConventionLike,
         backend: str,
         previous_pre: ArrayLike,
+        *,
+        keeps: bool = False,
     ) -> "Stack":
-        """Make a stack that starts from the streams x. `name` is what errors call `fs`."""
+        """Make a stack that starts from the streams x. The rest is as in `from_hidden`."""
         _check_lists(layers, name, fs)
         streams = open_streams(x, backend)
-        return cls(streams, layers, as_convention(convention), backend, previous_pre)
+        if keeps:
+            streams.keep_arguments()
+        return cls(streams, layers, convention_for(convention, *layers), backend, previous_pre)
 
     def exit(self, head: Any) -> Exit:
         return Exit(self.backend, self.convention, self.streams, head)
@@ -197,7 +215,10 @@ class RecordedStack:
         `first_post` is the first layer's `earlier_post`: see `Backend.layer_backward`.
         """
         with self.stack.backend.recycling():
-            return self._backward(grad_x, grad_pre, out, first_post)
+            grads = self._backward(grad_x, grad_pre, out, first_post)
+        assert self.stack.streams.kept
+        self.stack.streams.kept.check()
+        return grads
 
     def _backward(
         self, grad_x: Array, grad_pre: Array | None, out: Array | None, first_post: Array | None
