@@ -3,8 +3,10 @@
     python asv_benchmarks/gpu_side_by_side.py
 
 Every library gets the same tensors, and is checked against PyTorch in float64 first. A time is that
-between two CUDA events around many calls, so it includes Python wherever Python is the slower side.
+of a batch of calls until the GPU is done, so it includes Python wherever Python is the slower side.
 PyTorch runs each formulation, and keeps its best. All take turns, and the median round counts.
+
+This script has never been run on a GPU.
 """
 
 import argparse
@@ -14,9 +16,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from benchmarks import common, formulas
+from benchmarks import common
+from comparison import formulas
 
 import mhc_np
+from mhc_np.bench import clock
 
 LIBRARIES = ["mhc_np", "torch eager", "torch.compile"]
 COPY = "a copy's bandwidth"
@@ -52,13 +56,13 @@ def mix(matmul, x, y, post, res):
 
 def widened_layer(form, x, weight, bias, scale):
     """All in the type of the parameters, which is what mhc_np does."""
-    return form.layer(x.to(weight.dtype), weight, bias, scale).to(x.dtype)
+    return form.layer(x.to(weight.dtype), (weight, bias, scale)).to(x.dtype)
 
 
 def autocast_layer(form, x, *params):
     """With the products in bfloat16, on the tensor cores: less exact, and usual in training."""
     with torch.autocast(x.device.type, torch.bfloat16):
-        return form.layer(x, *params)
+        return form.layer(x, params)
 
 
 def make_work(tokens, width):
@@ -83,7 +87,7 @@ def make_work(tokens, width):
         for run in (widened_layer, autocast_layer)
         for matmul in (False, True)
     ]
-    sinkhorns = [formulas.for_torch().matrices, formulas.for_torch().lines]
+    sinkhorns = [formulas.for_torch(normalising=way).sinkhorn for way in ("matrices", "lines")]
     return {
         "sinkhorn": Work(mhc_np.sinkhorn, sinkhorns, [logits]),
         "layer_post": Work(mhc_np.layer_post, mixes, mixing),
@@ -130,24 +134,11 @@ def checked_calls(name, work):
     return calls
 
 
-def seconds_of(function, calls):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(3):
-        function()
-    start.record()
-    for _ in range(calls):
-        function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls
-
-
-def measure(calls, rounds, repeats):
+def measure(calls, rounds):
     """The seconds of each library's quickest way."""
-    functions = [function for ways in calls.values() for function in ways]
-    samples = [[seconds_of(function, repeats) for function in functions] for _ in range(rounds)]
-    medians = dict(zip(functions, map(statistics.median, zip(*samples, strict=True)), strict=True))
-    return {library: min(map(medians.get, ways)) for library, ways in calls.items()}
+    functions = {function: function for ways in calls.values() for function in ways}
+    samples = clock.time_in_turn(functions, wait=torch.cuda.synchronize, rounds=rounds)
+    return {name: min(statistics.median(samples[way]) for way in calls[name]) for name in calls}
 
 
 def least_traffic(work):
@@ -162,7 +153,6 @@ def main():
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=30, help="calls between two events")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This needs an NVIDIA GPU, and a PyTorch that is built for CUDA.")
@@ -176,14 +166,14 @@ def main():
     works = make_work(args.tokens, args.width)
     x = works["layer"].args[0]
     copy = functools.partial(torch.empty_like(x).copy_, x)
-    copy_rate = 2 * x.nbytes / measure({COPY: [copy]}, args.rounds, args.repeats)[COPY]
+    copy_rate = 2 * x.nbytes / measure({COPY: [copy]}, args.rounds)[COPY]
     print(f"Copying the streams: {copy_rate / 1e9:,.0f} GB/s, read and written.\n")
 
     print(f"| ms | {' | '.join(LIBRARIES)} | speed | target | met |")
     print("|---" * (len(LIBRARIES) + 4) + "|")
     for name in args.work:
         work, (target, rival) = works[name], TARGETS[name]
-        seconds = measure(checked_calls(name, work), args.rounds, args.repeats)
+        seconds = measure(checked_calls(name, work), args.rounds)
         cells = " | ".join(f"{1e3 * seconds[library]:.3g}" for library in LIBRARIES)
         rivals = least_traffic(work) / copy_rate if rival == COPY else seconds[rival]
         speed = rivals / seconds["mhc_np"]

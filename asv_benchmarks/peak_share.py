@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks import common
 
 import mhc_np
+from mhc_np.bench import clock
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
 from mhc_np.kernels.cpu.tile.memory import lanes, load, store
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
@@ -60,9 +61,9 @@ def print_sinkhorn():
         partial(mhc_np.sinkhorn, z, convention=mhc_np.Convention(iterations=count))
         for count in (ITERATIONS, 2 * ITERATIONS)
     )
-    iterating = common.ratio_in_turn(doubled, usual, budget=0.05) - 1
+    iterating = common.ratio_in_turn(doubled, usual) - 1
     divisions = len(z) * 2 * ITERATIONS * STREAMS
-    dividing = divisions / at_peak * common.ratio_in_turn(peak, usual, budget=0.05)
+    dividing = divisions / at_peak * common.ratio_in_turn(peak, usual)
     print(f"\nSinkhorn: the iterations take {iterating:.0%} of its time.")
     print(f"At the peak rate, its divisions alone would take {dividing:.0%}.")
 
@@ -84,11 +85,11 @@ def main():
         ),
         "a stack's backward pass, for each layer": (lambda: pullback(grad), BACKWARD, DEPTH),
     }
-    print(f"The peak: {2 * at_peak / common.seconds_of(peak, 1) / 1e9:.0f} GFLOP/s.\n")
+    print(f"The peak: {2 * at_peak / clock.take_turn(peak, seconds=1) / 1e9:.0f} GFLOP/s.\n")
     print("| pass | multiply-adds for each value | ms | share of the peak |\n|---|---|---|---|")
     for name, (function, each, count) in passes.items():
         share = count * each * x.size / at_peak * common.ratio_in_turn(peak, function, 11)
-        seconds = common.seconds_of(function, 1) / count
+        seconds = clock.take_turn(function, seconds=1) / count
         print(f"| {name} | {each} | {1e3 * seconds:.0f} | {share:.0%} |")
     print_sinkhorn()
 

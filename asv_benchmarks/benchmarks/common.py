@@ -1,8 +1,6 @@
 """Inputs and measures that the benchmarks share."""
 
 import abc
-import statistics
-import time
 import tracemalloc
 
 import numpy as np
@@ -14,7 +12,7 @@ THREADS = 2
 MOST_ROUNDS = 21  # of two functions that are timed in turn
 
 
-def normal(*shape, dtype="float32", seed=0):
+def normal(*shape, dtype="float32", seed=0, deviation=1):
     """Large arrays repeat a block of numbers, which is quicker than drawing them all."""
     if dtype == "bfloat16":
         import ml_dtypes
@@ -22,22 +20,25 @@ def normal(*shape, dtype="float32", seed=0):
         dtype = ml_dtypes.bfloat16
     count = int(np.prod(shape))
     block = np.random.default_rng(seed).standard_normal(min(count, 1_000_003), np.float32)
-    return np.resize(block.astype(dtype), shape)
+    return np.resize((deviation * block).astype(dtype), shape)
+
+
+def layer_params(n, width, seed=0, **options):
+    """Parameters that give logits of deviation 2 or so."""
+    params = mhc_np.init_params(n, width, rng=seed, **options)
+    return params._replace(scale=np.full_like(params.scale, 2))
 
 
 def layer_inputs(tokens, n=4, width=4096, dtype="float32", convention="plain"):
-    """x, parameters that give logits of deviation 2 or so, and an upstream gradient."""
+    """x, parameters and an upstream gradient."""
     wide = "float64" if dtype == "float64" else "float32"
-    params = mhc_np.init_params(n, width, rng=0, dtype=wide, convention=convention)
-    params = params._replace(scale=np.full_like(params.scale, 2))
     x, grad = (normal(tokens, n, width, dtype=dtype, seed=seed) for seed in (1, 2))
-    return x, params, grad
+    return x, layer_params(n, width, dtype=wide, convention=convention), grad
 
 
 def stack_inputs(tokens, depth, width=4096):
-    """h, layers like that of `layer_inputs`, and an upstream gradient."""
-    layers = [mhc_np.init_params(4, width, rng=seed) for seed in range(depth)]
-    layers = [params._replace(scale=np.full_like(params.scale, 2)) for params in layers]
+    """h, layers and an upstream gradient."""
+    layers = [layer_params(4, width, seed) for seed in range(depth)]
     return normal(tokens, width, seed=1), layers, normal(tokens, width, seed=2)
 
 
@@ -57,18 +58,12 @@ def operation(name, tokens=2048, n=4, width=4096, dtype="float32", **options):
         return lambda: mhc_np.layer(x, params, identity, **options), lambda: pullback(grad)
     y, logits = grad[:, 0].copy(), 2 * normal(tokens, n * (n + 2), dtype=params.bias.dtype)
     h = mhc_np.constrain(logits, backend="numpy")
-    head = mhc_np.HeadParams(params.weight[:n], params.bias[:n], params.scale[:1])
     upstream, *args = {
         "compute_logits": (logits, x, params),
-        "constrain": (h, logits),
         "aggregate": (y, x, h.pre),
         "layer_pre": ((y, h), x, params),
         "layer_post": (grad, x, y, h.post, h.res),
-        "layer_post_pre": ((grad, y, h), x, y, h.post, h.res, params),
-        "collapse": (y, x, head),
     }[name]
-    if name == "collapse":
-        options["convention"] = "deepseek_v4"
     return passes(name, upstream, *args, **options)
 
 
@@ -106,21 +101,19 @@ class Passes(Timed, abc.ABC):
         self.backward()
 
 
-def seconds_of(function, budget=0.25):
-    """The median of the calls that fit into `budget` seconds, or the time of one longer call."""
-    times, end = [], time.perf_counter() + budget
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def ratio_in_turn(first, second, rounds=MOST_ROUNDS, budget=0.0):
+def ratio_in_turn(first, second, rounds=MOST_ROUNDS):
     """The time of `first` over that of `second`. They take turns, so the machine's load cancels."""
-    first(), second()
-    turns = range(min(rounds, MOST_ROUNDS))
-    return statistics.median(seconds_of(first, budget) / seconds_of(second, budget) for _ in turns)
+    from mhc_np.bench import clock  # here, so that asv can still time commits that lack it
+
+    samples = clock.time_in_turn({1: first, 2: second}, rounds=min(rounds, MOST_ROUNDS))
+    return clock.median_ratio(samples[1], samples[2])
+
+
+def map_leaves(function, tree):
+    """Apply `function` to each array in nested tuples and lists."""
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))(map_leaves(function, branch) for branch in tree)
+    return None if tree is None else function(tree)
 
 
 def leaves(tree):

@@ -65,4 +65,4 @@ def track_one_token():
     """One token must read every weight, so BLAS doing just that is the floor."""
     _, layers, _ = common.stack_inputs(1, DEPTH)
     v = common.normal(4 * 4096)
-    return common.ratio_in_turn(decoder(1), lambda: [p.weight @ v for p in layers], budget=0.02)
+    return common.ratio_in_turn(decoder(1), lambda: [p.weight @ v for p in layers])

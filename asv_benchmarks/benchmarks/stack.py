@@ -52,11 +52,6 @@ class RealSize(Timed):
         mhc_np.stack_vjp(h, self.layers, [common.identity_vjp] * 8, backend="numba")[1](h)
 
 
-class Expand(Passes):
-    def make(self):
-        return common.passes("expand", normal(2048, 4, 4096), normal(2048, 4096), 4)
-
-
 @with_unit("of the peak without it")
 def track_peak_memory_with_recompute():
     def peak(recompute):

@@ -1,139 +1,116 @@
-"""Every way in which NumPy, PyTorch and JAX are given to do a piece of work."""
+"""Every way in which PyTorch and JAX are given to do a work."""
 
 import itertools
 
+import jax
 import numpy as np
-from benchmarks import common, formulas
+import torch
+from benchmarks.common import leaves, map_leaves
+from benchmarks.works import BOTH, FORWARD
 
-from comparison.works import by_layer
+from comparison import formulas
 
-LIBRARIES = ["NumPy", "torch eager", "torch.compile", "jax.jit"]
+TORCH, COMPILED, JAX = "PyTorch", "torch.compile", "jax.jit"
+_SINKHORNS = "sinkhorn", "constrain", "project_doubly_stochastic"
+_LAYERS = "layer", "layer_pre", "layer_post_pre", "stack", "stack_streams"
+_SIMPLEXES = "project_simplex", "project_identity_preserving"
+_ONE_FORM = "compute_logits", "expand", "adapt_weight", "project_matrix_mixing", "gated_pre"
+_PARTS_OF_A_STACK = "layer_pre", "layer_post_pre", "layer_post", "post_and_sum"
 
 
-def ways(library, work, grad, args):
+def ways(library, work, upstream, arguments):
     """For the name of each formulation, a function of no arguments for each pass."""
-    make = {"NumPy": _numpy, "jax.jit": _jax}.get(library, _torch)
-    inputs = _convert(library, [grad, *args])
+    convert, make = (jax.numpy.array, _jax) if library == JAX else (_tensor, _torch)
+    inputs = map_leaves(convert, (upstream, arguments))
+    choices = _choices(library, work)
+    forms = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
     return {
-        ", ".join(f"{key}={value}" for key, value in choice.items()): make(
-            library, work, *inputs, deepseek_v4=work.dtype == "bfloat16", **choice
+        " ".join([library, *(f"{key}={value}" for key, value in form.items())]): make(
+            library, work.function, *inputs, deepseek_v4=work.variant == "deepseek_v4", **form
         )
-        for choice in _choices(library, work)
+        for form in forms
     }
+
+
+def on_host(array):
+    return array.float().numpy() if torch.is_tensor(array) else np.asarray(array, np.float32)
 
 
 def _choices(library, work):
-    """Those that are never a library's best are left out, to save compiling them."""
-    few = work.tokens <= 32
-    if library == "jax.jit":
-        forms = ["matrices", "lines"] if few else ["entries", "lines"]
-        axes = {"sinkhorn_form": forms, "loop": [True, False] if few else [True]}
-    elif work.kind == "sinkhorn":  # torch.compile needs many minutes to compile "entries"
-        axes = {"sinkhorn_form": ["matrices", "lines"] + ["entries"] * (library != "torch.compile")}
-    else:
-        axes = {"sinkhorn_form": ["matrices"]}
-    if work.kind != "sinkhorn":
-        axes["matmul"] = [True, False]
-    if work.kind == "stack" and library in ("torch.compile", "jax.jit"):
-        axes["cut"] = ["halves", "seams"] + ["whole"] * (library == "jax.jit")
-        axes["sinkhorn_form"] = axes["sinkhorn_form"][:1]
-    choices = [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
-    # JAX needs too long to compile a whole stack with all its iterations unrolled.
-    return [choice for choice in choices if choice.get("cut") != "whole" or choice["loop"]]
+    """The forms to try. Those that are never a library's best would only cost their compiling."""
+    name, choices = work.function, {}
+    if name in _SIMPLEXES:
+        choices["threshold"] = ["sorting", "bisection"]
+    elif name not in _SINKHORNS + _ONE_FORM:
+        choices["matmul"] = [True, False]
+    if name in _SINKHORNS or (name in _LAYERS and library == JAX):
+        choices["normalising"] = _normalisings(library, work)
+    if name.startswith("stack") and library == JAX:
+        choices["whole"] = [True, False]
+    if work.is_small and library == JAX and name in (*_SINKHORNS, "project_matrix_mixing"):
+        choices["loop"] = [True, False]
+    return choices
 
 
-def _convert(library, arrays):
-    if library == "NumPy":
-        return arrays
-    if library == "jax.jit":
-        import jax
-
-        return [jax.numpy.array(array) for array in arrays]
-    import torch
-
-    return [torch.tensor(a.astype(np.float32)).to(getattr(torch, a.dtype.name)) for a in arrays]
-
-
-def _function(work, form, compiled=lambda function: function, cut="halves", barrier=None):
-    """A stack writes each u, as a real sublayer needs: between compiled parts, or at a barrier.
-
-    "seams" compiles one layer's second half together with the next one's first.
-    """
-    if work.kind != "stack":
-        return compiled(getattr(form, work.kind))
-
-    def expand(h):
-        return form.xp.broadcast_to(h[:, None], (len(h), 4, h.shape[1]))
-
-    def first(h, *params):
-        return form.pre(expand(h), *params)
-
-    def seam(x, y, post, res, *params):
-        x = form.post(x, y, post, res)
-        return x, form.pre(x, *params)
-
-    def last(*args):
-        return form.post(*args).sum(1)
-
-    part = (lambda function: function) if cut == "whole" else compiled
-    run_pre, run_sinkhorn, run_post, run_first, run_seam, run_last = map(
-        part, (form.pre, form.sinkhorn, form.post, first, seam, last)
-    )
-
-    def sublayer(u, post, z_res):
-        return (barrier(u) if cut == "whole" else u), post, run_sinkhorn(z_res)
-
-    def stack(h, *flat):
-        params, *later = by_layer(flat)
-        x, mapped = expand(h), sublayer(*run_first(h, *params))
-        for params in later:
-            if cut == "halves":
-                x = run_post(x, *mapped)
-                mapped = run_pre(x, *params)
-            else:
-                x, mapped = run_seam(x, *mapped, *params)
-            mapped = sublayer(*mapped)
-        return run_last(x, *mapped)
-
-    return compiled(stack) if cut == "whole" else stack
+def _normalisings(library, work):
+    if work.function in _LAYERS:
+        tokens, n, _ = work.shape[-3:]
+        return ["matrices"] if tokens <= 32 else ["entries" if n <= 4 else "lines"]
+    n = 4 if work.function == "constrain" else work.shape[-1]
+    if work.is_small or work.shape[0] == 1:
+        return ["matrices", "vectors"]
+    if library == COMPILED:  # which needs many minutes for "entries"
+        return ["matrices", "lines"]
+    return ["lines", "entries"] if n <= 4 else ["matrices", "vectors", "lines"]
 
 
-def _numpy(library, work, grad, *args, **options):
-    function = _function(work, formulas.for_numpy(**options))
-    return {"forward": lambda: function(*args)}
+def _compile(form, name, compile_, whole):
+    """A stack that is not compiled whole is compiled from one sublayer to the next."""
+    if whole:
+        return compile_(getattr(form, name))
+    for part in _PARTS_OF_A_STACK:
+        setattr(form, part, compile_(getattr(form, part)))
+    return getattr(form, name)
 
 
-def _jax(library, work, grad, *args, cut="whole", **options):
-    import jax
+def _jax(library, name, upstream, arguments, whole=True, **options):
+    function = _compile(formulas.for_jax(whole=whole, **options), name, jax.jit, whole)
 
-    form = formulas.for_jax(**options)
-    function = _function(work, form, jax.jit, cut, jax.lax.optimization_barrier)
+    def with_gradients(upstream, arguments):
+        out, pullback = jax.vjp(lambda *arguments: leaves(function(*arguments)), *arguments)
+        return out, pullback(upstream)
 
-    def with_gradients(grad, *args):
-        out, pullback = jax.vjp(function, *args)
-        return out, pullback(grad)
+    both, upstream = jax.jit(with_gradients) if whole else with_gradients, leaves(upstream)
 
-    both = jax.jit(with_gradients) if cut == "whole" else with_gradients
+    # All the results of a computation are ready together, and waiting for one costs least.
+    def waited(result):
+        first = result
+        while isinstance(first, tuple | list):
+            first = first[0]
+        first.block_until_ready()
+        return result
+
+    wait = waited if whole else jax.block_until_ready
     return {
-        "forward": lambda: function(*args).block_until_ready(),
-        "both": lambda: jax.block_until_ready(both(grad, *args)),
+        FORWARD: lambda: wait(function(*arguments)),
+        BOTH: lambda: wait(both(upstream, arguments)),
     }
 
 
-def _torch(library, work, grad, *args, cut="halves", **options):
-    import torch
+def _tensor(array):
+    return torch.tensor(array.astype(np.float32, copy=False)).to(getattr(torch, array.dtype.name))
 
-    torch.set_num_threads(common.THREADS)
-    torch._dynamo.config.recompile_limit = 64
 
-    def compiled(function):
-        return function if library == "torch eager" else torch.compile(function, dynamic=False)
+def _torch(library, name, upstream, arguments, **options):
+    def compile_(function):
+        return torch.compile(function, dynamic=False) if library == COMPILED else function
 
-    function = _function(work, formulas.for_torch(**options), compiled, cut)
-    leaves = [tensor.detach().requires_grad_() for tensor in args]
+    function = _compile(formulas.for_torch(**options), name, compile_, not name.startswith("stack"))
+    tracked = map_leaves(lambda tensor: tensor.detach().requires_grad_(), arguments)
+    inputs, upstream = leaves(tracked), leaves(upstream)
 
     def both():
-        out = function(*leaves)
-        return out.detach(), torch.autograd.grad(out, leaves, grad)
+        out = leaves(function(*tracked))
+        return [part.detach() for part in out], torch.autograd.grad(out, inputs, upstream)
 
-    return {"forward": lambda: function(*args), "both": both}
+    return {FORWARD: lambda: function(*arguments), BOTH: both}
