@@ -1,7 +1,7 @@
 """The public projections of logits onto matrices whose rows and columns sum to 1."""
 
 from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast, quiet
-from mhc_np.checks import check_integer, check_temperature
+from mhc_np.checks import check_choice, check_integer, check_temperature
 from mhc_np.conventions import Convention
 from mhc_np.ops.inputs import as_gradient, check_square
 from mhc_np.ops.places import HOST, Place, open_place, place_of
@@ -55,7 +55,9 @@ def project_doubly_stochastic_backward(
 
 
 @quiet
-def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
+def project_birkhoff(
+    logits: ArrayLike, temperature: float = 1.0, *, backend: str = "auto"
+) -> Array:
     """The limit of `project_doubly_stochastic`: all rows and columns sum to 1, to rounding.
 
     Parameters
@@ -63,6 +65,7 @@ def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
     logits : (..., n, n) array
         −inf masks an entry.
     temperature : float
+    backend : {"auto", "numpy", "numba"}
 
     Returns
     -------
@@ -70,13 +73,14 @@ def project_birkhoff(logits: ArrayLike, temperature: float = 1.0) -> Array:
         A matrix is NaN if its masks admit no solution. It may also be NaN if
         logits / temperature spans more than a million.
     """
+    check_choice("backend", backend, ("auto", "numpy", "numba"))
     z, temperature = _check_matrices(logits), check_temperature(temperature)
     return cast(birkhoff(_as_float64_batch(z) / temperature), z.dtype).reshape(z.shape)
 
 
 @quiet
 def project_birkhoff_backward(
-    grad: ArrayLike, logits: ArrayLike, temperature: float = 1.0
+    grad: ArrayLike, logits: ArrayLike, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
     """The backward pass of `project_birkhoff`: that of the limit, and not of any iteration.
 
@@ -84,6 +88,7 @@ def project_birkhoff_backward(
     -------
     grad_logits : (..., n, n) array
     """
+    check_choice("backend", backend, ("auto", "numpy", "numba"))
     z, temperature = _check_matrices(logits), check_temperature(temperature)
     grad = as_gradient("grad", grad, z.shape, z.dtype)
     grad_s = birkhoff_backward(_as_float64_batch(grad), _as_float64_batch(z) / temperature)
@@ -92,7 +97,7 @@ def project_birkhoff_backward(
 
 @quiet
 def project_matrix_mixing(
-    logits: ArrayLike, iterations: int = 10, temperature: float = 1.0
+    logits: ArrayLike, iterations: int = 10, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
     """Project logits onto weights that mix both channels and states, for `mix_history_matrix`.
 
@@ -105,11 +110,13 @@ def project_matrix_mixing(
         Indexed by output channel, input channel and state, the oldest first.
     iterations : int
     temperature : float
+    backend : {"auto", "numpy", "numba"}
 
     Returns
     -------
     weights : (C, C, H) array
     """
+    check_choice("backend", backend, ("auto", "numpy", "numba"))
     z = _check_mixing_logits(logits)
     options = _check_iterations(iterations), check_temperature(temperature)
     return cast(reference.matrix_mixing(cast(z, FLOAT64), *options), z.dtype)
@@ -117,7 +124,12 @@ def project_matrix_mixing(
 
 @quiet
 def project_matrix_mixing_backward(
-    grad: ArrayLike, logits: ArrayLike, iterations: int = 10, temperature: float = 1.0
+    grad: ArrayLike,
+    logits: ArrayLike,
+    iterations: int = 10,
+    temperature: float = 1.0,
+    *,
+    backend: str = "auto",
 ) -> Array:
     """The backward pass of `project_matrix_mixing`.
 
@@ -125,6 +137,7 @@ def project_matrix_mixing_backward(
     -------
     grad_logits : (C, C, H) array
     """
+    check_choice("backend", backend, ("auto", "numpy", "numba"))
     z = _check_mixing_logits(logits)
     options = _check_iterations(iterations), check_temperature(temperature)
     grad = as_gradient("grad", grad, z.shape, FLOAT64)
