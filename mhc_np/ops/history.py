@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +19,14 @@ from mhc_np.arrays import (
     quiet,
     widen,
 )
-from mhc_np.checks import check_choice, check_integer, check_number
+from mhc_np.checks import check_choice, check_integer, check_number, check_temperature
 from mhc_np.ops import projections, simplex
-from mhc_np.ops.backends import MANY_VALUES, select_backend
+from mhc_np.ops.backends import REAL_WIDTH, select_backend
 from mhc_np.ops.inputs import as_gradient
 from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.reference import history as reference
+
+_MANY_VALUES = 2**15  # in all the states together
 
 History = Any  # a list, tuple or deque of H arrays, or an array whose first axis is H
 
@@ -104,11 +105,12 @@ def history_skip(
     -------
     array like x
     """
-    project, _ = _choose_projection(constraint, epsilon, temperature, method, iterations)
+    project = _choose_projection(constraint, epsilon, temperature, method, iterations)
     x, states, z, count = _check_skip(x, history, logits, constraint, backend)
     if not count:
         return x.copy()
-    window, weights = states[-count:], cast(project(z[..., -count:]), compute_type(x.dtype))
+    window, z = states[-count:], np.ascontiguousarray(z[..., -count:])
+    weights = cast(project(None, z, backend, is_sizeable(x, count)), compute_type(x.dtype))
     # Either way x is added before 16-bit results are rounded, so that they are rounded once.
     if constraint == "matrix":
         mixed = mix_history_matrix([widen(state) for state in window], weights)
@@ -138,20 +140,19 @@ def history_skip_backward(
     grad_history : a list if `history` was a sequence, and otherwise an array
     grad_logits : array like logits
     """
-    project, project_backward = _choose_projection(
-        constraint, epsilon, temperature, method, iterations
-    )
+    project = _choose_projection(constraint, epsilon, temperature, method, iterations)
     x, states, z, count = _check_skip(x, history, logits, constraint, backend)
     grad = as_gradient("grad", grad, x.shape, x.dtype)
     grad_logits = np.zeros(z.shape, compute_type(x.dtype))
     grad_states = np.zeros((0, *x.shape), x.dtype)
     if count:
-        window, weights = states[-count:], cast(project(z[..., -count:]), grad_logits.dtype)
+        window, z = states[-count:], np.ascontiguousarray(z[..., -count:])
+        weights = cast(project(None, z, backend, is_sizeable(x, count)), grad_logits.dtype)
         if constraint == "matrix":
             grad_states, grad_weights = _mix_matrix_backward(grad, window, weights)
         else:
             grad_states, grad_weights = _mix_backward(grad, window, weights, backend)
-        grad_window = project_backward(grad_weights, z[..., -count:])
+        grad_window = project(cast(grad_weights, FLOAT64), z, backend, is_sizeable(x, count))
         grad_logits[..., -count:] = cast(grad_window, grad_logits.dtype)
     grad_states = cast(grad_states, x.dtype)
     if count < len(states):
@@ -161,7 +162,7 @@ def history_skip_backward(
 
 
 @quiet
-def mix_history_matrix(history: History, weights: ArrayLike) -> Array:
+def mix_history_matrix(history: History, weights: ArrayLike, *, backend: str = "auto") -> Array:
     """Mix earlier states and their channels, with a C × C matrix for each state.
 
     out[..., o] = Σ_{h, i} weights[o, i, h] · history[h][..., i], computed through BLAS.
@@ -182,7 +183,7 @@ def mix_history_matrix(history: History, weights: ArrayLike) -> Array:
 
 
 def mix_history_matrix_backward(
-    grad: ArrayLike, history: History, weights: ArrayLike
+    grad: ArrayLike, history: History, weights: ArrayLike, *, backend: str = "auto"
 ) -> tuple[History, Array]:
     """The backward pass of `mix_history_matrix`.
 
@@ -211,7 +212,7 @@ def _by_token(states: list[Array]) -> list[Array]:
 
 
 def _mix(states: list[Array], weights: Array, backend: str) -> Array:
-    chosen = select_backend(backend, weights, len(states) * states[0].size >= MANY_VALUES)
+    chosen = select_backend(backend, weights, is_sizeable(states[0], len(states)))
     return chosen.mix_history(*_by_sample(states, weights)).reshape(states[0].shape)
 
 
@@ -220,7 +221,7 @@ def _mix_backward(
 ) -> tuple[Array, Array]:
     first, (rows, weight_rows) = states[0], _by_sample(states, weights)
     grad = as_gradient("grad", grad, first.shape, first.dtype, place_of(first))
-    chosen = select_backend(backend, weights, len(states) * first.size >= MANY_VALUES)
+    chosen = select_backend(backend, weights, is_sizeable(first, len(states)))
     grad_states, grad_weights = chosen.mix_history_backward(
         grad.reshape(rows[0].shape), rows, weight_rows
     )
@@ -235,6 +236,11 @@ def _by_sample(states: list[Array], weights: Array) -> tuple[list[Array], Array]
     samples, length = math.prod(weights.shape[:-1]), math.prod(states[0].shape[weights.ndim - 1 :])
     rows = [state.reshape(samples, length) for state in states]
     return rows, weights.reshape(samples, len(states))
+
+
+def is_sizeable(state: Array, count: int = 1) -> bool:
+    """True if "auto" takes the kernels for `count` states like this one, or for these streams."""
+    return count * state.size >= _MANY_VALUES or state.shape[-1:] >= (REAL_WIDTH,)
 
 
 def _is_sequence(history: History) -> bool:
@@ -327,35 +333,27 @@ def _prepend_weight_of_x(weights: Array) -> Array:
 
 def _choose_projection(
     constraint: str, epsilon: float, temperature: float, method: str | None, iterations: int
-) -> tuple[Callable[..., Array], Callable[..., Array]]:
-    """Return the constraint's projection and its backward pass, with the options bound.
+) -> Callable[[Array | None, Array, str, bool], Array]:
+    """Return the constraint's projection in the form of `simplex.project`, with the options bound.
 
     The options are checked here, since with an empty history the projection is never called.
     """
     check_choice("constraint", constraint, ("simplex", "identity", "matrix"))
-    check_number("epsilon", epsilon, maximum=1)
-    check_integer("iterations", iterations, minimum=1)
-    temperature = check_number("temperature", temperature, positive=True)
-    options: dict[str, Any] = {"temperature": temperature}
-    forward: Callable[..., Array]
-    backward: Callable[..., Array]
+    epsilon = check_number("epsilon", epsilon, maximum=1)
+    matrix_options = (
+        check_integer("iterations", iterations, minimum=1),
+        check_temperature(temperature),
+    )
     if constraint == "matrix":
         if method is not None:
             raise ValueError(f"method: expected None for the constraint 'matrix', got {method!r}")
-        forward = projections.project_matrix_mixing
-        backward = projections.project_matrix_mixing_backward
-        options["iterations"] = iterations
-    elif constraint == "simplex":
-        forward, backward = simplex.project_simplex, simplex.project_simplex_backward
-        options["method"] = _check_method(method, simplex.SIMPLEX_METHODS)
-    else:
-        forward = simplex.project_identity_preserving
-        backward = simplex.project_identity_preserving_backward
-        options["epsilon"] = epsilon
-        options["method"] = _check_method(method, simplex.IDENTITY_METHODS)
-    return partial(forward, **options), partial(backward, **options)
-
-
-def _check_method(method: str | None, methods: tuple[str, ...]) -> str:
-    """Return `method`, or for None the default, which is the first of `methods`."""
-    return methods[0] if method is None else check_choice("method", method, methods)
+        return lambda grad, z, backend, _: (
+            projections.project_matrix_mixing(z, *matrix_options)
+            if grad is None
+            else projections.project_matrix_mixing_backward(grad, z, *matrix_options)
+        )
+    has_floor = constraint == "identity"
+    methods = simplex.IDENTITY_METHODS if has_floor else simplex.SIMPLEX_METHODS
+    method = methods[0] if method is None else check_choice("method", method, methods)
+    options = epsilon if has_floor else None, matrix_options[1], method
+    return lambda grad, z, *choice: simplex.project(grad, z, options, *choice)

@@ -9,6 +9,23 @@ import numpy as np
 from mhc_np.arrays import Array
 
 
+def project(logits: Array, epsilon: float | None, temperature: float, method: str) -> Array:
+    """`project_identity_preserving` or, with no `epsilon`, `project_simplex`."""
+    if epsilon is not None:
+        return identity_preserving(logits, epsilon, temperature, method)
+    return softmax(logits, temperature) if method == "softmax" else simplex(logits, temperature)
+
+
+def project_backward(
+    grad: Array, logits: Array, epsilon: float | None, temperature: float, method: str
+) -> Array:
+    if epsilon is not None:
+        return identity_preserving_backward(grad, logits, epsilon, temperature, method)
+    if method == "softmax":
+        return softmax_backward(grad, logits, temperature)
+    return simplex_backward(grad, logits, temperature)[0]
+
+
 def softmax(logits: Array, temperature: float) -> Array:
     e = np.exp(_shifted(logits, temperature))
     return e / e.sum(-1, keepdims=True)

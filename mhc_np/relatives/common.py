@@ -3,16 +3,13 @@
 import numpy as np
 
 from mhc_np.arrays import FLOAT64, Array, ArrayLike, DType, Shape, as_shaped, cast, compute_type
-from mhc_np.checks import check_number
 from mhc_np.reference import float_range
 
 
 def normalise(a: Array, eps: float) -> tuple[Array, Array]:
     """The RMS norm along the last axis. Returns N(a) = a / r, and r = sqrt(mean(a²) + eps)."""
     mean_square = float_range.mean_square(a)
-    r = float_range.underflowed_norm_as_nan(
-        np.sqrt(mean_square + check_number("eps", eps)), mean_square
-    )
+    r = float_range.underflowed_norm_as_nan(np.sqrt(mean_square + eps), mean_square)
     return a / r, r
 
 
@@ -28,8 +25,8 @@ def to_float64(array: Array) -> Array:
 def check_parameter(
     name: str, value: ArrayLike, shape: Shape, meaning: str, stream_type: DType
 ) -> Array:
-    """Check a parameter, round it to the streams' compute type, and return it in float64."""
-    return to_float64(as_shaped(name, value, shape, compute_type(stream_type), meaning))
+    """Check a parameter, and round it to the streams' compute type."""
+    return as_shaped(name, value, shape, compute_type(stream_type), meaning)
 
 
 def round_stream(array: Array, stream_type: DType) -> Array:

@@ -3,6 +3,9 @@
 from typing import Any, NamedTuple
 
 from mhc_np.arrays import Array, ArrayLike, as_float, quiet
+from mhc_np.checks import check_number
+from mhc_np.ops.backends import select_kernels
+from mhc_np.ops.history import is_sizeable
 from mhc_np.ops.inputs import Streams, as_gradient, as_tuple
 from mhc_np.reference.gates import sigmoid, sigmoid_slope
 from mhc_np.relatives.common import (
@@ -37,7 +40,9 @@ class GatedParams(NamedTuple):
 
 
 @quiet
-def gated_pre(x: ArrayLike, params: GatedParams, eps: float = 1e-6) -> tuple[Array, Array | None]:
+def gated_pre(
+    x: ArrayLike, params: GatedParams, eps: float = 1e-6, *, backend: str = "auto"
+) -> tuple[Array, Array | None]:
     """Read the streams as Qwen4's gated residual does, and give the gates that write them.
 
     With N the RMS norm of each stream on its own, and the n streams side by side::
@@ -54,6 +59,7 @@ def gated_pre(x: ArrayLike, params: GatedParams, eps: float = 1e-6) -> tuple[Arr
     params : GatedParams
     eps : float
         The norm's eps, added under its square root.
+    backend : {"auto", "numpy", "numba"}
 
     Returns
     -------
@@ -61,20 +67,15 @@ def gated_pre(x: ArrayLike, params: GatedParams, eps: float = 1e-6) -> tuple[Arr
     h_post : (..., n) array, or None if `params.inject` is None
     """
     streams = Streams(x)
-    params, dtype, n = _check_params(params, streams), streams.values.dtype, streams.n
-    normed, _ = normalise(to_float64(streams.values), eps)
-    v, _, _, z_read = _read_gate_logits(normed, params)
-    u = (sigmoid(z_read) * v).reshape(normed.shape).mean(1)
-    u = streams.restore(round_stream(u, dtype))
-    if params.inject is None:
-        return u, None
-    h_post = 2 * sigmoid(v @ params.inject.T / n)
-    return u, streams.restore(round_coefficient(h_post, dtype))
+    args = streams.values, _check_params(params, streams), check_number("eps", eps)
+    kernels = select_kernels(backend, "gated", is_sizeable(streams.values))
+    u, h_post = (kernels.forward if kernels else _forward)(*args)
+    return streams.restore(u), None if h_post is None else streams.restore(h_post)
 
 
 @quiet
 def gated_pre_backward(
-    grad: Any, x: ArrayLike, params: GatedParams, eps: float = 1e-6
+    grad: Any, x: ArrayLike, params: GatedParams, eps: float = 1e-6, *, backend: str = "auto"
 ) -> tuple[Array, GatedParams]:
     """The backward pass of `gated_pre`. `grad` is (grad_u, grad_h_post); None stands for zero.
 
@@ -84,9 +85,30 @@ def gated_pre_backward(
     grad_params : GatedParams
     """
     streams = Streams(x)
-    params, dtype, n = _check_params(params, streams), streams.values.dtype, streams.n
-    grad_u, grad_h_post = _check_gradient(grad, streams, params)
-    normed, r = normalise(to_float64(streams.values), eps)
+    params = _check_params(params, streams)
+    args = *_check_gradient(grad, streams, params), streams.values, params, check_number("eps", eps)
+    kernels = select_kernels(backend, "gated", is_sizeable(streams.values))
+    # The kernels decline a call whose products underflow.
+    grad_x, grads = (kernels and kernels.backward(*args)) or _backward(*args)
+    return streams.restore(grad_x), GatedParams(*grads)
+
+
+def _forward(x: Array, params: GatedParams, eps: float) -> tuple[Array, Array | None]:
+    params, dtype, n = _widen(params), x.dtype, x.shape[1]
+    normed, _ = normalise(to_float64(x), eps)
+    v, _, _, z_read = _read_gate_logits(normed, params)
+    u = round_stream((sigmoid(z_read) * v).reshape(x.shape).mean(1), dtype)
+    if params.inject is None:
+        return u, None
+    return u, round_coefficient(2 * sigmoid(v @ params.inject.T / n), dtype)
+
+
+def _backward(
+    grad_u: Array, grad_h_post: Array, x: Array, params: GatedParams, eps: float
+) -> tuple[Array, GatedParams]:
+    params, dtype, n = _widen(params), x.dtype, x.shape[1]
+    grad_u, grad_h_post = to_float64(grad_u), to_float64(grad_h_post)
+    normed, r = normalise(to_float64(x), eps)
     v, z_low, low, z_read = _read_gate_logits(normed, params)
 
     grad_gated = (grad_u[:, None] / n).repeat(n, axis=1).reshape(v.shape)
@@ -101,7 +123,7 @@ def gated_pre_backward(
 
     grad_normed = (grad_v * (1 + params.norm_weight)).reshape(normed.shape)
     grad_x = normalise_backward(grad_normed, normed, r)
-    return streams.restore(round_stream(grad_x, dtype)), GatedParams(
+    return round_stream(grad_x, dtype), GatedParams(
         norm_weight=round_coefficient((grad_v * normed.reshape(v.shape)).sum(0), dtype),
         down=round_coefficient(grad_z_low.T @ v / n, dtype),
         up=round_coefficient(grad_z_read.T @ low, dtype),
@@ -116,6 +138,12 @@ def _read_gate_logits(normed: Array, params: GatedParams) -> tuple[Array, Array,
     z_low = v @ params.down.T / n
     low = z_low * sigmoid(z_low)
     return v, z_low, low, low @ params.up.T
+
+
+def _widen(params: GatedParams) -> GatedParams:
+    norm_weight, down, up, inject = params
+    inject = None if inject is None else to_float64(inject)
+    return GatedParams(to_float64(norm_weight), to_float64(down), to_float64(up), inject)
 
 
 def _check_params(params: Any, streams: Streams) -> GatedParams:
@@ -145,4 +173,4 @@ def _check_gradient(grad: Any, streams: Streams, params: GatedParams) -> tuple[A
     shape = (*streams.leading, streams.n)
     grad_h_post = as_gradient("grad_h_post", grad_h_post, shape, streams.compute_type)
     grad_u = streams.gradient("grad_u", grad_u, streams.width)
-    return to_float64(grad_u), to_float64(grad_h_post).reshape(-1, streams.n)
+    return grad_u, grad_h_post.reshape(-1, streams.n)

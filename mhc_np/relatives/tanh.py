@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike, quiet
+from mhc_np.checks import check_number
+from mhc_np.ops.backends import select_kernels
+from mhc_np.ops.history import is_sizeable
 from mhc_np.ops.inputs import Streams, as_mappings_gradient, as_tuple
 from mhc_np.params import Mappings
 from mhc_np.reference.mixing import aggregate, aggregate_backward
@@ -35,8 +38,9 @@ class TanhParams(NamedTuple):
     scale: Array
 
 
-@quiet
-def tanh_pre(x: ArrayLike, params: TanhParams, eps: float = 1e-6) -> tuple[Array, Mappings]:
+def tanh_pre(
+    x: ArrayLike, params: TanhParams, eps: float = 1e-6, *, backend: str = "auto"
+) -> tuple[Array, Mappings]:
     """Everything before the sublayer in the original Hyper-Connections, which constrain nothing.
 
     Stream j alone decides the coefficients with an index j. With N the RMS norm of a stream::
@@ -55,6 +59,7 @@ def tanh_pre(x: ArrayLike, params: TanhParams, eps: float = 1e-6) -> tuple[Array
     params : TanhParams
     eps : float
         The norm's eps, added under its square root.
+    backend : {"auto", "numpy", "numba"}
 
     Returns
     -------
@@ -62,18 +67,15 @@ def tanh_pre(x: ArrayLike, params: TanhParams, eps: float = 1e-6) -> tuple[Array
     mappings : Mappings
     """
     streams = Streams(x)
-    weight, bias, scale = _check_params(params, streams)
-    x, dtype = to_float64(streams.values), streams.values.dtype
-    normed, _ = normalise(x, eps)
-    h = scale[_parts(streams.n), None] * np.tanh(weight @ normed.mT) + bias
-    u = aggregate(x, h[:, 0])
-    mappings = (streams.restore(round_coefficient(h[:, i], dtype)) for i in (0, 1, slice(2, None)))
-    return streams.restore(round_stream(u, dtype)), Mappings(*mappings)
+    x, params = streams.values, _check_params(params, streams)
+    kernels = select_kernels(backend, "relatives", is_sizeable(x))
+    u, *h = (kernels.tanh_pre if kernels else _tanh_pre)(x, *params, check_number("eps", eps))
+    return streams.restore(u), Mappings(*map(streams.restore, h))
 
 
 @quiet
 def tanh_pre_backward(
-    grad: Any, x: ArrayLike, params: TanhParams, eps: float = 1e-6
+    grad: Any, x: ArrayLike, params: TanhParams, eps: float = 1e-6, *, backend: str = "auto"
 ) -> tuple[Array, TanhParams]:
     """The backward pass of `tanh_pre`. `grad` is (grad_u, Mappings); None stands for zero.
 
@@ -83,22 +85,41 @@ def tanh_pre_backward(
     grad_params : TanhParams
     """
     streams = Streams(x)
-    weight, bias, scale = _check_params(params, streams)
+    x, params, dtype = streams.values, _check_params(params, streams), streams.values.dtype
     grad_u, grad_h = _check_gradient(grad, streams)
-    x, dtype, parts = to_float64(streams.values), streams.values.dtype, _parts(streams.n)
+    kernels = select_kernels(backend, "relatives", is_sizeable(x))
+    backward = kernels.tanh_pre_backward if kernels else _tanh_pre_backward
+    grad_x, grad_weight, t = backward(grad_u, grad_h, x, *params, check_number("eps", eps))
+    grad_scale = np.bincount(_parts(streams.n), (grad_h * t).sum((0, 2)))
+    grads = (round_coefficient(a, dtype) for a in (grad_weight, grad_h.sum(0), grad_scale))
+    return streams.restore(round_stream(grad_x, dtype)), TanhParams(*grads)
+
+
+@quiet
+def _tanh_pre(x: Array, weight: Array, bias: Array, scale: Array, eps: float) -> tuple[Array, ...]:
+    """u, h_pre, h_post and h_res."""
+    dtype, x = x.dtype, to_float64(x)
+    normed, _ = normalise(x, eps)
+    h = scale[_parts(x.shape[1]), None] * np.tanh(to_float64(weight) @ normed.mT) + bias
+    mappings = (round_coefficient(h[:, i], dtype) for i in (0, 1, slice(2, None)))
+    return round_stream(aggregate(x, h[:, 0]), dtype), *mappings
+
+
+def _tanh_pre_backward(
+    grad_u: Array, grad_h: Array, x: Array, weight: Array, bias: Array, scale: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    """The gradients of x and of the weight, and the tanh. `grad_h` gains what comes through u."""
+    grad_u, x, weight = map(to_float64, (grad_u, x, weight))
     normed, r = normalise(x, eps)
     z = weight @ normed.mT
     t = np.tanh(z)
 
     grad_x, grad_h_pre = aggregate_backward(grad_u, x, scale[0] * t[:, 0] + bias[0])
     grad_h[:, 0] += grad_h_pre
-    grad_z = scale[parts, None] * grad_h / np.cosh(z) ** 2  # 1 − t² would round to 0 for large z
+    # The slope of tanh is 1 / cosh², since 1 − t² would round to 0 for large z.
+    grad_z = scale[_parts(x.shape[1]), None] * grad_h / np.cosh(z) ** 2
     grad_x += normalise_backward(grad_z.mT @ weight, normed, r)
-    return streams.restore(round_stream(grad_x, dtype)), TanhParams(
-        weight=round_coefficient((grad_z @ normed).sum(0), dtype),
-        bias=round_coefficient(grad_h.sum(0), dtype),
-        scale=round_coefficient(np.bincount(parts, (grad_h * t).sum((0, 2))), dtype),
-    )
+    return grad_x, (grad_z @ normed).sum(0), t
 
 
 def _parts(n: int) -> list[int]:
@@ -124,5 +145,5 @@ def _check_gradient(grad: Any, streams: Streams) -> tuple[Array, Array]:
     pre, post, res = as_mappings_gradient(
         names[1], grad_mappings, streams.leading, streams.n, streams.compute_type, streams.place
     )
-    grad_h = np.concatenate([pre[:, None], post[:, None], res], axis=1)
-    return to_float64(streams.gradient("grad_u", grad_u, streams.width)), to_float64(grad_h)
+    grad_h = np.concatenate([pre[:, None], post[:, None], res], axis=1, dtype=np.float64)
+    return streams.gradient("grad_u", grad_u, streams.width), grad_h

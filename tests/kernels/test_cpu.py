@@ -85,7 +85,9 @@ def test_the_three_projections_are_right_and_agree_bit_for_bit(n, dtype):
             assert_same_bits(mhc_np.compute_logits(x[part], params, backend="numba"), many[part])
 
 
-@every_op
+@pytest.mark.parametrize(
+    "op", [op for op in KERNEL_OPS if not op.uses_blas], ids=lambda op: op.name
+)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
 def test_a_token_has_the_same_bits_alone_as_in_a_batch(op, dtype, restore_threads):
     mhc_np.set_num_threads(1)  # whose turn has enough tokens to pack the weight for

@@ -133,6 +133,7 @@ class Op:
     options: tuple = ("convention", "backend")
     layers: int = 0  # whole layers in a chain: each rounds 16-bit streams and adds its own error
     has_tokens: bool = True
+    uses_blas: bool = False  # whose bits depend on the batch
 
     def bind(self, **options):
         """Forward and backward with those of `options` that the operation takes."""
@@ -265,7 +266,9 @@ STACK_OPS = [
 ]
 PROJECTION_OPS = [
     *(
-        public(name, lambda i: (i.logits(i.n + 2),), method, (), temperature=6.0, method=method)
+        public(
+            name, lambda i: (i.logits(i.n + 2),), method, BACKEND, temperature=6.0, method=method
+        )
         for name, methods in [
             ("project_simplex", ["euclidean", "softmax"]),
             ("project_identity_preserving", ["clamp", "euclidean", "softmax"]),
@@ -333,12 +336,23 @@ def attention(i):
     return i.history(), i.normal(i.width, i.compute_type, i.deviation * i.width**-0.5)
 
 
+def with_blas(*args, **fixed):
+    return replace(public(*args, options=BACKEND, **fixed), uses_blas=True)
+
+
 RELATIVE_OPS = [
-    public("gated_pre", lambda i: (i.x(), gated(i)), options=(), eps=0.1),
-    public("gated_pre", lambda i: (i.x(), gated(i)._replace(inject=None)), "exit", (), eps=0.1),
-    public("tanh_pre", lambda i: (i.x(), tanh_params(i)), options=(), eps=0.1),
-    public("attend_history", lambda i: (*attention(i), i.shared(i.width)), options=(), eps=0.1),
-    public("attend_history", attention, "normed", (), eps=0.1, score_scale=0.4, mix_normed=True),
+    with_blas("gated_pre", lambda i: (i.x(), gated(i)), eps=0.1),
+    with_blas("gated_pre", lambda i: (i.x(), gated(i)._replace(inject=None)), "exit", eps=0.1),
+    public("tanh_pre", lambda i: (i.x(), tanh_params(i)), "", BACKEND, eps=0.1),
+    public("attend_history", lambda i: (*attention(i), i.shared(i.width)), "", BACKEND, eps=0.1),
+    public(
+        "attend_history", attention, "normed", BACKEND, eps=0.1, score_scale=0.4, mix_normed=True
+    ),
 ]
 OPS = [*LAYER_OPS, *STACK_OPS, *PROJECTION_OPS, *HISTORY_OPS, *RELATIVE_OPS]
-CUDA_OPS = [op for op in OPS if "backend" in op.options and not op.name.startswith("history_skip")]
+CUDA_OPS = [
+    op
+    for op in OPS
+    if op in (*LAYER_OPS, *STACK_OPS) or op.name.startswith(("mix_history-", "project_doubly"))
+    if "backend" in op.options
+]

@@ -4,6 +4,7 @@ A state is a matrix with a row for each sample b. A *task* is one piece of one s
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,30 @@ from mhc_np.kernels.tile.halves import as_stored
 
 _SPAN = 4  # vectors that are mixed at a time, so that their sums overlap
 _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
+
+
+class States(NamedTuple):
+    """Matrices that a kernel finds by their addresses. The caller must keep them alive."""
+
+    addresses: Array
+    like: Array  # has their type, and their distance from row to row
+
+
+def states_of(matrices: Sequence[Array]) -> States:
+    return States(np.array([matrix.ctypes.data for matrix in matrices]), as_stored(matrices[0]))
+
+
+def states_along(array: Array, axis: int) -> States:
+    """The matrices at each index of the first or the second of the array's three axes."""
+    (first, n, width), start = array.shape, array.ctypes.data
+    like = array.reshape(first, n * width) if axis else array[0]
+    step = (width if axis else like.size) * array.itemsize
+    return States(np.array([start + j * step for j in range(array.shape[axis])]), as_stored(like))
+
+
+def of_one_type(states: Sequence[Array]) -> Sequence[Array]:
+    """Widen 16-bit states if others have 32 bits."""
+    return [*map(widen, states)] if len({state.dtype for state in states}) > 1 else states
 
 
 def mix_history(states: Sequence[Array], weights: Array) -> Array:
@@ -43,16 +68,12 @@ def _count_pieces(state: Array) -> int:
 
 def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array) -> None:
     """Share the tasks among threads. `arrays` are the kernel's first arguments."""
-    if len({state.dtype for state in states}) > 1:
-        states = [widen(state) for state in states]
-    addresses, pieces = np.array([state.ctypes.data for state in states]), _count_pieces(states[0])
-
-    def work(start: int, stop: int) -> None:
-        # Naming `states` here keeps them alive for as long as any thread uses their addresses.
-        kernel(*arrays, addresses, as_stored(states[0]), weights, pieces, start, stop)
-
+    states, pieces = of_one_type(states), _count_pieces(states[0])
+    args = *arrays, *states_of(states), weights, pieces
     values = len(states) * min(max(states[0].shape[1], 1), _PIECE)
-    run_in_chunks(work, len(weights) * pieces, CHUNK_VALUES // values + 1)
+    run_in_chunks(
+        lambda *part: kernel(*args, *part), len(weights) * pieces, CHUNK_VALUES // values + 1
+    )
 
 
 @Kernel

@@ -1,0 +1,178 @@
+"""`gated_pre`, with its matrix products left to BLAS, and kernels for all that lies between them.
+
+One gate serves three times: mean_j sigmoid(z_j) · v_j is u, and with one j it is silu or h_post.
+"""
+
+import numpy as np
+
+from mhc_np.arrays import Array, DType, compute_type
+from mhc_np.kernels.cpu.relatives import dot, inverse_norm_of, sum_over_chunks
+from mhc_np.kernels.cpu.runtime.buffers import empty
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.memory import lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum
+from mhc_np.kernels.cpu.tile.wide import SPAN, VECTORS, WIDE, load_wide, store_wide
+from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
+from mhc_np.kernels.tile.arithmetic import Tile, absolute, exp, fma, if_above, row_sum
+from mhc_np.kernels.tile.halves import as_stored
+
+Params = tuple[Array, Array, Array, Array | None]  # norm_weight, down, up, inject
+
+# An array with no larger entry may owe much to terms that underflowed in float32.
+_FAINT = 1e-25
+
+
+def forward(x: Array, params: Params, eps: float) -> tuple[Array, Array | None]:
+    v, _, _, _, z_read, z_post = _read_gate_logits(x, params, eps)
+    u = _gate(z_read, v.reshape(x.shape), x.dtype)
+    return u, None if z_post is None else _gate(z_post, np.full_like(z_post, 2), v.dtype)
+
+
+def backward(
+    grad_u: Array, grad_h_post: Array, x: Array, params: Params, eps: float
+) -> tuple[Array, Params] | None:
+    """The gradients of x and the parameters, or None if underflow may have spoiled them."""
+    (tokens, n, width), (norm_weight, down, up, inject) = x.shape, params
+    v, inverse_norm, z_low, low, z_read, z_post = _read_gate_logits(x, params, eps)
+    grad_z_read, through_gate = _gate_backward(grad_u, z_read, v.reshape(x.shape))
+    grad_low, grad_up = grad_z_read @ up, grad_z_read.T @ low
+    grad_z_low = np.add(*_gate_backward(grad_low, z_low.copy(), z_low)) / n
+    is_faint = any(map(_is_faint, (low, grad_z_read, grad_low, grad_z_low)))
+    grad_v = np.matmul(grad_z_low, down, out=grad_z_read)
+    grad_z_post, grad_inject = grad_h_post[:, :0], None
+    if z_post is not None:
+        grad_z_post = _gate_backward(grad_h_post, z_post, np.full_like(z_post, 2 / n))[0]
+        grad_inject = grad_z_post.T @ v
+        is_faint |= _is_faint(grad_z_post) and bool(grad_h_post.any())
+
+    grad_x, weights = (
+        empty(x.shape, x.dtype),
+        (norm_weight[None], down if inject is None else inject),
+    )
+    arrays = as_stored(grad_x), grad_v, through_gate, grad_z_post, as_stored(x), inverse_norm
+
+    def work(grad_weight: Array, start: int, stop: int) -> None:
+        _normalise_backward(grad_weight, *(array[start:stop] for array in arrays), *weights)
+
+    grad_weight = sum_over_chunks(work, tokens, n * width, n, width).ravel().astype(v.dtype)
+    if is_faint or _is_faint(grad_v):
+        return None
+    return grad_x, (grad_weight, grad_z_low.T @ v, grad_up, grad_inject)
+
+
+def _is_faint(array: Array) -> bool:
+    """True if all entries are tiny. The first few nearly always show that they are not."""
+    parts = array.ravel()[:16], array
+    return array.size > 0 and all(np.abs(part).max() < _FAINT for part in parts)
+
+
+def _read_gate_logits(
+    x: Array, params: Params, eps: float
+) -> tuple[Array, Array, Array, Array, Array, Array | None]:
+    """v, 1 / r, the low-rank values before and after silu, and the logits of both kinds of gate."""
+    (tokens, n, width), (norm_weight, down, up, inject) = x.shape, params
+    v, inverse_norm = empty((tokens, n * width), compute_type(x.dtype)), np.empty((tokens, n))
+
+    def normalise(*arrays: Array) -> None:
+        _normalise(*arrays, norm_weight[None], eps)
+
+    over_tokens(normalise, chunk_of(x), v, inverse_norm, as_stored(x))
+    z_low = _product(v, down)[:, None] / n
+    low = _gate(z_low, z_low, v.dtype)
+    z_post = None if inject is None else _product(v, inject)[:, None] / n
+    return v, inverse_norm, z_low, low, _product(low, up).reshape(x.shape), z_post
+
+
+def _product(rows: Array, weight: Array) -> Array:
+    return rows @ weight.T
+
+
+def _gate(z: Array, v: Array, dtype: DType) -> Array:
+    out = empty((len(z), z.shape[2]), dtype)
+    over_tokens(_gate_kernel, chunk_of(z), as_stored(out), z, v)
+    return out
+
+
+def _gate_backward(grad: Array, z: Array, v: Array) -> tuple[Array, Array]:
+    """The gradients of z and of v, with a row for each token. The second takes z's memory."""
+    grad_z, shape = empty(z.shape, z.dtype), (len(z), z.shape[1] * z.shape[2])
+    over_tokens(_gate_backward_kernel, chunk_of(z), grad_z, z, as_stored(grad), v)
+    return grad_z.reshape(shape), z.reshape(shape)
+
+
+@Kernel
+def _normalise(v: Array, inverse_norm: Array, x: Array, norm_weight: Array, eps: float) -> None:
+    tokens, n, width = x.shape
+    for t in range(tokens):
+        for j in range(n):
+            inverse_norm[t, j] = inverse_norm_of(dot(x[t], j, x[t], j, width)[1], width, eps)
+            for c in range(0, width, SPAN):
+                normed = inverse_norm[t, j] * load_wide(x, (t, j, c), width - c)
+                gain = 1 + load_wide(norm_weight, (0, j * width + c), width - c)
+                store_wide(v, (t, j * width + c), width - c, normed * gain)
+
+
+@Kernel
+def _normalise_backward(
+    grad_weight: Array,
+    grad_x: Array,
+    grad_v: Array,
+    through_gate: Array,
+    grad_z_post: Array,
+    x: Array,
+    inverse_norm: Array,
+    norm_weight: Array,
+    inject: Array,
+) -> None:
+    """First complete `grad_v`, with what comes through the gates on v and through h_post."""
+    tokens, n, width = x.shape
+    for t in range(tokens):
+        for j in range(n):
+            radial, factor = zeros(WIDE, 1, VECTORS), inverse_norm[t, j]
+            for c in range(0, width, SPAN):
+                at, count = j * width + c, width - c
+                g = load_wide(grad_v, (t, at), count) + load_wide(through_gate, (t, at), count)
+                for i in range(grad_z_post.shape[1]):
+                    g = fma(grad_z_post[t, i], load_wide(inject, (i, at), count), g)
+                store_wide(grad_v, (t, at), count, g)
+                term = g * (factor * load_wide(x, (t, j, c), count))
+                store_wide(grad_weight, (j, c), count, load_wide(grad_weight, (j, c), count) + term)
+                radial = fma(term, 1 + load_wide(norm_weight, (0, at), count), radial)
+            mean = lane_sum(row_sum(radial))[0] / width
+            for c in range(0, width, SPAN):
+                at, count = j * width + c, width - c
+                g = load_wide(grad_v, (t, at), count) * (1 + load_wide(norm_weight, (0, at), count))
+                normed = factor * load_wide(x, (t, j, c), count)
+                store_wide(grad_x, (t, j, c), count, factor * fma(-mean, normed, g))
+
+
+@Kernel
+def _gate_kernel(out: Array, z: Array, v: Array) -> None:
+    tokens, n, width = z.shape
+    for t in range(tokens):
+        for c in range(0, width, 2 * lanes(z)):
+            total = zeros(z, 1, 2)
+            for j in range(n):
+                gate, _ = _sigmoid(load(z, (t, j, c), width - c, 1, 2))
+                total = fma(gate, load(v, (t, j, c), width - c, 1, 2), total)
+            store(out, (t, c), width - c, total / n)
+
+
+@Kernel
+def _gate_backward_kernel(grad_z: Array, z: Array, grad: Array, v: Array) -> None:
+    tokens, n, width = z.shape
+    for t in range(tokens):
+        for c in range(0, width, 2 * lanes(z)):
+            g = load(grad, (t, c), width - c, 1, 2) / n
+            for j in range(n):
+                gate, slope = _sigmoid(load(z, (t, j, c), width - c, 1, 2))
+                store(grad_z, (t, j, c), width - c, g * load(v, (t, j, c), width - c, 1, 2) * slope)
+                store(z, (t, j, c), width - c, g * gate)
+
+
+@helper
+def _sigmoid(z: Tile) -> tuple[Tile, Tile]:
+    """The sigmoid and its slope. Both are NaN for a logit that has overflowed."""
+    small = exp(0 * z - absolute(z))
+    larger = 1 / (1 + small)
+    return if_above(z, 0, larger, small * larger), small * larger * larger
