@@ -7,7 +7,7 @@ import pytest
 from mhc_np.backend import Backend
 from mhc_np.cli import main
 from mhc_np.kernels.cpu.backend import CpuBackend
-from support.processes import BESIDE_THE_PACKAGE
+from support.processes import BESIDE_THE_PACKAGE, python
 
 
 def test_demo_passes_and_prints_every_part():
@@ -16,6 +16,20 @@ def test_demo_passes_and_prints_every_part():
     for part in ("Compiling", "column sums", "grad_weight", "central differences", "Speed-up"):
         assert part in output
     assert output.count(" ok\n") == 6
+
+
+@pytest.mark.parametrize(
+    "setup", ["sys.modules['numba'] = None", "os.environ['MHC_NP_BACKEND'] = 'numpy'"]
+)
+def test_demo_without_numba(setup):
+    output = python(f"""
+        import os, sys
+        {setup}
+        from mhc_np.cli import main
+        assert main(["demo", "--tokens", "4"]) == 0 and not sys.modules.get("numba")
+    """)
+    assert output.count(" ok\n") == 6
+    assert "Speed-up" not in output
 
 
 @pytest.mark.parametrize("factor", [1.0001, np.nan])

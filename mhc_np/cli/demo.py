@@ -11,6 +11,7 @@ import mhc_np
 from mhc_np import LayerParams
 from mhc_np.arrays import Array
 from mhc_np.checks import check_integer
+from mhc_np.ops.backends import select_backend
 
 STREAMS, WIDTH, CONVENTION = 4, 4096, "deepseek_v4"
 TOLERANCE = 1e-5  # float32 rounding leaves about 1e-6
@@ -25,7 +26,7 @@ def add_parser(commands: Any) -> None:
         "demo",
         help="run, check and time one layer",
         description="Run a layer of DeepSeek-V4's size forward and backward on the Numba kernels, "
-        "check it and time it. Exits 1 if a check fails.",
+        "or without Numba on the reference, check it and time it. Exits 1 if a check fails.",
     )
     parser.add_argument("--tokens", type=int, default=1024, help="default: %(default)s")
     parser.set_defaults(run=run)
@@ -42,12 +43,10 @@ def run(args: argparse.Namespace) -> int:
         np.array([0.5, 0.2, 1.0], np.float32),
     )
     print(f"One {CONVENTION} layer: {tokens} tokens, {STREAMS} streams of width {WIDTH}, float32.")
-    print("Compiling the kernels, or loading them if they are cached ...", end=" ", flush=True)
-    start = time.perf_counter()
-    got = _forward_and_backward(x, params, grad, "numba")
-    print(f"{time.perf_counter() - start:.1f} s")
+    backend = _choose_backend()
+    got = _forward_and_backward(x, params, grad, backend)
 
-    _print_matrix(mhc_np.layer_pre(x, params, convention=CONVENTION, backend="numba")[1].res[0])
+    _print_matrix(mhc_np.layer_pre(x, params, convention=CONVENTION, backend=backend)[1].res[0])
 
     print("\nDistance from the float64 reference, relative to the largest entry:")
     want = _forward_and_backward(x.astype(np.float64), params, grad, "numpy")
@@ -55,17 +54,31 @@ def run(args: argparse.Namespace) -> int:
         _report(name, np.abs(a - b).max() / np.abs(b).max())
         for name, a, b in zip(RESULTS, got, want, strict=True)
     ]
-    print("\nThe kernels' gradients against central differences along a random direction:")
+    print("\nThe gradients against central differences along a random direction:")
     passed.append(_report("all inputs", _gradient_error(x, params, grad, got[1:], rng)))
 
-    reference, kernels = (_seconds(x, params, grad, backend) for backend in ("numpy", "numba"))
-    print(
-        f"\nForward and backward: NumPy reference {reference * 1e3:.1f} ms, kernels "
-        f"{kernels * 1e3:.1f} ms (threads: {mhc_np.get_num_threads()}). "
-        f"Speed-up: {reference / kernels:.1f}x."
-    )
+    reference = _seconds(x, params, grad, "numpy")
+    print(f"\nForward and backward: NumPy reference {reference * 1e3:.1f} ms.")
+    if backend == "numba":
+        kernels, threads = _seconds(x, params, grad, backend), mhc_np.get_num_threads()
+        speed_up = f"Speed-up: {reference / kernels:.1f}x."
+        print(f"Kernels {kernels * 1e3:.1f} ms (threads: {threads}). {speed_up}")
     print("All checks passed." if all(passed) else "A check FAILED.")
     return 0 if all(passed) else 1
+
+
+def _choose_backend() -> str:
+    """Choose the kernels, unless they are switched off or cannot load, and say which runs."""
+    if mhc_np.get_backend() == "numpy":
+        print("On the NumPy reference, as MHC_NP_BACKEND or set_backend asks.")
+        return "numpy"
+    try:
+        select_backend("numba", np.empty(0), wants_kernels=True)
+    except ImportError as error:
+        print(f"On the NumPy reference, since the kernels cannot run: {error}")
+        return "numpy"
+    print("Compiling the kernels, or loading them if they are cached.", flush=True)
+    return "numba"
 
 
 def _forward_and_backward(x: Array, params: LayerParams, grad: Array, backend: str) -> list[Any]:
