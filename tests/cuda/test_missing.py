@@ -56,6 +56,17 @@ def test_with_a_broken_extra():
     assert "failed to import" in error_after("import sys; sys.modules['cuda.core'] = None")
 
 
+def test_with_an_extra_that_refuses_this_python():
+    message = error_after("""
+import importlib.machinery, sys
+from unittest import mock
+sys.modules["numba_cuda"] = mock.Mock(__spec__=importlib.machinery.ModuleSpec("numba_cuda", None))
+sys.modules["numba"] = mock.Mock()
+type(sys.modules["numba"]).cuda = mock.PropertyMock(side_effect=NotImplementedError("bytecode"))
+""")
+    assert f"Python 3.{sys.version_info.minor} (NotImplementedError" in message
+
+
 @needs_extra
 def test_with_whatever_this_machine_has_and_its_gpus_hidden():
     message = error_after("", CUDA_VISIBLE_DEVICES="")

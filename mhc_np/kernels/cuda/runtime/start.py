@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import re
+import sys
 from typing import Any
 
 _OLDEST_CORE = 1, 3, 1  # the first that exports bfloat16
@@ -17,6 +18,9 @@ def device_type() -> Any:
             f"numba-cuda, which failed to import ({error}). Installing a PyTorch before 2.11 "
             "can cause that, by its older cuda-bindings: upgrade it, and install the extra again"
         ) from error
+    except Exception as error:  # on a Python that it does not know, NotImplementedError
+        python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+        raise _missing(f"numba-cuda, which failed to import on {python} ({error!r})") from error
     if _version_of("cuda-core") < _OLDEST_CORE:  # numba-cuda alone accepts an older one
         raise _missing("cuda-core 1.3.1 or later, which the extras cuda12 and cuda13 install")
     if config.ENABLE_CUDASIM:
