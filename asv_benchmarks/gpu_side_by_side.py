@@ -136,8 +136,8 @@ def checked_calls(name, work):
 
 def measure(calls, rounds):
     """The seconds of each library's quickest way."""
-    functions = {function: function for ways in calls.values() for function in ways}
-    samples = clock.time_in_turn(functions, wait=torch.cuda.synchronize, rounds=rounds)
+    tasks = {f: clock.Task(f, torch.cuda.synchronize) for ways in calls.values() for f in ways}
+    samples = clock.time_in_turn(tasks, rounds=rounds)
     return {name: min(statistics.median(samples[way]) for way in calls[name]) for name in calls}
 
 

@@ -4,7 +4,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeVar
 
 K = TypeVar("K")
 Call = Callable[[], object]
@@ -16,35 +17,39 @@ _NAP_SECONDS = 0.01  # other threads' processor time is only counted at the syst
 _MOST_NAPS = 25
 
 
+class Task(NamedTuple):
+    """A function to time. `wait` returns when a device has done all that the calls have queued."""
+
+    call: Call
+    wait: Call = lambda: None
+    context: Callable[[], AbstractContextManager[object]] = nullcontext  # entered off the clock
+
+
 def time_in_turn(
-    calls: Mapping[K, Call],
-    *,
-    wait: Call = lambda: None,
-    rounds: int = ROUNDS,
-    seconds: float = TURN_SECONDS,
+    tasks: Mapping[K, Task | Call], *, rounds: int = ROUNDS, seconds: float = TURN_SECONDS
 ) -> dict[K, list[float]]:
     """The seconds that one call of each function took, in each round.
 
-    In a round each function has one turn, so a change in the machine's load falls on all alike. A
-    turn lasts `seconds`, or one call if that is longer. `wait` returns when the device has done
-    all that the calls have queued.
+    In a round each function has one turn, so a change in the machine's load falls on all alike.
     """
-    for call in calls.values():
-        _time_batch(call, 1, wait)  # which may compile
-    samples: dict[K, list[float]] = {name: [] for name in calls}
+    for task in tasks.values():
+        take_turn(task, 0)  # the warm-up, which may compile
+    samples: dict[K, list[float]] = {name: [] for name in tasks}
     for _ in range(rounds):
-        for name, call in calls.items():
-            samples[name].append(take_turn(call, wait, seconds))
+        for name, task in tasks.items():
+            samples[name].append(take_turn(task, seconds))
     return samples
 
 
-def take_turn(call: Call, wait: Call = lambda: None, seconds: float = TURN_SECONDS) -> float:
-    """The median time of a call that is warmed up already, over batches that fill `seconds`."""
+def take_turn(task: Task | Call, seconds: float = TURN_SECONDS) -> float:
+    """The median time of a call, over batches that fill `seconds`, or of one longer call."""
+    call, wait, context = task if isinstance(task, Task) else Task(task)
     _let_threads_rest()
-    end = time.perf_counter() + seconds
-    times = [_time_batch(call, 1, wait)]
-    while time.perf_counter() < end:
-        times.append(_time_batch(call, math.ceil(_BATCH_SECONDS / max(times[-1], 1e-7)), wait))
+    with context():
+        end = time.perf_counter() + seconds
+        times = [_time_batch(call, 1, wait)]
+        while time.perf_counter() < end:
+            times.append(_time_batch(call, math.ceil(_BATCH_SECONDS / max(times[-1], 1e-7)), wait))
     return statistics.median(times[1:] or times)  # the first found the caches cold
 
 
