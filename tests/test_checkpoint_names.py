@@ -110,12 +110,55 @@ def as_megatron(tensors, module):
     [
         lambda k: f"decoder.layers.{k // 2}.{('self_attention', 'mlp')[k % 2]}_hyper_connection",
         lambda k: f"decoder.layers.{k}.hyper_connection",
+        lambda k: f"model.layers.{k // 2}.{('self_attn', 'mlp')[k % 2]}_hyper_connection",
     ],
-    ids=["transformer", "hybrid"],
+    ids=["transformer", "hybrid", "Maxwell"],
 )
 def test_megatrons_names(module):
     tensors = models.tensors(blocks=6)
     assert_holds(load_checkpoint(as_megatron(tensors, module), convention="megatron_dev"), tensors)
+
+
+@pytest.mark.parametrize("width", [6, 8])  # with 6, the weights are square
+def test_ernies_weights_are_transposed_under_its_own_names_only(width, tmp_path):
+    tensors = models.tensors(width=width)
+    stored = as_megatron(
+        {name: array.T for name, array in tensors.items()},
+        lambda k: f"model.layers.{k // 2}.{('self_attention', 'mlp')[k % 2]}_hyper_connection",
+    )
+    stored = {name.replace("decoder", "model.mhc_contract"): a for name, a in stored.items()}
+    models.write_config(tmp_path, model_type="ernie5_5_moe", rms_norm_eps=1e-3, hc_eps=1e-4)
+    changes = {"norm_eps_inside": False, "norm_eps": 1e-3, "eps": 1e-4, "pre_eps": 1e-4}
+    for saved in (stored, tensors):
+        np.savez(tmp_path / "model.npz", **saved)
+        assert_holds(checkpoint := load_checkpoint(tmp_path), tensors)
+        assert checkpoint.convention == replace(CONVENTIONS["deepseek_v4"], **changes)
+
+
+def test_motifs_gguf(tmp_path):
+    data = recorded("motif3")
+    stored = {k.replace("model.layers", "blk"): a.astype("f4") for k, a in data.items() if "." in k}
+    n = len(stored["blk.0.mhc_attn.bias_pre"])
+    keys = {"mhc.expansion_rate": n, "mhc.sinkhorn_iterations": 7, "mhc.h_post_coefficient": 1.5}
+    save_gguf(tmp_path / "a.gguf", stored, architecture="motif3", keys=keys)
+    layers, _, convention = load_checkpoint(tmp_path)
+    assert_same_bits(layers, load_checkpoint(stored, convention="motif3").layers)
+    assert convention == replace(CONVENTIONS["motif3"], iterations=7, post_scale=1.5)
+
+
+def test_openpangus_gguf(tmp_path):
+    data, stored = recorded("openpangu2"), {"blk.0.block_post_norm.weight": np.ones(8, "f4")}
+    for name, array in data.items():
+        if match := re.search(r"(\d\.\w+|merge)_mhc_module\.(?:branch_|norm_)?([a-z]+)", name):
+            renamed = f"blk.{match[1]}_mhc_{match[2]}.weight".replace("blk.merge", "merge")
+            stored[renamed] = array.astype("f4")
+    keys = {"mhc_num_stream": len(stored["merge_mhc_beta.weight"]), "mhc_recur_norm": 7}
+    save_gguf(tmp_path / "a.gguf", stored, 3, 1, architecture="openpangu", keys=keys)
+    layers, head, convention = load_checkpoint(tmp_path)
+    assert_close((layers, head), load_checkpoint(data, convention=convention)[:2], 2e-7)
+    assert convention == replace(CONVENTIONS["deepseek_v4"], norm_eps=1e-5, iterations=7)
+    with pytest.raises(ValueError, match="stack_streams"):  # the norm after block 0 is in the way
+        mhc_np.stack(data["h"], layers, [np.tanh] * 4, head=head, convention=convention)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +168,7 @@ def test_megatrons_names(module):
         {r"_hc\.(base|scale)": r"_hc._fp32_params.\1"},
         {r"^": "_orig_mod.", r"(layers\.1)\.": r"\1._fsdp_wrapped_module."},
         {r"_hc\.": "_hc.hc_", "fn$": "fn.weight"},
+        {r"^model\.": "", r"(\w+)_hc\.": r"hc_\1_pre.hc_"},  # torchtitan
         {r"(\w+)_hc\.": r"hc_\1_layer.hc_pre.hc_", "ffn": "mlp", "fn$": "fn.weight"},
     ],
 )
@@ -268,6 +312,19 @@ def test_qwen4s_gated_residual_loads(rng, tmp_path, capsys):
         load_checkpoint(tmp_path, convention="plain")
     with pytest.raises(TypeError, match=r"expected a tuple \(weight, bias, scale\)"):
         mhc_np.stack(np.ones(5), layers, [np.tanh] * 4, head=head, convention=convention)
+
+
+def test_qwen4s_norms_that_hold_1_plus_w_load_only_if_the_config_says_so(rng, tmp_path):
+    tensors = gated_tensors(rng)
+    shifted = {name: a + ("hc_norm" in name) for name, a in tensors.items()}
+    np.savez(tmp_path / "model.npz", **shifted)
+    for source in (tmp_path, shifted):
+        with pytest.raises(ValueError, match=r"hc_norm.*1 \+ w.*preshifted_norm_weights"):
+            load_checkpoint(source)
+    for stated, want in ((True, tensors), (False, shifted)):
+        text_config = {"preshifted_norm_weights": stated}
+        models.write_config(tmp_path, model_type="qwen4_exp", text_config=text_config)
+        assert_close(load_checkpoint(tmp_path)[:2], [*want.values()], 2e-7)
 
 
 @pytest.mark.parametrize(

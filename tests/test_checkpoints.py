@@ -13,7 +13,7 @@ from mhc_np import CONVENTIONS, adapt_weight, adapt_weight_backward, load_checkp
 from mhc_np.cli import main
 from support import models
 from support.checkpoints import assert_holds, gguf_tensors, named, save_gguf
-from support.compare import assert_close, assert_gradients
+from support.compare import assert_close, assert_gradients, assert_same_bits
 
 
 def save_shards(folder, tensors, index):
@@ -77,6 +77,38 @@ def test_loads_in_running_order(form, spelling, dtype, tmp_path):
             replace(CONVENTIONS["deepseek_v4"], norm_eps=1e-5, iterations=3),
         ),
         (
+            {"model_type": "deepseek_ref", "architectures": ["DeepseekV4ForCausalLM"], "hc_eps": 0},
+            replace(CONVENTIONS["deepseek_v4"], eps=0, pre_eps=0),
+        ),
+        (
+            {"model_type": None, "architectures": ["Glm5NextForConditionalGeneration"]},
+            CONVENTIONS["glm5"],
+        ),
+        (
+            {"model_type": "maxwell_moe", "mhc_sinkhorn_iterations": 3, "rms_norm_eps": 1e-5},
+            replace(CONVENTIONS["deepseek_v4"], norm_eps_inside=False, iterations=3),
+        ),
+        ({"mhc_convention": "xing4", "rms_norm_eps": 0.1}, CONVENTIONS["xing4"]),
+        (
+            {"model_type": "gpt2", "mhc_convention": {"iterations": 5, "exit": "mean"}},
+            mhc_np.Convention(iterations=5, exit="mean"),
+        ),
+        (
+            {
+                "mhc_convention": "megatron_dev",
+                "layernorm_epsilon": 1e-3,
+                "mhc_sinkhorn_iterations": 3,
+                "mhc_norm_eps_inside_sqrt": True,
+                "mhc_learned_output_contract": False,
+            },
+            replace(
+                CONVENTIONS["deepseek_v4"],
+                **dict.fromkeys(["norm_eps", "head_norm_eps", "head_pre_eps"], 1e-3),
+                iterations=3,
+                exit="mean",
+            ),
+        ),
+        (
             {"text_config": {"model_type": "glm5_next_text", "hc_sinkhorn_iters": 3}},
             replace(CONVENTIONS["glm5"], iterations=3),
         ),
@@ -121,6 +153,18 @@ def test_layers_past_the_configs_count_are_left_out(tmp_path):
         ({"hc_head_fn.weight": np.ones((4, 24))}, {}, "both stand for hc_head_fn"),
         ({}, {"hc_eps": -1}, "config.json: hc_eps: expected"),
         ({}, {"model_type": "llama"}, "got None and model_type 'llama'"),
+        ({}, {"model_type": "x", "architectures": ["DeepseekV42ForCausalLM"]}, "got None"),
+        ({}, {"architectures": ["Glm5NextForCausalLM"]}, "two models, deepseek_v4 and glm5_next"),
+        ({}, {"mhc_convention": "mine"}, "config.json: mhc_convention: expected one of"),
+        ({}, {"mhc_convention": {"iters": 3}}, "mhc_convention: field: expected one of"),
+        ({}, {"mhc_convention": {"iterations": 10**9}}, "at most 10000 iterations"),
+        ({}, {"hidden_size": 24}, "hidden_size 24, and the tensors the width C = 6"),
+        ({}, {"num_residual_streams": 2}, "num_residual_streams 2"),
+        ({}, {"use_mhc": False}, "use_mhc false"),
+        ({"layers.1.hc_ffn_fn_scale_inv": np.ones(1)}, {}, "cannot apply the tensor layers.1.hc_"),
+        ({"layers.1.hc_ffn_fn.lora_A.weight": np.ones(1)}, {}, "hc_ffn_fn.lora_A.weight, which"),
+        ({"layers.0.hc_attn_norm.weight": np.ones(24)}, {}, "hc_attn_norm.weight, which"),
+        ({"hc_head_fn.scales": np.ones(1)}, {}, "hc_head_fn.scales, which"),
     ],
 )
 def test_what_is_wrong_is_named(changes, config, message, tmp_path):
@@ -240,7 +284,9 @@ def test_a_truncated_gguf_is_named(kept, tmp_path):
 def test_another_model_is_refused_by_name(convention, tmp_path):
     np.savez(tmp_path / "model.npz", embed=np.ones(3))
     models.write_config(tmp_path, model_type="llama")
-    with pytest.raises(ValueError, match=r"cannot load the model_type 'llama'.*no mHC tensors"):
+    with pytest.raises(
+        ValueError, match=r"cannot load the model_type 'llama'.*no mHC tensors.*names="
+    ):
         load_checkpoint(tmp_path, convention=convention)
 
 
@@ -248,6 +294,77 @@ def test_one_shard_does_not_pass_for_a_shorter_model(tmp_path):
     save_file(models.tensors(blocks=1), tmp_path / "model-00001-of-00002.safetensors")
     with pytest.raises(ValueError, match=r"model-00002-of-00002\.safetensors: no such file"):
         load_checkpoint(tmp_path, convention="glm5")
+
+
+def write_index(folder, weight_map):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def test_a_folder_with_two_models_is_refused_and_each_loads_by_name(tmp_path):
+    old, single = models.tensors(), tmp_path / "model.safetensors"
+    new, options = {name: -array for name, array in old.items()}, {"convention": "deepseek_v4"}
+    save_shards(tmp_path, old, index=True)
+    save_file(new, single)
+    with pytest.raises(ValueError, match=r"both .*model\.safetensors and the shards of"):
+        load_checkpoint(tmp_path, **options)
+    assert_holds(load_checkpoint(single, **options), new)
+    for name in ("model.safetensors.index.json", "part1.safetensors"):
+        assert_holds(load_checkpoint(tmp_path / name, **options), old)
+
+    for shard in tmp_path.glob("part*"):
+        shard.unlink()
+    assert_holds(load_checkpoint(tmp_path, **options), new)  # the index is a leftover
+    write_index(tmp_path, dict.fromkeys(new, single.name))  # as MLX writes it
+    assert_holds(load_checkpoint(tmp_path, **options), new)
+
+    (tmp_path / "model.safetensors.index.json").unlink()
+    np.savez(tmp_path / "model.npz", **old)
+    with pytest.raises(ValueError, match=r"both .*model\.safetensors and .*model\.npz"):
+        load_checkpoint(tmp_path, **options)
+
+
+def test_an_index_that_is_out_of_date_hides_no_layer_and_no_duplicate(tmp_path):
+    tensors = models.tensors(blocks=3)
+    save_file(tensors, tmp_path / "a.safetensors")
+    listed = {name: "a.safetensors" for name in tensors if not name.startswith("layers.2")}
+    write_index(tmp_path, listed | {"mtp.0.hc_attn_fn": "absent.safetensors"})
+    assert_holds(load_checkpoint(tmp_path, convention="deepseek_v4"), tensors)
+
+    write_index(tmp_path, listed | dict.fromkeys(models.tensors(blocks=4).keys() - tensors, "b"))
+    with pytest.raises(ValueError, match="b: no such file"):
+        load_checkpoint(tmp_path, convention="deepseek_v4")
+    save_file({"hc_head_scale": np.ones(1, "f4")}, tmp_path / "b.safetensors")
+    write_index(tmp_path, listed | {"hc_head_scale": "b.safetensors"})
+    with pytest.raises(ValueError, match="hc_head_scale is in both"):
+        load_checkpoint(tmp_path, convention="deepseek_v4")
+
+
+def test_a_config_that_is_a_broken_link_does_not_pass_for_none(tmp_path):
+    np.savez(tmp_path / "model.npz", **models.tensors())
+    (tmp_path / "config.json").symlink_to("absent")
+    with pytest.raises(ValueError, match=r"config\.json: no such file"):
+        load_checkpoint(tmp_path, convention="glm5")
+
+
+def test_a_renamed_shard_of_a_gguf_does_not_pass_for_the_whole(tmp_path):
+    save_gguf(tmp_path / "model.gguf", gguf_tensors(), split_max_tensors=12)
+    first = min(tmp_path.iterdir()).rename(tmp_path / "renamed.gguf")
+    with pytest.raises(ValueError, match="is one of 2 shards, but found 1"):
+        load_checkpoint(first, convention="glm5")
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0"])
+def test_a_big_endian_gguf_is_right_or_refused(kind, tmp_path):
+    for order in gguf.GGUFEndian:
+        types = gguf.GGMLQuantizationType[kind]
+        save_gguf(tmp_path / f"{order.name}.gguf", gguf_tensors(), types=types, endianess=order)
+    if kind in ("BF16", "Q8_0"):
+        with pytest.raises(ValueError, match=f"hc_attn_fn.weight: is {kind} in a big-endian file"):
+            load_checkpoint(tmp_path / "BIG.gguf")
+        return
+    got, want = (load_checkpoint(tmp_path / f"{name}.gguf") for name in ("BIG", "LITTLE"))
+    assert_same_bits(got[:2], want[:2])
+    assert got.convention == want.convention
 
 
 def test_the_other_ways_in_which_configs_and_tensors_are_saved(tmp_path):

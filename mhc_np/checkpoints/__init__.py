@@ -2,12 +2,13 @@
 
 Read `loading` first: it has `load_checkpoint`. It works through these, in this order:
 
-- `sources` opens the files, and `config` reads what they say about the model.
+- `sources` opens the files, and `config` reads what they say about the model. `models` lists the
+  models whose convention is known.
 - `spellings` lists each project's tensor names, by which `names` sorts tensors into layers.
 - `stored` reads the parameters as they are. `loading` then checks their shapes.
 
-Apart from those, `weight_layouts` converts other projects' weights, and `conversions` serves
-``mhc-np diff``.
+Apart from those, `weight_layouts` converts other projects' weights, and `differences` serves
+``mhc-np diff``, with the casts, moves and factors of `conversions`.
 
 Terms:
 

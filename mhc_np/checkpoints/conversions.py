@@ -1,56 +1,134 @@
-"""Recognises how a conversion changed a tensor: by rounding it, moving its values, or both.
+"""The changes that a conversion may make to a tensor: rounding, moving or scaling its values.
 
 As in ``mhc-np diff``, A is the original and B its conversion.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array, quiet
+from mhc_np.arrays import Array, Shape
 from mhc_np.checkpoints.stored import Parameter
 from mhc_np.layout import Layout
 
 # How many values share a scale: in ggml's Q8_0, and in its K-quants.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 256
-# The errors that a quantiser may make, in steps between its levels. Plain rounding costs 0.3 in the
+# The errors that a quantiser makes, in steps between its levels. Plain rounding costs 0.3 in the
 # root mean square, and a search for the scale may clip a few values by more than 1.
-_LARGEST_RMS_ERROR, _LARGEST_ERROR = 0.5, 2
+_SMALLEST_RMS_ERROR, _LARGEST_RMS_ERROR, _LARGEST_ERROR = 0.05, 0.5, 2
+_FEWEST_VALUES = 8  # distinct ones; fewer fit a rounding or an offset by chance
+_FEWEST_BITS = 30  # of B that a factor and an offset must predict
 
 
-def _are_equal(a: Array, b: Array) -> bool:
+class Rounding(NamedTuple):
+    """A rounding that turns the values `exact` into `rounded`."""
+
+    description: str
+    is_stored_so: bool  # the rounded side has this type in its file, so the rounding did happen
+    apply: Callable[[Array], Array]
+    exact: Array
+    rounded: Array
+
+
+class Affine(NamedTuple):
+    """B = factor · A + offset, up to rounding."""
+
+    factor: float
+    offset: float
+
+    def __str__(self) -> str:
+        factor = "" if self.factor == 1 else f"{self.factor:.9g}·"
+        offset = f" {'-' if self.offset < 0 else '+'} {abs(self.offset):.9g}" if self.offset else ""
+        return f"B = {factor}A{offset}"
+
+    def tolerance(self, a: Array, b: Array) -> float:
+        """The mean error allowed by the finest type whose rounding explains b, or inf if none."""
+        scaled = self.factor * a.astype(np.float64)
+        errors, sizes = np.abs(scaled + self.offset - b), np.abs(scaled) + np.abs(b)
+        for cast, unit, smallest in _PRECISIONS:
+            allowed = unit * sizes + smallest
+            fits = (errors <= allowed).all()
+            if fits and (cast is None or are_equal(cast(a), a) or are_equal(cast(b), b)):
+                return float(allowed.mean())
+        return np.inf
+
+
+def are_equal(a: Array, b: Array) -> bool:
     return np.array_equal(a, b, equal_nan=True)
 
 
-@quiet
-def rounding_between(a: Parameter, b: Parameter) -> str | None:
-    """Describe the rounding that turns a into b, or b into a.
+def roundings_between(a: Parameter, b: Parameter) -> Iterator[Rounding]:
+    """Yield each known rounding that turns a into b, or b into a. They have one shape."""
+    for side, exact, stored in (("B", a.values.ravel(), b), ("A", b.values.ravel(), a)):
+        rounded, is_replayed = stored.values.ravel(), False
+        for name, apply in _ROUNDINGS.items():
+            # Each rounding works on short blocks, so the first rules most pairs out at little cost.
+            if all(are_equal(apply(exact[:n]), rounded[:n]) for n in (_LARGEST_BLOCK, None)):
+                is_replayed, is_stored_so = True, name.endswith(f" to {stored.type_name}")
+                yield Rounding(
+                    f"{side} is {name}", is_stored_so and side == "B", apply, exact, rounded
+                )
+        if not is_replayed and stored.is_quantised and _is_quantisation(exact, stored):
+            description = f"{side} is quantised to {stored.type_name}, by the size of its error"
+            yield Rounding(description, True, np.asarray, exact, rounded)
 
-    Returns "" if they are equal, and None if no known rounding explains the difference.
+
+def is_convincing(roundings: list[Rounding]) -> bool:
+    """True if these cases of one rounding could hardly be a small step away from round values.
+
+    They must have many distinct values, and errors as large as a rounding's. Most such errors,
+    made four times as large, reach the next value of the type.
     """
-    if a.values.shape != b.values.shape:
-        return None
-    if _are_equal(a.values, b.values):
-        return ""
-    for side, exact, rounded in (("B", a.values, b), ("A", b.values, a)):
-        # Each rounding works on short runs, so the first run rules most pairs out at little cost.
-        start, rounded_start = (v.ravel()[:_LARGEST_BLOCK] for v in (exact, rounded.values))
-        for description, rounding in _ROUNDINGS.items():
-            starts_alike = _are_equal(rounding(start), rounded_start)
-            if starts_alike and _are_equal(rounding(exact), rounded.values):
-                return f"{side} is {description}"
-        if rounded.is_quantised and _is_quantisation(exact, rounded):
-            return f"{side} is quantised to {rounded.type_name}, by the size of its error"
+    if any(rounding.is_stored_so for rounding in roundings):
+        return True
+    starts = [(r.exact[: _LARGEST_BLOCK**2], r.rounded[: _LARGEST_BLOCK**2]) for r in roundings]
+    exact, rounded = map(np.concatenate, zip(*starts, strict=True))
+    changed, is_bfloat16 = exact != rounded, are_equal(_to_bfloat16(rounded, np.rint), rounded)
+    if is_bfloat16 and "bfloat16" not in roundings[0].description:
+        return False  # a finer rounding would have used its last bits
+    reaches_next = roundings[0].apply(rounded + 4 * (exact - rounded)) != rounded
+    is_varied = len(np.unique(rounded[changed])) >= _FEWEST_VALUES
+    return is_varied and bool(reaches_next[changed].mean() > 1 / 3)
+
+
+def fit_affine(a: Array, b: Array) -> Affine | None:
+    """The simplest map that turns the flat a into b, if there are enough values to show one."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    distinct, slope = len(np.unique(a)), np.mean((a - a.mean()) * b) / a.var()
+    fits = [(1, a @ b / (a @ a), 0)] if distinct >= 3 else []
+    if distinct >= _FEWEST_VALUES:
+        fits += [(1, 1, np.mean(b - a)), (2, slope, b.mean() - slope * a.mean())]
+    change = min(np.abs(b - a).mean(), b.std())
+    for unknowns, factor, offset in fits:
+        if not np.abs(factor * a + offset - b).mean() < change / 2:
+            continue
+        for digits in range(1, 10):
+            affine = Affine(float(f"{factor:.{digits}g}"), float(f"{offset:.{digits}g}"))
+            bits = np.log2(change / affine.tolerance(a, b))  # predicted, of each value's change
+            if bits > 0.5 and bits * (distinct - unknowns) >= _FEWEST_BITS:
+                return affine
     return None
 
 
-def rearrangements(name: str, values: Array, layout: Layout | None) -> Iterator[tuple[str, Array]]:
-    """Yield each known way of moving the values of the parameter `name`: (description, result).
+@functools.lru_cache(16)
+def moves(name: str, shape: Shape, layout: Layout | None) -> dict[str, Array]:
+    """The known ways of moving the parameter `name`: for each, the flat index of every new entry.
 
     Only a transpose is tried if the `layout` of its logits is not known.
     """
+    found = {"": np.arange(np.prod(shape, dtype=int)).reshape(shape)}
+    for description, indices in _rearrangements(name, found[""], layout):
+        if not any(np.array_equal(indices, other) for other in found.values()):
+            found[description] = indices
+    del found[""]
+    return found
+
+
+def _rearrangements(name: str, values: Array, layout: Layout | None) -> Iterator[tuple[str, Array]]:
     if values.ndim == 2:
         yield "transposed", values.T
         yield "transposed, but with its old shape", values.T.reshape(values.shape)
@@ -88,7 +166,9 @@ def _is_quantisation(exact: Array, rounded: Parameter) -> bool:
         steps = np.abs(blocks[rows]).max(1) / np.float64(2 ** (bits - 1))
         if not errors.max() <= _LARGEST_ERROR * steps.max():
             return False
-    return bool(np.mean(errors**2) <= np.mean((_LARGEST_RMS_ERROR * steps) ** 2))
+    return bool(
+        _SMALLEST_RMS_ERROR <= np.sqrt(np.mean(errors**2) / np.mean(steps**2)) <= _LARGEST_RMS_ERROR
+    )
 
 
 def _to_bfloat16(values: Array, to_integer: Callable[[Array], Array]) -> Array:
@@ -115,3 +195,10 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "cast to bfloat16 by truncation": lambda values: _to_bfloat16(values, np.trunc),
     "quantised to Q8_0": _through_q8_0,
 }
+# The types in which B = factor · A + offset may have been rounded: the cast that must leave A or B
+# as it is, the relative error, and the spacing near 0.
+_PRECISIONS = (
+    (None, 2**-23, 0),
+    (_ROUNDINGS["cast to float16"], 2**-11, 2**-24),
+    (_ROUNDINGS["cast to bfloat16"], 2**-8, 0),
+)

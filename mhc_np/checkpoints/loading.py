@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from mhc_np.arrays import Array, Shape
+import numpy as np
+
+from mhc_np.arrays import Array, Shape, quiet
+from mhc_np.checkpoints.config import SHIFTED_NORMS
 from mhc_np.checkpoints.names import Rename
 from mhc_np.checkpoints.stored import Module, Parameter, StoredModel, fold_gain, open_model
-from mhc_np.conventions import Convention, ConventionLike, as_convention
+from mhc_np.conventions import Convention, ConventionLike
 from mhc_np.files.tensors import FileError
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
@@ -13,6 +16,9 @@ from mhc_np.origins import remember_model
 from mhc_np.params import HeadParams, LayerParams
 from mhc_np.relatives import GatedParams
 from mhc_np.tensors import TENSORS
+
+# Qwen4's released norm weights average about 0.2, and those of shifted conversions about 1.2.
+_LARGEST_MEAN_NORM_WEIGHT = 0.5
 
 
 class Checkpoint(NamedTuple):
@@ -50,8 +56,9 @@ def load_checkpoint(
     source : mapping of arrays, or path
         The path is that of an .npz, .safetensors or .gguf file, a folder of shards, or their index.
     convention : str or Convention, optional
-        Used as it is. Without it, the ``config.json`` beside the weights, or a GGUF file's own
-        metadata, must give the model's type; its eps values and counts are then read from there.
+        Without it, the ``config.json`` beside the weights, or a GGUF file's own metadata, must give
+        ``"mhc_convention"``, or else a known model, whose eps values and counts are read there too.
+        A given convention is used as it is, but ``megatron_dev`` takes a Megatron config's values.
     names : function, optional
         Translates each tensor's name to one that the package knows, or to None to skip the tensor.
     part : str, optional
@@ -74,12 +81,13 @@ def to_checkpoint(model: StoredModel, convention: ConventionLike | None) -> Chec
     """Build the `Checkpoint`, checking every shape against what the convention needs."""
     if model.is_gated:
         return _gated_checkpoint(model, convention)
-    convention = model.config.convention() if convention is None else as_convention(convention)
+    convention = model.config.convention(convention)
+    model.check_nothing_is_left_out(with_head=convention.exit == "head")
     bias = model.layers[0]["bias"]
     layout = infer_layout(bias.origin, bias.values.shape, convention)
     width = _width(model.layers[0]["weight"], layout)
-    model.config.check_streams(layout.n)
     layers = [LayerParams(*_checked_arrays(layer, layout, width)) for layer in model.layers]
+    model.config.check_agrees(layout.n, width)
     head = model.head() if convention.exit == "head" else None
     if head is None:
         if convention.exit == "head" and not model.part:
@@ -97,10 +105,11 @@ def _gated_checkpoint(model: StoredModel, convention: ConventionLike | None) -> 
     """Build the `Checkpoint` of a model with Qwen4's gated residual."""
     if convention is not None:
         raise ValueError("convention: expected None, since Qwen4's gated residual is not mHC")
-    first = model.layers[0]
+    model.check_nothing_is_left_out(with_head=True)
+    first, shift = model.layers[0], _norm_shift(model)
     length = first["norm_weight"].values.size
     n, rank = (_other_axis(first[name], length) for name in ("inject", "down"))
-    model.config.check_streams(n)
+    model.config.check_agrees(n, length // max(n, 1))
     shapes = (length,), (rank, length), (length, rank), (n, length)
 
     def params(module: Module) -> GatedParams:
@@ -108,13 +117,31 @@ def _gated_checkpoint(model: StoredModel, convention: ConventionLike | None) -> 
             _check_shape(module[name], shape) if name in module else None
             for name, shape in zip(GatedParams._fields, shapes, strict=True)
         ]
-        return GatedParams(*arrays)
+        return GatedParams(arrays[0] - shift, *arrays[1:])
 
     head = model.head()
     if head is None and not model.part:
         raise FileError("the tensors of the exit, hyper_connection_mixer, are missing")
     layers = list(map(params, model.layers))
     return Checkpoint(layers, head and params(head), model.config.gated_convention())
+
+
+@quiet
+def _norm_shift(model: StoredModel) -> int:
+    """What was added to the w of Qwen4's norms: 0, or 1 as in many conversions to MLX.
+
+    Only the values tell such a file from a right one, so they can refuse it but not correct it.
+    """
+    is_shifted = model.config.flag(SHIFTED_NORMS)
+    mean = np.concatenate([layer["norm_weight"].values.ravel() for layer in model.layers]).mean()
+    if is_shifted is None and mean > _LARGEST_MEAN_NORM_WEIGHT:
+        raise FileError(
+            f"{model.layers[0]['norm_weight'].origin}: the norms' weights average {mean:.2f}, so "
+            "they seem to hold 1 + w in place of w, as in many conversions to MLX. Put "
+            f'"{SHIFTED_NORMS}": true in config.json to have the 1 subtracted, or false if they '
+            "do hold w"
+        )
+    return int(bool(is_shifted))
 
 
 def _other_axis(matrix: Parameter, known: int) -> int:

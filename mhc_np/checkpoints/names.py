@@ -19,18 +19,20 @@ Rename = Callable[[str], str | None]
 ModuleNames = dict[str, list[str]]  # for each parameter of a module, the names of its pieces
 
 ALL_DRAFTS = "mtp"  # the `part` that means every block of the draft model
+NO_KNOWN_NAMES = (
+    "found no mHC tensors: expected names like layers.0.hc_attn_fn or layers.0.attn_hc.fn. "
+    "load_checkpoint translates others with names="
+)
 # In these, (?<![^.]) matches at the start of a name or after a dot.
 _DRAFT = re.compile(r"(?<![^.])mtp(?:[._]layers)?\.(?:(\d{1,6})\.)?")
 _BLOCK = re.compile(r"(?<![^.])(?:layers|blk)\.(\d{1,6})\.")
 _NUMBER = re.compile(r"(?<![^.])\d{1,6}(?=\.)")
-_SPELLING_BY_SUFFIX = {
-    spelling.stem.format(sublayer) + ending: spelling
+_SPELLINGS_BY_SUFFIX = {
+    suffix: [other for other in LAYERS + HEADS if suffix in other.suffixes]
     for spelling in LAYERS + HEADS
-    for sublayer in spelling.sublayers
-    for endings in spelling.endings.values()
-    for ending in endings
+    for suffix in spelling.suffixes
 }
-_MOST_COMPONENTS = max(name.count(".") for name in _SPELLING_BY_SUFFIX) + 1
+_MOST_COMPONENTS = max(name.count(".") for name in _SPELLINGS_BY_SUFFIX) + 1
 
 
 class TensorGroup(NamedTuple):
@@ -42,6 +44,69 @@ class TensorGroup(NamedTuple):
     part: str | None  # "mtp.K" in draft block K, "mtp" if all draft blocks share it, else None
 
 
+class ModuleIndex:
+    """Finds the tensors of each layer and head among plain `names`.
+
+    `blocks` is the config's count. A block of that number or higher belongs to the draft model.
+    """
+
+    def __init__(self, names: Collection[str], blocks: int | None) -> None:
+        self._names, self._blocks = names, blocks
+        groups = list(filter(None, {_group_of(n, blocks, names): 0 for n in sorted(names)}))
+        self._layers = [group for group in groups if group.spelling in LAYERS]
+        self._heads = [group for group in groups if group.spelling in HEADS]
+
+    def parts(self) -> list[str | None]:
+        """The parts that have layers: None for the main model, then each draft block."""
+        indices = {_draft_index(group) if group.part else -1 for group in self._layers}
+        return [f"{ALL_DRAFTS}.{k}" if k >= 0 else None for k in sorted(indices)]
+
+    def layers(self, part: str | None) -> list[ModuleNames]:
+        """The names of each layer's tensors, in running order."""
+        chosen = [group for group in self._layers if _is_in_part(group, part)]
+        if not chosen:
+            raise FileError(_nothing_found_message(part, list(filter(None, self.parts()))))
+        by_index: dict[int, TensorGroup] = {}
+        for group in chosen:
+            index = _draft_index(group) if part == ALL_DRAFTS else group.block or 0
+            _check_same_model(by_index.setdefault(index, group), group)
+            if _pattern(group) != _pattern(chosen[0]):
+                _check_same_model(chosen[0], group)
+
+        last, layers = max(by_index), []
+        for index in range(self._blocks if self._blocks and not part else last + 1):
+            group = by_index.get(index) or _renumbered(by_index[last], index - last)
+            layers += [self._module(group, sublayer) for sublayer in group.spelling.sublayers]
+        return layers
+
+    def head(self, part: str | None) -> ModuleNames | None:
+        """The names of the head's tensors, or None if it has none. Draft blocks may share one."""
+        if part == ALL_DRAFTS:  # the whole draft model ends in its last block's head
+            part = self.parts()[-1]
+        chosen = [group for group in self._heads if group.part == part]
+        if part and not chosen:
+            chosen = [group for group in self._heads if group.part == ALL_DRAFTS]
+        for group in chosen:
+            _check_same_model(chosen[0], group)
+        return self._module(chosen[0], "") if chosen else None
+
+    def _module(self, group: TensorGroup, sublayer: str) -> ModuleNames:
+        """The names of one module's tensors. Raises if any of them is missing."""
+        start = group.prefix + group.spelling.stem.format(sublayer)
+        wanted = {
+            parameter: [start + ending for ending in endings]
+            for parameter, endings in group.spelling.endings.items()
+        }
+        for name in pieces_of(wanted):
+            if name not in self._names:
+                raise FileError(f"the tensor {name} is missing")
+        return wanted
+
+
+def pieces_of(module: ModuleNames) -> list[str]:
+    return [name for pieces in module.values() for name in pieces]
+
+
 def layer_name(index: int) -> str:
     """The name of a layer in reports: 0.attn, 0.ffn, 1.attn, ... for the indices 0, 1, 2, ..."""
     return f"{index // 2}.{'ffn' if index % 2 else 'attn'}"
@@ -51,7 +116,7 @@ def known_names(stored: Iterable[str], rename: Rename | None) -> dict[str, str]:
     """Pick out the mHC tensors: a map from each one's plain name to its name in the file."""
     known: dict[str, str] = {}
     for plain, name in plain_names(stored, rename):
-        if _group_of(plain, None) and known.setdefault(plain, name) != name:
+        if _group_of(plain) and known.setdefault(plain, name) != name:
             raise FileError(f"the tensors {known[plain]} and {name} both stand for {plain}")
     return known
 
@@ -73,8 +138,8 @@ def norm_names(layer: ModuleNames, at_exit: bool, is_draft: bool) -> list[str]:
 
     With `at_exit`, they are those of the final norm after this layer instead.
     """
-    name = next(iter(layer.values()))[0]
-    group = _group_of(name, None)
+    name = pieces_of(layer)[0]
+    group = _group_of(name)
     if group is None:
         return []
     if at_exit:  # a draft block has its own final norm, and the main model's is outside its blocks
@@ -85,47 +150,9 @@ def norm_names(layer: ModuleNames, at_exit: bool, is_draft: bool) -> list[str]:
 
 
 def count_blocks(names: Collection[str]) -> int:
-    """The number of blocks in the main model, up to the last that has mHC tensors."""
-    groups = _groups(names, None, LAYERS)
-    return 1 + max((group.block or 0 for group in groups if not group.part), default=-1)
-
-
-def layer_names(names: Collection[str], blocks: int | None, part: str | None) -> list[ModuleNames]:
-    """The names of each layer's tensors, in running order. `blocks` is the config's count."""
-    groups = _groups(names, blocks, LAYERS)
-    chosen = [group for group in groups if _is_in_part(group, part)]
-    if not chosen:
-        raise FileError(
-            _nothing_found_message(part, {group.part for group in groups if group.part})
-        )
-    by_index: dict[int, TensorGroup] = {}
-    for group in chosen:
-        index = _draft_index(group) if part == ALL_DRAFTS else group.block or 0
-        _check_same_model(by_index.setdefault(index, group), group)
-        if _pattern(group) != _pattern(chosen[0]):
-            _check_same_model(chosen[0], group)
-
-    last = max(by_index)
-    layers = []
-    count = blocks if blocks and not part else last + 1  # `blocks` counts only the main model's
-    for index in range(count):
-        group = by_index.get(index) or _renumbered(by_index[last], index - last)
-        layers += [_module_names(names, group, sublayer) for sublayer in group.spelling.sublayers]
-    return layers
-
-
-def head_names(names: Collection[str], blocks: int | None, part: str | None) -> ModuleNames | None:
-    """The names of the head's tensors, or None if there is no head. Draft blocks may share one."""
-    groups = _groups(names, blocks, HEADS)
-    if part == ALL_DRAFTS:  # the whole draft model ends in its last block's head
-        drafts = [group for group in _groups(names, blocks, LAYERS) if group.part]
-        part = max(drafts, key=_draft_index).part
-    chosen = [group for group in groups if group.part == part]
-    if part and not chosen:
-        chosen = [group for group in groups if group.part == ALL_DRAFTS]
-    for group in chosen:
-        _check_same_model(chosen[0], group)
-    return _module_names(names, chosen[0], "") if chosen else None
+    """The number of blocks that are numbered as the main model's, up to the last with mHC."""
+    groups = filter(None, map(_group_of, names))
+    return 1 + max((g.block for g in groups if g.block is not None and not g.part), default=-1)
 
 
 def check_part(part: object) -> None:
@@ -134,23 +161,22 @@ def check_part(part: object) -> None:
         raise error(f"part: expected 'mtp', or 'mtp.K' for draft block K, got {part!r}")
 
 
-def _groups(names: Collection[str], blocks: int | None, kind: list[Spelling]) -> list[TensorGroup]:
-    """The distinct groups among `names` whose spelling is in `kind`, which is LAYERS or HEADS."""
-    groups = dict.fromkeys(_group_of(name, blocks) for name in sorted(names))
-    return [group for group in groups if group and group.spelling in kind]
-
-
-def _group_of(name: str, blocks: int | None) -> TensorGroup | None:
+def _group_of(
+    name: str, blocks: int | None = None, others: Collection[str] = ()
+) -> TensorGroup | None:
     """The group of the tensor with this plain name, or None if it is not an mHC tensor.
 
-    A block numbered `blocks` or higher belongs to the draft model.
+    Of the spellings that share the name, it gets the one that explains the most `others`.
     """
     components = name.split(".")
     candidates = (".".join(components[-count:]) for count in range(_MOST_COMPONENTS, 0, -1))
-    suffix = next(filter(_SPELLING_BY_SUFFIX.__contains__, candidates), None)
+    suffix = next(filter(_SPELLINGS_BY_SUFFIX.__contains__, candidates), None)
     if suffix is None:
         return None
-    prefix, spelling = name.removesuffix(suffix), _SPELLING_BY_SUFFIX[suffix]
+    prefix = name.removesuffix(suffix)
+    spelling = max(
+        _SPELLINGS_BY_SUFFIX[suffix], key=lambda s: sum(prefix + n in others for n in s.suffixes)
+    )
     draft = _DRAFT.search(prefix)
     numbers = _BLOCK.findall(prefix, draft.end() if draft else 0)
     block = int(numbers[-1]) if numbers else None
@@ -189,30 +215,15 @@ def _renumbered(group: TensorGroup, distance: int) -> TensorGroup:
 def _check_same_model(first: TensorGroup, second: TensorGroup) -> None:
     if first != second:
         one, other = (g.prefix + g.spelling.stem.format("*") + "*" for g in (first, second))
-        raise FileError(f"found the tensors of more than one model: {one} and {other}")
+        raise FileError(
+            f"found the tensors of more than one model: {one} and {other}. Skip one with names="
+        )
 
 
-def _module_names(present: Collection[str], group: TensorGroup, sublayer: str) -> ModuleNames:
-    """The names of one module's tensors. Raises if any of them is not `present`."""
-    start = group.prefix + group.spelling.stem.format(sublayer)
-    wanted = {
-        parameter: [start + ending for ending in endings]
-        for parameter, endings in group.spelling.endings.items()
-    }
-    for pieces in wanted.values():
-        for name in pieces:
-            if name not in present:
-                raise FileError(f"the tensor {name} is missing")
-    return wanted
-
-
-def _nothing_found_message(part: str | None, drafts: set[str]) -> str:
+def _nothing_found_message(part: str | None, drafts: list[str]) -> str:
     if drafts:
         asked = f"the part {part}" if part else "the main model"
-        return f"found no mHC tensors of {asked}, but some of the parts {', '.join(sorted(drafts))}"
+        return f"found no mHC tensors of {asked}, but some of the parts {', '.join(drafts)}"
     if part:
         return f"found no mHC tensors of the part {part}, or of any draft model"
-    return (
-        "found no mHC tensors: expected names like layers.0.hc_attn_fn or layers.0.attn_hc.fn. "
-        "load_checkpoint translates others with names="
-    )
+    return NO_KNOWN_NAMES

@@ -19,7 +19,7 @@ from mhc_np.files.gguf import open_gguf
 from mhc_np.files.tensors import FileError, StoredTensor, in_memory, open_tensors
 from mhc_np.printing import printable
 
-_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_NAME = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")  # model-00001-of-00046.safetensors
 
 
@@ -48,21 +48,101 @@ def open_source(
         raise TypeError(f"source: expected a path or a mapping, got {type(source).__name__}")
 
     path = Path(source)
-    config_path = (path if path.is_dir() else path.parent) / "config.json"
-    index = path if path.name.endswith(".index.json") else path / _INDEX
-    if index.is_file() or index == path:
-        return _open_index(index, Config.from_json(config_path), resources, rename)
-    # A folder may hold more than the model: a trace, say, in another format.
-    candidates = _files_by_format(path) if path.is_dir() else [[path]]
-    for files in map(_with_all_shards, candidates):
-        if files[0].suffix == ".gguf":
-            opened = _open_gguf(files, rename)
-        else:
-            tensors = {file: open_tensors(file, resources) for file in files}
-            opened = _merge_files(tensors, Config.from_json(config_path), rename)
-        if opened.names:
-            break
-    return opened
+    if path.suffix == ".gguf" and not path.is_dir():
+        return _open_gguf(_with_all_shards([path]), rename)
+    opener = _Opener(path if path.is_dir() else path.parent, resources, rename)
+    return opener.whole_folder() if path.is_dir() else opener.named_file(path)
+
+
+class _Opener:
+    """Opens the model in a folder. It never chooses between files that may hold different ones."""
+
+    def __init__(
+        self, folder: Path, resources: contextlib.ExitStack, rename: Rename | None
+    ) -> None:
+        self.folder, self.rename, self.index = folder, rename, folder / _INDEX
+        self.open = functools.cache(lambda file: open_tensors(file, resources))
+        self.weight_map = functools.cache(_weight_map)
+
+    def named_file(self, path: Path) -> Source:
+        if path.name.endswith(".index.json"):
+            return self._indexed(path)
+        # A shard alone would look like a model with fewer layers.
+        may_be_shard = path.suffix == ".safetensors" and path.name != _SINGLE_FILE
+        listed = self.weight_map(self.index) if may_be_shard and self.index.is_file() else {}
+        if path.name in listed.values():
+            return self._indexed(self.index)
+        return self._merged(_with_all_shards([path]))
+
+    def whole_folder(self) -> Source:
+        if self.index.is_file():
+            return self._indexed_or_single()
+        formats = [self._files(suffix) for suffix in ("safetensors", "npz")]
+        # A folder may hold more than the model: a trace, say, in another format.
+        opened = {files[0]: self._merged(_with_all_shards(files)) for files in formats if files}
+        holders = [file for file, source in opened.items() if source.names]
+        if len(holders) > 1:
+            raise _ambiguous(*holders)
+        # A converter leaves its GGUF file beside the model, which config.json still describes.
+        if not holders and (files := self._files("gguf")):
+            return _open_gguf(_with_all_shards(files), self.rename)
+        if not opened:
+            raise FileError(f"{self.folder}: holds no .safetensors, .npz or .gguf file")
+        return opened[(holders or list(opened))[0]]
+
+    def _indexed_or_single(self) -> Source:
+        """Open the shards of the index, or model.safetensors if they are gone.
+
+        If both are there, transformers takes the single file and vLLM takes the shards.
+        """
+        single, shards = self.folder / _SINGLE_FILE, self._mhc_shards(self.index)
+        if single in shards or not single.exists() or not self._merged([single]).names:
+            return self._indexed(self.index)
+        if any(shard.exists() for shard in shards):
+            raise _ambiguous(single, f"the shards of {self.index}")
+        return self._merged([single])
+
+    def _indexed(self, index: Path) -> Source:
+        """Open the shards that an index lists. One that is absent matters only if it is read."""
+        file_names = self.weight_map(index)
+        # The shards have the last word, as in transformers: an index may be out of date.
+        held = self._merged([shard for shard in self._mhc_shards(index) if shard.exists()])
+
+        def fetch(name: str) -> StoredTensor:
+            if name in held.all_names:
+                return held.fetch(name)
+            file = path_named_in(index, file_names[name], follow_links=True)
+            if name not in self.open(file):
+                raise FileError(f"{file}: lacks {name}, which the index puts there")
+            return self.open(file)[name]
+
+        all_names = dict.fromkeys([*file_names, *held.all_names])
+        return Source(known_names(all_names, self.rename), fetch, held.config, all_names)
+
+    def _mhc_shards(self, index: Path) -> list[Path]:
+        file_names = self.weight_map(index)
+        listed = (file_names[name] for name in known_names(file_names, self.rename).values())
+        # Links are followed, because a model hub's cache is made of them.
+        return sorted({path_named_in(index, name, follow_links=True) for name in listed})
+
+    def _merged(self, files: list[Path]) -> Source:
+        tensors = {file: self.open(file) for file in files}
+        return _merge_files(tensors, Config.from_json(self.folder / "config.json"), self.rename)
+
+    def _files(self, suffix: str) -> list[Path]:
+        files = self.folder.glob(f"*.{suffix}")
+        return sorted(file for file in files if not file.name.startswith("."))
+
+
+def _weight_map(index: Path) -> dict[str, Any]:
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise FileError(f"{index}: expected a weight_map from tensor names to files")
+    return {printable(name): file for name, file in weight_map.items()}
+
+
+def _ambiguous(one: object, other: object) -> FileError:
+    return FileError(f"mHC tensors are in both {one} and {other}; name one file")
 
 
 def _from_mapping(name: str, value: Any) -> StoredTensor:
@@ -77,32 +157,6 @@ def _from_mapping(name: str, value: Any) -> StoredTensor:
     return replace(tensor, type_name=type_name) if is_encoded else tensor
 
 
-def _open_index(
-    index: Path, config: Config, resources: contextlib.ExitStack, rename: Rename | None
-) -> Source:
-    """Open the shards that an index lists. Each is opened when one of its tensors is fetched."""
-    weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise FileError(f"{index}: expected a weight_map from tensor names to files")
-    file_names = {printable(name): file for name, file in weight_map.items()}
-    open_shard = functools.cache(lambda file: open_tensors(file, resources))
-
-    def file_of(name: str) -> Path:
-        # Links are followed, because a model hub's cache is made of them.
-        return path_named_in(index, file_names[name], follow_links=True)
-
-    def fetch(name: str) -> StoredTensor:
-        file = file_of(name)
-        if name not in open_shard(file):
-            raise FileError(f"{file}: lacks {name}, which the index puts there")
-        return open_shard(file)[name]
-
-    names = known_names(file_names, rename)
-    for name in names.values():
-        file_of(name)  # raises for a bad path, even if this tensor is never read
-    return Source(names, fetch, config, file_names)
-
-
 def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
     """Open the one GGUF model among `files` that has mHC tensors, with all of its shards."""
     opened = {file: open_gguf(file) for file in files}
@@ -110,17 +164,21 @@ def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
     holders = [file for file in files if known_names(opened[file].tensors, rename)]
     shards = _with_all_shards(holders[:1] or files[:1])
     if others := [file for file in holders if file not in shards]:
-        raise FileError(f"mHC tensors are in both {shards[0]} and {others[0]}; name one file")
+        raise _ambiguous(shards[0], others[0])
     metadata = opened[shards[0]].metadata
-    config = Config.from_gguf(shards[0], metadata)
+    if (count := metadata.get("split.count") or len(shards)) != len(shards):
+        raise FileError(
+            f"{shards[0]}: is one of {count} shards, but found {len(shards)}. Their names must end "
+            f"as in -00001-of-{count:0>5}.gguf"
+        )
+    stored = [name for file in shards for name in opened[file].tensors]
+    config = Config.from_gguf(shards[0], metadata, stored)
     source = _merge_files({file: opened[file].tensors for file in shards}, config, rename)
 
     # Some converters count a draft model's blocks in block_count, and others do not. Such a block
     # comes last, and has "nextn" tensors or no mHC ones.
-    blocks = config.blocks()
-    drafts = metadata.get(f"{metadata.get('general.architecture')}.nextn_predict_layers")
+    blocks, drafts = config.blocks(), config.values.get("nextn_predict_layers")
     if blocks and isinstance(drafts, int):
-        stored = [name for file in shards for name in opened[file].tensors]
         for block in range(max(blocks - drafts, 1), blocks):
             has_nextn = any(name.startswith(f"blk.{block}.nextn.") for name in stored)
             if has_nextn or block >= count_blocks(source.names):
@@ -129,22 +187,8 @@ def _open_gguf(files: list[Path], rename: Rename | None) -> Source:
     return source
 
 
-def _files_by_format(folder: Path) -> list[list[Path]]:
-    """The folder's weight files, as a list for each format that it has, the preferred first."""
-    groups = [
-        sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
-        for pattern in ("*.safetensors", "*.npz", "*.gguf")
-    ]
-    if not any(groups):
-        raise FileError(f"{folder}: holds no .safetensors, .npz or .gguf file")
-    return [files for files in groups if files]
-
-
 def _with_all_shards(files: list[Path]) -> list[Path]:
-    """Add the other shards of each file's set, and raise if one is missing.
-
-    A shard alone would look like a model with fewer layers.
-    """
+    """Add the other shards of each file's set, and raise if one is missing."""
     complete = set(files)
     for file in files:
         if match := _SHARD_NAME.fullmatch(file.name):

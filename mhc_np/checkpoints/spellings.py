@@ -1,5 +1,7 @@
 """The names under which each project stores a layer's or a head's parameters."""
 
+import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -22,6 +24,16 @@ class Spelling:
     endings: Endings
     sublayers: tuple[str, ...] = ("",)
 
+    @functools.cached_property
+    def suffixes(self) -> list[str]:
+        """The names of all of a block's tensors, without the block's prefix."""
+        return [
+            self.stem.format(sublayer) + ending
+            for sublayer in self.sublayers
+            for endings in self.endings.values()
+            for ending in endings
+        ]
+
 
 def _in_pieces(name: str) -> tuple[str, ...]:
     return tuple(f"{name}_{part}" for part in PARTS)
@@ -42,6 +54,7 @@ _PANGU: Endings = {
     "gain": ("norm_gamma",),
 }
 _PANGU_HEAD: Endings = {**_PANGU, "bias": ("branch_beta_pre",), "scale": ("branch_alpha_pre",)}
+_PANGU_GGUF: Endings = {**_PANGU, "bias": ("beta",), "scale": ("alpha",), "gain": ("gamma",)}
 _QWEN4_EXIT: Endings = {
     "norm_weight": ("hc_norm",),
     "down": ("input_mix_weight_down",),
@@ -55,24 +68,32 @@ LAYERS = [
     Spelling("{}_hc.hc_", _DEEPSEEK, ("attn", "ffn")),  # Xing 4
     Spelling("hc_{}_layer.hc_pre.hc_", _DEEPSEEK, ("attn", "mlp")),  # Hy4 in SGLang and vLLM
     Spelling("hc_pre.hc_{}_layer.hc_", _DEEPSEEK, ("attn", "mlp")),  # Hy4 as transformers saves it
-    Spelling("{}_hyper_connection.", _MEGATRON, ("self_attention", "mlp")),
+    Spelling("hc_{}_pre.hc_", _DEEPSEEK, ("attn", "ffn")),  # torchtitan
+    Spelling("{}_hyper_connection.", _MEGATRON, ("self_attention", "mlp")),  # and ERNIE 5.5
+    Spelling("{}_hyper_connection.", _MEGATRON, ("self_attn", "mlp")),  # Maxwell
     Spelling("hyper_connection.", _MEGATRON),  # its hybrid models, with one sublayer to a block
     Spelling("mhc_{}.", _MOTIF, ("attn", "ffn")),
     Spelling("{}_mhc_module.", _PANGU, ("attn", "mlp")),
+    Spelling("{}_mhc_", _PANGU_GGUF, ("attn", "mlp")),
     Spelling("{}_hyper_connection.", _QWEN4, ("attn", "mlp")),
 ]
 HEADS = [
-    Spelling("hc_head_", _DEEPSEEK),  # DeepSeek and Megatron, and Hy4 after the prefix hc_head.
-    Spelling("hc_head.hc_", _DEEPSEEK),  # transformers
+    Spelling("hc_head_", _DEEPSEEK),  # DeepSeek and Megatron, and others after a prefix
+    Spelling("hc_head.hc_", _DEEPSEEK),  # transformers and torchtitan
     Spelling("hc_head.", _DEEPSEEK),  # MLX
     Spelling("output_hc_", _DEEPSEEK),  # GGUF
     Spelling("merge_mhc_module.", _PANGU_HEAD),
+    Spelling("merge_mhc_", _PANGU_GGUF),
     Spelling("hyper_connection_mixer.", _QWEN4_EXIT),
 ]
+# ERNIE 5.5's head. A checkpoint that has it holds every weight as PaddlePaddle does, transposed.
+PADDLE_HEAD = "mhc_contract.hc_head_fn"
+# Finds the names of tensors, and the keys of a config, that have to do with mHC in some way.
+MENTIONS_MHC = re.compile(r"(?<![a-z])m?hc(?![a-z])|hyper_connection")
 # The norms before a block's attention and before its MLP. A block that has a pre_mlp_layernorm
 # uses its post_attention_layernorm, if any, on the attention's output.
 SUBLAYER_NORMS = (
-    ("attn_norm", "input_layernorm"),
+    ("attn_norm", "attention_norm", "input_layernorm"),
     ("ffn_norm", "pre_mlp_layernorm", "post_attention_layernorm"),
 )
 FINAL_NORMS = "norm", "output_norm", "final_layernorm", "shared_head.norm", "nextn.shared_head_norm"

@@ -3,9 +3,12 @@
 import json
 import math
 import os
+from dataclasses import fields
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+from mhc_np.checks import check_choice
+from mhc_np.conventions import Convention, as_convention
 from mhc_np.files.tensors import FileError
 
 _MOST_ITERATIONS = 10_000  # of Sinkhorn; far above the 20 that models use
@@ -40,6 +43,18 @@ def check_stored_iterations(document: object, count: object) -> None:
     """Refuse a count of iterations so large that a damaged file could keep us busy for days."""
     if isinstance(count, int) and count > _MOST_ITERATIONS:
         raise FileError(f"{document}: expected at most {_MOST_ITERATIONS} iterations, got {count}")
+
+
+def stored_convention(document: object, key: str, value: Any) -> Convention:
+    """The convention that a document gives under `key`: a name, or an object of fields."""
+    try:
+        if not isinstance(value, dict):
+            return as_convention(value)
+        check_stored_iterations("iterations", value.get("iterations"))
+        known = [item.name for item in fields(Convention)]
+        return Convention(**{check_choice("field", k, known): v for k, v in value.items()})
+    except (ValueError, TypeError) as error:
+        raise FileError(f"{document}: {key}: {str(error).removeprefix('convention: ')}") from error
 
 
 def path_named_in(document: Path, name: object, *, follow_links: bool) -> Path:

@@ -16,6 +16,11 @@ from mhc_np.files.tensors import (
 from mhc_np.printing import printable
 
 _UNREADABLE = "has the ggml type {}, which the installed gguf package cannot read"
+# gguf's writer leaves the bytes of these types as they are, and its gguf_convert_endian swaps them.
+_NO_BYTE_ORDER = (
+    "is {} in a big-endian file, which does not say whether such values were swapped too. Use a "
+    "little-endian file, or F32 or F16"
+)
 
 
 class Gguf(NamedTuple):
@@ -55,24 +60,27 @@ def open_gguf(path: Path) -> Gguf:
             for key, field in reader.fields.items()
             if not key.startswith("tokenizer.")
         }
+        is_big_endian = reader.endianess == gguf.GGUFEndian.BIG
         for tensor in reader.tensors:
             name = printable(tensor.name)
-            tensors[name] = _stored_tensor(f"{path}: {name}", tensor, gguf)
+            tensors[name] = _stored_tensor(f"{path}: {name}", tensor, gguf, is_big_endian)
     return Gguf(tensors, metadata)
 
 
-def _stored_tensor(origin: str, tensor: Any, gguf: Any) -> StoredTensor:
+def _stored_tensor(origin: str, tensor: Any, gguf: Any, is_big_endian: bool) -> StoredTensor:
     """Wrap a tensor of the `gguf` package, to be dequantised when it is read."""
     ggml_type = tensor.tensor_type
     is_packed = tensor.data.dtype == np.uint8  # gguf gives quantised types and BF16 as raw bytes
 
     def read(start: int, stop: int) -> Array:
+        if is_packed and is_big_endian:
+            raise FileError(f"{origin}: {_NO_BYTE_ORDER.format(ggml_type.name)}")
         with reporting_damage(origin), np.errstate(all="ignore"):
             try:
                 values = gguf.dequantize(tensor.data, ggml_type) if is_packed else tensor.data
             except NotImplementedError:
                 raise FileError(f"{origin}: {_UNREADABLE.format(ggml_type.name)}") from None
-            return np.array(values).ravel()[start:stop]
+            return np.array(values, values.dtype.newbyteorder("=")).ravel()[start:stop]
 
     shape = tuple(int(length) for length in reversed(tensor.shape))
     if ggml_type.name == "BF16":

@@ -1,11 +1,14 @@
 """Against what other implementations computed: see tests/data/README.md."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mhc_np
+from support import models
 from support.compare import assert_close
 from support.table import WITHOUT_LAG
 
@@ -51,3 +54,24 @@ def test_no_other_convention_matches(peer):
         results = compute(data, np.float64, convention=WITHOUT_LAG[other])
         with pytest.raises(AssertionError):
             assert_close([*results.values()], [data[f"{peer}.{name}"] for name in results], 1e-3)
+
+
+@pytest.mark.parametrize("config", [{}, {"layernorm_epsilon": 1e-3}], ids=["default", "stated"])
+def test_megatrons_head_takes_both_eps_from_layernorm_epsilon(config, backend, tmp_path):
+    data, key = load("megatron_head.npz"), "stated" if config else "default"
+    stored = {f"hc_head_{part}": data[part] for part in ("fn", "base", "scale")}
+    np.savez(tmp_path / "model.npz", **models.tensors(width=data["x"].shape[-1]) | stored)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    _, head, convention = mhc_np.load_checkpoint(tmp_path, convention="megatron_dev")
+
+    def check(convention):
+        x, options = data["x"].astype(np.float64), {"convention": convention, "backend": backend}
+        grad_x, grads = mhc_np.collapse_backward(data["grad_out"], x, head, **options)
+        per_token = [*mhc_np.collapse(x, head, **options), *grad_x]
+        assert_close(per_token, [*data[f"{key}.out"], *data[f"{key}.grad_x"]], 1e-5)
+        assert_close(grads, [data[f"{key}.grad_{p}"] for p in ("fn", "base", "scale")], 1e-5)
+
+    check(convention)
+    for change in ({"head_norm_eps": None}, {"head_pre_eps": None}, {"head_eps_inside": False}):
+        with pytest.raises(AssertionError):
+            check(replace(convention, **change))

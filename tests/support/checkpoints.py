@@ -26,14 +26,17 @@ def named(layer, head, convention="deepseek_v4", mlp="ffn", blocks=2):
     return tensors
 
 
-def save_gguf(path, tensors, blocks=2, drafts=0, types=None, architecture="deepseek4", **split):
-    writer = gguf.GGUFWriter(path, architecture, **split)
+def save_gguf(
+    path, tensors, blocks=2, drafts=0, types=None, architecture="deepseek4", keys=None, **options
+):
+    writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_block_count(blocks)
     writer.add_nextn_predict_layers(drafts)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_uint32(f"{architecture}.hyper_connection.count", 4)
-    writer.add_uint32(f"{architecture}.hyper_connection.sinkhorn_iterations", 7)
-    writer.add_float32(f"{architecture}.hyper_connection.epsilon", 1e-4)
+    usual = {"count": 4, "sinkhorn_iterations": 7, "epsilon": 1e-4}
+    for key, value in (keys or {f"hyper_connection.{k}": v for k, v in usual.items()}).items():
+        add = writer.add_uint32 if isinstance(value, int) else writer.add_float32
+        add(f"{architecture}.{key}", value)
     writer.add_token_list(["a", "b"])
     for name, array in tensors.items():
         kind = types if types and "_fn" in name else gguf.GGMLQuantizationType.F32
