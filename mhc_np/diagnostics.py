@@ -94,13 +94,15 @@ def iterations_needed(
     convention, limit = as_convention(convention), check_integer("limit", limit, minimum=1)
     needed = np.full(z.shape[:-2], np.inf)
     log_p = start(first_axis_as_rows(clamp(z, convention.res_clamp), convention), convention)
+    log_p, pending = log_p.reshape(-1, *z.shape[-2:]), np.arange(needed.size)
     for count in range(1, limit + 1):
         log_p, _ = normalise(log_p, COLUMN, convention)
         p = np.exp(log_p)
         error = np.maximum(_sum_error(p, ROW), _sum_error(p, COLUMN))
-        needed[np.isinf(needed) & (error <= tolerance)] = count
-        needed[np.isnan(error)] = np.nan
-        if not np.isinf(needed).any():
+        needed.flat[pending[error <= tolerance]] = count
+        needed.flat[pending[np.isnan(error)]] = np.nan
+        log_p, pending = log_p[error > tolerance], pending[error > tolerance]
+        if not pending.size:
             break
         log_p, _ = normalise(log_p, ROW, convention)
     return needed

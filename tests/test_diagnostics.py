@@ -187,6 +187,38 @@ def test_inspect_sees_streams_collapse_while_the_gain_stays_at_one(checkpoint, c
     assert "less than 1% of any difference" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("kept", [(0, 1, 2, 3), (1, 3)])
+def test_inspect_measures_the_streams_of_a_trace(kept, checkpoint, rng, capsys):
+    layers, _, convention = mhc_np.load_checkpoint(checkpoint)
+    x, trace, means = 1 + rng.standard_normal((2, 20, 4, 6)), {}, []
+    for k, params in enumerate(layers):
+        u, h = mhc_np.layer_pre(x, params, convention=convention)
+        trace |= {f"layers.{k}.x": x, f"layers.{k}.y": np.tanh(u)} if k in kept else {}
+        x = mhc_np.layer_post(x, np.tanh(u), h.post, h.res, convention=convention)
+        closest = np.sort(diagnostics.stream_distances(x).ravel())[4]
+        means.append([*h.pre.mean((0, 1)), *h.post.mean((0, 1)), closest])
+    np.savez(path := checkpoint / "trace.npz", **trace)
+    flags = ["inspect", str(checkpoint), "--trace", str(path)]
+
+    assert main([*flags, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["tokens"], "synthetic" in report["note"]) == (40, False)
+    for k, row in zip(kept, report["layers"], strict=True):
+        got = [*row["mean_h_pre"], *row["mean_h_post"], row["closest_streams"]]
+        assert got == pytest.approx(means[k], 1e-6)
+    assert (row["name"], row["composite_forward_gain"] is None) == ("1.ffn", len(kept) == 2)
+    assert main([*flags, "--tokens", "7"]) == 0
+    assert "7 tokens" in capsys.readouterr().out
+
+    for wrong, message in [
+        ({"layers.9.x": x, "layers.9.y": u}, "has layer 9"),
+        ({"layers.3.x": x.reshape(2, 20, 2, 12)}, "expected 4 streams of width 6"),
+    ]:
+        np.savez(path, **trace | wrong)
+        assert main(flags) == 2
+        assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

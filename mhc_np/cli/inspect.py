@@ -1,6 +1,7 @@
 """``mhc-np inspect``: the diagnostics of every layer of a checkpoint."""
 
 import argparse
+import contextlib
 import json
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mhc_np import diagnostics
+from mhc_np import compute_logits, constrain, diagnostics, layer_post
 from mhc_np.arrays import Array, quiet
 from mhc_np.checkpoints import Checkpoint
 from mhc_np.checkpoints.loading import to_checkpoint
@@ -17,16 +18,21 @@ from mhc_np.checkpoints.stored import WIDE_TYPES, Module, open_model
 from mhc_np.checks import check_integer, check_number
 from mhc_np.cli import inspect_plot, inspect_table, pictures
 from mhc_np.cli.options import add_convention_flags, with_settings
-from mhc_np.conventions import CONVENTIONS, plain_fields
+from mhc_np.conventions import Convention, plain_fields
 from mhc_np.files.documents import strict_json
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.progress import Progress
+from mhc_np.verify.model.tokens import Tokens
+from mhc_np.verify.model.trace import Trace
+
+Traces = dict[int, diagnostics.LayerTrace]  # by the index of the layer
 
 FORMAT_VERSION = 1
+_NOISE_TOKENS = 32
 _COPY_DISTANCE = 1e-3  # streams closer than this count as copies
 SYNTHETIC = (
     "The streams are synthetic: Gaussian inputs, and Gaussian noise for each sublayer's output. "
-    "Real text will give other figures."
+    "Real text will give other figures: see --trace."
 )
 
 
@@ -34,14 +40,15 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
         help="print the stability diagnostics of a checkpoint",
-        description=f"Print the stability diagnostics of each mHC layer. {SYNTHETIC}",
+        description="Print the stability diagnostics of each mHC layer, on noise or on a trace.",
     )
     parser.add_argument(
         "checkpoint", type=Path, help="an .npz, .safetensors or .gguf file, or a folder"
     )
     add_convention_flags(parser, "Default: from config.json")
     parser.add_argument("--part", help="a draft model: mtp, or mtp.K for one of its blocks")
-    parser.add_argument("--tokens", type=int, default=32, help="default: %(default)s")
+    parser.add_argument("--trace", type=Path, help="use this trace's streams in place of noise")
+    parser.add_argument("--tokens", type=int, help=f"default: {_NOISE_TOKENS}, or all of a trace's")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument(
         "--tolerance", type=float, default=1e-3, help="of the iterations needed (%(default)s)"
@@ -54,13 +61,33 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    tokens = check_integer("--tokens", args.tokens, minimum=1)
+    tokens = None if args.tokens is None else check_integer("--tokens", args.tokens, minimum=1)
     seed = check_integer("--seed", args.seed, minimum=0)
     tolerance = check_number("--tolerance", args.tolerance)
     if args.plot:
         pictures.check_can_draw(args.plot)
-    model, narrow = _load(args)
-    report = _measure(model, tokens, seed, tolerance) | {"stored_narrow": narrow}
+    with contextlib.ExitStack() as resources:
+        trace = Trace(args.trace, resources) if args.trace else None
+        model, narrow = _load(args, trace.settings.convention if trace else None)
+        n = infer_layout("bias", model.layers[0].bias.shape, model.convention).n
+        width = model.layers[0].weight.shape[1] // n
+        if trace:
+            traces = _run_on_trace(model, n, width, trace, tokens)
+        else:
+            traces = _run_on_noise(model, width, tokens or _NOISE_TOKENS, seed)
+    report = {
+        "format": "mhc-np inspection",
+        "version": FORMAT_VERSION,
+        "note": f"The streams are those of the trace {args.trace}." if trace else SYNTHETIC,
+        "trace": str(args.trace) if trace else None,
+        "convention": plain_fields(model.convention),
+        "streams": n,
+        "width": width,
+        "seed": seed,
+        "tolerance": tolerance,
+        **_measure(traces, model.convention, tolerance),
+        "stored_narrow": narrow,
+    }
     print(
         json.dumps(strict_json(report))
         if args.json
@@ -71,12 +98,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load(args: argparse.Namespace) -> tuple[Checkpoint, dict[str, Counter[str]]]:
+def _load(
+    args: argparse.Namespace, of_trace: Convention | None
+) -> tuple[Checkpoint, dict[str, Counter[str]]]:
     """Load the checkpoint, and count its parameters that are stored narrower than float32."""
     with open_model(args.checkpoint, part=args.part) as stored:
         if stored.is_gated:
             raise ValueError("Qwen4's gated residual is not mHC, and has no mixing to inspect")
-        named = CONVENTIONS[args.convention] if args.convention else stored.config.convention()
+        named = stored.config.convention(args.convention or of_trace)
         model = to_checkpoint(stored, with_settings(named, args.set))
         head = stored.head() if model.head else None
         return model, _count_narrow([*stored.layers, head or {}])
@@ -100,14 +129,9 @@ def _narrow_note(narrow: dict[str, Counter[str]]) -> str:
     )
 
 
-@quiet
-def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dict[str, Any]:
-    """Run the layers on synthetic streams, and return the report as ``--json`` prints it."""
+def _run_on_noise(model: Checkpoint, width: int, tokens: int, seed: int) -> Traces:
     layers, _, convention = model
-    rng = np.random.default_rng(seed)
-    n = infer_layout("bias", layers[0].bias.shape, convention).n
-    width = np.asarray(layers[0].weight).shape[1] // n
-    progress = Progress("layers", len(layers))
+    rng, progress = np.random.default_rng(seed), Progress("layers", len(layers))
 
     def noise(u: Array) -> Array:
         progress.advance()
@@ -116,22 +140,60 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
     h = rng.standard_normal((tokens, width))
     with progress:
         traces = diagnostics.trace(h, layers, [noise] * len(layers), convention=convention)
+    return dict(enumerate(traces))
+
+
+def _run_on_trace(model: Checkpoint, n: int, width: int, trace: Trace, most: int | None) -> Traces:
+    """Run each layer that the trace has on its own x and y there, for the first `most` tokens."""
+    if trace.layers[-1] >= len(model.layers):
+        raise ValueError(
+            f"--trace: has layer {trace.layers[-1]}, and the checkpoint {len(model.layers)} layers"
+        )
+    tokens, traces = Tokens(trace, trace.settings.dtype or "float32", n, width), {}
+    at = np.arange(tokens.count)[:most]
+    if not at.size:
+        raise ValueError("--trace: has no tokens")
+    options: dict[str, Any] = {"convention": model.convention, "backend": "numpy"}
+    with Progress("layers", len(trace.layers)) as progress:
+        for k in trace.layers:
+            stored = trace[f"layers.{k}.x"]
+            if stored.shape[-2:] != (n, width) and stored.shape[-1] not in (n * width, stored.size):
+                raise ValueError(
+                    f"{stored.origin}: expected {n} streams of width {width}, as the checkpoint "
+                    f"has, got the shape {stored.shape}"
+                )
+            x, y = (tokens.rows(f"layers.{k}.{name}", at) for name in "xy")
+            logits = compute_logits(x, model.layers[k], **options)
+            h, res_logits = constrain(logits, **options), logits[:, 2 * n :]
+            if res_logits.shape[1] == n * n:
+                res_logits = res_logits.reshape(-1, n, n)
+            distances = diagnostics.stream_distances(layer_post(x, y, h.post, h.res, **options))
+            traces[k] = diagnostics.LayerTrace(res_logits, h, distances)
+            progress.advance()
+    return traces
+
+
+@quiet
+def _measure(by_layer: Traces, convention: Convention, tolerance: float) -> dict[str, Any]:
+    """The figures of the report, as ``--json`` prints them."""
+    traces, first = list(by_layer.values()), min(by_layer)
+    tokens, n = traces[0].mappings.pre.shape
     h_res = [trace.mappings.res for trace in traces]
     gains = diagnostics.gains(h_res, convention=convention)
     norms = diagnostics.spectral_norms(h_res, convention=convention)
     second = diagnostics.second_singular_values(h_res, convention=convention)
-    needed = np.zeros(len(layers))  # no other constraint has iterations to count
+    needed = np.zeros(len(traces))  # no other constraint has iterations to count
     if convention.residual == "sinkhorn":
         logits = [trace.res_logits for trace in traces]
         needed = diagnostics.iterations_needed(
             logits, tolerance, limit=inspect_table.ITERATION_LIMIT, convention=convention
         )
     rows = []
-    for k, (_, mappings, distances) in enumerate(traces):
+    for k, (index, (_, mappings, distances)) in enumerate(by_layer.items()):
         pre, post = diagnostics.saturated_gates(mappings, convention=convention)
         rows.append(
             {
-                "name": layer_name(k),
+                "name": layer_name(index),
                 "row_error": diagnostics.row_error(mappings.res).max(),
                 "column_error": diagnostics.column_error(mappings.res).max(),
                 "iterations_needed": needed[k].max(),
@@ -146,17 +208,11 @@ def _measure(model: Checkpoint, tokens: int, seed: int, tolerance: float) -> dic
                 "mean_h_res": mappings.res.mean(0).tolist(),
             }
         )
+        if index != first + k:  # a product across a layer that the trace lacks is unknown
+            rows[-1] |= {key: np.nan for key in rows[-1] if key.startswith("composite")}
     farthest = np.max([trace.distances for trace in traces], axis=0)
     return {
-        "format": "mhc-np inspection",
-        "version": FORMAT_VERSION,
-        "note": SYNTHETIC,
-        "convention": plain_fields(convention),
-        "streams": n,
-        "width": width,
         "tokens": tokens,
-        "seed": seed,
-        "tolerance": tolerance,
         "never_diverge": np.argwhere(np.triu(farthest < _COPY_DISTANCE, 1)).tolist(),
         "layers": rows,
     }

@@ -29,15 +29,15 @@ def draw(report: dict[str, Any], path: Path) -> None:
     heights = 3.8, 2.6, 1.0 + rows * min(11 / columns + 0.1, 2.0)
     figure = pictures.new_figure(_WIDTH, sum(heights))
     top, middle, bottom = figure.subfigures(3, 1, height_ratios=heights)
-    _draw_depth(top, layers)
+    _draw_depth(top, layers, "a trace's" if report["trace"] else "synthetic")
     _draw_gates(middle, layers, report["convention"]["post_scale"])
     _draw_matrices(bottom, layers, rows, columns, report["convention"]["transpose"])
     pictures.save(figure, path)
 
 
-def _draw_depth(figure: Any, layers: Layers) -> None:
+def _draw_depth(figure: Any, layers: Layers, streams: str) -> None:
     """Plot each layer's gains, those of the product so far, and its second singular value."""
-    figure.suptitle("The mixing against depth, on synthetic streams")
+    figure.suptitle(f"The mixing against depth, on {streams} streams")
     each, product, second = figure.subplots(1, 3)
     for axes, title, lines in [
         (each, "Gain of each layer", _GAINS),

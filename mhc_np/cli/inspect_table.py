@@ -42,7 +42,7 @@ def text(report: dict[str, Any], convention: Convention) -> str:
                 "The mixing matrix h_res. How far its sums are from 1, and the iterations that "
                 f"would bring them within {report['tolerance']:g}, are the worst of "
                 f"{report['tokens']} tokens. The rest are means. A gain above 1 amplifies. The "
-                "product runs from the first layer. Its spectral norm is the most that it can "
+                "product runs from the first row. Its spectral norm is the most that it can "
                 "amplify, which the gains miss if entries are negative. Its second singular value "
                 "is how much survives of a difference between the streams."
             ),
