@@ -123,6 +123,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("frameworks", "relatives", "verify"):  # most programs never need these
+    if name in ("bench", "frameworks", "relatives", "verify"):  # most programs never need these
         return importlib.import_module(f"mhc_np.{name}")
     raise AttributeError(f"module 'mhc_np' has no attribute {name!r}")
