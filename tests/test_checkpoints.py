@@ -317,8 +317,10 @@ def test_a_folder_with_two_models_is_refused_and_each_loads_by_name(tmp_path):
     write_index(tmp_path, dict.fromkeys(new, single.name))  # as MLX writes it
     assert_holds(load_checkpoint(tmp_path, **options), new)
 
-    (tmp_path / "model.safetensors.index.json").unlink()
     np.savez(tmp_path / "model.npz", **old)
+    with pytest.raises(ValueError, match=r"both .*index\.json and .*model\.npz"):
+        load_checkpoint(tmp_path, **options)
+    (tmp_path / "model.safetensors.index.json").unlink()
     with pytest.raises(ValueError, match=r"both .*model\.safetensors and .*model\.npz"):
         load_checkpoint(tmp_path, **options)
 
@@ -337,6 +339,15 @@ def test_an_index_that_is_out_of_date_hides_no_layer_and_no_duplicate(tmp_path):
     write_index(tmp_path, listed | {"hc_head_scale": "b.safetensors"})
     with pytest.raises(ValueError, match="hc_head_scale is in both"):
         load_checkpoint(tmp_path, convention="deepseek_v4")
+
+
+def test_an_unknown_tensor_of_a_module_is_refused_until_it_is_skipped():
+    tensors, options = models.tensors(models.TRANSFORMERS), {"convention": "deepseek_v4"}
+    stored = tensors | {"model.layers.0.attn_hc._extra_state": b"", "model.hc_head.norm": [1.0]}
+    with pytest.raises(ValueError, match=r"cannot apply the tensor model\.hc_head\.norm"):
+        load_checkpoint(stored, **options)
+    skip = {"names": lambda name: None if name.endswith("norm") else name}
+    assert_holds(load_checkpoint(stored, **options, **skip), tensors)
 
 
 def test_a_config_that_is_a_broken_link_does_not_pass_for_none(tmp_path):

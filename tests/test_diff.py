@@ -264,6 +264,7 @@ GLM = {"model_type": "glm5_next"}
     [
         ({"hc_sinkhorn_iters": 20}, {"hc_sinkhorn_iters": 3}, [], 1, "is 20 in A and 3 in B"),
         ({"mhc_iters": 20}, {"mhc_iters": 3}, ["--convention", "glm5"], 1, "mhc_iters is 20 in A"),
+        ({"mix": {"n_iter": 20}}, {"mix": {"n_iter": 3}}, [], 1, "mix.n_iter is 20 in A"),
         ({"hc_eps": 0.1}, {}, [], 1, "hc_eps is 0.1 in A and not stated in B"),
         ({"hc_mult": 4}, {"hc_mult": 2}, [], 1, "streams is 4 in A and 2 in B"),
         ({}, {"model_type": "yours"}, [], 1, "is mine in A and yours in B"),

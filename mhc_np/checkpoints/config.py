@@ -1,7 +1,7 @@
 """Reads a model's configuration, from a config.json or from a GGUF file's metadata."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ _SYNONYMS = {
     **dict.fromkeys(_ITERATION_KEYS, "iterations"),
     **dict.fromkeys(NORM, "norm_eps"),
 }
+_MAY_MATTER = re.compile(r"sinkhorn|stream|(?<![a-z])(iter|eps)")  # in a key of an unknown model
 # If one of these is false, the model ignores tensors that we would load.
 _SWITCHES = (
     "use_mhc",
@@ -141,11 +142,11 @@ class Config:
 
     def mhc_settings(self) -> dict[str, Any]:
         """The values that seem to bear on mHC, whatever the model. Synonyms get one name."""
+        own = {k: v for k, v in self.values.items() if k not in (_OWN_CONVENTION, *_NESTED_KEYS)}
         return {
             _SYNONYMS.get(key, key): value
-            for key, value in self.values.items()
-            if key in _SYNONYMS or MENTIONS_MHC.search(key) or re.search("sinkhorn|norm_eps", key)
-            if key != _OWN_CONVENTION
+            for key, value in _flattened(own)
+            if key in _SYNONYMS or MENTIONS_MHC.search(key) or _MAY_MATTER.search(key)
         }
 
     def check_agrees(self, n: int, width: int) -> None:
@@ -229,6 +230,16 @@ class Config:
             return check_integer(label, value, minimum=1)
         number = check_number(label, value, positive=field_name == "res_clamp")
         return 1 + number if key == "mhc_h_post_alpha_end" else number
+
+
+def _flattened(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each value that is not an object, with its keys joined by dots."""
+    pending = list(values.items())
+    for key, value in pending:
+        if isinstance(value, dict):
+            pending += [(f"{key}.{inner}", item) for inner, item in value.items()]
+        else:
+            yield key, value
 
 
 def _as_list(value: Any) -> list[Any]:

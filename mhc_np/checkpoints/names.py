@@ -1,5 +1,6 @@
 """Sorts a checkpoint's tensor names into the layers and the head of the main or a draft model."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -105,6 +106,13 @@ class ModuleIndex:
 
 def pieces_of(module: ModuleNames) -> list[str]:
     return [name for pieces in module.values() for name in pieces]
+
+
+def stem_of(module: ModuleNames) -> str:
+    """How the name of any tensor in this module begins, even of one that we do not know."""
+    pieces = pieces_of(module)
+    shared, group = os.path.commonprefix(pieces), _group_of(pieces[0])  # noqa: RUF071  (no paths)
+    return shared[: shared.rindex(".") + 1] if group and "." in group.spelling.stem else shared
 
 
 def layer_name(index: int) -> str:

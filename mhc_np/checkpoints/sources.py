@@ -69,17 +69,18 @@ class _Opener:
             return self._indexed(path)
         # A shard alone would look like a model with fewer layers.
         may_be_shard = path.suffix == ".safetensors" and path.name != _SINGLE_FILE
-        listed = self.weight_map(self.index) if may_be_shard and self.index.is_file() else {}
-        if path.name in listed.values():
+        if may_be_shard and path.name in self._listed():
             return self._indexed(self.index)
         return self._merged(_with_all_shards([path]))
 
     def whole_folder(self) -> Source:
-        if self.index.is_file():
-            return self._indexed_or_single()
-        formats = [self._files(suffix) for suffix in ("safetensors", "npz")]
         # A folder may hold more than the model: a trace, say, in another format.
-        opened = {files[0]: self._merged(_with_all_shards(files)) for files in formats if files}
+        opened, listed = {}, self._listed()
+        if self.index.is_file():
+            opened[self.index] = self._indexed_or_single()
+        for suffix in ("npz",) if opened else ("safetensors", "npz"):
+            if files := [file for file in self._files(suffix) if file.name not in listed]:
+                opened[files[0]] = self._merged(_with_all_shards(files))
         holders = [file for file, source in opened.items() if source.names]
         if len(holders) > 1:
             raise _ambiguous(*holders)
@@ -118,6 +119,10 @@ class _Opener:
 
         all_names = dict.fromkeys([*file_names, *held.all_names])
         return Source(known_names(all_names, self.rename), fetch, held.config, all_names)
+
+    def _listed(self) -> list[Any]:
+        """The names of the files in the folder's index, if it has one."""
+        return list(self.weight_map(self.index).values()) if self.index.is_file() else []
 
     def _mhc_shards(self, index: Path) -> list[Path]:
         file_names = self.weight_map(index)

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from mhc_np.checkpoints.names import (
     norm_names,
     pieces_of,
     plain_names,
+    stem_of,
 )
 from mhc_np.checkpoints.sources import Source, open_source
 from mhc_np.checkpoints.spellings import MENTIONS_MHC, PADDLE_HEAD
@@ -137,8 +137,7 @@ class StoredModel:
         """Raise if the checkpoint has tensors without which the ones read would be untrue."""
         related, head = self.checkpoint.related_names, self.head_names() if with_head else None
         for module in filter(None, [*self.layer_names, head]):
-            pieces = pieces_of(module)
-            stem = os.path.commonprefix(pieces)  # noqa: RUF071  (these are not paths)
+            pieces, stem = pieces_of(module), stem_of(module)
             start = bisect.bisect_left(related, stem)
             for name in related[start : start + len(pieces) + 1]:
                 if name.startswith(stem) and name not in pieces:

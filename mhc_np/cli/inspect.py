@@ -157,7 +157,8 @@ def _run_on_trace(model: Checkpoint, n: int, width: int, trace: Trace, most: int
     with Progress("layers", len(trace.layers)) as progress:
         for k in trace.layers:
             stored = trace[f"layers.{k}.x"]
-            if stored.shape[-2:] != (n, width) and stored.shape[-1] not in (n * width, stored.size):
+            is_flat = len(stored.shape) < 2 or stored.shape[-1] == n * width
+            if not is_flat and stored.shape[-2:] != (n, width):
                 raise ValueError(
                     f"{stored.origin}: expected {n} streams of width {width}, as the checkpoint "
                     f"has, got the shape {stored.shape}"
