@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from mhc_np.arrays import (
 )
 from mhc_np.checks import check_choice, check_integer, check_number, check_temperature
 from mhc_np.ops import projections, simplex
-from mhc_np.ops.backends import REAL_WIDTH, select_backend
+from mhc_np.ops.backends import REAL_WIDTH, select_backend, select_kernels
 from mhc_np.ops.inputs import as_gradient
 from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.reference import history as reference
@@ -70,6 +71,7 @@ def mix_history_backward(
     return restore_history(grad_states, history), place.give(grad_weights)
 
 
+@quiet
 def history_skip(
     x: ArrayLike,
     history: History,
@@ -110,15 +112,15 @@ def history_skip(
     if not count:
         return x.copy()
     window, z = states[-count:], np.ascontiguousarray(z[..., -count:])
-    weights = cast(project(None, z, backend, is_sizeable(x, count)), compute_type(x.dtype))
+    weights = project(None, z, backend, is_sizeable(x, count))
     # Either way x is added before 16-bit results are rounded, so that they are rounded once.
     if constraint == "matrix":
-        mixed = mix_history_matrix([widen(state) for state in window], weights)
-        with np.errstate(all="ignore"):
-            return cast(widen(x) + mixed, x.dtype)
-    return _mix([x, *window], _prepend_weight_of_x(weights), backend)
+        mixed = mix_history_matrix([widen(state) for state in window], weights, backend=backend)
+        return cast(widen(x) + mixed, x.dtype)
+    return _mix([x, *window], _prepend_weight_of_x(weights, x), backend)
 
 
+@quiet
 def history_skip_backward(
     grad: ArrayLike,
     x: ArrayLike,
@@ -147,13 +149,13 @@ def history_skip_backward(
     grad_states = np.zeros((0, *x.shape), x.dtype)
     if count:
         window, z = states[-count:], np.ascontiguousarray(z[..., -count:])
-        weights = cast(project(None, z, backend, is_sizeable(x, count)), grad_logits.dtype)
+        weights = project(None, z, backend, is_sizeable(x, count)).astype(grad_logits.dtype)
         if constraint == "matrix":
-            grad_states, grad_weights = _mix_matrix_backward(grad, window, weights)
+            grad_states, grad_weights = _mix_matrix_backward(grad, window, weights, backend)
         else:
             grad_states, grad_weights = _mix_backward(grad, window, weights, backend)
-        grad_window = project(cast(grad_weights, FLOAT64), z, backend, is_sizeable(x, count))
-        grad_logits[..., -count:] = cast(grad_window, grad_logits.dtype)
+        grad_window = project(grad_weights.astype(FLOAT64), z, backend, is_sizeable(x, count))
+        grad_logits[..., -count:] = grad_window
     grad_states = cast(grad_states, x.dtype)
     if count < len(states):
         older = np.zeros((len(states) - count, *x.shape), x.dtype)
@@ -172,13 +174,15 @@ def mix_history_matrix(history: History, weights: ArrayLike, *, backend: str = "
     history : sequence of H arrays (..., C), or an array (H, ..., C)
     weights : (C, C, H) array
         As from `project_matrix_mixing`.
+    backend : {"auto", "numpy", "numba"}
 
     Returns
     -------
     (..., C) array
     """
     states, weights = _check_matrix(history, weights)
-    mixed = reference.mix_history_matrix(_by_token(states), weights)
+    rows = _by_token(states)
+    mixed = _choose_matrix_mix(rows, backend).mix_history_matrix(rows, weights)
     return cast(mixed, states[0].dtype).reshape(states[0].shape)
 
 
@@ -192,18 +196,28 @@ def mix_history_matrix_backward(
     grad_history : a list if `history` was a sequence, and otherwise an array
     grad_weights : (C, C, H) array
     """
-    grad_states, grad_weights = _mix_matrix_backward(grad, *_check_matrix(history, weights))
+    grad_states, grad_weights = _mix_matrix_backward(
+        grad, *_check_matrix(history, weights), backend
+    )
     return restore_history(grad_states, history), grad_weights
 
 
 @quiet
 def _mix_matrix_backward(
-    grad: ArrayLike, states: list[Array], weights: Array
+    grad: ArrayLike, states: list[Array], weights: Array, backend: str
 ) -> tuple[Array, Array]:
     first, rows = states[0], _by_token(states)
     grad = as_gradient("grad", grad, first.shape, weights.dtype).reshape(rows[0].shape)
-    grad_states, grad_weights = reference.mix_history_matrix_backward(grad, rows, weights)
+    backward = _choose_matrix_mix(rows, backend).mix_history_matrix_backward
+    grad_states, grad_weights = backward(grad, rows, weights)
     return cast(grad_states, first.dtype).reshape(len(rows), *first.shape), grad_weights
+
+
+def _choose_matrix_mix(rows: list[Array], backend: str) -> ModuleType:
+    """The reference rearranges the weights, and `blas` the states. The smaller is the quicker."""
+    tokens, width = rows[0].shape
+    blas = select_kernels(backend, "blas", len(rows) * width**2 >= _MANY_VALUES)
+    return blas if blas and tokens < width else reference
 
 
 def _by_token(states: list[Array]) -> list[Array]:
@@ -267,13 +281,13 @@ def _check_states(history: History, place: Place, x: Array | None = None) -> lis
         if array.ndim == 0:
             raise ValueError("history: expected a sequence of states or an array of them, got ()")
         history = [array[h, ...] for h in range(len(array))]
+        if history and (x is None or (x.shape, x.dtype) == (array.shape[1:], array.dtype)):
+            return history
     if x is None and not history:
         raise ValueError("history: expected at least one state, got none")
     like, name = (place.take("history[0]", history[0]), "history[0]") if x is None else (x, "x")
-    return [
-        as_shaped(f"history[{h}]", state, like.shape, like.dtype, f"that of {name}", place.take)
-        for h, state in enumerate(history)
-    ]
+    expected = like.shape, like.dtype, f"that of {name}", place.take
+    return [as_shaped(f"history[{h}]", state, *expected) for h, state in enumerate(history)]
 
 
 def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
@@ -314,7 +328,7 @@ def _check_skip(
 ) -> tuple[Array, list[Array], Array, int]:
     """Check the arrays of `history_skip`. Returns x, the states, float64 logits, and its K."""
     check_choice("backend", backend, ("auto", "numpy", "numba"))  # projections run on the host
-    x, z = as_float("x", x), cast(as_float("logits", logits), FLOAT64)
+    x, z = as_float("x", x), as_float("logits", logits).astype(FLOAT64, copy=False)
     if constraint != "matrix":
         _check_leading_axes("logits", z.shape, x.shape)
     elif z.ndim != 3 or z.shape[:2] != x.shape[-1:] * 2 or not len(z):
@@ -326,9 +340,11 @@ def _check_skip(
     return x, states, z, min(len(states), z.shape[-1])
 
 
-def _prepend_weight_of_x(weights: Array) -> Array:
+def _prepend_weight_of_x(weights: Array, x: Array) -> Array:
     """Put a weight of 1 first, so that x can be mixed in as one more state."""
-    return np.concatenate([np.ones_like(weights[..., :1]), weights], axis=-1)
+    joined = np.empty((*weights.shape[:-1], weights.shape[-1] + 1), compute_type(x.dtype))
+    joined[..., 0], joined[..., 1:] = 1, weights
+    return joined
 
 
 def _choose_projection(
@@ -348,9 +364,11 @@ def _choose_projection(
         if method is not None:
             raise ValueError(f"method: expected None for the constraint 'matrix', got {method!r}")
         return lambda grad, z, backend, _: (
-            projections.project_matrix_mixing(z, *matrix_options)
+            projections.project_matrix_mixing(z, *matrix_options, backend=backend)
             if grad is None
-            else projections.project_matrix_mixing_backward(grad, z, *matrix_options)
+            else projections.project_matrix_mixing_backward(
+                grad, z, *matrix_options, backend=backend
+            )
         )
     has_floor = constraint == "identity"
     methods = simplex.IDENTITY_METHODS if has_floor else simplex.SIMPLEX_METHODS

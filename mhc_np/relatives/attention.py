@@ -57,8 +57,8 @@ def attend_history(
     """
     first, states, query, weight = _check_arrays(history, query, norm_weight)
     options = _check_options(eps, score_scale, mix_normed)
-    kernels = select_kernels(backend, "relatives", is_sizeable(first, len(states)))
-    u = (kernels.attend if kernels else _attend)(states, query, weight, *options)
+    kernels = select_kernels(backend, "relatives.attention", is_sizeable(first, len(states)))
+    u = (kernels.forward if kernels else _forward)(states, query, weight, *options)
     return round_stream(u, first.dtype).reshape(first.shape)
 
 
@@ -85,8 +85,8 @@ def attend_history_backward(
     first, states, query, weight = _check_arrays(history, query, norm_weight)
     options = _, score_scale, _ = _check_options(eps, score_scale, mix_normed)
     grad = as_gradient("grad", grad, first.shape, first.dtype).reshape(-1, len(query))
-    kernels = select_kernels(backend, "relatives", is_sizeable(first, len(states)))
-    backward = kernels.attend_backward if kernels else _attend_backward
+    kernels = select_kernels(backend, "relatives.attention", is_sizeable(first, len(states)))
+    backward = kernels.backward if kernels else _backward
     grad_states, grad_direction = backward(grad, states, query, weight, *options)
 
     grad_states = round_stream(grad_states, first.dtype).reshape(len(states), *first.shape)
@@ -98,7 +98,7 @@ def attend_history_backward(
 
 
 @quiet
-def _attend(
+def _forward(
     history: list[Array],
     query: Array,
     weight: Array | None,
@@ -112,7 +112,7 @@ def _attend(
     return aggregate(normed if mix_normed else states, p)
 
 
-def _attend_backward(
+def _backward(
     grad: Array,
     history: list[Array],
     query: Array,

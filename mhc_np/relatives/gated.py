@@ -7,6 +7,7 @@ from mhc_np.checks import check_number
 from mhc_np.ops.backends import select_kernels
 from mhc_np.ops.history import is_sizeable
 from mhc_np.ops.inputs import Streams, as_gradient, as_tuple
+from mhc_np.origins import origin_of, pickled_origin, restore_origin
 from mhc_np.reference.gates import sigmoid, sigmoid_slope
 from mhc_np.relatives.common import (
     check_parameter,
@@ -16,6 +17,9 @@ from mhc_np.relatives.common import (
     round_stream,
     to_float64,
 )
+
+
+_DEFAULT_EPS = 1e-6  # told from the same number given by the user by its identity
 
 
 class GatedParams(NamedTuple):
@@ -38,10 +42,16 @@ class GatedParams(NamedTuple):
     up: Array
     inject: Array | None
 
+    def __getstate__(self) -> object:
+        return pickled_origin(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore_origin(self, state)
+
 
 @quiet
 def gated_pre(
-    x: ArrayLike, params: GatedParams, eps: float = 1e-6, *, backend: str = "auto"
+    x: ArrayLike, params: GatedParams, eps: float = _DEFAULT_EPS, *, backend: str = "auto"
 ) -> tuple[Array, Array | None]:
     """Read the streams as Qwen4's gated residual does, and give the gates that write them.
 
@@ -58,7 +68,7 @@ def gated_pre(
     x : (..., n, C) array
     params : GatedParams
     eps : float
-        The norm's eps, added under its square root.
+        The norm's eps, added under its square root. A checkpoint's is ``convention.norm_eps``.
     backend : {"auto", "numpy", "numba"}
 
     Returns
@@ -67,15 +77,20 @@ def gated_pre(
     h_post : (..., n) array, or None if `params.inject` is None
     """
     streams = Streams(x)
-    args = streams.values, _check_params(params, streams), check_number("eps", eps)
-    kernels = select_kernels(backend, "gated", is_sizeable(streams.values))
+    args = streams.values, _check_params(params, streams), _check_eps(eps, params)
+    kernels = select_kernels(backend, "relatives.gated", is_sizeable(streams.values))
     u, h_post = (kernels.forward if kernels else _forward)(*args)
     return streams.restore(u), None if h_post is None else streams.restore(h_post)
 
 
 @quiet
 def gated_pre_backward(
-    grad: Any, x: ArrayLike, params: GatedParams, eps: float = 1e-6, *, backend: str = "auto"
+    grad: Any,
+    x: ArrayLike,
+    params: GatedParams,
+    eps: float = _DEFAULT_EPS,
+    *,
+    backend: str = "auto",
 ) -> tuple[Array, GatedParams]:
     """The backward pass of `gated_pre`. `grad` is (grad_u, grad_h_post); None stands for zero.
 
@@ -85,9 +100,9 @@ def gated_pre_backward(
     grad_params : GatedParams
     """
     streams = Streams(x)
-    params = _check_params(params, streams)
-    args = *_check_gradient(grad, streams, params), streams.values, params, check_number("eps", eps)
-    kernels = select_kernels(backend, "gated", is_sizeable(streams.values))
+    params, eps = _check_params(params, streams), _check_eps(eps, params)
+    args = *_check_gradient(grad, streams, params), streams.values, params, eps
+    kernels = select_kernels(backend, "relatives.gated", is_sizeable(streams.values))
     # The kernels decline a call whose products underflow.
     grad_x, grads = (kernels and kernels.backward(*args)) or _backward(*args)
     return streams.restore(grad_x), GatedParams(*grads)
@@ -144,6 +159,16 @@ def _widen(params: GatedParams) -> GatedParams:
     norm_weight, down, up, inject = params
     inject = None if inject is None else to_float64(inject)
     return GatedParams(to_float64(norm_weight), to_float64(down), to_float64(up), inject)
+
+
+def _check_eps(eps: float, params: Any) -> float:
+    origin = origin_of(params) if eps is _DEFAULT_EPS else None
+    if origin and origin.convention.norm_eps != eps:
+        raise ValueError(
+            "eps: expected one, because these parameters are from a checkpoint whose norm has "
+            f"{origin.convention.norm_eps:g}; pass eps=checkpoint.convention.norm_eps"
+        )
+    return check_number("eps", eps)
 
 
 def _check_params(params: Any, streams: Streams) -> GatedParams:

@@ -68,8 +68,8 @@ def tanh_pre(
     """
     streams = Streams(x)
     x, params = streams.values, _check_params(params, streams)
-    kernels = select_kernels(backend, "relatives", is_sizeable(x))
-    u, *h = (kernels.tanh_pre if kernels else _tanh_pre)(x, *params, check_number("eps", eps))
+    kernels = select_kernels(backend, "relatives.tanh", is_sizeable(x))
+    u, *h = (kernels.forward if kernels else _forward)(x, *params, check_number("eps", eps))
     return streams.restore(u), Mappings(*map(streams.restore, h))
 
 
@@ -87,8 +87,8 @@ def tanh_pre_backward(
     streams = Streams(x)
     x, params, dtype = streams.values, _check_params(params, streams), streams.values.dtype
     grad_u, grad_h = _check_gradient(grad, streams)
-    kernels = select_kernels(backend, "relatives", is_sizeable(x))
-    backward = kernels.tanh_pre_backward if kernels else _tanh_pre_backward
+    kernels = select_kernels(backend, "relatives.tanh", is_sizeable(x))
+    backward = kernels.backward if kernels else _backward
     grad_x, grad_weight, t = backward(grad_u, grad_h, x, *params, check_number("eps", eps))
     grad_scale = np.bincount(_parts(streams.n), (grad_h * t).sum((0, 2)))
     grads = (round_coefficient(a, dtype) for a in (grad_weight, grad_h.sum(0), grad_scale))
@@ -96,7 +96,7 @@ def tanh_pre_backward(
 
 
 @quiet
-def _tanh_pre(x: Array, weight: Array, bias: Array, scale: Array, eps: float) -> tuple[Array, ...]:
+def _forward(x: Array, weight: Array, bias: Array, scale: Array, eps: float) -> tuple[Array, ...]:
     """u, h_pre, h_post and h_res."""
     dtype, x = x.dtype, to_float64(x)
     normed, _ = normalise(x, eps)
@@ -105,7 +105,7 @@ def _tanh_pre(x: Array, weight: Array, bias: Array, scale: Array, eps: float) ->
     return round_stream(aggregate(x, h[:, 0]), dtype), *mappings
 
 
-def _tanh_pre_backward(
+def _backward(
     grad_u: Array, grad_h: Array, x: Array, weight: Array, bias: Array, scale: Array, eps: float
 ) -> tuple[Array, Array, Array]:
     """The gradients of x and of the weight, and the tanh. `grad_h` gains what comes through u."""

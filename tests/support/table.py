@@ -156,6 +156,10 @@ def public(name, arguments, variant="", options=("convention", "backend"), **fix
     return Op(f"{name}-{variant}" if variant else name, arguments, forward, backward, options)
 
 
+def with_blas(*args, **fixed):
+    return replace(public(*args, options=BACKEND, **fixed), uses_blas=True)
+
+
 def tanh_vjp(u):
     y = np.tanh(u)
     return y, lambda grad_y: (grad_y * (1 - y * y), "the sublayer's own")
@@ -306,16 +310,13 @@ HISTORY_OPS = [
         BACKEND,
         temperature=4,
     ),
-    public(
+    with_blas(
         "history_skip",
         lambda i: (i.y(), i.history(2), i.shared(i.width, i.width, 3)),
         "matrix",
-        (),
         constraint="matrix",
     ),
-    public(
-        "mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3)), options=()
-    ),
+    with_blas("mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3))),
 ]
 
 
@@ -334,10 +335,6 @@ def tanh_params(i):
 
 def attention(i):
     return i.history(), i.normal(i.width, i.compute_type, i.deviation * i.width**-0.5)
-
-
-def with_blas(*args, **fixed):
-    return replace(public(*args, options=BACKEND, **fixed), uses_blas=True)
 
 
 RELATIVE_OPS = [

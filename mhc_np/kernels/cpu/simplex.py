@@ -5,25 +5,36 @@ softmax or by the Euclidean projection.
 
 Rows are copied to a scratch matrix. A long row fills it alone, and short rows take one lane each,
 so the two differ only in whether a sum goes across the lanes. The matrix's last row holds the last
-entries, apart from the *older* ones.
+entries, apart from the *older* ones. Of a long row, only the spans that can get weight are copied.
 """
 
 import sys
 from math import inf, nan
 from typing import NamedTuple
 
+import numpy as np
+
 from mhc_np.arrays import Array, compute_type, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import zeros
+from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
-from mhc_np.kernels.cpu.tile.wide import SPAN, VECTORS, WIDE, lane_max, load_wide, store_wide
+from mhc_np.kernels.cpu.tile.wide import (
+    LANES,
+    SPAN,
+    VECTORS,
+    WIDE,
+    lane_max,
+    load_columns,
+    load_wide,
+    store_wide,
+)
 from mhc_np.kernels.cpu.tile.workspace import carve, workspace
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import Tile, exp, filled, if_above, maximum, row_max, row_sum
 
-_LONG_ROW = 64  # entries
-_CHUNK_VALUES = 2**16
+_LONG_ROW = 384  # entries, from which the sums across lanes cost less than transposing
+_CHUNK_VALUES = 2**17
 
 
 class _Plan(NamedTuple):
@@ -48,26 +59,29 @@ def project(
 
     def work(start: int, stop: int) -> None:
         part, scratch = slice(start, stop), workspace(2 * height * VECTORS)
-        _project(out[part], grad[part], widen(rows[part]), plan, scratch, height)
+        _project(out[part], grad[part], widen(rows[part]), plan, scratch, np.empty(height, int))
 
     run_in_chunks(work, len(rows), _CHUNK_VALUES // entries + 1)
     return out
 
 
 @Kernel
-def _project(out: Array, grad: Array, z: Array, plan: _Plan, scratch: Array, height: int) -> None:
+def _project(out: Array, grad: Array, z: Array, plan: _Plan, scratch: Array, starts: Array) -> None:
     """Run the backward pass too, unless `grad` is empty."""
-    s, scratch = carve(scratch, WIDE, height, VECTORS)
-    g, scratch = carve(scratch, WIDE, height, VECTORS)
+    all_s, scratch = carve(scratch, WIDE, len(starts), VECTORS)
+    all_g, scratch = carve(scratch, WIDE, len(starts), VECTORS)
     for first in range(0, len(z), 1 if plan.is_long else SPAN):
-        _pack(s, z, first, plan)
+        older = _find_spans(starts, z, first, plan) if plan.is_long else len(starts) - 1
+        s, g = all_s[: older + 1], all_g[: older + 1]
+        _pack(s, z, first, starts, plan)
         floor = _share_budget(s, plan)
+        elsewhere = 0 * _get(s, older)  # or NaN, if the row is undefined
         if len(grad):
-            _pack(g, grad, first, plan)
+            _pack(g, grad, first, starts, plan)
             _share_budget_backward(g, s, floor, plan)
         else:
-            _put(s, height - 1, _get(s, height - 1) + floor)
-        _unpack(out, s, first, plan)
+            _put(s, older, _get(s, older) + floor)
+        _unpack(out, s, first, starts, elsewhere, plan)
 
 
 @helper
@@ -162,7 +176,25 @@ def _across_lanes(total: Tile, plan: _Plan) -> Tile:
 
 
 @helper
-def _pack(s: Array, rows: Array, first: int, plan: _Plan) -> None:
+def _find_spans(starts: Array, z: Array, row: int, plan: _Plan) -> int:
+    """List where each span starts that may have weight or NaN, and return how many there are."""
+    final, count = (len(starts) - 2) * SPAN, 0
+    top = filled(zeros(z, 1, 2), -inf)
+    for c in range(0, 0 if plan.is_softmax else final, 2 * lanes(z)):
+        top = maximum(load(z, (row, c), SPAN, 1, 2), top)
+    least = lane_max(row_max(top)) - plan.temperature
+    for start in range(0, final, SPAN):
+        hits = zeros(z, 1, 2)
+        for c in range(start, start + SPAN, 2 * lanes(z)):
+            hits = if_above(least, load(z, (row, c), SPAN, 1, 2), hits, 1)
+        starts[count] = start
+        count += lane_sum(row_sum(hits))[0] > 0
+    starts[count] = final
+    return count + 1
+
+
+@helper
+def _pack(s: Array, rows: Array, first: int, starts: Array, plan: _Plan) -> None:
     """Copy the rows from `first` on that fit in the scratch matrix. Masks pad a long row."""
     older = rows.shape[1] - 1
     if plan.is_long:
@@ -170,25 +202,27 @@ def _pack(s: Array, rows: Array, first: int, plan: _Plan) -> None:
         _put(s, len(s) - 2, masks)
         _put(s, len(s) - 1, filled(masks, rows[first, older]))
         for k in range(len(s) - 1):
-            count = older - k * SPAN
-            store_wide(s, (k, 0), count, load_wide(rows, (first, k * SPAN), count))
+            count = older - starts[k]
+            store_wide(s, (k, 0), count, load_wide(rows, (first, starts[k]), count))
     else:
-        for k in range(len(s)):
-            for lane in range(min(SPAN, len(rows) - first)):
-                s[k, lane] = rows[first + lane, k]
+        for lane in range(0, min(SPAN, len(rows) - first), LANES):
+            for k in range(0, len(s), LANES):
+                store_wide(s, (k, lane), LANES, load_columns(rows, (first + lane, k), len(s) - k))
 
 
 @helper
-def _unpack(rows: Array, s: Array, first: int, plan: _Plan) -> None:
+def _unpack(rows: Array, s: Array, first: int, starts: Array, elsewhere: Tile, plan: _Plan) -> None:
     older = rows.shape[1] - 1
     if plan.is_long:
+        for c in range(0, older if len(s) < len(starts) else 0, SPAN):
+            store_wide(rows, (first, c), older - c, elsewhere)
         for k in range(len(s) - 1):
-            store_wide(rows, (first, k * SPAN), older - k * SPAN, _get(s, k))
+            store_wide(rows, (first, starts[k]), older - starts[k], _get(s, k))
         rows[first, older] = s[len(s) - 1, 0]
     else:
-        for k in range(len(s)):
-            for lane in range(min(SPAN, len(rows) - first)):
-                rows[first + lane, k] = s[k, lane]
+        for lane in range(0, min(SPAN, len(rows) - first), LANES):
+            for k in range(0, len(s), LANES):
+                store_wide(rows, (first + lane, k), len(s) - k, load_columns(s, (k, lane), LANES))
 
 
 @helper

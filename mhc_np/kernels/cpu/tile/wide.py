@@ -12,6 +12,8 @@ from numba import types
 
 from mhc_np.kernels.cpu.tile.memory import Cursor, index_of
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES, intrinsic
+from mhc_np.kernels.cpu.tile.shuffles import _transpose
+from mhc_np.kernels.runtime.numba_internals import unpack_tuple
 from mhc_np.kernels.tile.llvm import TileType, call_llvm, in_lanes_of, type_name
 
 LANES = VECTOR_BYTES // 8
@@ -35,13 +37,36 @@ class _WideCursor(Cursor):
         super().write(row, column, value, count)
 
 
-@intrinsic
-def load_wide(typer: Any, array: Any, index: Any, count: Any) -> Any:
-    """Load up to SPAN entries of one row, as `load` does."""
-    tile = TileType(types.float64, (1, VECTORS), LANES)
+def _loading(vectors: int, array: Any) -> Any:
+    tile = TileType(types.float64, (1, vectors), LANES)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _WideCursor(context, builder, signature, args).read_tile(tile, args[2])
+
+    return tile(array, index_of(array), types.intp), codegen
+
+
+@intrinsic
+def load_wide(typer: Any, array: Any, index: Any, count: Any) -> Any:
+    """Load up to SPAN entries of one row, as `load` does."""
+    return _loading(VECTORS, array)
+
+
+@intrinsic
+def load_vector(typer: Any, array: Any, index: Any, count: Any) -> Any:
+    """Load up to LANES entries of one row."""
+    return _loading(1, array)
+
+
+@intrinsic
+def load_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
+    """Load up to LANES columns of LANES rows. Each column becomes one vector of the tile."""
+    tile = TileType(types.float64, (LANES, 1), LANES)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = _WideCursor(context, builder, signature, args).read_tile(tile, args[2])
+        vectors = tile.unpack(context, builder, rows, tile).ravel()
+        return tile.pack(builder, _transpose(builder, tile, list(vectors)))
 
     return tile(array, index_of(array), types.intp), codegen
 
@@ -54,6 +79,39 @@ def store_wide(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any
         _WideCursor(context, builder, signature, args).write_tile(tile, args[3], args[2])
 
     return types.void(array, index_of(array), types.intp, tile), codegen
+
+
+class _ScatteredCursor(_WideCursor):
+    """A tile's rows lie in different arrays of one shape, whose addresses are argument 3."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
+        super().__init__(context, builder, signature, args)
+        self.addresses = unpack_tuple(builder, args[3])
+
+    def pointer(self, row: int, column: Any, checked: bool = True) -> Any:
+        self.array.data = self.builder.inttoptr(self.addresses[row], self.array.data.type)
+        return super().pointer(0, column, checked)
+
+
+@intrinsic
+def gather(typer: Any, like: Any, index: Any, count: Any, addresses: Any) -> Any:
+    """Load a column of vectors: one from the `array_at` each address of a tuple."""
+    tile = TileType(types.float64, (len(addresses), 1), LANES)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _ScatteredCursor(context, builder, signature, args).read_tile(tile, args[2])
+
+    return tile(like, index_of(like), types.intp, addresses), codegen
+
+
+@intrinsic
+def scatter(typer: Any, like: Any, index: Any, count: Any, addresses: Any, tile: Any) -> Any:
+    """The reverse of `gather`. If an address is repeated, its first vector stays."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _ScatteredCursor(context, builder, signature, args).write_tile(tile, args[4], args[2])
+
+    return types.void(like, index_of(like), types.intp, addresses, tile), codegen
 
 
 @intrinsic

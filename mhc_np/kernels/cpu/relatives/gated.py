@@ -6,7 +6,8 @@ One gate serves three times: mean_j sigmoid(z_j) · v_j is u, and with one j it 
 import numpy as np
 
 from mhc_np.arrays import Array, DType, compute_type
-from mhc_np.kernels.cpu.relatives import dot, inverse_norm_of, sum_over_chunks
+from mhc_np.kernels.cpu.blas import product, sum_of_outer_products
+from mhc_np.kernels.cpu.relatives.states import inverse_norm_of, sum_over_chunks
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lanes, load, store, zeros
@@ -35,14 +36,15 @@ def backward(
     (tokens, n, width), (norm_weight, down, up, inject) = x.shape, params
     v, inverse_norm, z_low, low, z_read, z_post = _read_gate_logits(x, params, eps)
     grad_z_read, through_gate = _gate_backward(grad_u, z_read, v.reshape(x.shape))
-    grad_low, grad_up = grad_z_read @ up, grad_z_read.T @ low
+    grad_low, grad_up = product(grad_z_read, up), sum_of_outer_products(grad_z_read, low)
     grad_z_low = np.add(*_gate_backward(grad_low, z_low.copy(), z_low)) / n
     is_faint = any(map(_is_faint, (low, grad_z_read, grad_low, grad_z_low)))
-    grad_v = np.matmul(grad_z_low, down, out=grad_z_read)
+    del grad_z_read  # so that its memory can be used again
+    grad_v = product(grad_z_low, down)
     grad_z_post, grad_inject = grad_h_post[:, :0], None
     if z_post is not None:
         grad_z_post = _gate_backward(grad_h_post, z_post, np.full_like(z_post, 2 / n))[0]
-        grad_inject = grad_z_post.T @ v
+        grad_inject = sum_of_outer_products(grad_z_post, v)
         is_faint |= _is_faint(grad_z_post) and bool(grad_h_post.any())
 
     grad_x, weights = (
@@ -52,12 +54,13 @@ def backward(
     arrays = as_stored(grad_x), grad_v, through_gate, grad_z_post, as_stored(x), inverse_norm
 
     def work(grad_weight: Array, start: int, stop: int) -> None:
+        grad_weight[:] = 0
         _normalise_backward(grad_weight, *(array[start:stop] for array in arrays), *weights)
 
     grad_weight = sum_over_chunks(work, tokens, n * width, n, width).ravel().astype(v.dtype)
     if is_faint or _is_faint(grad_v):
         return None
-    return grad_x, (grad_weight, grad_z_low.T @ v, grad_up, grad_inject)
+    return grad_x, (grad_weight, sum_of_outer_products(grad_z_low, v), grad_up, grad_inject)
 
 
 def _is_faint(array: Array) -> bool:
@@ -77,14 +80,10 @@ def _read_gate_logits(
         _normalise(*arrays, norm_weight[None], eps)
 
     over_tokens(normalise, chunk_of(x), v, inverse_norm, as_stored(x))
-    z_low = _product(v, down)[:, None] / n
+    z_low = product(v, down.T)[:, None] / n
     low = _gate(z_low, z_low, v.dtype)
-    z_post = None if inject is None else _product(v, inject)[:, None] / n
-    return v, inverse_norm, z_low, low, _product(low, up).reshape(x.shape), z_post
-
-
-def _product(rows: Array, weight: Array) -> Array:
-    return rows @ weight.T
+    z_post = None if inject is None else product(v, inject.T)[:, None] / n
+    return v, inverse_norm, z_low, low, product(low, up.T).reshape(x.shape), z_post
 
 
 def _gate(z: Array, v: Array, dtype: DType) -> Array:
@@ -105,7 +104,11 @@ def _normalise(v: Array, inverse_norm: Array, x: Array, norm_weight: Array, eps:
     tokens, n, width = x.shape
     for t in range(tokens):
         for j in range(n):
-            inverse_norm[t, j] = inverse_norm_of(dot(x[t], j, x[t], j, width)[1], width, eps)
+            squares = zeros(WIDE, 1, VECTORS)
+            for c in range(0, width, SPAN):
+                values = load_wide(x, (t, j, c), width - c)
+                squares = fma(values, values, squares)
+            inverse_norm[t, j] = inverse_norm_of(lane_sum(row_sum(squares))[0], width, eps)
             for c in range(0, width, SPAN):
                 normed = inverse_norm[t, j] * load_wide(x, (t, j, c), width - c)
                 gain = 1 + load_wide(norm_weight, (0, j * width + c), width - c)
