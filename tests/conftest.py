@@ -66,6 +66,15 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture
+def default_backend(backend):
+    """Each backend in turn is what "auto" means."""
+    before = mhc_np.get_backend()
+    mhc_np.set_backend(backend)
+    yield
+    mhc_np.set_backend(before)
+
+
 @pytest.fixture(params=[*BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")])
 def any_backend(request):
     """For tests that are small enough for the stand-in driver."""
@@ -79,6 +88,7 @@ def small_chunks(monkeypatch, restore_threads):
         ("tokens.CHUNK_VALUES", 1),
         ("tokens._LEAST_VALUES", 1),
         ("history.CHUNK_VALUES", 1),
+        ("simplex._CHUNK_VALUES", 1),
         ("backend._COLLAPSED_VALUES", 1),
         ("gates._CHUNK", 5),
         ("residuals.sinkhorn._LANE_WORK", 1),

@@ -18,7 +18,6 @@ from mhc_np.relatives.common import (
     to_float64,
 )
 
-
 _DEFAULT_EPS = 1e-6  # told from the same number given by the user by its identity
 
 

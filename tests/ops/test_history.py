@@ -82,6 +82,7 @@ def test_skip_with_logits_for_each_sample_or_token_is_a_call_for_each(
         assert_close(got, run(grad[b], x[b], history[:, *b], z[b]), 1e-14)
 
 
+@pytest.mark.usefixtures("default_backend")
 @pytest.mark.parametrize("states", [0, 1, 2, 3, 5])
 def test_matrix_skip_normalises_over_the_states_that_there_are(states, rng):
     (x, grad), history = rng.standard_normal((2, 2, 6, 4)), rng.standard_normal((states, 2, 6, 4))
@@ -113,10 +114,15 @@ def test_an_empty_history_gives_x(backend, rng):
     assert (grad_history, grad_z.tolist()) == ([], [0, 0])
 
 
-def test_matrix_mix_is_indexed_by_output_input_and_age(rng):
-    history, weights = rng.standard_normal((3, 2, 5, 4)), rng.standard_normal((4, 4, 3))
-    want = np.einsum("oih,habi->abo", weights, history)
-    assert_close(mhc_np.mix_history_matrix(list(history), weights), want, 1e-14)
+@pytest.mark.parametrize(("tokens", "width"), [(0, 4), (1, 4), (3, 9), (5, 9), (9, 9), (130, 140)])
+def test_matrix_mix_is_indexed_by_output_input_and_age(tokens, width, backend, rng):
+    history, weights = rng.standard_normal((3, 1, tokens, width)), rng.random((width, width, 3))
+    grad = rng.standard_normal(history.shape[1:])
+    got = mhc_np.mix_history_matrix(list(history), weights, backend=backend)
+    assert_close(got, np.einsum("oih,habi->abo", weights, history), 1e-14)
+    want = np.einsum("oih,abo->habi", weights, grad), np.einsum("abo,habi->oih", grad, history)
+    got = mhc_np.mix_history_matrix_backward(grad, history, weights, backend=backend)
+    assert_close(got, want, 1e-14)
 
 
 @pytest.mark.parametrize("method", ["clamp", "euclidean", "softmax"])

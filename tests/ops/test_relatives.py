@@ -3,21 +3,26 @@
 Their rows in support/table.py bring the tests of gradients, types, layouts and range.
 """
 
+import pickle
+from functools import partial
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np import relatives
+from mhc_np import origins, relatives, verify
 from mhc_np.relatives import GatedParams, TanhParams
-from support.compare import assert_close
+from support.compare import as_float64, assert_close
+from support.own_port import own_port
 from support.table import Inputs, gated, tanh_params
 
 with np.load(Path(__file__).parents[1] / "data/relatives.npz") as stored:
     DATA = {name: array.astype(np.float64) for name, array in stored.items()}
 X, GRAD_U = DATA["x"], DATA["grad_u"]
 HISTORY = X.swapaxes(0, 1)
+on_both_backends = pytest.mark.usefixtures("default_backend")
 FLOAT32_SOURCE, FLOAT64_SOURCE = 2e-6, 1e-13  # the tolerances that their own rounding sets
 
 
@@ -37,6 +42,7 @@ def named_gradients(grads):
     return {f"grad_{name}": grad for name, grad in grads._asdict().items() if grad is not None}
 
 
+@on_both_backends
 def test_gated_pre_is_qwen4s():
     params = GatedParams(*recorded("qwen4", *GatedParams._fields))
     u, h_post = relatives.gated_pre(X, params)
@@ -46,6 +52,7 @@ def test_gated_pre_is_qwen4s():
     )
 
 
+@on_both_backends
 def test_gated_pre_without_inject_is_qwen4s_exit():
     params = GatedParams(*recorded("qwen4", "norm_weight", "down", "up"), None)
     u, h_post = relatives.gated_pre(X, params)
@@ -54,6 +61,7 @@ def test_gated_pre_without_inject_is_qwen4s_exit():
     assert_matches("qwen4_exit", FLOAT32_SOURCE, u=u, grad_x=grad_x, **named_gradients(grads))
 
 
+@on_both_backends
 def test_attend_history_is_kimi_k3s():
     args = HISTORY, *recorded("kimi_k3", "query", "norm_weight"), 1e-5
     grad_history, grad_query, grad_weight = relatives.attend_history_backward(GRAD_U, *args)
@@ -67,6 +75,7 @@ def test_attend_history_is_kimi_k3s():
     )
 
 
+@on_both_backends
 def test_attend_history_with_its_options_is_inkling2s():
     args = list(HISTORY), DATA["inkling2.query"]
     options = {"score_scale": X.shape[-1] ** -0.5, "mix_normed": True}
@@ -77,6 +86,7 @@ def test_attend_history_with_its_options_is_inkling2s():
     assert_matches("inkling2", FLOAT32_SOURCE, u=u, grad_x=grad_x, grad_query=grad_query)
 
 
+@on_both_backends
 def test_tanh_pre_and_layer_post_are_the_original_hyper_connections():
     params = TanhParams(*recorded("hyper_connections", *TanhParams._fields))
     u, h = relatives.tanh_pre(X, params, eps=0)
@@ -95,24 +105,84 @@ def test_tanh_pre_and_layer_post_are_the_original_hyper_connections():
     )
 
 
+@on_both_backends
 def test_tanh_pre_has_a_scale_for_each_part_and_its_eps_inside_the_root():
     params = TanhParams(np.ones((3, 2)), np.zeros((3, 1)), np.array([1, 2, 3]))
     _, h = relatives.tanh_pre([[3, 3]], params, eps=16)  # N(x) = 3 / 5
     assert [array.item() for array in h] == pytest.approx(np.tanh(1.2) * np.array([1, 2, 3]))
 
 
+@on_both_backends
 def test_a_state_with_nearly_all_the_attention_keeps_its_gradient():
     history, query = np.array([[1.0], [-1.0]]), [30.0]  # u = tanh(query)
     _, grad_query, _ = relatives.attend_history_backward([1], history, query, eps=0)
     assert grad_query == pytest.approx(np.cosh(query) ** -2.0, rel=1e-12, abs=0)
 
 
+@on_both_backends
 def test_none_stands_for_a_gradient_of_zero():
     inputs = Inputs()
     x = inputs.x()
     for name, params in ("gated_pre", gated(inputs)), ("tanh_pre", tanh_params(inputs)):
         grad_x, grads = getattr(relatives, f"{name}_backward")(None, x, params)
         assert_close((grad_x, *grads), [np.zeros_like(array) for array in (x, *params)], 0)
+
+
+@pytest.mark.parametrize("z", [1e-200, 1e-5, 0.0199, 0.0201, 0.5, 30, 300])
+def test_tanh_and_its_slope_keep_their_digits_at_any_size(z, backend):
+    params = TanhParams(np.full((3, 1), -z), np.zeros((3, 1)), np.ones(3))
+    _, h = relatives.tanh_pre([[1]], params, 0, backend=backend)
+    _, grads = relatives.tanh_pre_backward(
+        (None, (None, [1], None)), [[1]], params, 0, backend=backend
+    )
+    got = h.post.item(), grads.weight[1, 0]
+    assert got == pytest.approx((np.tanh(-z), np.cosh(z) ** -2), rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize("count", [1, 4, 5, 13])
+@pytest.mark.parametrize("mix_normed", [False, True])
+def test_the_kernels_attend_to_any_number_of_states_of_mixed_types(count, mix_normed, rng):
+    inputs = Inputs((5,), width=37, dtype=np.float32, rng=rng)
+    history = [inputs.y().astype(ml_dtypes.bfloat16), *inputs.history(count - 1)]
+    args, grad = (history, inputs.shared(37), inputs.shared(37)), inputs.y()
+    got, want = (
+        (
+            relatives.attend_history(*args, mix_normed=mix_normed, backend=name),
+            relatives.attend_history_backward(grad, *args, mix_normed=mix_normed, backend=name),
+        )
+        for name in ("numba", "numpy")
+    )
+    assert_close(got, want, 1e-6)
+
+
+def test_a_gated_gradient_that_underflows_on_the_way_is_not_lost(backend):
+    inputs = Inputs(dtype=np.float32)
+    x, grad, (norm_weight, down, up, _) = 1e-30 * inputs.x(), 1e-20 * inputs.y(), gated(inputs)
+    params = GatedParams(norm_weight, 1e15 * down, 1e15 * up, None)
+    got = relatives.gated_pre_backward((grad, None), x, params, 1, backend=backend)
+    want = relatives.gated_pre_backward(*as_float64(((grad, None), x, params)), 1, backend="numpy")
+    assert_close(got[0], want[0], 1e-6)
+
+
+@pytest.mark.parametrize("level", ["quick", pytest.param("standard", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("suffix", ["", "_backward"])
+@pytest.mark.parametrize("op", ["gated_pre", "attend_history", "tanh_pre"])
+@pytest.mark.parametrize("backend", ["numba"])
+@pytest.mark.usefixtures("default_backend")
+def test_the_verifier_passes_the_kernels(op, suffix, level):
+    port = own_port(op + suffix, None, "numba")
+    verify.check(op + suffix, port, level=level, strict=True).raise_if_failed()
+
+
+def test_a_checkpoints_parameters_do_not_run_with_the_default_eps():
+    inputs = Inputs()
+    x, params = inputs.x(), gated(inputs)
+    origins.remember(params, origins.Origin(mhc_np.Convention(norm_eps=1e-3)))
+    for given in (params, pickle.loads(pickle.dumps(params)), params._replace(inject=None)):
+        for call in (relatives.gated_pre, partial(relatives.gated_pre_backward, None)):
+            with pytest.raises(ValueError, match=r"eps=checkpoint\.convention\.norm_eps"):
+                call(x, given)
+            assert call(x, given, 1e-6)[0].shape[-1] == inputs.width
 
 
 x, GATED, TANH = Inputs().x(), gated(Inputs()), tanh_params(Inputs())

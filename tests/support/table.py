@@ -310,13 +310,17 @@ HISTORY_OPS = [
         BACKEND,
         temperature=4,
     ),
-    with_blas(
+    # These two have tests of their own on the kernels: C × C weights are too slow at every width.
+    public(
         "history_skip",
         lambda i: (i.y(), i.history(2), i.shared(i.width, i.width, 3)),
         "matrix",
+        (),
         constraint="matrix",
     ),
-    with_blas("mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3))),
+    public(
+        "mix_history_matrix", lambda i: (i.history(), i.shared(i.width, i.width, 3)), options=()
+    ),
 ]
 
 

@@ -4,7 +4,7 @@ A state is a matrix with a row for each sample b. A *task* is one piece of one s
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,14 +23,20 @@ _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole num
 
 
 class States(NamedTuple):
-    """Matrices that a kernel finds by their addresses. The caller must keep them alive."""
+    """Matrices that a kernel finds by their addresses."""
 
     addresses: Array
     like: Array  # has their type, and their distance from row to row
 
 
+class _Addresses(np.ndarray[Any, Any]):
+    owners: Sequence[Array]  # which stay alive for as long as any thread has their addresses
+
+
 def states_of(matrices: Sequence[Array]) -> States:
-    return States(np.array([matrix.ctypes.data for matrix in matrices]), as_stored(matrices[0]))
+    addresses = np.array([matrix.ctypes.data for matrix in matrices]).view(_Addresses)
+    addresses.owners = matrices
+    return States(addresses, as_stored(matrices[0]))
 
 
 def states_along(array: Array, axis: int) -> States:
