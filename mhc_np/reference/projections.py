@@ -48,7 +48,11 @@ def simplex(logits: Array, temperature: float, budget: Array | float = 1.0) -> A
 def simplex_backward(
     grad: Array, logits: Array, temperature: float, budget: Array | float = 1.0
 ) -> tuple[Array, Array]:
-    """The gradients of the logits and of the budget. An entry with no weight gets none."""
+    """The gradients of the logits and of the budget. An entry with no weight gets none.
+
+    On the support, the weights are s minus its mean there, plus budget / size. So the mean of
+    `grad` there is the budget's gradient, and what is left of `grad` is that of s.
+    """
     weights = simplex(logits, temperature, budget)
     support = weights > 0
     size = np.maximum(support.sum(-1, keepdims=True), 1)

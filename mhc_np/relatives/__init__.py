@@ -2,8 +2,8 @@
 
 Each is one file that can be read alone, with its backward pass under its forward pass: ``tanh`` is
 the original Hyper-Connections, ``gated`` is Qwen4's gated residual, and ``attention`` is Attention
-Residuals. They compute in float64, and round their results to the types that the rest of the
-package gives. ``common`` has those conversions, and the RMS norm N that all three use.
+Residuals. Their `_forward` and `_backward` are the definitions, which compute in float64 and which
+`kernels.cpu.relatives` replaces. ``common`` has the conversions, and the RMS norm N of all three.
 """
 
 from mhc_np.relatives.attention import attend_history, attend_history_backward

@@ -121,7 +121,14 @@ def _backward(
     score_scale: float,
     mix_normed: bool,
 ) -> tuple[Array, Array]:
-    """The gradients of the states, as (H, tokens, C), and of the direction."""
+    """The gradients of the states, as (H, tokens, C), and of the direction.
+
+    A state reaches u through the mix, and through its score, direction · N(state)::
+
+        grad_p = grad · state, or with `mix_normed`, grad · N(state)
+        grad_scores = p · (grad_p − Σ p · grad_p)
+        grad_direction = Σ grad_scores · N(state)
+    """
     states = np.stack([*map(to_float64, history)], axis=1)
     normed, r = normalise(states, eps)
     direction = _direction(query, weight, score_scale)

@@ -18,7 +18,7 @@ from mhc_np.relatives.common import (
     to_float64,
 )
 
-_DEFAULT_EPS = 1e-6  # told from the same number given by the user by its identity
+_DEFAULT_EPS = 1e-6  # `is` tells it from a 1e-6 that the user gave
 
 
 class GatedParams(NamedTuple):
@@ -120,6 +120,15 @@ def _forward(x: Array, params: GatedParams, eps: float) -> tuple[Array, Array | 
 def _backward(
     grad_u: Array, grad_h_post: Array, x: Array, params: GatedParams, eps: float
 ) -> tuple[Array, GatedParams]:
+    """v reaches the results in three ways: through the gates on it, their logits, and h_post.
+
+    With g the n copies of grad_u / n, and silu'(z) = sigmoid(z) + z · sigmoid'(z)::
+
+        grad_z_read = g · v · sigmoid'(z_read)
+        grad_z_low = upᵀ @ grad_z_read · silu'(z_low)
+        grad_z_post = 2 · grad_h_post · sigmoid'(z_post)
+        grad_v = g · sigmoid(z_read) + (downᵀ @ grad_z_low + injectᵀ @ grad_z_post) / n
+    """
     params, dtype, n = _widen(params), x.dtype, x.shape[1]
     grad_u, grad_h_post = to_float64(grad_u), to_float64(grad_h_post)
     normed, r = normalise(to_float64(x), eps)

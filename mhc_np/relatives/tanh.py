@@ -108,7 +108,15 @@ def _forward(x: Array, weight: Array, bias: Array, scale: Array, eps: float) -> 
 def _backward(
     grad_u: Array, grad_h: Array, x: Array, weight: Array, bias: Array, scale: Array, eps: float
 ) -> tuple[Array, Array, Array]:
-    """The gradients of x and of the weight, and the tanh. `grad_h` gains what comes through u."""
+    """The gradients of x and of the weight, and the tanh. `grad_h` gains what comes through u.
+
+    Column j of h, which is shaped like the bias, is scale · tanh(z_j) + bias_j. With
+    z_j = weight @ N(x_j)::
+
+        grad_z_j = scale · grad_h_j / cosh²(z_j)
+        grad_weight = Σ_j grad_z_j ⊗ N(x_j)
+        the gradient of N(x_j) = weightᵀ @ grad_z_j
+    """
     grad_u, x, weight = map(to_float64, (grad_u, x, weight))
     normed, r = normalise(x, eps)
     z = weight @ normed.mT

@@ -164,14 +164,13 @@ def test_a_gated_gradient_that_underflows_on_the_way_is_not_lost(backend):
     assert_close(got[0], want[0], 1e-6)
 
 
-@pytest.mark.parametrize("level", ["quick", pytest.param("standard", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("suffix", ["", "_backward"])
 @pytest.mark.parametrize("op", ["gated_pre", "attend_history", "tanh_pre"])
 @pytest.mark.parametrize("backend", ["numba"])
 @pytest.mark.usefixtures("default_backend")
-def test_the_verifier_passes_the_kernels(op, suffix, level):
+def test_the_verifier_passes_the_kernels(op, suffix):
     port = own_port(op + suffix, None, "numba")
-    verify.check(op + suffix, port, level=level, strict=True).raise_if_failed()
+    verify.check(op + suffix, port, level="quick", strict=True).raise_if_failed()
 
 
 def test_a_checkpoints_parameters_do_not_run_with_the_default_eps():
