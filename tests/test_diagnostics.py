@@ -222,7 +222,7 @@ def test_inspect_measures_the_streams_of_a_trace(kept, checkpoint, rng, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--plot", "a.txt"], "--plot: expected"),
+        (["--plot", "a.txt"], "plot: expected"),
         (["--set", "iterations"], "FIELD=VALUE"),
         (["--set", "rounds=3"], "got 'rounds'"),
         (["--set", "eps=small"], "eps: expected a number"),

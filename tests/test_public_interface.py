@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 
 import mhc_np
-from mhc_np import diagnostics, relatives, verify
+from mhc_np import bench, diagnostics, relatives, verify
 from support.processes import python
 
 PINNED = Path(__file__).parent / "data" / "public_interface.txt"
 
 
 def signatures():
-    for module in (mhc_np, diagnostics, relatives, verify):
+    for module in (mhc_np, diagnostics, relatives, verify, bench):
         for name in module.__all__:
             value, text = getattr(module, name), f"{module.__name__}.{name}"
             if callable(value):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mhc_np import __version__
-from mhc_np.cli import pictures
 from mhc_np.conventions import Convention, describe, plain_fields
+from mhc_np.files import pictures
 from mhc_np.kernels.runtime.threads import get_num_threads
 from mhc_np.printing import printable
 from mhc_np.verify import Fault

@@ -3,7 +3,7 @@
 Each subcommand is a module with ``add_parser(commands)``, and ``run(args)``, which returns the exit
 status: `demo`, `verify`, `inspect`, `diff` and `check_gpu`. `inspect_table`, `inspect_plot` and
 `verify_plot` present their command's report, and `gpu_cases` has the checks of `check_gpu`.
-`options` and `pictures` are shared.
+`options` is shared.
 """
 
 import argparse

@@ -16,9 +16,10 @@ from mhc_np.checkpoints.loading import to_checkpoint
 from mhc_np.checkpoints.names import layer_name
 from mhc_np.checkpoints.stored import WIDE_TYPES, Module, open_model
 from mhc_np.checks import check_integer, check_number
-from mhc_np.cli import inspect_plot, inspect_table, pictures
+from mhc_np.cli import inspect_plot, inspect_table
 from mhc_np.cli.options import add_convention_flags, with_settings
 from mhc_np.conventions import Convention, plain_fields
+from mhc_np.files import pictures
 from mhc_np.files.documents import strict_json
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.progress import Progress

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mhc_np.cli import pictures
+from mhc_np.files import pictures
 
 Layers = list[dict[str, Any]]
 _WIDTH = 13  # inches

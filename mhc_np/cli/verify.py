@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mhc_np.cli import pictures, verify_plot
+from mhc_np.cli import verify_plot
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
+from mhc_np.files import pictures
 from mhc_np.verify.bounds.precision import FORMATS
 from mhc_np.verify.bounds.roundings import ROUNDINGS, TYPES
 from mhc_np.verify.check_files import verify_files

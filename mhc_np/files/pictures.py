@@ -1,4 +1,4 @@
-"""Making and saving the pictures of ``--plot``."""
+"""Making and saving plots."""
 
 import io
 from pathlib import Path
@@ -14,9 +14,9 @@ def check_can_draw(path: Path) -> None:
     """Raise if matplotlib is missing or `path` is unsuitable, before any slow work is done."""
     _figures()
     if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"--plot: expected a name ending in {', '.join(_FORMATS)}, got {path}")
+        raise ValueError(f"plot: expected a name ending in {', '.join(_FORMATS)}, got {path}")
     if not path.parent.is_dir():
-        raise ValueError(f"--plot: expected a folder that exists, got {path.parent}")
+        raise ValueError(f"plot: expected a folder that exists, got {path.parent}")
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -30,4 +30,4 @@ def save(figure: Any, path: Path) -> None:
 
 
 def _figures() -> Any:
-    return import_extra("matplotlib.figure", extra="plot", purpose="--plot")
+    return import_extra("matplotlib.figure", extra="plot", purpose="A plot")
