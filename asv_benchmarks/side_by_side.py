@@ -21,6 +21,7 @@ from benchmarks.works import WORKS
 from comparison import report
 
 import mhc_np
+from mhc_np.files import pictures
 from mhc_np.files.writing import write_atomically
 
 # NumPy asks for huge pages by itself. These give them to the peers, and are read at start-up.
@@ -42,6 +43,10 @@ def main():
         parser.error(f"no work matches {args.pattern!r}; --list names them")
     if args.page and (args.pattern or args.shape):
         parser.error("--page needs all the works, at their own shapes")
+    if args.page:  # so that a mistake shows now, and not in ten minutes
+        report.with_table(args.page.read_text("utf-8"), {})
+    if args.plot:
+        pictures.check_can_draw(args.plot)
     if args.shape:
         shape = tuple(map(int, args.shape.split("x")))
         works = [dataclasses.replace(work, shape=shape) for work in works]

@@ -4,6 +4,7 @@ import inspect
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,9 @@ from mhc_np import relatives
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "asv_benchmarks"))
 from benchmarks.works import BOTH, DTYPES, FORWARD, WORKS
+from comparison import report
 
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 NO_ARITHMETIC = {"init_params", "load_checkpoint"}
 
 
@@ -31,6 +34,15 @@ def test_every_public_function_is_timed(dtype, is_small):
         if (work.dtype, work.is_small, work.passes) == (dtype, is_small, (FORWARD, BOTH))
     }
     assert timed == public - NO_ARITHMETIC
+
+
+def test_the_page_gets_a_line_for_each_row_with_its_losses():
+    page = PAGE.read_text("utf-8")
+    lost = SimpleNamespace(seconds=0.0123, lead=0.5, is_missed=True)
+    results = {work: dict.fromkeys(work.passes, lost) for work in WORKS.values()}
+    new = report.with_table(page, results)
+    assert new.count("**0.50**") == sum(len(work.passes) for work in WORKS.values())
+    assert report.with_table(new, {}) == report.with_table(page, {})
 
 
 SMALL = [name for name, work in WORKS.items() if work.is_small and work.dtype == "float32"]

@@ -35,7 +35,7 @@ class Formulas:
     cast: Callable  # (array, dtype)
     detach: Callable
     descending: Callable  # sorts along the last axis
-    sublayer: Callable  # the identity, but a compiler must write its argument, as for a real one
+    sublayer: Callable  # the identity, with its argument written, as a real sublayer needs
     repeat: Callable = unrolled
     deepseek_v4: bool = False
     # The choices of form.
@@ -290,8 +290,8 @@ def for_torch(**options):
     )
 
 
-def for_jax(*, loop=True, whole=True, **options):
-    """With `loop`, iterations are not unrolled. With `whole`, a stack is compiled in one piece."""
+def for_jax(*, loop=True, **options):
+    """With `loop`, the iterations are a loop in the compiled code, and are not unrolled."""
     import jax
 
     def scanned(step, state, count):
@@ -305,7 +305,7 @@ def for_jax(*, loop=True, whole=True, **options):
         cast=jax.numpy.astype,
         detach=jax.lax.stop_gradient,
         descending=lambda z: jax.lax.top_k(z, z.shape[-1])[0],  # quicker than its sort on a CPU
-        sublayer=jax.lax.optimization_barrier if whole else lambda u: u,
+        sublayer=jax.lax.optimization_barrier,
         repeat=scanned if loop else unrolled,
         **options,
     )

@@ -45,8 +45,6 @@ def _choices(library, work):
         choices["matmul"] = [True, False]
     if name in _SINKHORNS or (name in _LAYERS and library == JAX):
         choices["normalising"] = _normalisings(library, work)
-    if name.startswith("stack") and library == JAX:
-        choices["whole"] = [True, False]
     if work.is_small and library == JAX and name in (*_SINKHORNS, "project_matrix_mixing"):
         choices["loop"] = [True, False]
     return choices
@@ -55,32 +53,24 @@ def _choices(library, work):
 def _normalisings(library, work):
     if work.function in _LAYERS:
         tokens, n, _ = work.shape[-3:]
-        return ["matrices"] if tokens <= 32 else ["entries" if n <= 4 else "lines"]
+        return ["matrices"] if tokens <= 32 else ["entries" if n <= 4 else "vectors"]
     n = 4 if work.function == "constrain" else work.shape[-1]
     if work.is_small or work.shape[0] == 1:
         return ["matrices", "vectors"]
     if library == COMPILED:  # which needs many minutes for "entries"
         return ["matrices", "lines"]
-    return ["lines", "entries"] if n <= 4 else ["matrices", "vectors", "lines"]
+    return ["lines", "entries"] if n <= 4 else ["matrices", "vectors"] + ["lines"] * (n < 16)
 
 
-def _compile(form, name, compile_, whole):
-    """A stack that is not compiled whole is compiled from one sublayer to the next."""
-    if whole:
-        return compile_(getattr(form, name))
-    for part in _PARTS_OF_A_STACK:
-        setattr(form, part, compile_(getattr(form, part)))
-    return getattr(form, name)
+def _jax(library, name, upstream, arguments, **options):
+    function = jax.jit(getattr(formulas.for_jax(**options), name))
 
-
-def _jax(library, name, upstream, arguments, whole=True, **options):
-    function = _compile(formulas.for_jax(whole=whole, **options), name, jax.jit, whole)
-
+    @jax.jit
     def with_gradients(upstream, arguments):
         out, pullback = jax.vjp(lambda *arguments: leaves(function(*arguments)), *arguments)
         return out, pullback(upstream)
 
-    both, upstream = jax.jit(with_gradients) if whole else with_gradients, leaves(upstream)
+    upstream = leaves(upstream)
 
     # All the results of a computation are ready together, and waiting for one costs least.
     def waited(result):
@@ -90,10 +80,9 @@ def _jax(library, name, upstream, arguments, whole=True, **options):
         first.block_until_ready()
         return result
 
-    wait = waited if whole else jax.block_until_ready
     return {
-        FORWARD: lambda: wait(function(*arguments)),
-        BOTH: lambda: wait(both(upstream, arguments)),
+        FORWARD: lambda: waited(function(*arguments)),
+        BOTH: lambda: waited(with_gradients(upstream, arguments)),
     }
 
 
@@ -102,10 +91,11 @@ def _tensor(array):
 
 
 def _torch(library, name, upstream, arguments, **options):
-    def compile_(function):
-        return torch.compile(function, dynamic=False) if library == COMPILED else function
-
-    function = _compile(formulas.for_torch(**options), name, compile_, not name.startswith("stack"))
+    form = formulas.for_torch(**options)
+    if library == COMPILED:  # a stack from one sublayer to the next, so that each u is written
+        for part in _PARTS_OF_A_STACK if name.startswith("stack") else [name]:
+            setattr(form, part, torch.compile(getattr(form, part), dynamic=False))
+    function = getattr(form, name)
     tracked = map_leaves(lambda tensor: tensor.detach().requires_grad_(), arguments)
     inputs, upstream = leaves(tracked), leaves(upstream)
 

@@ -70,7 +70,7 @@ def _sample(results):
 def _time(ours, calls, rounds, target):
     first = {name: clock.take_turn(call) for name, call in calls.items()}
     close = [name for name in calls if first[name] <= HOPELESS * min(first.values())]
-    rivals = {name: calls[name] for name in sorted(close, key=first.get)[:3]}
+    rivals = {name: calls[name] for name in sorted(close, key=first.get)[:2]}
     samples = clock.time_in_turn({OURS: ours} | rivals, rounds=rounds)
     leads = {name: clock.median_ratio(samples[name], samples[OURS]) for name in rivals}
     rival = min(leads, key=leads.get)

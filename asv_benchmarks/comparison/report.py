@@ -7,8 +7,10 @@ import re
 
 from benchmarks.works import BOTH, DTYPES, FORWARD, ROWS
 
+from mhc_np.files import pictures
+
 _HEADER = (
-    "| function | shape | ms | float32 | bfloat16 | target | small: float32 | small: bfloat16 |\n"
+    "| function | shape | ms | float32 | bfloat16 | target | small | in bfloat16 |\n"
     "|---|---|---|---|---|---|---|---|\n"
 )
 
@@ -35,7 +37,7 @@ def table(results):
             "×".join(map(str, large.shape)),
             "/".join(_digits(1e3 * outcome.seconds) for outcome in results[large].values()),
             *(leads.get((False, dtype), "") for dtype in DTYPES),
-            "/".join(dict.fromkeys(targets)).replace("-", "", len(set(targets)) == 1),
+            "/".join(dict.fromkeys(targets)) if any(large.targets) else "",
             *(leads.get((True, dtype), "") for dtype in DTYPES),
         ]
         lines.append(f"| {' | '.join(cells)} |\n")
@@ -52,13 +54,11 @@ def with_table(page, results):
 
 def draw(results, path):
     """The lead of each function at its first large size, in float32."""
-    from matplotlib.figure import Figure
-
     works = {}
     for work in results:
         if work.dtype == "float32" and not work.is_small and work.function != "project_birkhoff":
             works.setdefault(work.function, work)
-    figure = Figure(figsize=(8, 1.2 + 0.24 * len(works)), layout="constrained")
+    figure = pictures.new_figure(7.5, 1.2 + 0.2 * len(works))
     axes = figure.subplots()
     for pass_, style in ((FORWARD, "oC0"), (BOTH, "DC1")):
         leads = [results[work][pass_].lead for work in works.values()]
@@ -69,7 +69,7 @@ def draw(results, path):
     axes.set(xlabel="speed over the faster of PyTorch and jax.jit", ylim=(len(works) - 0.5, -0.5))
     axes.grid(color="0.92")
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    figure.savefig(path, dpi=90)
+    pictures.save(figure, path)
 
 
 def _leads(outcomes):
