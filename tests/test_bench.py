@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mhc_np
 from mhc_np import bench, verify
 from mhc_np.bench import clock, comparison, devices
 from mhc_np.bench.adapter import Adapter, Sizes
@@ -183,6 +184,16 @@ def test_json_keeps_its_form_and_names_stay_text(tmp_path, without_ours):
     assert [row["seconds"] for row in got["rows"]] == [row.seconds for row in timings.rows]
     timings.plot(tmp_path / "times.svg")
     assert "_$\\x$" in (tmp_path / "times.svg").read_text("utf-8")
+
+
+def test_an_op_without_a_convention_or_streams_reports_none(without_ours):
+    def simplex(z):
+        return mhc_np.project_simplex(z, backend="numpy")
+
+    timings = bench.compare("project_simplex", simplex, tokens=[2], level="quick")
+    assert [(row.streams, row.width, row.seconds > 0) for row in timings.rows] == [(None, 16, True)]
+    assert json.loads(timings.to_json())["convention"] is None
+    assert "plain" not in str(timings)
 
 
 def test_a_plot_with_no_time_in_it(tmp_path, without_ours):

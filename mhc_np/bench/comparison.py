@@ -63,7 +63,7 @@ def compare(op: str, ports: Ports, **keywords: Any) -> Timings:
             rows += _rows_at(sizes, entrants, first.traffic(sizes), rounds, progress)
     return Timings(
         op=op,
-        convention=first.variant.convention,
+        convention=first.variant.convention if first.how["convention"] else None,
         dtype=first.variant.precision.dtype,
         backward=bool(first.how["backward"]),
         rows=rows,

@@ -63,7 +63,7 @@ class Timings:
     """What `compare` returns: a `Row` in `rows` for each size and port. It prints as a table."""
 
     op: str
-    convention: Convention
+    convention: Convention | None  # None for an op that takes none
     dtype: str
     backward: bool
     rows: list[Row]
@@ -73,8 +73,8 @@ class Timings:
     def to_json(self) -> str:
         """All the fields, after ``"format": "mhc-np timings"`` and a ``"version"``."""
         header = {"format": "mhc-np timings", "version": TIMINGS_VERSION}
-        fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
-        fields["convention"] = plain_fields(self.convention)
+        fields = asdict(replace(self, convention=None))  # a user's residual is not copied
+        fields["convention"] = self.convention and plain_fields(self.convention)
         for row in fields["rows"]:
             row["faults"] = [{key: f[key] for key in ("name", "message")} for f in row["faults"]]
         return json.dumps(header | fields, indent=2)
@@ -111,7 +111,8 @@ class Timings:
 
     def _title(self) -> str:
         op = f"{self.op} with backward" if self.backward else self.op
-        return f"{op}, {describe(self.convention)}, {self.dtype}"
+        convention = [describe(self.convention)] if self.convention else []
+        return ", ".join([op, *convention, self.dtype])
 
     def _label(self, row: Row) -> str:
         is_mixed = any(other.device != row.device for other in self.rows)
