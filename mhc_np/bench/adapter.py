@@ -60,11 +60,9 @@ class Adapter:
         select_cases(self.variant, selection, self._port().abilities)  # which checks them
         if 0 in tokens:
             raise ValueError(f"tokens: expected counts of at least 1 to time, got {tokens}")
-        axes = streams[: 1 if self.op.is_simplex else None], widths if self.op.has_width else [1]
-        return [
-            Sizes(t, n, c)
-            for n, c, t in product(*(dict.fromkeys(map(int, axis)) for axis in (*axes, tokens)))
-        ]
+        streams = streams[:1] if self.op.is_simplex else streams
+        axes = streams, widths if self.op.has_width else [1], tokens
+        return list(dict.fromkeys(Sizes(int(t), int(n), int(c)) for n, c, t in product(*axes)))
 
     def check(self, sizes: Sizes) -> verify.Report:
         """Run the verifier's quick cases, all at this size."""

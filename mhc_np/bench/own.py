@@ -36,16 +36,17 @@ def own_adapters(like: Adapter) -> list[Adapter]:
 def _forward_and_backward(like: Adapter) -> tuple[Function, Function] | None:
     op, convention = like.op, like.variant.convention
     given = like.how["options"] or {}
-    is_fused = any(given[name] not in (None, False) for name in given.keys() - op.own_options)
-    has_foreign_convention = not op.needs_convention and like.how["convention"] not in (
-        None,
-        "plain",
-    )
+    fused = [given[name] for name in given.keys() - op.own_options]
+    is_fused = any(value is not None and value is not False for value in fused)
+    takes_convention = op.needs_convention or like.how["convention"] in (None, "plain")
     has_lag = "previous_pre" in op.forward_inputs
-    if is_fused or has_foreign_convention or (op.base == "layer" and has_lag):
+    if is_fused or not takes_convention or (op.base == "layer" and has_lag):
         return None
+    # The inputs themselves show the rank, and whether there is a norm weight.
     options = {
-        k: given[k] for k in given.keys() & op.own_options if k not in ("rank", "norm_weight")
+        name: given[name]
+        for name in given.keys() - {"rank", "norm_weight"}
+        if name in op.own_options
     }
     options["backend"] = BACKEND
     if op.needs_convention and op.base != "aggregate":
