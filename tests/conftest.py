@@ -92,7 +92,8 @@ def small_chunks(monkeypatch, restore_threads):
         ("backend._COLLAPSED_VALUES", 1),
         ("gates._CHUNK", 5),
         ("residuals.sinkhorn._LANE_WORK", 1),
-        ("residuals.sinkhorn._GENERAL_WORK", 1),
+        ("residuals.sinkhorn._FACTOR_WORK", 1),
+        ("residuals.birkhoff._CHUNK_WORK", 1),
     ]:
         monkeypatch.setattr(f"mhc_np.kernels.cpu.{name}", value)
 

@@ -1,13 +1,16 @@
 """The public projections of logits onto matrices whose rows and columns sum to 1."""
 
-from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast, quiet
-from mhc_np.checks import check_choice, check_integer, check_temperature
+from types import ModuleType
+
+from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast
+from mhc_np.checks import check_integer, check_temperature
 from mhc_np.conventions import Convention
+from mhc_np.ops.backends import MANY_STEPS, has_many_steps, select_kernels
 from mhc_np.ops.inputs import as_gradient, check_square
 from mhc_np.ops.places import HOST, Place, open_place, place_of
-from mhc_np.ops.sinkhorn import iterate, iterate_backward
-from mhc_np.reference import matrix_mixing as reference
-from mhc_np.reference.residuals.birkhoff import birkhoff, birkhoff_backward
+from mhc_np.ops.sinkhorn import as_convention_with, iterate, iterate_backward, one_token_axis
+from mhc_np.reference import matrix_mixing
+from mhc_np.reference.residuals import birkhoff
 
 
 def project_doubly_stochastic(
@@ -28,10 +31,11 @@ def project_doubly_stochastic(
     weights : (..., n, n) array
         Columns sum to 1, and rows as nearly as the iterations allow.
     """
-    place = open_place(backend, logits)
-    z, convention = _check_matrices(logits, place), Convention(iterations=iterations)
-    weights = iterate(_divide(z, check_temperature(temperature)), convention, backend)
-    return place.give(cast(weights, z.dtype))
+    place, temperature = open_place(backend, logits), check_temperature(temperature)
+    z, convention = _check_matrices(logits, place), _plain_with(iterations)
+    if place is HOST and (kernels := _sinkhorn_kernels(backend, z, convention)):
+        return kernels.sinkhorn(one_token_axis(z), convention, temperature).reshape(z.shape)
+    return place.give(cast(iterate(_divide(z, temperature), convention, backend), z.dtype))
 
 
 def project_doubly_stochastic_backward(
@@ -49,12 +53,14 @@ def project_doubly_stochastic_backward(
     grad_logits : (..., n, n) array
     """
     place, temperature = open_place(backend, logits), check_temperature(temperature)
-    z, convention = _check_matrices(logits, place), Convention(iterations=iterations)
+    z, convention = _check_matrices(logits, place), _plain_with(iterations)
+    if place is HOST and (kernels := _sinkhorn_kernels(backend, z, convention)):
+        arrays = map(one_token_axis, (as_gradient("grad", grad, z.shape, z.dtype), z))
+        return kernels.sinkhorn_backward(*arrays, convention, temperature).reshape(z.shape)
     grad_s = iterate_backward(grad, _divide(z, temperature), convention, backend)
     return place.give(cast(_divide(grad_s, temperature), z.dtype))
 
 
-@quiet
 def project_birkhoff(
     logits: ArrayLike, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
@@ -73,12 +79,10 @@ def project_birkhoff(
         A matrix is NaN if its masks admit no solution. It may also be NaN if
         logits / temperature spans more than a million.
     """
-    check_choice("backend", backend, ("auto", "numpy", "numba"))
     z, temperature = _check_matrices(logits), check_temperature(temperature)
-    return cast(birkhoff(_as_float64_batch(z) / temperature), z.dtype).reshape(z.shape)
+    return _solver(backend, z).tempered(one_token_axis(z), temperature).reshape(z.shape)
 
 
-@quiet
 def project_birkhoff_backward(
     grad: ArrayLike, logits: ArrayLike, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
@@ -88,14 +92,11 @@ def project_birkhoff_backward(
     -------
     grad_logits : (..., n, n) array
     """
-    check_choice("backend", backend, ("auto", "numpy", "numba"))
     z, temperature = _check_matrices(logits), check_temperature(temperature)
-    grad = as_gradient("grad", grad, z.shape, z.dtype)
-    grad_s = birkhoff_backward(_as_float64_batch(grad), _as_float64_batch(z) / temperature)
-    return cast(grad_s / temperature, z.dtype).reshape(z.shape)
+    arrays = map(one_token_axis, (as_gradient("grad", grad, z.shape, z.dtype), z))
+    return _solver(backend, z).tempered_backward(*arrays, temperature).reshape(z.shape)
 
 
-@quiet
 def project_matrix_mixing(
     logits: ArrayLike, iterations: int = 10, temperature: float = 1.0, *, backend: str = "auto"
 ) -> Array:
@@ -116,13 +117,13 @@ def project_matrix_mixing(
     -------
     weights : (C, C, H) array
     """
-    check_choice("backend", backend, ("auto", "numpy", "numba"))
-    z = _check_mixing_logits(logits)
-    options = _check_iterations(iterations), check_temperature(temperature)
-    return cast(reference.matrix_mixing(cast(z, FLOAT64), *options), z.dtype)
+    z, convention = _check_mixing_logits(logits), _plain_with(iterations)
+    temperature = check_temperature(temperature)
+    if kernels := _sinkhorn_kernels(backend, z, convention):
+        return kernels.sinkhorn(z.reshape(1, len(z), -1), convention, temperature).reshape(z.shape)
+    return cast(matrix_mixing.matrix_mixing(cast(z, FLOAT64), iterations, temperature), z.dtype)
 
 
-@quiet
 def project_matrix_mixing_backward(
     grad: ArrayLike,
     logits: ArrayLike,
@@ -137,15 +138,29 @@ def project_matrix_mixing_backward(
     -------
     grad_logits : (C, C, H) array
     """
-    check_choice("backend", backend, ("auto", "numpy", "numba"))
-    z = _check_mixing_logits(logits)
-    options = _check_iterations(iterations), check_temperature(temperature)
-    grad = as_gradient("grad", grad, z.shape, FLOAT64)
-    return cast(reference.matrix_mixing_backward(grad, cast(z, FLOAT64), *options), z.dtype)
+    z, convention = _check_mixing_logits(logits), _plain_with(iterations)
+    temperature = check_temperature(temperature)
+    if kernels := _sinkhorn_kernels(backend, z, convention):
+        arrays = (
+            a.reshape(1, len(z), -1) for a in (as_gradient("grad", grad, z.shape, z.dtype), z)
+        )
+        return kernels.sinkhorn_backward(*arrays, convention, temperature).reshape(z.shape)
+    wide = as_gradient("grad", grad, z.shape, FLOAT64), cast(z, FLOAT64)
+    return cast(matrix_mixing.matrix_mixing_backward(*wide, iterations, temperature), z.dtype)
 
 
-def _check_iterations(iterations: int) -> int:
-    return check_integer("iterations", iterations, minimum=1)
+def _plain_with(iterations: int) -> Convention:
+    return as_convention_with(check_integer("iterations", iterations, minimum=1), "plain")
+
+
+def _sinkhorn_kernels(backend: str, z: Array, convention: Convention) -> ModuleType | None:
+    return select_kernels(backend, "residuals.sinkhorn", has_many_steps(z.size, convention, True))
+
+
+def _solver(backend: str, z: Array) -> ModuleType:
+    """The module that finds Sinkhorn's limit: the kernels' or the reference's."""
+    wants_kernels = z.size * birkhoff.COST_IN_STEPS >= MANY_STEPS
+    return select_kernels(backend, "residuals.birkhoff", wants_kernels) or birkhoff
 
 
 def _check_matrices(logits: ArrayLike, place: Place = HOST) -> Array:
@@ -163,10 +178,6 @@ def _check_mixing_logits(logits: ArrayLike) -> Array:
     if z.ndim != 3 or z.shape[0] != z.shape[1] or z.size == 0:
         raise ValueError(f"logits: expected shape (C, C, H) with C, H >= 1, got {z.shape}")
     return z
-
-
-def _as_float64_batch(array: Array) -> Array:
-    return cast(array, FLOAT64).reshape(-1, *array.shape[-2:])
 
 
 def _divide(array: Array, temperature: float) -> Array:

@@ -10,8 +10,6 @@ from mhc_np.ops.backends import has_many_steps, select_backend
 from mhc_np.ops.inputs import as_gradient, as_square
 from mhc_np.ops.places import open_place, place_of
 
-_LARGE_MATRIX = 32  # rows; from here on, NumPy's vectorised exp outruns the general kernel
-
 
 def sinkhorn(
     logits: ArrayLike,
@@ -41,7 +39,7 @@ def sinkhorn(
     """
     place = open_place(backend, logits)
     z = as_square("logits", logits, place)
-    return place.give(iterate(z, _as_convention_with(iterations, convention), backend))
+    return place.give(iterate(z, as_convention_with(iterations, convention), backend))
 
 
 def sinkhorn_backward(
@@ -61,27 +59,27 @@ def sinkhorn_backward(
     place = open_place(backend, logits)
     z = as_square("logits", logits, place)
     return place.give(
-        iterate_backward(grad, z, _as_convention_with(iterations, convention), backend)
+        iterate_backward(grad, z, as_convention_with(iterations, convention), backend)
     )
 
 
 def iterate(z: Array, convention: Convention, backend: str) -> Array:
     """Run `sinkhorn` on checked logits. The result is not yet given to the user."""
     chosen = _select(backend, z, convention)
-    result = chosen.sinkhorn(chosen.clamp(_one_token_axis(z), convention.res_clamp), convention)
+    result = chosen.sinkhorn(chosen.clamp(one_token_axis(z), convention.res_clamp), convention)
     return result if z.ndim == 3 else result.reshape(z.shape)
 
 
 def iterate_backward(grad: ArrayLike, z: Array, convention: Convention, backend: str) -> Array:
     """Run `sinkhorn_backward` on checked logits. The result is not yet given to the user."""
-    grad = _one_token_axis(as_gradient("grad", grad, z.shape, z.dtype, place_of(z)))
+    grad = one_token_axis(as_gradient("grad", grad, z.shape, z.dtype, place_of(z)))
     chosen = _select(backend, z, convention)
-    matrices, limit = _one_token_axis(z), convention.res_clamp
+    matrices, limit = one_token_axis(z), convention.res_clamp
     grad_clamped = chosen.sinkhorn_backward(grad, chosen.clamp(matrices, limit), convention)
     return chosen.clamp_backward(grad_clamped, matrices, limit).reshape(z.shape)
 
 
-def _as_convention_with(iterations: int | None, convention: ConventionLike) -> Convention:
+def as_convention_with(iterations: int | None, convention: ConventionLike) -> Convention:
     """Look up the convention, and replace its count of iterations if one is given."""
     convention = as_convention(convention)
     if iterations is None:
@@ -96,10 +94,8 @@ def _with_iterations(convention: Convention, iterations: int) -> Convention:
 
 
 def _select(name: str, z: Array, convention: Convention) -> Backend:
-    is_small = z.shape[-1] < _LARGE_MATRIX
-    suits_kernels = is_small and has_many_steps(z.size, convention, is_sinkhorn=True)
-    return select_backend(name, z, suits_kernels)
+    return select_backend(name, z, has_many_steps(z.size, convention, is_sinkhorn=True))
 
 
-def _one_token_axis(matrices: Array) -> Array:
+def one_token_axis(matrices: Array) -> Array:
     return matrices if matrices.ndim == 3 else matrices.reshape(-1, *matrices.shape[-2:])

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, quiet
 from mhc_np.conventions import Convention
 from mhc_np.reference.residuals.sinkhorn import sinkhorn, sinkhorn_backward
 
 
+@quiet
 def matrix_mixing(logits: Array, iterations: int, temperature: float) -> Array:
     """Normalise exp of (C, C, H) logits over (input, state) and over (output, state) in turn.
 
@@ -17,6 +18,7 @@ def matrix_mixing(logits: Array, iterations: int, temperature: float) -> Array:
     return sinkhorn(log_total, Convention(iterations=iterations))[..., None] * split
 
 
+@quiet
 def matrix_mixing_backward(
     grad: Array, logits: Array, iterations: int, temperature: float
 ) -> Array:

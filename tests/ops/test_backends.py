@@ -36,8 +36,7 @@ def loads(monkeypatch):
         ((1500, 4, 4), 20, False),
         ((1700, 4, 4), 20, True),
         ((1700, 4, 4), 2, False),
-        ((30, 31, 31), 20, True),
-        ((30, 32, 32), 20, False),
+        ((1, 200, 200), 20, True),
     ],
 )
 def test_auto_weighs_the_matrices_and_their_iterations(shape, iterations, takes_kernels, loads):

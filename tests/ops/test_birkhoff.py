@@ -9,6 +9,11 @@ from support import oracle
 from support.compare import assert_close, assert_same_bits
 
 
+@pytest.fixture(autouse=True)
+def on_each_backend(backend, monkeypatch):
+    monkeypatch.setattr("mhc_np.ops.backends._setting", backend)
+
+
 @pytest.mark.parametrize("n", [2, 3, 5])
 def test_it_is_the_doubly_stochastic_matrix_nearest_in_kl_divergence(n, rng):
     s = rng.standard_normal(n * n)
@@ -147,3 +152,26 @@ def test_masks_and_what_has_no_solution(rng):
 def test_a_column_of_minus_1e30_keeps_its_weights():
     s = np.array([[1, -1e30], [0, -1e30]])
     assert_close(project_birkhoff(s), project_birkhoff([[1, 0], [0, 0]]), 1e-14)
+
+
+@pytest.mark.parametrize("backend", ["numba"])
+@pytest.mark.parametrize("n", [3, 10, 37, 70])
+def test_the_kernel_needs_no_reference_for_ordinary_logits(n, rng, monkeypatch):
+    s, grad = rng.standard_normal((2, 3, n, n))
+    s *= np.reshape([1, 4, 15], (3, 1, 1))
+    s[0, 0, 1] = -np.inf
+    options = {"temperature": 0.8, "backend": "numpy"}
+    want = project_birkhoff(s, **options), project_birkhoff_backward(grad, s, **options)
+    monkeypatch.setattr("mhc_np.reference.residuals.birkhoff.birkhoff", None)
+    got = project_birkhoff(s, 0.8), project_birkhoff_backward(grad, s, 0.8)
+    assert_close(got, want, 1e-12)
+    for k in range(3):
+        alone = project_birkhoff(s[k], 0.8), project_birkhoff_backward(grad[k], s[k], 0.8)
+        assert_same_bits(alone, (got[0][k], got[1][k]))
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e-30, 1e200])
+def test_the_gradient_keeps_its_accuracy_at_any_scale(size, rng):
+    s, grad = 3 * rng.standard_normal((2, 5, 4, 4))
+    got = project_birkhoff_backward(size * grad, s)
+    assert_close(got / size, project_birkhoff_backward(grad, s), 1e-13)

@@ -47,18 +47,20 @@ def test_float32_is_right_at_large_offsets_and_any_temperature(offset, temperatu
 
 
 @pytest.mark.parametrize("deviation", [1, 30, 1000])
-def test_matrix_mixing_follows_its_definition(deviation, rng):
+def test_matrix_mixing_follows_its_definition(deviation, backend, rng):
     logits, grad = deviation * rng.standard_normal((3, 3, 4)), rng.standard_normal((3, 3, 4))
     logits[0, 1] = logits[2, 2, 1] = -np.inf
     w = np.frompyfunc(oracle.mp.exp, 1, 1)(oracle.exact(logits) / 0.7)
     for _ in range(6):
         w = w / w.sum((1, 2))[:, None, None]
         w = w / w.sum((0, 2))[None, :, None]
-    assert_close(project_matrix_mixing(logits, 6, 0.7), oracle.rounded(w), 1e-12)
+    assert_close(project_matrix_mixing(logits, 6, 0.7, backend=backend), oracle.rounded(w), 1e-12)
 
-    got = project_matrix_mixing_backward(grad, logits, 6, 0.7)
+    got = project_matrix_mixing_backward(grad, logits, 6, 0.7, backend=backend)
     assert (got[np.isinf(logits)] == 0).all()
-    assert_gradients(lambda z: project_matrix_mixing(z, 6, 0.7), (logits,), grad, got, rng, 1e-3)
+    assert_gradients(
+        lambda z: project_matrix_mixing(z, 6, 0.7, backend=backend), (logits,), grad, got, rng, 1e-3
+    )
 
 
 def test_matrix_mixing_of_one_age_is_doubly_stochastic(rng):

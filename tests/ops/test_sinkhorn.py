@@ -181,7 +181,7 @@ def test_subtracting_the_maximum_costs_small_entries_no_digits(backend, rng):
     np.testing.assert_allclose(sinkhorn(z, 1, backend=backend), want, 1e-6)
 
 
-def test_a_floor_stops_the_gradient_in_the_general_kernel_too(rng):
+def test_a_floor_stops_the_gradient_of_a_large_matrix_too(rng):
     z, grad = rng.standard_normal((2, 3, 9, 9))
     got, want = (
         sinkhorn_backward(grad, z, convention=CONVENTIONS["large_floor"], backend=backend)

@@ -282,9 +282,9 @@ PROJECTION_OPS = [
     public(
         "project_doubly_stochastic", lambda i: (i.logits(i.n, i.n),), "", BACKEND, temperature=0.7
     ),
-    public("project_birkhoff", lambda i: (i.logits(i.n, i.n),), options=(), temperature=1.5),
+    public("project_birkhoff", lambda i: (i.logits(i.n, i.n),), "", BACKEND, temperature=1.5),
     replace(
-        public("project_matrix_mixing", cube_of_logits, options=(), temperature=0.7),
+        public("project_matrix_mixing", cube_of_logits, "", BACKEND, temperature=0.7),
         has_tokens=False,
     ),
 ]

@@ -52,5 +52,9 @@ def rules_of(convention: Convention, number: Any = float) -> Rules:
 
 def fits_in_registers(n: int, convention: Convention) -> bool:
     """True if the kernels that hold a matrix in registers can take this n and this eps."""
-    smallest, largest = EPS_RANGE
-    return n <= MAX_STREAMS and (convention.eps == 0 or smallest <= convention.eps <= largest)
+    return n <= MAX_STREAMS and is_moderate(convention.eps or 1)
+
+
+def is_moderate(number: float) -> bool:
+    """True if float32 kernels can take this eps, or this temperature."""
+    return EPS_RANGE[0] <= number <= EPS_RANGE[1]

@@ -13,6 +13,9 @@ from mhc_np.kernels.tile.arithmetic import (
     row_sum,
 )
 
+SMALLEST_SIZE = 1e-35  # that a gradient is divided by: its reciprocal is finite
+Scale = tuple[float, float]  # 1 / temperature, as the sum of two floats
+
 
 @portable
 def orient(matrix: Tile, rules: Rules) -> Tile:
@@ -85,3 +88,11 @@ def difference(a: Tile, b: Tile) -> tuple[Tile, Tile]:
     subtracted = a - rounded
     lost = (a - (rounded + subtracted)) + (subtracted - b)
     return rounded, if_above(1, 0 * lost, lost, 0)  # 0 · lost is NaN unless lost is finite
+
+
+@portable
+def scaled_difference(a: Tile, b: Tile, scale: Scale) -> tuple[Tile, Tile]:
+    """(a − b) / temperature as two floats. The second is NaN if the first is infinite."""
+    (rounded, lost), (high, low) = difference(a, b), scale
+    x = rounded * high
+    return x, fma(lost, high, fma(rounded, low, fma(rounded, high, 0 - x)))

@@ -1,13 +1,13 @@
 """The limit of Sinkhorn's iteration, whose rows and columns all sum to 1, by Newton's method.
 
-P is the row softmax of s + β, with one β for each column. β minimises
-Σ_i logsumexp_j(s_ij + β_j) − Σ β, whose gradient is P's column sums less 1. docs/mathematics.md
-derives the Hessian and the backward pass.
+P is the row softmax of s + β, with one β for each column. β minimises the convex function
+Σ_i logsumexp_j(s_ij + β_j) − Σ β. With c for P's column sums, its gradient is c − 1, and its
+Hessian is Δ = diag(c) − PᵀP.
 """
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, quiet
 from mhc_np.conventions import Convention
 from mhc_np.reference import assignment, float_range
 from mhc_np.reference.residuals.sinkhorn import COLUMN, ROW
@@ -18,13 +18,14 @@ _WIDE_RANGE = 30.0
 _MOST_STEPS = 200  # a matrix that has not converged by then is NaN
 _LONGEST_STEP = 16.0  # where the objective is flat, damping keeps a step of β to about n times this
 _MOST_HALVINGS = 40  # ends the line search, once the step has shrunk to 1e-12 of its length
-_ROUNDING = 4 * np.finfo(np.float64).eps  # the rounding error allowed for each term of a sum
+ROUNDING = 4 * np.finfo(np.float64).eps  # the rounding error allowed for each term of a sum
+COST_IN_STEPS = 80  # the limit takes about as long as this many of Sinkhorn's normalisations
 
 
 def birkhoff(s: Array) -> Array:
     """Sinkhorn's limit for (tokens, n, n) float64 logits. A matrix that has no solution is NaN."""
     n = s.shape[-1]
-    result, tolerance = np.full(s.shape, np.nan), _ROUNDING * n
+    result, tolerance = np.full(s.shape, np.nan), ROUNDING * n
     log_p, unsolved = float_range.shift_rows_then_columns(s), np.arange(len(s))
     if (wide := (log_p < -_WIDE_RANGE).any((ROW, COLUMN))).any():
         log_p[wide] = assignment.balance(log_p[wide])
@@ -48,13 +49,29 @@ def birkhoff(s: Array) -> Array:
 
 
 def birkhoff_backward(grad: Array, s: Array) -> Array:
-    """The gradient of s, by implicit differentiation at the limit."""
+    """The gradient of s, by implicit differentiation at the limit.
+
+    A change of s shifts the rows and columns so that all sums stay 1. Transposed, that makes the
+    gradient P · (grad − a_i − w_j), with the a and w for which its rows and columns sum to 0.
+    """
     p = birkhoff(s)
     by_row = _sum(grad * p, ROW)
     unbalanced = _sum(p * (grad - by_row[:, :, None]), COLUMN)
-    w = _solve_hessian(p, unbalanced, damping=np.full(len(p), _ROUNDING * s.shape[-1]))
+    w = _solve_hessian(p, unbalanced, damping=np.full(len(p), ROUNDING * s.shape[-1]))
     a = by_row - _sum(p * w[:, None, :], ROW)
     return p * (grad - a[:, :, None] - w[:, None, :])
+
+
+@quiet
+def tempered(z: Array, temperature: float) -> Array:
+    """`birkhoff` of z / temperature, computed in float64 and returned in the type of z."""
+    return birkhoff(z.astype(np.float64) / temperature).astype(z.dtype)
+
+
+@quiet
+def tempered_backward(grad: Array, z: Array, temperature: float) -> Array:
+    grad_s = birkhoff_backward(grad.astype(np.float64), z.astype(np.float64) / temperature)
+    return (grad_s / temperature).astype(z.dtype)
 
 
 def _solve_hessian(p: Array, right_side: Array, damping: Array) -> Array:
@@ -76,7 +93,7 @@ def _line_search(step: Array, p: Array, excess: Array) -> Array:
         # From P, and not as a difference of two values, so that a small change keeps its digits.
         by_row = np.log1p(_sum(p * np.expm1(step)[:, None, :], ROW))
         change = _sum(by_row - step, ROW)
-        allowed = _sum(excess * step / 4 + _ROUNDING * np.abs(step), ROW)
+        allowed = _sum(excess * step / 4 + ROUNDING * np.abs(step), ROW)
         too_long = ~(np.isfinite(change) & (change <= allowed))
         if not too_long.any():
             break
@@ -102,12 +119,11 @@ def logit_count(n: int) -> int:
 
 
 def forward(z_res: Array, n: int, convention: Convention) -> Array:
-    return birkhoff(z_res.reshape(len(z_res), n, n).astype(np.float64)).astype(z_res.dtype)
+    return tempered(z_res.reshape(len(z_res), n, n), 1.0)
 
 
 def backward(grad: Array, z_res: Array, n: int, convention: Convention) -> Array:
-    grad_z = birkhoff_backward(grad, z_res.reshape(grad.shape).astype(np.float64))
-    return grad_z.reshape(z_res.shape).astype(z_res.dtype)
+    return tempered_backward(grad, z_res.reshape(grad.shape), 1.0).reshape(z_res.shape)
 
 
 def initial_logits(h_res: Array) -> Array:

@@ -1,7 +1,7 @@
 """CPU kernels for the residual constraints that need speed.
 
-`permutations` and `sinkhorn` each offer `forward` and `backward`. `sinkhorn` chooses among three
-kernels: `sinkhorn_lanes` is the fastest, `sinkhorn_wide` keeps a wider range of exponents, and
-`sinkhorn_general` takes any matrix. An array `redo` marks the matrices that are left for a slower
-kernel.
+`permutations`, `sinkhorn` and `birkhoff` each offer `forward` and `backward`. `sinkhorn` chooses
+among three kernels: `sinkhorn_lanes` holds small matrices in registers, `sinkhorn_wide` does so
+with a wider range of exponents, and `sinkhorn_factors` takes any size, in the layout of `matrices`.
+An array `redo` marks the matrices that a kernel leaves to a slower one, or to the reference.
 """

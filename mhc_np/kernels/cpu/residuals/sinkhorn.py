@@ -1,4 +1,4 @@
-"""Chooses and runs the Sinkhorn kernels. A slower one redoes what the fastest could not."""
+"""Chooses and runs the Sinkhorn kernels. What one cannot hold in its range, the next redoes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,136 +6,210 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import FLOAT64, Array, DType, cast, quiet
 from mhc_np.conventions import Convention, cached_per_convention
-from mhc_np.kernels.cpu.residuals import sinkhorn_general, sinkhorn_lanes, sinkhorn_wide
+from mhc_np.kernels.cpu.residuals import (
+    sinkhorn_factors,
+    sinkhorn_factors_backward,
+    sinkhorn_lanes,
+    sinkhorn_wide,
+)
+from mhc_np.kernels.cpu.residuals.matrices import BLOCK, Form, form_of
+from mhc_np.kernels.cpu.residuals.running import matrices_in, run_haltably, scale_of, where_marked
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Constant
 from mhc_np.kernels.cpu.tile.workspace import workspace
 from mhc_np.kernels.cpu.tokens import over_tokens
-from mhc_np.kernels.runtime.threads import run_apart
+from mhc_np.kernels.runtime.threads import free_threads, run_in_chunks
 from mhc_np.kernels.sinkhorn import wide
-from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, rules_of
+from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, is_moderate, rules_of
+from mhc_np.kernels.sinkhorn.steps import Scale
 from mhc_np.layout import Layout
+from mhc_np.reference.matrix_mixing import matrix_mixing, matrix_mixing_backward
+from mhc_np.reference.residuals import sinkhorn as reference
 
-# Work is entries × iterations. The general kernel is far slower, so its chunks hold less of it.
-_LANE_WORK, _GENERAL_WORK = 2**21, 2**16  # in one chunk
-_LONG_WORK = 2**24  # a chunk of more may keep Ctrl-C waiting for a second
+# Work is entries × iterations, and exp counts as _EXP_WORK iterations.
+_LANE_WORK, _FACTOR_WORK, _EXP_WORK = 2**21, 2**20, 8  # the first two are in one chunk
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
-_MOST_ITERATIONS = 2**61  # kernels count the steps in 64 bits
+_MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
 
-# The slow kernels watch a flag `halt`, which Ctrl-C sets. This one is never set.
-NEVER_HALT = np.zeros(1, np.uint8)
+NEVER_HALT = None
 
 
 class Plan(NamedTuple):
-    """Which kernels to run, and their settings. Each row of z holds a matrix, from `offset` on."""
+    """The settings of the kernels in lanes. Each row of z holds a matrix, from `offset` on."""
 
     offset: int
     n: Constant
     rules: Rules
-    in_lanes: bool  # `sinkhorn_lanes` goes first
-    in_wide_lanes: bool  # `sinkhorn_wide` takes what is left, instead of `sinkhorn_general`
+    in_wide_lanes: bool  # or else the matrices are for `sinkhorn_factors`
     chunk: int  # matrices
 
 
-def sinkhorn(logits: Array, convention: Convention) -> Array:
-    tokens, n, _ = logits.shape
-    return _of_rows(logits.reshape(tokens, n * n), plan_for(convention, n, 0))
+def sinkhorn(logits: Array, convention: Convention, temperature: float = 1.0) -> Array:
+    """Run Sinkhorn on (tokens, n, n · states) logits.
+
+    A temperature, or more than one state, needs a convention that is plain but for its iterations.
+    """
+    tokens, n, width = logits.shape
+    plan = plan_for(convention, n, 0)
+    if not (plan.in_wide_lanes and n == width and is_moderate(temperature)):
+        return _by_factors(convention, temperature, logits)
+    out = empty(logits.shape, logits.dtype)
+    arrays = out.reshape(tokens, n * n), logits.reshape(tokens, n * n)
+    _in_lanes(_forward, plan, convention, temperature, *arrays)
+    return out
 
 
-def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
-    tokens, n, _ = logits.shape
-    rows = logits.reshape(tokens, n * n)
-    return _of_rows_backward(grad, rows, plan_for(convention, n, 0)).reshape(logits.shape)
+def sinkhorn_backward(
+    grad: Array, logits: Array, convention: Convention, temperature: float = 1.0
+) -> Array:
+    tokens, n, width = logits.shape
+    plan = plan_for(convention, n, 0)
+    if not (plan.in_wide_lanes and n == width and is_moderate(temperature)):
+        return _by_factors(convention, temperature, grad, logits)
+    out = empty(logits.shape, logits.dtype)
+    arrays = (array.reshape(tokens, n * n) for array in (out, grad, logits))
+    _in_lanes(_backward, plan, convention, temperature, *arrays)
+    return out
 
 
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
-    return _of_rows(z, plan_for(convention, layout.n, layout.res.start))
+    tokens, n = len(z), layout.n
+    plan = plan_for(convention, n, layout.res.start)
+    if not plan.in_wide_lanes:
+        return _by_factors(convention, 1.0, matrices_in(z, layout))
+    out = empty((tokens, n * n), z.dtype)
+    _in_lanes(_forward, plan, convention, 1.0, out, z)
+    return out.reshape(tokens, n, n)
 
 
 def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> Array:
-    return _of_rows_backward(grad, z, plan_for(convention, layout.n, layout.res.start))
+    """Begin the gradient of z. Only its res part is written."""
+    out, shape = empty(z.shape, z.dtype), (len(z), layout.n**2)
+    plan = plan_for(convention, layout.n, layout.res.start)
+    if plan.in_wide_lanes:
+        _in_lanes(_backward, plan, convention, 1.0, out, grad.reshape(shape), z)
+    else:
+        out[:, layout.res] = _by_factors(convention, 1.0, grad, matrices_in(z, layout)).reshape(
+            shape
+        )
+    return out
 
 
 @cached_per_convention
 def plan_for(convention: Convention, n: int, offset: int) -> Plan:
     if convention.iterations > _MOST_ITERATIONS:
-        raise ValueError(f"iterations: expected at most 2**61, got {convention.iterations}")
-    in_lanes = fits_in_registers(n, convention)
-    in_wide_lanes = in_lanes and convention.iterations <= wide.MOST_ITERATIONS
-    each = n * n * convention.iterations
-    if in_lanes:
-        chunk = (_LANE_WORK // each // _MOST_LANES + 1) * _MOST_LANES
-    else:
-        chunk = _GENERAL_WORK // each + 1
-    return Plan(offset, Constant(n), rules_of(convention), in_lanes, in_wide_lanes, chunk)
+        raise ValueError(f"iterations: expected at most 2**60, got {convention.iterations}")
+    in_lanes = fits_in_registers(n, convention) and convention.iterations <= wide.MOST_ITERATIONS
+    chunk = (_LANE_WORK // (n * n * convention.iterations) // _MOST_LANES + 1) * _MOST_LANES
+    return Plan(offset, Constant(n), rules_of(convention), in_lanes, chunk)
 
 
-def _of_rows(z: Array, plan: Plan) -> Array:
-    """Run Sinkhorn on the matrix in each row of z. Returns (tokens, n, n)."""
-    tokens, n = len(z), plan.n
-    out = empty((tokens, n * n), z.dtype)
-    _run(_forward, plan, out, z)
-    return out.reshape(tokens, n, n)
+def _in_lanes(
+    work: Callable[..., bool],
+    plan: Plan,
+    convention: Convention,
+    temperature: float,
+    *arrays: Array,
+) -> None:
+    """Run `_forward` or `_backward` on the arrays, of which the first is the result."""
+    out, *inputs = arrays
+    redo = np.empty(len(out), out.dtype)
+    scale = None if temperature == 1 else scale_of(temperature, out.dtype)
+    if over_tokens(partial(work, plan, scale), plan.chunk, redo, *arrays):
+        marked, *rest = where_marked(redo, *(a.reshape(-1, plan.n, plan.n) for a in inputs))
+        out[marked] = _by_factors(convention, temperature, *rest).reshape(-1, plan.n**2)
 
 
-def _of_rows_backward(grad: Array, z: Array, plan: Plan) -> Array:
-    """The backward pass of `_of_rows`. Only the matrices' entries of the result are written."""
-    out = empty(z.shape, z.dtype)
-    _run(_backward, plan, out, grad.reshape(len(z), plan.n**2), z)
+def _forward(plan: Plan, scale: Scale | None, redo: Array, out: Array, z: Array) -> bool:
+    """Run the forward kernels on one chunk. Returns True if they leave matrices to `redo`."""
+    args = out, redo[None], z, *plan[:3]
+    failed = sinkhorn_lanes.forward(*args, scale) > 0
+    if failed and scale is None:  # the wide kernel takes no temperature
+        sinkhorn_wide.forward(*args)
+        return False
+    return failed
+
+
+def _backward(
+    plan: Plan, scale: Scale | None, redo: Array, out: Array, grad: Array, z: Array
+) -> bool:
+    scratch = workspace(sinkhorn_lanes.group_for(z) * 4 * plan.rules.iterations * plan.n)
+    args = out, redo[None], scratch, grad, z, *plan[:3]
+    failed = sinkhorn_lanes.backward(*args, scale) > 0
+    if failed and scale is None:
+        sinkhorn_wide.backward(*args)
+        return False
+    return failed
+
+
+def _by_factors(convention: Convention, temperature: float, *inputs: Array) -> Array:
+    """Compute the result from (z,), or the gradient from (grad, z).
+
+    What float32 cannot hold is redone in float64, and what that cannot hold by the reference.
+    """
+    z = inputs[-1]
+    if not (is_moderate(temperature) and is_moderate(convention.eps or 1)):
+        return cast(_by_reference(convention, temperature, *inputs), z.dtype)
+    run, form, work = _factors_for(convention, z.shape[1:], z.dtype, len(inputs) > 1, temperature)
+    out, redo = empty(z.shape, z.dtype), np.empty(len(z), z.dtype)
+    if run_haltably(run, form, work, _FACTOR_WORK, out, redo, *inputs):
+        marked, *rest = where_marked(redo, *inputs)
+        again = _by_reference if z.dtype == FLOAT64 else _by_factors
+        out[marked] = cast(
+            again(convention, temperature, *(cast(a, FLOAT64) for a in rest)), z.dtype
+        )
     return out
 
 
-def _run(work: Callable[..., object], plan: Plan, *arrays: Array) -> None:
-    """Call ``work(plan, halt, *arrays)`` on each chunk, so that Ctrl-C never waits for long."""
-    tokens, chunk = len(arrays[0]), plan.chunk
-    if min(tokens, chunk) * plan.n**2 * plan.rules.iterations <= _LONG_WORK:
-        over_tokens(partial(work, plan, NEVER_HALT), chunk, *arrays)
-        return
+@cached_per_convention
+def _factors_for(
+    convention: Convention,
+    shape: tuple[int, int],
+    dtype: DType,
+    is_backward: bool,
+    temperature: float,
+) -> tuple[Callable[..., bool], Form, int]:
+    """A function that runs `sinkhorn_factors` on one chunk, the form, and each matrix's work."""
+    (n, width), count = shape, convention.iterations
+    form = form_of(n, width // n, dtype.itemsize, convention.first == "column")
+    settings = form, rules_of(convention), scale_of(temperature, dtype)
+    kernel, stages = sinkhorn_factors.forward, sinkhorn_factors.stages(count)
+    vectors = sinkhorn_factors.scratch_vectors(form)
+    if is_backward:
+        kernel, stages = sinkhorn_factors_backward.backward, sinkhorn_factors_backward.stages(count)
+        vectors = sinkhorn_factors_backward.scratch_vectors(form, count)
 
-    def task(halt: Array) -> bool:
-        return over_tokens(lambda *parts: halt[0] or work(plan, halt, *parts), chunk, *arrays)
+    def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
+        args = out, redo[None], *inputs, workspace(vectors), *settings
+        if len(out) != 1 or n * width * _EXP_WORK < 2 * _FACTOR_WORK or free_threads() == 1:
+            return kernel(*args, (0, stages, 0, n), halt)
+        # Threads share a single large matrix, in those stages that repay waking them.
+        shared = -(-form.blocks // free_threads()) * BLOCK
+        for stage in range(stages):
+            is_long = stage in (1, 2 * count + 1, 4 * count + 1) or n * width >= _FACTOR_WORK
+            run_in_chunks(
+                lambda *rows, stage=stage: kernel(*args, (stage, stage + 1, *rows), halt),
+                n,
+                shared if stage % 2 and is_long else n,
+            )
+            if halt[0]:
+                return False
+        return bool(redo[0])
 
-    _run_until_interrupted(task)
-
-
-def _run_until_interrupted(task: Callable[[Array], bool]) -> bool:
-    """Call ``task(halt)`` on another thread. Ctrl-C sets `halt`, which stops its kernels."""
-    halt = np.zeros_like(NEVER_HALT)
-    try:
-        return run_apart(lambda: task(halt))
-    finally:
-        halt[0] = 1
-
-
-def _forward(plan: Plan, halt: Array, out: Array, z: Array) -> None:
-    """Run the forward kernels on one chunk."""
-    offset, n, rules, in_lanes, in_wide_lanes, _ = plan
-    redo = np.empty((1, len(z)), z.dtype)
-    if not in_lanes:
-        redo[:] = 1
-    elif not sinkhorn_lanes.forward(out, redo, z, offset, n, rules, halt):
-        return
-    if in_wide_lanes:
-        sinkhorn_wide.forward(out, redo, z, offset, n, rules)
-    else:
-        scratch = np.empty((2, n, n)), np.empty((3, n))
-        sinkhorn_general.forward(out, redo, *scratch, z, offset, rules, halt)
+    return run, form, n * width * (count + _EXP_WORK) * (1 + is_backward)
 
 
-def _backward(plan: Plan, halt: Array, out: Array, grad: Array, z: Array) -> None:
-    """Run the backward kernels on one chunk."""
-    offset, n, rules, in_lanes, in_wide_lanes, _ = plan
-    redo, steps = np.empty((1, len(z)), z.dtype), 2 * rules.iterations
-    if in_lanes:
-        room = workspace(sinkhorn_lanes.group_for(z) * 2 * steps * n)
-        if not sinkhorn_lanes.backward(out, redo, room, grad, z, offset, n, rules, halt):
-            return
-    else:
-        redo[:] = 1
-    if in_wide_lanes:
-        sinkhorn_wide.backward(out, redo, room, grad, z, offset, n, rules)
-    else:
-        scratch = np.empty((3, n, n)), np.empty((steps + 2, n))
-        sinkhorn_general.backward(out, redo, *scratch, grad, z, offset, rules, halt)
+@quiet
+def _by_reference(convention: Convention, temperature: float, *inputs: Array) -> Array:
+    *grad, z = (cast(array, FLOAT64) for array in inputs)
+    if z.shape[1] == z.shape[2] and grad:
+        return reference.sinkhorn_backward(grad[0], z / temperature, convention) / temperature
+    if z.shape[1] == z.shape[2]:
+        return reference.sinkhorn(z / temperature, convention)
+    cube = z.reshape(z.shape[1], z.shape[1], -1)
+    args = cube, convention.iterations, temperature
+    if grad:
+        return matrix_mixing_backward(grad[0].reshape(cube.shape), *args).reshape(z.shape)
+    return matrix_mixing(*args).reshape(z.shape)

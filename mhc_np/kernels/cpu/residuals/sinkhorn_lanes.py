@@ -12,20 +12,24 @@ from typing import Any
 
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import is_set, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.memory import lanes, load, store, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_matrices, store_matrices
 from mhc_np.kernels.cpu.tile.workspace import carve, slots
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.sinkhorn.steps import (
+    SMALLEST_SIZE,
+    Scale,
     first_normalisation,
     first_normalisation_backward,
     orient,
+    scaled_difference,
     total,
 )
 from mhc_np.kernels.tile.arithmetic import (
     Tile,
     absolute,
+    exp,
     filled,
     fma,
     if_above,
@@ -41,7 +45,6 @@ _GAP_FLOAT64 = -700.0, -2200.0
 # Above the first, a product of two factors does not underflow. Below the second, k times a
 # factor does not overflow.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e30
-_SMALLEST_SIZE = 1e-35  # that a gradient is divided by: its reciprocal is finite
 
 # A step waits for the one before it, so several vectors take turns.
 GROUP = 3
@@ -60,7 +63,7 @@ def forward(
     offset: int,
     n: int,
     rules: Rules,
-    halt: Array,
+    scale: Scale | None,
 ) -> float:
     """Write each matrix's result to its row of `out`. Returns 0 unless some must be redone."""
     failures, lane_count, stop = 0.0, lanes(z), len(z)
@@ -70,9 +73,9 @@ def forward(
         count = min(GROUP, (stop - first - 1) // lane_count + 1)
         for v in range(count):
             logits = orient(load_matrices(z, (first + v * lane_count, offset), n), rules)
-            shifted, p, _, _ = first_normalisation(logits, rules)
+            shifted, p, _, _ = _first_normalisation(logits, scale, rules)
             k[v], lost[v] = p + rules.entry_eps, _leaves_range(shifted, rules, z.itemsize)
-        _iterate(k, a, b, count, None, rules, halt)
+        _iterate(k, a, b, count, None, rules)
         for v in range(count):
             t = first + v * lane_count
             store_matrices(out, (t, 0), orient(a[v] * (k[v] * b[v].T), rules))
@@ -86,41 +89,41 @@ def forward(
 def backward(
     out: Array,
     redo: Array,
-    room: Array,
+    scratch: Array,
     grad: Array,
     z: Array,
     offset: int,
     n: int,
     rules: Rules,
-    halt: Array,
+    scale: Scale | None,
 ) -> float:
     """Write each matrix's gradient to `out`. Returns 0 unless some must be redone.
 
-    `out` is laid out like z. `room` is a workspace of group·4·iterations·n vectors.
+    `out` is laid out like z. `scratch` holds group·4·iterations·n vectors.
     """
     failures, lane_count, stop = 0.0, lanes(z), len(z)
     group, matrix, line = GROUP if stop > lane_count else 1, zeros(z, n, n), zeros(z, n, 1)
     # For each vector and step, a row with the new factors, and beside them the divisors.
-    record, _ = carve(room, z, group * 2 * rules.iterations, 2 * n)
+    record, _ = carve(scratch, z, group * 2 * rules.iterations, 2 * n)
     firsts, k = slots((matrix, matrix, line, line), GROUP), slots(matrix, GROUP)
     a, b = slots(line, GROUP), slots(line, GROUP)
     for first in range(0, stop, group * lane_count):
         count = min(group, (stop - first - 1) // lane_count + 1)
         for v in range(count):
             logits = orient(load_matrices(z, (first + v * lane_count, offset), n), rules)
-            firsts[v] = first_normalisation(logits, rules)
+            firsts[v] = _first_normalisation(logits, scale, rules)
             k[v] = firsts[v][1] + rules.entry_eps
-        _iterate(k, a, b, count, record, rules, halt)
-        if is_set(halt):
-            break
+        _iterate(k, a, b, count, record, rules)
         for v in range(count):
             t = first + v * lane_count
             # The gradient is scaled to about 1, so that its products with factors stay in range.
             g = orient(load_matrices(grad, (t, 0), n), rules)
-            size = maximum(_largest(absolute(g)), _SMALLEST_SIZE)
+            size = maximum(_largest(absolute(g)), SMALLEST_SIZE)
             own, (shifted, p, _, _) = record[v * 2 * rules.iterations :], firsts[v]
             grad_k = _iterate_backward(k[v], (g * (1 / size)) * (a[v] * b[v].T), own, n, rules)
             g = first_normalisation_backward(grad_k * p, firsts[v], rules) * size
+            if scale is not None:
+                g = g * scale[0]
             store_matrices(out, (t, offset), orient(g, rules))
 
             # total(g) · 0 is NaN unless g is finite, and then the matrix counts as lost.
@@ -132,15 +135,25 @@ def backward(
 
 
 @helper
-def _iterate(k: Any, a: Any, b: Any, count: int, record: Any, rules: Rules, halt: Array) -> None:
+def _first_normalisation(z: Tile, scale: Any, rules: Rules) -> tuple[Tile, Tile, Tile, Tile]:
+    """Like `first_normalisation`. With the `scale` of a temperature, the rules must be plain."""
+    if scale is None:
+        return first_normalisation(z, rules)
+    shifted, lost = scaled_difference(z, row_max(z), scale)
+    e = exp(shifted)
+    e = if_above(e, 0, fma(e, lost, e), e)
+    divisor = row_sum(e)
+    return shifted, e * (1 / divisor), divisor, filled(divisor, 0)
+
+
+@helper
+def _iterate(k: Any, a: Any, b: Any, count: int, record: Any, rules: Rules) -> None:
     """Find the factors a and b for `count` vectors. A `record` keeps those of every step."""
     for v in range(count):
         a[v] = b[v] = filled(a[v], 1)
         if record is not None:
             _keep(record, v * 2 * rules.iterations, 0, a[v])
     for iteration in range(rules.iterations):
-        if is_set(halt):
-            return
         for v in range(count if iteration > 0 else 0):
             a[v] = _normalise(k[v], a[v], b[v], record, v, 2 * iteration, rules)
         for v in range(count):

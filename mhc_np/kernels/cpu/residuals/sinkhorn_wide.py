@@ -29,10 +29,17 @@ def forward(out: Array, redo: Array, z: Array, offset: int, n: int, rules: Rules
 
 @Kernel
 def backward(
-    out: Array, redo: Array, room: Array, grad: Array, z: Array, offset: int, n: int, rules: Rules
+    out: Array,
+    redo: Array,
+    scratch: Array,
+    grad: Array,
+    z: Array,
+    offset: int,
+    n: int,
+    rules: Rules,
 ) -> None:
-    """Write each marked matrix's gradient. `room` is a workspace of 2·iterations·n vectors."""
-    divisors, _ = carve(room, z, 2 * rules.iterations, n)
+    """Write each marked matrix's gradient. `scratch` holds 2·iterations·n vectors."""
+    divisors, _ = carve(scratch, z, 2 * rules.iterations, n)
     for t in range(0, len(z), lanes(z)):
         wanted = load(redo, (0, t), len(z) - t, 1, 1)
         if not lane_sum(wanted)[0]:

@@ -1,0 +1,262 @@
+"""Sinkhorn for matrices of any size, by the factors of their rows and columns.
+
+k = exp(logits) stays fixed, and the iterate is a[i] · k[i, j] · b[j], so an iteration reads the
+matrix once. k is stored times a large power of two, the *headroom*, which keeps its small entries
+from underflowing. Those that still do are too small to show in the result unless the factors grow
+as large as the headroom. A matrix for which they do, or that is undefined, gets a 1 in `redo`.
+
+The work comes in stages. The odd ones go through the rows, so threads can share them by blocks.
+The even ones are short. A call of a kernel runs the stages and the rows of its `Part`.
+"""
+
+import math
+from typing import NamedTuple
+
+from mhc_np.arrays import Array
+from mhc_np.kernels.cpu.residuals.matrices import (
+    ROWS,
+    Form,
+    add_rows,
+    copy,
+    fill,
+    get,
+    get_logits,
+    get_rows,
+    mark,
+    prepare,
+    put,
+    put_unpadded,
+    row_dots,
+    row_maxima,
+    take_sums,
+    whole_max,
+    whole_sum,
+)
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.memory import is_set, lanes, zeros
+from mhc_np.kernels.cpu.tile.workspace import carve
+from mhc_np.kernels.sinkhorn.rules import Rules
+from mhc_np.kernels.sinkhorn.steps import Scale, scaled_difference
+from mhc_np.kernels.tile.arithmetic import Tile, exp, filled, fma, if_above, maximum, row_max
+
+# The headroom, a whole number `lift` near its logarithm, headroom / exp(lift), and the smallest
+# factor: below that, a sum times the headroom might overflow.
+_RANGE_FLOAT32 = 2.0**72, 50.0, 2.0**72 / math.exp(50), 1e-15
+_RANGE_FLOAT64 = 2.0**720, 499.0, 2.0**720 / math.exp(499), 1e-75
+
+Part = tuple[int, int, int, int]  # the start and the stop of the stages, and those of the rows
+
+
+class State(NamedTuple):
+    """What a stage leaves for the next. A step's `share` is the part of its divisor that is eps."""
+
+    k: Array
+    rows: Array  # for each iteration and row: the share, and the new a
+    columns: Array  # for each iteration two lines: the old b, and the share. Then the last b.
+    starts: Array  # for each row: its shift, and the share of the first normalisation
+    sums: Array  # of the columns
+    padding: Array
+    keeps: int  # 1 if every iteration is kept, and 0 if each overwrites the one before
+
+
+def stages(iterations: int) -> int:
+    return 2 * iterations + 2
+
+
+def scratch_vectors(form: Form, kept: int = 1) -> int:
+    return (form.rows + form.blocks) * form.vectors + 2 * (kept + 1) * (form.n + form.vectors)
+
+
+@Kernel
+def forward(
+    out: Array,
+    redo: Array,
+    z: Array,
+    scratch: Array,
+    form: Form,
+    rules: Rules,
+    scale: Scale,
+    part: Part,
+    halt: Array,
+) -> bool:
+    """Write each matrix's result to `out`. Returns True if any must be redone."""
+    state, _ = carve_state(scratch, z, 0, form, rules)
+    k, rows, any_failed = state.k[: form.n], range(part[2], part[3], ROWS), False
+    for t in range(0, len(z), form.abreast):
+        for stage in range(part[0], part[1]):
+            if is_set(halt):
+                return False
+            if stage <= 2 * rules.iterations:
+                iterate(stage, rows, z, t, k, state, form, rules, scale)
+            else:
+                p = k if form.copied else out[t]
+                for i in rows:
+                    a = get_rows(state.rows, i, lanes(k)) * lowering(k)
+                    for c in range(0, k.shape[1], lanes(k)):
+                        put_unpadded(p, i, c, a * (get_rows(k, i, c) * get(state.columns, 0, c)))
+                copy(out, t, k, rows, False, form)
+            if stage == 2 * rules.iterations:
+                any_failed |= mark(redo, t, out_of_range(state, form), form)
+    return any_failed
+
+
+@helper
+def carve_state(
+    scratch: Array, like: Array, keeps: int, form: Form, rules: Rules
+) -> tuple[State, Array]:
+    kept = rules.iterations if keeps else 1
+    k, scratch = carve(scratch, like, form.rows, form.vectors)
+    rows, scratch = carve(scratch, like, kept * form.n, 2)
+    columns, scratch = carve(scratch, like, 2 * kept + keeps, form.vectors)
+    starts, scratch = carve(scratch, like, form.n, 2)
+    sums, scratch = carve(scratch, like, form.blocks, form.vectors)
+    padding, scratch = carve(scratch, like, 1, form.vectors)
+    return State(k, rows, columns, starts, sums, padding, keeps), scratch
+
+
+@helper
+def iterate(
+    stage: int,
+    rows: range,
+    z: Array,
+    t: int,
+    own: Array,
+    state: State,
+    form: Form,
+    rules: Rules,
+    scale: Scale,
+) -> None:
+    """Run one stage of the iteration, for the matrices from t on. `own` is for their copy."""
+    if stage == 0:
+        prepare(state.k, state.sums, state.padding, form)
+        fill(state.columns[:1], 1.0)
+    elif stage == 1:
+        copy(z, t, own, rows, True, form)
+        logits, whole = own if form.copied else z[t], own if form.abreast > 1 else z[t]
+        _start(rows, logits, whole, state, form, rules, scale)
+    elif stage % 2:
+        _row_step(stage // 2, rows, state, form, rules)
+    else:
+        _column_step(stage // 2 - 1, state, form, rules)
+
+
+@helper
+def _start(
+    rows: range, z: Array, whole: Array, state: State, form: Form, rules: Rules, scale: Scale
+) -> None:
+    """Fill k and normalise its rows. Other threads may yet be copying z, but not the `whole`."""
+    k, first, step = state.k[: form.n], state.rows[: form.n], lanes(z)
+    top = zero = zeros(k, ROWS, 1)
+    unit = zero + 1
+    for i in rows:
+        if i == rows.start or not rules.shifts_matrix:
+            top = row_maxima(whole if rules.shifts_matrix else z[i : i + ROWS], state.padding, form)
+        if rules.shifts_matrix:
+            top = filled(top, row_max(top.T))
+        elif not rules.shifts_rows:
+            top = maximum(0, top)  # this only keeps exp finite, so the eps must shrink with the row
+            unit = exp(0 - top)
+        total = zero
+        for c in range(0, k.shape[1], step):
+            e = exponential(get_logits(z, i, c, state.padding), top, scale, k)
+            put(k, i, c, e)
+            total = total + e
+        total = whole_sum(total, form) * lowering(k)
+        a, shares = _normalise(zero + 1, total, rules.first_add * unit, rules.first_floor * unit)
+        for record, left, right in ((first, zero, a), (state.starts, top, shares)):
+            put(record, i, 0, left)
+            put(record, i, step, right)
+        if rules.has_entry_eps:
+            eps = rules.entry_eps / lowering(k) / a
+            for c in range(0, k.shape[1], step):
+                put(k, i, c, fma(eps, 1 - get(state.padding, 0, c), get_rows(k, i, c)))
+        add_rows(state.sums, a, state.k, i)
+
+
+@helper
+def _row_step(iteration: int, rows: range, state: State, form: Form, rules: Rules) -> None:
+    """Normalise the rows, and sum the columns while each row is in the cache."""
+    k, n, now, before = state.k, form.n, iteration * state.keeps, (iteration - 1) * state.keeps
+    old, new = state.rows[before * n : before * n + n], state.rows[now * n : now * n + n]
+    for i in sweep(rows, iteration):
+        dots = row_dots(k, i, state.columns, 2 * now, form) * lowering(k)
+        a, shares = _normalise(get_rows(old, i, lanes(k)), dots, rules.add, rules.floor)
+        put(new, i, 0, shares)
+        put(new, i, lanes(k), a)
+        add_rows(state.sums, a, k, i)
+
+
+@helper
+def _column_step(iteration: int, state: State, form: Form, rules: Rules) -> None:
+    columns, line = state.columns, 2 * iteration * state.keeps
+    join_states(state.sums, form)
+    for c in range(0, columns.shape[1], lanes(columns)):
+        total = fma(take_sums(state.sums, c), lowering(columns), get(state.padding, 0, c))
+        b, share = _normalise(get(columns, line, c), total, rules.add, rules.floor)
+        put(columns, line + 1, c, share)
+        put(columns, line + 2 * state.keeps, c, b)
+
+
+@helper
+def _normalise(factor: Tile, total: Tile, add: Tile, floor: Tile) -> tuple[Tile, Tile]:
+    """The new factor of a row or column whose sum is factor · total, and the step's share."""
+    divisor = maximum(floor, fma(factor, total, add))
+    reciprocal = 1 / divisor
+    return factor * reciprocal, if_above(divisor, floor, add * reciprocal, 1)
+
+
+@helper
+def out_of_range(state: State, form: Form) -> Tile:
+    """Return 1 for the matrices whose last factors are too small, too large or NaN, or else 0."""
+    k = state.k
+    (headroom, _, _, least), a, b = _range(k), zeros(k, 1, 1), zeros(k, 1, 1)
+    for i in range(len(state.rows) - form.n, len(state.rows)):
+        factor = get(state.rows, i, lanes(k))
+        a = maximum(if_above(factor, least, factor, math.inf), a)
+    for c in range(0, k.shape[1], lanes(k)):
+        factor = get(state.columns, state.keeps * (len(state.columns) - 1), c)
+        b = maximum(if_above(factor, least, factor, math.inf), b)
+    # An entry that underflowed in k is then below 8 times the smallest normal float.
+    return if_above(8 * headroom, a * whole_max(b, form), 0, 1)
+
+
+@helper
+def sweep(rows: range, turn: int) -> range:
+    """The rows, backwards on every other turn, so that a pass begins with what is in the cache."""
+    last = rows.start + (rows.stop - 1 - rows.start) // ROWS * ROWS
+    return range(last, rows.start - 1, -ROWS) if turn % 2 else rows
+
+
+@helper
+def join_states(sums: Array, form: Form) -> None:
+    """Give each column the sum of all the `states` columns that it belongs to."""
+    if form.states == 1:
+        return
+    for c in range(0, sums.shape[1], lanes(sums)):
+        put(sums, 0, c, take_sums(sums, c))
+    for first in range(0, form.n * form.states, form.states):
+        total = 0.0
+        for j in range(first, first + form.states):
+            total += sums[0, j]
+        for j in range(first, first + form.states):
+            sums[0, j] = total
+
+
+@helper
+def exponential(z: Tile, top: Tile, scale: Scale, like: Array) -> Tile:
+    """headroom · exp((z − top) / temperature), corrected for the rounding of the exponent."""
+    headroom, lift, rest, _ = _range(like)
+    x, lost = scaled_difference(z, top, scale)
+    e = exp(if_above(-lift, x, x + lift, x)) * if_above(-lift, x, rest, headroom)
+    return if_above(e, 0, fma(e, lost, e), e)
+
+
+@helper
+def lowering(like: Array) -> float:
+    """What takes the headroom off again."""
+    return 1 / _range(like)[0]
+
+
+@helper
+def _range(like: Array) -> tuple[float, float, float, float]:
+    return _RANGE_FLOAT32 if like.itemsize == 4 else _RANGE_FLOAT64

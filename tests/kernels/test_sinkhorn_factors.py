@@ -1,0 +1,131 @@
+"""Sinkhorn beyond 8 × 8: small matrices abreast, large ones alone, and one shared by threads."""
+
+import numpy as np
+import pytest
+
+import mhc_np
+from mhc_np import Convention, sinkhorn, sinkhorn_backward
+from mhc_np.kernels.cpu.residuals import sinkhorn as kernels
+from support import oracle
+from support.compare import assert_close, assert_same_bits
+from support.table import CONVENTIONS, VARIANTS
+
+RULES = {name: CONVENTIONS[name] for name in ("plain", "paper", "deepseek_v4", "megatron", "magi2")}
+RULES |= {name: CONVENTIONS[name] for name in ("shift_add", "softmax_max", "matrix_shift_max")}
+RULES |= {name: VARIANTS[name] for name in ("motif3", "exp_add", "exp_max")}
+DTYPES = pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 4e-6)])
+
+
+def both(grad, z, backend="numba", name="sinkhorn", **options):
+    forward, backward = getattr(mhc_np, name), getattr(mhc_np, f"{name}_backward")
+    return forward(z, backend=backend, **options), backward(grad, z, backend=backend, **options)
+
+
+def assert_like_the_reference(grad, z, tolerance, **options):
+    """Small entries must be right relative to their own size."""
+    got, want = both(grad, z, **options), both(grad, z.astype(float), "numpy", **options)
+    assert got[0].dtype == got[1].dtype == z.dtype
+    np.testing.assert_allclose(got[0], want[0], rtol=tolerance, atol=1e-36)
+    assert_close(got[1], want[1], tolerance, floor=np.abs(grad).max())
+    assert not got[1][z == -np.inf].any()
+
+
+@pytest.fixture
+def no_reference(monkeypatch):
+    monkeypatch.setattr(kernels, "_by_reference", None)
+
+
+def test_values_and_gradients_match_60_digits(rng):
+    z, grad = rng.standard_normal((2, 9, 9))
+    rules = Convention(guard="add", eps=1e-3, iterations=3)
+    want = oracle.rounded(oracle.sinkhorn(oracle.exact(8 * z), rules))
+    got = both(grad, 8 * z, convention=rules)
+    assert_close(got, (want, oracle.sinkhorn_gradient(grad, 8 * z, rules)), 1e-14)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(("tokens", "n"), [(18, 9), (3, 16), (3, 29), (3, 67)])
+def test_every_convention_with_masks_and_wide_logits(
+    tokens, n, name, dtype, tolerance, rng, no_reference
+):
+    z, grad = rng.standard_normal((2, tokens, n, n)).astype(dtype)
+    z *= np.resize([1, 8, 30], (tokens, 1, 1))
+    z[0][(rng.random((n, n)) < 0.3) & ~np.eye(n, dtype=bool)] = -np.inf
+    z[1] = z[1].round()  # for tied maxima
+    assert_like_the_reference(grad, z, tolerance, convention=RULES[name])
+
+
+@DTYPES
+@pytest.mark.parametrize("n", [9, 33])
+def test_logits_beyond_the_range_of_the_factors(n, dtype, tolerance, rng):
+    z, grad = rng.standard_normal((2, 7, n, n)).astype(dtype)
+    z[0] *= 100
+    z[1, :, 1] -= 60
+    z[2, :, 1] -= 400
+    z[3, :, 1] = -1e30
+    z[4] *= np.finfo(dtype).max / 8
+    z[5] += 1e6
+    z[6, :2, 1:] -= 120  # entries that underflow in float32, and grow back
+    assert_like_the_reference(grad, z, tolerance, iterations=200)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_the_gradient_keeps_its_accuracy_at_any_scale(size, rng, no_reference):
+    z, grad = rng.standard_normal((2, 2, 30, 30), np.float32)
+    assert_like_the_reference(size * grad, 8 * z, 4e-6)
+
+
+@pytest.mark.parametrize("name", ["plain", "deepseek_v4", "magi2"])
+@pytest.mark.parametrize("n", [9, 33])
+def test_a_matrix_has_the_same_bits_alone_and_beside_undefined_ones(n, name, rng):
+    z, grad = 10 * rng.standard_normal((2, 20, n, n), np.float32)
+    z[1, 2, 3], z[17, -1, -1], grad[3, -1, -1] = np.nan, np.inf, np.inf
+    z[5] *= 10
+    together = both(grad, z, convention=name)
+    assert np.isnan(together[0][[1, 17]]).all()
+    assert np.isnan(together[1][[1, 17]]).all()
+    for t in (0, 2, 4, 5, 19):
+        assert_same_bits(both(grad[t], z[t], convention=name), (together[0][t], together[1][t]))
+
+
+@pytest.mark.parametrize("name", ["plain", "deepseek_v4", "magi2"])
+def test_threads_share_one_matrix_with_the_same_bits(name, rng, request):
+    z, grad = 3 * rng.standard_normal((2, 150, 150), np.float32)
+    unshared = both(grad, z, convention=name)
+    request.getfixturevalue("small_chunks")
+    for threads in (2, 3):
+        mhc_np.set_num_threads(threads)
+        assert_same_bits(both(grad, z, convention=name), unshared)
+    z[100, 7] = np.nan
+    assert np.isnan(both(grad, z, convention=name)).all()
+
+
+@DTYPES
+@pytest.mark.parametrize("temperature", [1e-40, 0.05, 3, 1e37])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("project_doubly_stochastic", (20, 4, 4)),
+        ("project_doubly_stochastic", (2, 35, 35)),
+        ("project_matrix_mixing", (3, 3, 2)),
+        ("project_matrix_mixing", (70, 70, 3)),
+    ],
+)
+def test_a_temperature_costs_large_logits_no_digits(
+    name, shape, temperature, dtype, tolerance, rng
+):
+    z, grad = rng.standard_normal((2, *shape))
+    z = ((1000 + 8 * z) * min(temperature, 1e35)).astype(dtype)
+    z.flat[1] = -np.inf
+    scaled = (z.astype(float) - z.max()) / temperature
+    grad = (grad * min(temperature, 1)).astype(dtype)
+    got, want = both(grad, z, name=name, temperature=temperature), both(grad, scaled, "numpy", name)
+    np.testing.assert_allclose(got[0], want[0], rtol=tolerance, atol=1e-36)
+    assert_close(got[1], want[1] / temperature, tolerance, floor=1e-31)
+
+
+def test_long_sums_of_equal_entries_stay_accurate():
+    p = sinkhorn(np.zeros((1501, 1501), np.float32), 2, backend="numba")
+    np.testing.assert_allclose(p, 1 / 1501, rtol=1e-6)
+    assert not sinkhorn_backward(None, p[:40, :40], backend="numba").any()
