@@ -31,6 +31,8 @@ def check_parameter(
 
 def round_stream(array: Array, stream_type: DType) -> Array:
     """Round a result to the streams' type. A 16-bit result is rounded to float32 first."""
+    if array.dtype == stream_type and array.flags.c_contiguous:
+        return array
     return cast(round_coefficient(array, stream_type), stream_type)
 
 
