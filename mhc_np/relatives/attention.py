@@ -59,7 +59,7 @@ def attend_history(
     options = _check_options(eps, score_scale, mix_normed)
     kernels = select_kernels(backend, "relatives.attention", is_sizeable(first, len(states)))
     u = (kernels.forward if kernels else _forward)(states, query, weight, *options)
-    return round_stream(u, first.dtype).reshape(first.shape)
+    return u.reshape(first.shape)
 
 
 @quiet
@@ -89,7 +89,7 @@ def attend_history_backward(
     backward = kernels.backward if kernels else _backward
     grad_states, grad_direction = backward(grad, states, query, weight, *options)
 
-    grad_states = round_stream(grad_states, first.dtype).reshape(len(states), *first.shape)
+    grad_states = grad_states.reshape(len(states), *first.shape)
     grad_history, grad_product = restore_history(grad_states, history), score_scale * grad_direction
     if weight is None:
         return grad_history, round_coefficient(grad_product, first.dtype), None
@@ -109,7 +109,7 @@ def _forward(
     states = np.stack([*map(to_float64, history)], axis=1)  # (tokens, H, C)
     normed, _ = normalise(states, eps)
     p = softmax(normed @ _direction(query, weight, score_scale), temperature=1)
-    return aggregate(normed if mix_normed else states, p)
+    return round_stream(aggregate(normed if mix_normed else states, p), history[0].dtype)
 
 
 def _backward(
@@ -143,7 +143,8 @@ def _backward(
         grad_states = normalise_backward(grad_scores * direction + grad_mixed, normed, r)
     else:
         grad_states = normalise_backward(grad_scores * direction, normed, r) + grad_mixed
-    return grad_states.swapaxes(0, 1), (grad_scores * normed).sum((0, 1))
+    grad_states = round_stream(grad_states.swapaxes(0, 1), history[0].dtype)
+    return grad_states, (grad_scores * normed).sum((0, 1))
 
 
 def _direction(query: Array, weight: Array | None, score_scale: float) -> Array:

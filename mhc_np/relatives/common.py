@@ -31,11 +31,9 @@ def check_parameter(
 
 def round_stream(array: Array, stream_type: DType) -> Array:
     """Round a result to the streams' type. A 16-bit result is rounded to float32 first."""
-    if array.dtype == stream_type and array.flags.c_contiguous:
-        return array
     return cast(round_coefficient(array, stream_type), stream_type)
 
 
 def round_coefficient(array: Array, stream_type: DType) -> Array:
     """Round a coefficient or a parameter's gradient to the streams' compute type."""
-    return np.ascontiguousarray(cast(array, compute_type(stream_type)))
+    return np.ascontiguousarray(array, compute_type(stream_type))

@@ -92,7 +92,7 @@ def tanh_pre_backward(
     grad_x, grad_weight, t = backward(grad_u, grad_h, x, *params, check_number("eps", eps))
     grad_scale = np.bincount(_parts(streams.n), (grad_h * t).sum((0, 2)))
     grads = (round_coefficient(a, dtype) for a in (grad_weight, grad_h.sum(0), grad_scale))
-    return streams.restore(round_stream(grad_x, dtype)), TanhParams(*grads)
+    return streams.restore(grad_x), TanhParams(*grads)
 
 
 @quiet
@@ -117,7 +117,7 @@ def _backward(
         grad_weight = Σ_j grad_z_j ⊗ N(x_j)
         the gradient of N(x_j) = weightᵀ @ grad_z_j
     """
-    grad_u, x, weight = map(to_float64, (grad_u, x, weight))
+    dtype, (grad_u, x, weight) = x.dtype, map(to_float64, (grad_u, x, weight))
     normed, r = normalise(x, eps)
     z = weight @ normed.mT
     t = np.tanh(z)
@@ -127,7 +127,7 @@ def _backward(
     # The slope of tanh is 1 / cosh², since 1 − t² would round to 0 for large z.
     grad_z = scale[_parts(x.shape[1]), None] * grad_h / np.cosh(z) ** 2
     grad_x += normalise_backward(grad_z.mT @ weight, normed, r)
-    return grad_x, (grad_z @ normed).sum(0), t
+    return round_stream(grad_x, dtype), (grad_z @ normed).sum(0), t
 
 
 def _parts(n: int) -> list[int]:

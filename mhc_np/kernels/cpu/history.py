@@ -3,6 +3,7 @@
 A state is a matrix with a row for each sample b. A *task* is one piece of one sample.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from mhc_np.arrays import Array, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
-from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, prefetch, store, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
@@ -20,6 +21,8 @@ from mhc_np.kernels.tile.halves import as_stored
 
 _SPAN = 4  # vectors that are mixed at a time, so that their sums overlap
 _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
+_AHEAD = 512  # values, by which a prefetch leads
+_LEAST_VALUES = 2**19  # in a chunk: fewer do not repay waking a thread
 
 
 class States(NamedTuple):
@@ -33,15 +36,20 @@ class _Addresses(np.ndarray[Any, Any]):
     owners: Sequence[Array]  # which stay alive for as long as any thread has their addresses
 
 
+def _address(array: Array) -> int:
+    """`array.ctypes.data`, five times as fast. In NumPy's ABI it follows the object's header."""
+    return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
+
+
 def states_of(matrices: Sequence[Array]) -> States:
-    addresses = np.array([matrix.ctypes.data for matrix in matrices]).view(_Addresses)
+    addresses = np.array([*map(_address, matrices)]).view(_Addresses)
     addresses.owners = matrices
     return States(addresses, as_stored(matrices[0]))
 
 
 def states_along(array: Array, axis: int) -> States:
     """The matrices at each index of the first or the second of the array's three axes."""
-    (first, n, width), start = array.shape, array.ctypes.data
+    (first, n, width), start = array.shape, _address(array)
     like = array.reshape(first, n * width) if axis else array[0]
     step = (width if axis else like.size) * array.itemsize
     return States(np.array([start + j * step for j in range(array.shape[axis])]), as_stored(like))
@@ -76,10 +84,9 @@ def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array
     """Share the tasks among threads. `arrays` are the kernel's first arguments."""
     states, pieces = of_one_type(states), _count_pieces(states[0])
     args = *arrays, *states_of(states), weights, pieces
-    values = len(states) * min(max(states[0].shape[1], 1), _PIECE)
-    run_in_chunks(
-        lambda *part: kernel(*args, *part), len(weights) * pieces, CHUNK_VALUES // values + 1
-    )
+    tasks, size = len(weights) * pieces, max(len(states) * states[0].size, 1)
+    values = min(max(size // 8, _LEAST_VALUES), CHUNK_VALUES)
+    run_in_chunks(lambda *part: kernel(*args, *part), tasks, values * tasks // size + 1)
 
 
 @Kernel
@@ -93,8 +100,10 @@ def _forward(
         for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
             total = zeros(like, 1, _SPAN)
             for h in range(len(addresses)):
-                values = load(array_at(addresses[h], like), (b, c), length - c, 1, _SPAN)
-                total = fma(weights[b, h], values, total)
+                state = array_at(addresses[h], like)
+                if like.itemsize == 2:  # wider states are read faster without it
+                    prefetch(state, (b, c + _AHEAD), 1, _SPAN)
+                total = fma(weights[b, h], load(state, (b, c), length - c, 1, _SPAN), total)
             store(out, (b, c), length - c, total)
 
 
