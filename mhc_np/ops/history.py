@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from mhc_np.arrays import (
-    FLOAT64,
     Array,
     ArrayLike,
     Shape,
@@ -149,12 +148,12 @@ def history_skip_backward(
     grad_states = np.zeros((0, *x.shape), x.dtype)
     if count:
         window, z = states[-count:], np.ascontiguousarray(z[..., -count:])
-        weights = project(None, z, backend, is_sizeable(x, count)).astype(grad_logits.dtype)
+        weights = cast(project(None, z, backend, is_sizeable(x, count)), grad_logits.dtype)
         if constraint == "matrix":
             grad_states, grad_weights = _mix_matrix_backward(grad, window, weights, backend)
         else:
             grad_states, grad_weights = _mix_backward(grad, window, weights, backend)
-        grad_window = project(grad_weights.astype(FLOAT64), z, backend, is_sizeable(x, count))
+        grad_window = project(cast(grad_weights, z.dtype), z, backend, is_sizeable(x, count))
         grad_logits[..., -count:] = grad_window
     grad_states = cast(grad_states, x.dtype)
     if count < len(states):
@@ -216,7 +215,7 @@ def _mix_matrix_backward(
 def _choose_matrix_mix(rows: list[Array], backend: str) -> ModuleType:
     """The reference rearranges the weights, and `blas` the states. The smaller is the quicker."""
     tokens, width = rows[0].shape
-    blas = select_kernels(backend, "blas", len(rows) * width**2 >= _MANY_VALUES)
+    blas = select_kernels(backend, "blas", tokens < width and len(rows) * width**2 >= _MANY_VALUES)
     return blas if blas and tokens < width else reference
 
 
@@ -326,9 +325,13 @@ def _check_matrix(history: History, weights: ArrayLike) -> tuple[list[Array], Ar
 def _check_skip(
     x: ArrayLike, history: History, logits: ArrayLike, constraint: str, backend: str
 ) -> tuple[Array, list[Array], Array, int]:
-    """Check the arrays of `history_skip`. Returns x, the states, float64 logits, and its K."""
+    """Check the arrays of `history_skip`. Returns x, the states, the logits, and its K.
+
+    The logits are as wide as the arithmetic, or wider, so that they cost it no digits.
+    """
     check_choice("backend", backend, ("auto", "numpy", "numba"))  # projections run on the host
-    x, z = as_float("x", x), as_float("logits", logits).astype(FLOAT64, copy=False)
+    x, z = as_float("x", x), as_float("logits", logits)
+    z = cast(z, compute_type(z.dtype if z.itemsize == 8 else x.dtype))
     if constraint != "matrix":
         _check_leading_axes("logits", z.shape, x.shape)
     elif z.ndim != 3 or z.shape[:2] != x.shape[-1:] * 2 or not len(z):

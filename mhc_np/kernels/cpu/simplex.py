@@ -17,6 +17,7 @@ import numpy as np
 from mhc_np.arrays import Array, compute_type, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.lanes import max_of_lanes
 from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tile.wide import (
@@ -24,9 +25,8 @@ from mhc_np.kernels.cpu.tile.wide import (
     SPAN,
     VECTORS,
     WIDE,
-    lane_max,
-    load_columns,
     load_wide,
+    load_wide_columns,
     store_wide,
 )
 from mhc_np.kernels.cpu.tile.workspace import carve, workspace
@@ -93,7 +93,7 @@ def _share_budget(s: Array, plan: _Plan) -> Tile:
     for k in range(older):
         top = maximum(_get(s, k), top)
     if plan.is_long:
-        top = filled(top, lane_max(row_max(top)))
+        top = maximum(max_of_lanes(row_max(top)), top)
     if plan.is_clamp:
         floor = maximum(last / plan.temperature, floor)
         floor, last = if_above(floor, 1, 1, floor), if_above(inf, last, -inf, nan)
@@ -139,7 +139,7 @@ def _find_threshold(s: Array, budget: Tile, plan: _Plan) -> Tile:
             total = if_above(entry, threshold, total + entry, total)
             count = if_above(entry, threshold, count + 1, count)
         raised = maximum((total - budget) / count, threshold)
-        if lane_max(row_max(raised - threshold)) == 0:
+        if lane_sum(row_sum(raised - threshold))[0] == 0:
             return threshold
         threshold = raised
 
@@ -182,7 +182,7 @@ def _find_spans(starts: Array, z: Array, row: int, plan: _Plan) -> int:
     top = filled(zeros(z, 1, 2), -inf)
     for c in range(0, 0 if plan.is_softmax else final, 2 * lanes(z)):
         top = maximum(load(z, (row, c), SPAN, 1, 2), top)
-    least = lane_max(row_max(top)) - plan.temperature
+    least = max_of_lanes(row_max(top)) - 1.001 * plan.temperature  # 1.001 outweighs its rounding
     for start in range(0, final, SPAN):
         hits = zeros(z, 1, 2)
         for c in range(start, start + SPAN, 2 * lanes(z)):
@@ -207,7 +207,9 @@ def _pack(s: Array, rows: Array, first: int, starts: Array, plan: _Plan) -> None
     else:
         for lane in range(0, min(SPAN, len(rows) - first), LANES):
             for k in range(0, len(s), LANES):
-                store_wide(s, (k, lane), LANES, load_columns(rows, (first + lane, k), len(s) - k))
+                store_wide(
+                    s, (k, lane), LANES, load_wide_columns(rows, (first + lane, k), len(s) - k)
+                )
 
 
 @helper
@@ -222,7 +224,9 @@ def _unpack(rows: Array, s: Array, first: int, starts: Array, elsewhere: Tile, p
     else:
         for lane in range(0, min(SPAN, len(rows) - first), LANES):
             for k in range(0, len(s), LANES):
-                store_wide(rows, (first + lane, k), len(s) - k, load_columns(s, (k, lane), LANES))
+                store_wide(
+                    rows, (first + lane, k), len(s) - k, load_wide_columns(s, (k, lane), LANES)
+                )
 
 
 @helper

@@ -14,7 +14,7 @@ from mhc_np.kernels.cpu.tile.memory import Cursor, index_of
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES, intrinsic
 from mhc_np.kernels.cpu.tile.shuffles import _transpose
 from mhc_np.kernels.runtime.numba_internals import unpack_tuple
-from mhc_np.kernels.tile.llvm import TileType, call_llvm, in_lanes_of, type_name
+from mhc_np.kernels.tile.llvm import TileType, in_lanes_of
 
 LANES = VECTOR_BYTES // 8
 VECTORS = 4  # in a row of a tile, so that their sums overlap
@@ -59,7 +59,7 @@ def load_vector(typer: Any, array: Any, index: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
+def load_wide_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
     """Load up to LANES columns of LANES rows. Each column becomes one vector of the tile."""
     tile = TileType(types.float64, (LANES, 1), LANES)
 
@@ -112,15 +112,3 @@ def scatter(typer: Any, like: Any, index: Any, count: Any, addresses: Any, tile:
         _ScatteredCursor(context, builder, signature, args).write_tile(tile, args[4], args[2])
 
     return types.void(like, index_of(like), types.intp, addresses, tile), codegen
-
-
-@intrinsic
-def lane_max(typer: Any, tile: Any) -> Any:
-    """The largest lane of a tile of one vector."""
-
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = tile.unpack(context, builder, args[0], tile).item()
-        name = f"llvm.vector.reduce.fmax.{type_name(vector.type)}"
-        return call_llvm(builder, name, vector.type.element, vector)
-
-    return tile.dtype(tile), codegen
