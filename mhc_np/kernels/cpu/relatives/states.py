@@ -106,7 +106,7 @@ def inverse_norm_of(squares: float, width: int, eps: float) -> float:
 
 @helper
 def project(scratch: Scratch, states: States, t: int, width: int, eps: float, rows: int) -> None:
-    """Find the norms and z of token t."""
+    """Find the norms and z of token t, and fetch the next token meanwhile."""
     n = len(states.addresses)
     for first in range(0, n, _STATES):
         addresses = _next_addresses(states, first)
@@ -114,6 +114,8 @@ def project(scratch: Scratch, states: States, t: int, width: int, eps: float, ro
             products, squares = zeros(WIDE, rows, _STATES), zeros(WIDE, 1, _STATES)
             for i in range(len(scratch.weight)):
                 values = gather(states.like, (t, i * LANES), width - i * LANES, addresses).T
+                for address in addresses:
+                    prefetch(array_at(address, states.like), (t + 1, i * LANES), 1, 1)
                 weights = load(scratch.weight, (i, row * LANES), rows * LANES, 1, rows)
                 products = add_product(weights.T, values, products)
                 squares = fma(values, values, squares)
@@ -132,7 +134,6 @@ def mix(u: Array, scratch: Scratch, states: States, t: int) -> None:
         total = zeros(WIDE, 1, VECTORS)
         for j in range(len(states.addresses)):
             state = array_at(states.addresses[j], states.like)
-            prefetch(state, (t + 1, c), 1, 2)
             total = fma(scratch.mixing[0, j], wide.load_wide(state, (t, c), width - c), total)
         wide.store_wide(u, (t, c), width - c, total)
 
