@@ -195,8 +195,13 @@ class Backend:
         return LAYER_POST.run(*post, convention)
 
     def layer_post_backward(
-        self, grad: Array, post: Post, convention: Convention
+        self,
+        grad: Array,
+        post: Post,
+        convention: Convention,
+        out: tuple[Array | None, Array | None] = (None, None),
     ) -> tuple[Array, Array, Array, Array]:
+        """Return the gradients of the four arguments. `out` is for the first two."""
         grad_x, grad_y, grad_h_post, grad_h_res = LAYER_POST.run_backward(grad, *post, convention)
         return cast(grad_x, post.x.dtype), cast(grad_y, post.x.dtype), grad_h_post, grad_h_res
 
@@ -275,6 +280,7 @@ class Backend:
         layout: Layout,
         convention: Convention,
         previous_pre: Array | None,
+        out: Array | None = None,
     ) -> tuple[Array, Saved, Mappings, Array]:
         """Run `compute_logits`, `constrain` and `aggregate`. Returns z, saved, mappings and u."""
         z, saved = self.compute_logits(x, params, convention)

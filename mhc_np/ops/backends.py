@@ -12,8 +12,9 @@ import numpy as np
 from mhc_np.arrays import Array
 from mhc_np.backend import Backend
 from mhc_np.checks import check_choice
-from mhc_np.conventions import Convention
+from mhc_np.conventions import Convention, built_in_residual
 from mhc_np.kernels.runtime.threads import run_unbroken
+from mhc_np.reference.residuals.birkhoff import COST_IN_STEPS
 
 REFERENCE = Backend()
 _HOST_NAMES = "auto", "numpy", "numba"
@@ -22,7 +23,7 @@ _NAMES = *_HOST_NAMES, "cuda"
 # Below these sizes "auto" runs the reference, so that a small call does not wait for the compiler.
 REAL_WIDTH = 512  # channels, at any number of tokens
 MANY_VALUES = 2**18  # in all of x, if its streams are narrower than that
-MANY_STEPS = 2**20  # of a residual: its logits, times the normalisations that each goes through
+MANY_STEPS = 2**18  # of a residual: its logits, times the normalisations that each goes through
 
 _VARIABLE = "MHC_NP_BACKEND"
 _setting = os.environ.get(_VARIABLE) or "auto"
@@ -81,7 +82,8 @@ def select_for_streams(name: str, x: Array, n: int) -> Backend:
 
 def has_many_steps(logits: int, convention: Convention, is_sinkhorn: bool) -> bool:
     """True if constraining that many residual logits is enough work for the kernels."""
-    return logits * (2 * convention.iterations if is_sinkhorn else 1) >= MANY_STEPS
+    others = COST_IN_STEPS if built_in_residual(convention) == "birkhoff" else 1
+    return logits * (2 * convention.iterations if is_sinkhorn else others) >= MANY_STEPS
 
 
 def _select_on_host(name: str, wants_kernels: bool) -> Backend:

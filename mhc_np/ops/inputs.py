@@ -191,6 +191,10 @@ def open_streams(x: ArrayLike, backend: str) -> Streams:
     return Streams(x, open_place(backend, x))
 
 
+def with_token_axis(out: Array | None, *trailing: int) -> Array | None:
+    return None if out is None else out.reshape(-1, *trailing)
+
+
 def as_gradient(
     name: str, value: ArrayLike, shape: Shape, dtype: DType, place: Place = HOST
 ) -> Array:
@@ -202,7 +206,7 @@ def as_gradient(
 
 def as_tuple(name: str, value: Any, fields: tuple[str, ...]) -> Any:
     """Check that `value` is a tuple or a list, with one item for each of the `fields`."""
-    if isinstance(value, tuple | list) and len(value) == len(fields):
+    if isinstance(value, (tuple, list)) and len(value) == len(fields):
         return value
     got = f"{len(value)} items" if isinstance(value, tuple | list) else type(value).__name__
     raise TypeError(f"{name}: expected a tuple ({', '.join(fields)}), got {got}")

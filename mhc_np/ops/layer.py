@@ -15,6 +15,7 @@ from mhc_np.ops.inputs import (
     as_tuple,
     open_streams,
     restore_mappings,
+    with_token_axis,
 )
 from mhc_np.ops.layer_pass import (
     LayerPass,
@@ -57,11 +58,30 @@ def layer_pre(
     mappings : Mappings
         This layer's own coefficients. A static layer's have no leading axes.
     """
+    return layer_pre_saving(
+        x, params, previous_pre=previous_pre, convention=convention, backend=backend
+    )[:2]
+
+
+def layer_pre_saving(
+    x: ArrayLike,
+    params: LayerParams,
+    *,
+    previous_pre: ArrayLike,
+    convention: ConventionLike,
+    backend: str,
+    out: Array | None = None,
+) -> tuple[Array, Mappings, tuple[Array, Array] | None]:
+    """Run `layer_pre`, and also return z and the backend's `Saved`, if it saves anything.
+
+    Those have one token axis. `out` is new, contiguous memory that u may take, and is not checked.
+    """
     streams, convention = open_streams(x, backend), convention_for(convention, params)
     previous = _check_previous(streams, previous_pre, convention)
     layer_pass = _open_layer(streams, params, convention, backend, previous)
-    u = streams.restore(layer_pass.pre(streams.values))
-    return u, restore_mappings(layer_pass.mappings, _mappings_leading(streams, layer_pass))
+    u = streams.restore(layer_pass.pre(streams.values, with_token_axis(out, streams.width)))
+    mappings = restore_mappings(layer_pass.mappings, _mappings_leading(streams, layer_pass))
+    return u, mappings, None if layer_pass.saved is None else (layer_pass.logits, layer_pass.saved)
 
 
 def layer_pre_backward(
@@ -82,11 +102,37 @@ def layer_pre_backward(
     grad_previous_pre : array
         Only under a convention with `pre_lag`.
     """
+    return layer_pre_backward_saved(
+        grad, x, params, None, previous_pre=previous_pre, convention=convention, backend=backend
+    )
+
+
+def layer_pre_backward_saved(
+    grad: Any,
+    x: ArrayLike,
+    params: LayerParams,
+    saved: tuple[Array, Array, Array] | None,
+    *,
+    previous_pre: ArrayLike,
+    convention: ConventionLike,
+    backend: str,
+    out: Array | None = None,
+) -> tuple[Any, ...]:
+    """Run `layer_pre_backward`, without the forward pass if something of that was `saved`.
+
+    `saved` is the last result of `layer_pre_saving` and then h_pre, all with one token axis. `out`
+    is new, contiguous memory that grad_x may take. Neither is checked.
+    """
     streams, convention = open_streams(x, backend), convention_for(convention, params)
     previous = _check_previous(streams, previous_pre, convention)
     grad = as_tuple("grad", (None, None) if grad is None else grad, ("grad_u", "grad_mappings"))
     layer_pass = _open_layer(streams, params, convention, backend, previous)
-    grad_x, others = _pre_backward(streams, layer_pass, streams.values, grad, previous)
+    if saved is None:
+        layer_pass.replay(streams.values)
+    else:
+        layer_pass.resume(streams.values, *saved)
+    out = with_token_axis(out, streams.n, streams.width)
+    grad_x, others = _pre_backward(streams, layer_pass, grad, previous, out)
     return streams.restore(grad_x), *others
 
 
@@ -162,8 +208,8 @@ def layer_post_pre_backward(
     grad_x_next = streams.gradient("grad_x_next", grad_x_next, streams.n, streams.width)
     layer_pass = _open_layer(streams, params, convention, backend, previous)
 
-    x_next = layer_pass.backend.layer_post(post, convention)
-    through_pre, others = _pre_backward(streams, layer_pass, x_next, grad_pre, previous)
+    layer_pass.replay(layer_pass.backend.layer_post(post, convention))
+    through_pre, others = _pre_backward(streams, layer_pass, grad_pre, previous, None)
     total = layer_pass.backend.add(widen(through_pre), widen(grad_x_next))
     grads = layer_pass.backend.layer_post_backward(total, post, convention)
     return *give_post_gradients(streams, grads, *given), *others
@@ -249,11 +295,11 @@ def layer_vjp(
 def _pre_backward(
     streams: Streams,
     layer_pass: LayerPass,
-    x: Array,
     grad: Any,
     previous: Coefficients | None,
+    out: Array | None,
 ) -> tuple[Array, list[Any]]:
-    """Check `grad`, and run the backward pass of `layer_pre` at x.
+    """Check `grad`, and run the backward pass of `layer_pre`.
 
     Returns the gradient of x, and a list that is ready for the user: the gradients of the
     parameters and, if there is one, of `previous_pre`.
@@ -264,8 +310,7 @@ def _pre_backward(
     grad_mappings = as_mappings_gradient(
         "grad_mappings", grad_mappings, leading, streams.n, dtype, streams.place
     )
-    layer_pass.replay(x)
-    grad_x, grad_params, grad_previous = layer_pass.pre_backward(grad_u, grad_mappings)
+    grad_x, grad_params, grad_previous = layer_pass.pre_backward(grad_u, grad_mappings, out)
     others = [give_all(LayerParams, grad_params)]
     if previous is not None and grad_previous is not None:
         others.append(streams.sum_back(grad_previous, previous))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mhc_np.arrays import Array, ArrayLike, cast
-from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Term, Upstream
+from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term, Upstream
 from mhc_np.conventions import Convention
 from mhc_np.layout import Layout
 from mhc_np.ops.inputs import Coefficients, Streams, as_tuple
@@ -13,6 +13,7 @@ from mhc_np.params import LayerParams, Mappings
 
 SublayerPullback = Callable[[Array], tuple[Any, Any]]
 SublayerVjp = Callable[[Array], tuple[Any, SublayerPullback]]
+_UNKNOWN: Any = None
 
 
 class LayerPass:
@@ -22,7 +23,7 @@ class LayerPass:
     logits and `mappings` have a token axis of length 1.
     `previous_pre` replaces h_pre in the aggregation.
 
-    `pre`, `pre_after` or `replay` must run first. They leave the layer's input in `x`.
+    `pre`, `pre_after`, `replay` or `resume` must run first. They leave the layer's input in `x`.
     """
 
     x: Any
@@ -40,14 +41,14 @@ class LayerPass:
         self.previous_pre, self.bias = previous_pre, bias
         self.params: Any = None if weight is None or scale is None else Params(weight, bias, scale)
 
-    def pre(self, x: Array) -> Array:
-        """Compute the coefficients, and return u."""
+    def pre(self, x: Array, out: Array | None = None) -> Array:
+        """Compute the coefficients, and return u, which may take the memory `out`."""
         if self.params is None:
             self.replay(x)
             return self.backend.aggregate(x, self._applied_pre())
         self.x = x
         self.logits, self.saved, self.mappings, u = self.backend.layer_pre(
-            x, self.params, self.layout, self.convention, self.previous_pre
+            x, self.params, self.layout, self.convention, self.previous_pre, out
         )
         return u
 
@@ -66,6 +67,11 @@ class LayerPass:
         if self.params is not None:
             self.logits, self.saved = self.backend.compute_logits(x, self.params, self.convention)
         self.mappings = self.backend.constrain(self.logits, self.layout, self.convention)
+
+    def resume(self, x: Array, logits: Array, saved: Saved, h_pre: Array) -> None:
+        """Take what an earlier pass on x left, as far as `pre_backward` needs it."""
+        self.x, self.logits, self.saved = x, logits, saved
+        self.mappings = Mappings(h_pre, _UNKNOWN, _UNKNOWN)
 
     def each_token(self, coefficients: Array) -> Array:
         """Repeat a static layer's coefficients for every token. Others are returned as they are."""
@@ -107,11 +113,13 @@ class LayerPass:
         )
         grad_pre, grad_previous = backend.route_pre(grad.pre, grads.h_pre, convention)
         summed = map(self._sum_tokens, (grad_pre, grad.post, grad.res))
-        grad_x, grad_params = self._back_from_mappings(Mappings(*summed), terms)
+        grad_x, grad_params = self._back_from_mappings(Mappings(*summed), terms, None)
         grad_y = None if earlier_post is None else backend.aggregate(grad_x, earlier_post)
         return Downstream(grad_x, grad_params, grad_previous, grad_y)
 
-    def pre_backward(self, grad_u: Array, grad: Mappings) -> tuple[Array, Any, Array | None]:
+    def pre_backward(
+        self, grad_u: Array, grad: Mappings, out: Array | None
+    ) -> tuple[Array, Any, Array | None]:
         """Run the backward pass of `pre`, from the gradients of u and of `mappings`.
 
         Returns the gradients of x, the parameters and `previous_pre`.
@@ -123,16 +131,18 @@ class LayerPass:
         if self.params is None and not convention.pre_lag:
             grad_applied = self._sum_tokens(grad_applied)
         grad_pre, grad_previous = backend.route_pre(grad_applied, grad.pre, convention)
-        return *self._back_from_mappings(grad._replace(pre=grad_pre), [term]), grad_previous
+        return *self._back_from_mappings(grad._replace(pre=grad_pre), [term], out), grad_previous
 
-    def _back_from_mappings(self, grad: Mappings, terms: list[Term]) -> tuple[Array, Any]:
+    def _back_from_mappings(
+        self, grad: Mappings, terms: list[Term], out: Array | None
+    ) -> tuple[Array, Any]:
         """Return the gradients of x, with `terms` added, and of the parameters."""
         backend, convention = self.backend, self.convention
         grad_z = backend.constrain_backward(grad, self.logits, self.layout, convention)
         if self.params is None:
             return backend.add_terms(self.x, terms), (None, grad_z.reshape(-1), None)
         return backend.compute_logits_backward(
-            grad_z, self.x, self.params, convention, self.saved, terms
+            grad_z, self.x, self.params, convention, self.saved, terms, out
         )
 
     def _sum_tokens(self, grad: Array) -> Array:

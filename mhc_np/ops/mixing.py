@@ -4,7 +4,7 @@ from mhc_np.arrays import Array, ArrayLike
 from mhc_np.backend import Post
 from mhc_np.conventions import ConventionLike, as_convention
 from mhc_np.ops.backends import select_for_streams
-from mhc_np.ops.inputs import Coefficients, Destination, Streams, open_streams
+from mhc_np.ops.inputs import Coefficients, Destination, Streams, open_streams, with_token_axis
 
 
 def aggregate(x: ArrayLike, h_pre: ArrayLike, *, backend: str = "auto") -> Array:
@@ -101,13 +101,30 @@ def layer_post_backward(
     -------
     grad_x, grad_y, grad_h_post, grad_h_res : arrays of the shapes of the arguments
     """
+    return layer_post_backward_into(
+        grad, x, y, h_post, h_res, convention=convention, backend=backend
+    )
+
+
+def layer_post_backward_into(
+    grad: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    h_post: ArrayLike,
+    h_res: ArrayLike,
+    *,
+    convention: ConventionLike,
+    backend: str,
+    out: tuple[Array | None, Array | None] = (None, None),
+) -> tuple[Array, Array, Array, Array]:
+    """Run `layer_post_backward`. grad_x and grad_y may take the new, contiguous memory in `out`."""
     streams, convention = open_streams(x, backend), as_convention(convention)
     post, given_post, given_res = check_post(streams, y, h_post, h_res)
     grad = streams.gradient("grad", grad, streams.n, streams.width)
     chosen = select_for_streams(backend, streams.values, streams.n)
-    return give_post_gradients(
-        streams, chosen.layer_post_backward(grad, post, convention), given_post, given_res
-    )
+    out = with_token_axis(out[0], streams.n, streams.width), with_token_axis(out[1], streams.width)
+    grads = chosen.layer_post_backward(grad, post, convention, out)
+    return give_post_gradients(streams, grads, given_post, given_res)
 
 
 def check_post(

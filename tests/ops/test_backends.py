@@ -33,9 +33,9 @@ def loads(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "iterations", "takes_kernels"),
     [
-        ((1500, 4, 4), 20, False),
-        ((1700, 4, 4), 20, True),
-        ((1700, 4, 4), 2, False),
+        ((400, 4, 4), 20, False),
+        ((420, 4, 4), 20, True),
+        ((420, 4, 4), 2, False),
         ((1, 200, 200), 20, True),
     ],
 )

@@ -11,7 +11,7 @@ from mhc_np.backend import Backend, Downstream, Layer, Params, Post, Saved, Term
 from mhc_np.conventions import Convention, built_in_residual, cached_per_convention, has_clamps
 from mhc_np.kernels.cpu import gates, history, logits_backward, mixing, mixing_backward
 from mhc_np.kernels.cpu.forward_pass import ForwardPass
-from mhc_np.kernels.cpu.residuals import permutations, sinkhorn
+from mhc_np.kernels.cpu.residuals import birkhoff, permutations, sinkhorn
 from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
 from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.layout import Layout
@@ -32,7 +32,7 @@ class _Support(NamedTuple):
 @cached_per_convention
 def _support(convention: Convention) -> _Support:
     name = built_in_residual(convention)
-    kernels = {"sinkhorn": sinkhorn, "permutations": permutations}.get(name)
+    kernels = {"sinkhorn": sinkhorn, "permutations": permutations, "birkhoff": birkhoff}.get(name)
     return _Support(
         residual=kernels,
         gates_in_pass=convention.gate_clamp is None,
@@ -42,17 +42,21 @@ def _support(convention: Convention) -> _Support:
 
 @cached_per_convention
 def _forward_pass_of(
-    convention: Convention, shape: Shape, m: int, dtype: DType, layout: Layout | None
+    convention: Convention, shape: Shape, m: int, dtype: DType, y_type: DType, layout: Layout | None
 ) -> ForwardPass:
-    """Make the pass for tokens of that `shape` with m logits.
+    """Make the pass for tokens of that `shape` with m logits. Each type of y gets its own.
 
     Given a `layout`, the pass also runs Sinkhorn where it can.
     """
     plan = None
     if layout and _support(convention).sinkhorn_in_pass:
         plan = sinkhorn.plan_for(convention, layout.n, layout.res.start)
-    # The kernel for any other plan is too slow to run where Ctrl-C cannot reach it.
-    return ForwardPass(convention, shape, m, dtype, plan if plan and plan.in_wide_lanes else None)
+    return ForwardPass(convention, shape, m, dtype, plan if plan and plan.in_lanes else None)
+
+
+def _logits_pass(x: Array, params: Params, convention: Convention) -> ForwardPass:
+    """The pass that mixes nothing first, and leaves out Sinkhorn."""
+    return _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, x.dtype, None)
 
 
 class CpuBackend(Backend):
@@ -76,8 +80,8 @@ class CpuBackend(Backend):
     def compute_logits(
         self, x: Array, params: Params, convention: Convention
     ) -> tuple[Array, Saved]:
-        forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, None)
-        return forward.run(x, params, aggregates=False)[:2]
+        no_u = np.empty((0, 0), x.dtype)
+        return _logits_pass(x, params, convention).run(x, params, u=no_u)[:2]
 
     def compute_logits_backward(
         self,
@@ -114,24 +118,18 @@ class CpuBackend(Backend):
         layout: Layout,
         convention: Convention,
         previous_pre: Array | None,
-    ) -> tuple[Array, Saved, Mappings, Array]:
-        return self._forward_pass(x, params, layout, convention, previous_pre, None)
-
-    def _forward_pass(
-        self,
-        x: Array,
-        params: Params,
-        layout: Layout,
-        convention: Convention,
-        previous_pre: Array | None,
-        written_first: mixing.Mixing | None,
+        out: Array | None = None,
+        written_first: mixing.Mixing | None = None,
     ) -> tuple[Array, Saved, Mappings, Array]:
         """Run `layer_pre` in one pass over x, after writing any `written_first` to x.
 
         Where the pass cannot finish the coefficients, `constrain` computes them again from z.
         """
-        forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, layout)
-        z, saved, provisional, u, is_final = forward.run(x, params, previous_pre, written_first)
+        y_type = (written_first.vector if written_first else x).dtype
+        forward = _forward_pass_of(convention, x.shape[1:], layout.logits, x.dtype, y_type, layout)
+        z, saved, provisional, u, is_final = forward.run(
+            x, params, previous_pre, written_first, out
+        )
         if is_final:
             return z, saved, provisional, u
         mappings = self.constrain(z, layout, convention)
@@ -150,8 +148,10 @@ class CpuBackend(Backend):
         out: Array | None,
     ) -> tuple[Array, Array, Saved, Mappings, Array]:
         x = empty(post.x.shape, post.x.dtype) if out is None else out
-        written_first = mixing.mixing_of(post, convention)
-        return x, *self._forward_pass(x, params, layout, convention, previous_pre, written_first)
+        first = mixing.mixing_of(post, convention)
+        return x, *CpuBackend.layer_pre(
+            self, x, params, layout, convention, previous_pre, None, first
+        )
 
     def post_collapse(
         self,
@@ -172,8 +172,7 @@ class CpuBackend(Backend):
     def head(self, x: Array, params: Params, convention: Convention) -> Array:
         if not _support(convention).gates_in_pass:
             return super().head(x, params, convention)
-        forward = _forward_pass_of(convention, x.shape[1:], len(params.bias), x.dtype, None)
-        return forward.run(x, params)[3]
+        return _logits_pass(x, params, convention).run(x, params)[3]
 
     def layer_backward(
         self,

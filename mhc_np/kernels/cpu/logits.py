@@ -1,6 +1,6 @@
-"""The kernel of the forward pass: `layer_post`, `compute_logits`, the gates and `aggregate`.
+"""The kernels of the forward pass: `layer_post`, `compute_logits`, the gates and `aggregate`.
 
-It takes a block of tokens through all of them, so the streams come from memory only once.
+Each takes a block of tokens through all of them, so the streams come from memory only once.
 """
 
 import math
@@ -13,19 +13,11 @@ from mhc_np.arrays import Array
 from mhc_np.backend import Params
 from mhc_np.kernels.cpu.float_range import dot_in_float64, is_zero, squares_in_float64
 from mhc_np.kernels.cpu.gates import GateSettings, write_gates
-from mhc_np.kernels.cpu.mixing import (
-    Mixing,
-    aggregate_token,
-)
-from mhc_np.kernels.cpu.projection import (
-    BLOCK,
-    project_few,
-    project_many,
-    project_one,
-)
+from mhc_np.kernels.cpu.mixing import Mixing, aggregate_token
+from mhc_np.kernels.cpu.projection import project_few, project_many, project_one
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lanes, load
-from mhc_np.kernels.cpu.tile.shuffles import lane_sum, run_length
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum, unroll
 from mhc_np.kernels.cpu.tile.workspace import carve, clear
 from mhc_np.kernels.thresholds import SMALLEST_DOT, SMALLEST_FLOAT64_NORM, SMALLEST_NORM, TINY
 
@@ -35,7 +27,7 @@ R, ROOT = -2, -1  # the norm r, and the square root within it
 
 
 class ForwardOutputs(NamedTuple):
-    """What `forward_kernel` writes for each token. No clamp is applied to the gates."""
+    """What the pass writes for each token. No clamp is applied to the gates."""
 
     z: Array
     saved: Array
@@ -44,54 +36,90 @@ class ForwardOutputs(NamedTuple):
     u: Array  # empty if it is not wanted
 
 
-class Norm(NamedTuple):
-    """The two places for the eps in r = sqrt(mean(v²) + eps_inside) + eps_outside."""
+class Settings(NamedTuple):
+    """What the kernels need of the convention and the layout."""
 
-    eps_inside: float
+    eps_inside: float  # r = sqrt(mean(v²) + eps_inside) + eps_outside
     eps_outside: float
+    gates: GateSettings
+    vectors: int  # the result of `logit_vectors`
+    block: int  # that of `block_for`
 
 
 @Kernel
-def forward_kernel(
+def forward_few(
     outputs: ForwardOutputs,
     applied_pre: Array,
     x: Array,
     mixing: Mixing,
     params: Params,
-    packed: Array,
-    norm: Norm,
-    gates: GateSettings,
-    vectors: int,
-    room: Array,
+    settings: Settings,
+    scratch: Array,
 ) -> bool:
     """Write the `outputs`, a block of tokens at a time. Returns True if a logit is NaN or +inf.
 
     A `mixing` that is not empty is first written to x. `applied_pre` has the weights for u, and may
-    be `outputs.h_pre` itself. `packed` is the packed weight, or empty. `vectors` is the result of
-    `logit_vectors`.
+    be `outputs.h_pre` itself.
     """
     (tokens, n), invalid = outputs.h_pre.shape, False
-    sums, room = carve(room, x, BLOCK, vectors + 1)
-    for block in range(0, tokens, BLOCK):
-        stop = min(block + BLOCK, tokens)
-        clear(sums)
-        if len(packed):
-            project_many(sums, room, x, mixing, packed, n, block, stop)
-        elif stop - block == 1:
-            project_one(sums, room, x, mixing, params.weight, n, block)
+    sums, scratch = carve(scratch, x, settings.block, settings.vectors + 1)
+    for block in range(0, tokens, len(sums)):
+        stop = min(block + len(sums), tokens)
+        clear(sums[: stop - block])
+        if stop - block == 1:
+            project_one(sums, scratch, x, mixing, params.weight, n, block)
         else:
-            project_few(sums, room, x, mixing, params.weight, n, block, stop)
-        for t in range(block, stop):
-            _finish_logits(outputs, sums, t - block, x, t, params, norm)
-            invalid |= write_gates(outputs.h_pre, outputs.h_post, outputs.z, t, gates)
-            if len(outputs.u):
-                aggregate_token(outputs.u, applied_pre, x, t, 0, x.shape[2])
+            project_few(sums, scratch, x, mixing, params.weight, n, block, stop)
+        invalid |= _finish_block(outputs, applied_pre, sums, x, params, settings, block, stop)
+    return invalid
+
+
+@Kernel
+def forward_many(
+    packed: Array,
+    outputs: ForwardOutputs,
+    applied_pre: Array,
+    x: Array,
+    mixing: Mixing,
+    params: Params,
+    settings: Settings,
+    scratch: Array,
+) -> bool:
+    """Do as `forward_few` does, with a `packed` weight."""
+    (tokens, n), invalid = outputs.h_pre.shape, False
+    sums, scratch = carve(scratch, x, settings.block, settings.vectors + 1)
+    for block in range(0, tokens, len(sums)):
+        stop = min(block + len(sums), tokens)
+        clear(sums)
+        project_many(sums, scratch, x, mixing, packed, n, block, stop)
+        invalid |= _finish_block(outputs, applied_pre, sums, x, params, settings, block, stop)
+    return invalid
+
+
+@helper
+def _finish_block(
+    outputs: ForwardOutputs,
+    applied_pre: Array,
+    sums: Array,
+    x: Array,
+    params: Params,
+    settings: Settings,
+    block: int,
+    stop: int,
+) -> bool:
+    """Turn a block's `sums` into its outputs. Returns True if a logit is NaN or +inf."""
+    invalid = False
+    for t in range(block, stop):
+        _finish_logits(outputs, sums, t - block, x, t, params, settings)
+        invalid |= write_gates(outputs.h_pre, outputs.h_post, outputs.z, t, settings.gates)
+        if len(outputs.u):
+            aggregate_token(outputs.u, applied_pre, x, t, 0, x.shape[2])
     return invalid
 
 
 @helper
 def _finish_logits(
-    outputs: ForwardOutputs, sums: Array, row: int, x: Array, t: int, params: Params, norm: Norm
+    outputs: ForwardOutputs, sums: Array, row: int, x: Array, t: int, params: Params, norm: Settings
 ) -> None:
     """Turn token t's `row` of `sums` into its z and its row of `saved`.
 
@@ -100,7 +128,7 @@ def _finish_logits(
     norm, the logits are NaN.
     """
     (m, length), n, step = params.weight.shape, outputs.h_pre.shape[1], lanes(x)
-    squares = lane_sum(load(sums, (row, sums.shape[1] - step), step, 1, 1))[0]
+    squares = lane_sum(load(sums, (row, sums.shape[1] - step), None, 1, 1))[0]
     root = math.sqrt(np.float64(squares) / length + norm.eps_inside)
     tiny = squares < TINY**2 * length and not is_zero(x, t)
     if (tiny and root + norm.eps_outside < SMALLEST_NORM) or not root < math.inf:
@@ -113,7 +141,7 @@ def _finish_logits(
 
     for k in range(m):
         dot = 0.0
-        for lane in range(k * run_length(x), (k + 1) * run_length(x)):
+        for lane in range(k * unroll(x), (k + 1) * unroll(x)):
             dot += sums[row, lane]
         if tiny and abs(dot) < SMALLEST_DOT:
             dot = dot_in_float64(x, t, n, params.weight[k])

@@ -10,28 +10,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mhc_np.arrays import Array, cast, quiet
+from mhc_np.arrays import Array
 from mhc_np.backend import Params, Term
 from mhc_np.kernels.cpu.logits import ROOT, R, part_of
-from mhc_np.kernels.cpu.mixing import distinct_streams
+from mhc_np.kernels.cpu.mixing import Mixing, distinct_streams
 from mhc_np.kernels.cpu.mixing_backward import as_mixing
-from mhc_np.kernels.cpu.projection_backward import ROWS, Targets, project_backward, room_for
+from mhc_np.kernels.cpu.projection_backward import (
+    ROWS,
+    A,
+    B,
+    G,
+    Operands,
+    project_backward,
+    scratch_for,
+)
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.workspace import workspace
 from mhc_np.kernels.cpu.tokens import cut
 from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
 from mhc_np.kernels.thresholds import SMALLEST_GRADIENT, TINY
-from mhc_np.kernels.tile.halves import as_stored
 
 _SLICE = 256  # channels: the least in a slice, since shorter rows come slowly from memory
 _TASKS = 64  # that a large call can be cut into. More sections would mean more sums to add.
-_TASKS_PER_THREAD = 2  # so that a fast thread can take over from a slow one
+_TASKS_PER_THREAD = 4  # so that a fast thread can take over from a slow one
 LEAST_TASK = 2**19  # values of the streams: about a millisecond of work
 _MOST_SECTION = 2**25  # values in a section, because Ctrl-C must wait for a task to end
 
 
-@quiet
 def gradients(
     grad_z: Array,
     terms: Sequence[Term],
@@ -50,29 +56,35 @@ def gradients(
     grad_x = empty(x.shape, x.dtype) if out is None else out
     grad_y = empty((0 if earlier_post is None else tokens, width), x.dtype)
     gate = np.empty((0, n), dtype) if earlier_post is None else earlier_post
+    operands = Operands(grad_x, grad_y, gate, distinct_streams(x))
+    per_token = operands, as_mixing(x, terms), grad_z, saved
 
     section, channels = task_shape(tokens, n, width)
     sections, slices = -(-tokens // section), -(-width // channels)
     grad_weights = empty((sections, *weight.shape), dtype)
     bias_and_scale = np.zeros((slices, sections, m + len(scale)))  # each slice finds the same sums
-    targets = Targets(as_stored(grad_x), gate, as_stored(grad_y))
-    per_token = targets, as_mixing(x, terms), distinct_streams(x), grad_z, saved
 
     def run_task(task: int, _: int) -> None:
         s, i = divmod(task, sections)
         own = per_token if sections == 1 else cut(per_token, i * section, (i + 1) * section)
-        targets, mixing, streams, grad_z, saved = own
-        factors = np.zeros((len(saved), m + ROWS), dtype)  # a tile reads past the last logit
-        _write_factors(factors, bias_and_scale[s, i], grad_z, saved, params, n)
-        room, limits = workspace(room_for(n, m)), (s * channels, min((s + 1) * channels, width))
-        project_backward(targets, grad_weights[i], factors, mixing, streams, weight, room, limits)
+        factors = np.zeros((len(own[-1]), G + m + ROWS), dtype)  # a tile reads past the last logit
+        scratch, limits = (
+            workspace(scratch_for(n, m)),
+            (s * channels, min((s + 1) * channels, width)),
+        )
+        _backward(*own, params, grad_weights[i], bias_and_scale[s, i], factors, scratch, limits)
 
     if tokens:
         run_in_chunks(run_task, sections * slices, 1)
-    totals = cast(bias_and_scale[0].sum(0), dtype)
-    grad_weight = grad_weights[0] if sections == 1 else grad_weights.sum(0)
-    grad_params = Params(grad_weight, totals[:m], totals[m:])
+    with np.errstate(all="ignore"):
+        totals = _total(bias_and_scale[0]).astype(dtype)
+        grad_params = Params(_total(grad_weights), totals[:m], totals[m:])
     return grad_x, grad_params, None if earlier_post is None else grad_y
+
+
+def _total(by_section: Array) -> Array:
+    total: Array = by_section[0] if len(by_section) == 1 else by_section.sum(0)
+    return total
 
 
 def task_shape(tokens: int, n: int, width: int) -> tuple[int, int]:
@@ -80,16 +92,35 @@ def task_shape(tokens: int, n: int, width: int) -> tuple[int, int]:
 
     Only the second depends on the number of threads.
     """
+    if tokens * n * width < LEAST_TASK:
+        return max(tokens, 1), width
     most_slices = -(-width // _SLICE)
-    section = max(tokens * most_slices // _TASKS, LEAST_TASK // (n * min(width, _SLICE)))
+    section = max(tokens * most_slices // _TASKS, LEAST_TASK // min(n * width, 4 * _SLICE))
     section = max(min(section, _MOST_SECTION // (n * width)), 1)
-    sections = max(-(-tokens // section), 1)
     tasks = min(_TASKS_PER_THREAD * get_num_threads(), tokens * n * width // LEAST_TASK + 1)
-    slices = -(-tasks // sections)
+    slices = -(-tasks // -(-tokens // section))
     return section, -(-most_slices // slices) * _SLICE
 
 
 @Kernel
+def _backward(
+    operands: Operands,
+    mixing: Mixing,
+    grad_z: Array,
+    saved: Array,
+    params: Params,
+    grad_weight: Array,
+    bias_and_scale: Array,
+    factors: Array,
+    scratch: Array,
+    channels: tuple[int, int],
+) -> None:
+    """Run one task. `factors` and `bias_and_scale` must start as zeros."""
+    _write_factors(factors, bias_and_scale, grad_z, saved, params, operands.grad_x.shape[1])
+    project_backward(operands, mixing, factors, params.weight, grad_weight, scratch, channels)
+
+
+@helper
 def _write_factors(
     factors: Array, bias_and_scale: Array, grad: Array, saved: Array, params: Params, n: int
 ) -> None:
@@ -103,12 +134,12 @@ def _write_factors(
         r, root, along_logits = saved[t, R], saved[t, ROOT], 0.0
         rescaling = _rescaling(grad[t], params.scale, n, r)
         for k in range(m):
-            factors[t, k] = np.float64(params.scale[part_of(k, n)]) * grad[t, k] * rescaling
-            along_logits += factors[t, k] * saved[t, k]
+            factors[t, G + k] = np.float64(params.scale[part_of(k, n)]) * grad[t, k] * rescaling
+            along_logits += factors[t, G + k] * saved[t, k]
             bias_and_scale[k] += grad[t, k]
             bias_and_scale[m + part_of(k, n)] += grad[t, k] * saved[t, k]
-        factors[t, m] = -along_logits / (length * (root if root != 0 else 1.0))
-        factors[t, m + 1] = 1 / (r * rescaling)
+        factors[t, A] = -along_logits / (length * (root if root != 0 else 1.0))
+        factors[t, B] = 1 / (r * rescaling)
 
 
 @helper

@@ -19,7 +19,6 @@ from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import load_pair, store_pairs
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
 from mhc_np.kernels.tile.arithmetic import Tile, fma
-from mhc_np.kernels.tile.halves import as_stored
 
 STREAMS = 4  # in one tile, so that the usual four are read only once
 _SPAN = 4  # vectors that are aggregated at a time, so that their sums overlap
@@ -42,22 +41,19 @@ class Mixing(NamedTuple):
 def mixing_of(post: Post, convention: Convention) -> Mixing:
     """Express `layer_post` as a mixing."""
     x, y, h_post, h_res = post
-    return Mixing(h_res, distinct_streams(x), h_post, as_stored(y), convention.transpose)
+    return Mixing(h_res, distinct_streams(x), h_post, y, convention.transpose)
 
 
 @functools.cache
 def no_mixing(streams_type: DType, compute_type: DType) -> Mixing:
     """Make an empty mixing, which tells a kernel not to mix."""
-    streams, matrix = (
-        as_stored(np.empty((0, 1, 0), streams_type)),
-        np.empty((0, 0, 0), compute_type),
-    )
+    streams, matrix = np.empty((0, 1, 0), streams_type), np.empty((0, 0, 0), compute_type)
     return Mixing(matrix, streams, np.empty((0, 0), compute_type), streams[:, 0], transposed=False)
 
 
 def distinct_streams(x: Array) -> Array:
-    """View x as kernels take it: `as_stored`, and with n broadcast copies cut down to one row."""
-    return as_stored(x if x.strides[1] else x[:, :1])
+    """View x as kernels take it, with n broadcast copies cut down to one row."""
+    return x if x.strides[1] else x[:, :1]
 
 
 def safe_in_place(mixing: Mixing, out: Array) -> Mixing:
@@ -79,7 +75,7 @@ def expand(h: Array, n: int) -> Array:
 
 def aggregate(x: Array, h_pre: Array) -> Array:
     u = empty((len(x), x.shape[2]), x.dtype)
-    over_tokens(_aggregate, chunk_of(x), as_stored(u), h_pre, distinct_streams(x))
+    over_tokens(_aggregate, chunk_of(x), u, h_pre, distinct_streams(x))
     return u
 
 
@@ -96,7 +92,7 @@ def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
         work = _mix_nontemporal
     else:
         work = _mix_safely
-    over_tokens(work, chunk_of(out), as_stored(out), mixing)
+    over_tokens(work, chunk_of(out), out, mixing)
     return out
 
 
@@ -176,14 +172,14 @@ def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, nontemp
     rest = (stop - start) % span
     for i in range(0, out.shape[1], STREAMS):
         for c in range(start, stop - rest, span):
-            store_pairs(out, (t, i, c), span, _mixed(out, mixing, t, i, c, span), nontemporal)
+            store_pairs(out, (t, i, c), span, mixed_tile(out, mixing, t, i, c, span), nontemporal)
         if rest:
             c = stop - rest
-            store_pairs(out, (t, i, c), rest, _mixed(out, mixing, t, i, c, rest), False)
+            store_pairs(out, (t, i, c), rest, mixed_tile(out, mixing, t, i, c, rest), False)
 
 
 @helper
-def _mixed(out: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Tile:
+def mixed_tile(out: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Tile:
     """Compute one tile of token t's mixing: the streams from i on, in `count` channels from c on.
 
     Each row is a pair of vectors, in the order that `store_pairs` needs for `out`.

@@ -37,7 +37,9 @@ class CudaBackend(Backend):
     aggregate = _prepared_step(mixing.aggregate)
     aggregate_backward = _step(mixing.aggregate_backward)
     layer_post = _prepared_step(mixing.layer_post)
-    layer_post_backward = _prepared_step(mixing.layer_post_backward)
+    layer_post_backward = _prepared_step(
+        lambda grad, post, convention, out=None: mixing.layer_post_backward(grad, post, convention)
+    )
     mixing_backward = _step(mixing.mixing_backward)
     add_terms = _step(logits_backward.add_terms)
     sinkhorn_backward = _prepared_step(sinkhorn.sinkhorn_backward)

@@ -13,6 +13,7 @@ from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.cgutils import (
     alloca_once,
     get_item_pointer,
+    get_item_pointer2,
     get_or_insert_function,
     intp_t,
     pack_array,
@@ -34,6 +35,7 @@ __all__ = [
     "cache_folder",
     "get_host_cpu_features",
     "get_item_pointer",
+    "get_item_pointer2",
     "get_or_insert_function",
     "global_compiler_lock",
     "infer_global",

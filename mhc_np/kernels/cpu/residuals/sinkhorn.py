@@ -33,8 +33,6 @@ _LANE_WORK, _FACTOR_WORK, _EXP_WORK = 2**21, 2**20, 8  # the first two are in on
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
 _MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
 
-NEVER_HALT = None
-
 
 class Plan(NamedTuple):
     """The settings of the kernels in lanes. Each row of z holds a matrix, from `offset` on."""
@@ -42,7 +40,7 @@ class Plan(NamedTuple):
     offset: int
     n: Constant
     rules: Rules
-    in_wide_lanes: bool  # or else the matrices are for `sinkhorn_factors`
+    in_lanes: bool  # or else the matrices are for `sinkhorn_factors`
     chunk: int  # matrices
 
 
@@ -53,7 +51,7 @@ def sinkhorn(logits: Array, convention: Convention, temperature: float = 1.0) ->
     """
     tokens, n, width = logits.shape
     plan = plan_for(convention, n, 0)
-    if not (plan.in_wide_lanes and n == width and is_moderate(temperature)):
+    if not (plan.in_lanes and n == width and is_moderate(temperature)):
         return _by_factors(convention, temperature, logits)
     out = empty(logits.shape, logits.dtype)
     arrays = out.reshape(tokens, n * n), logits.reshape(tokens, n * n)
@@ -66,7 +64,7 @@ def sinkhorn_backward(
 ) -> Array:
     tokens, n, width = logits.shape
     plan = plan_for(convention, n, 0)
-    if not (plan.in_wide_lanes and n == width and is_moderate(temperature)):
+    if not (plan.in_lanes and n == width and is_moderate(temperature)):
         return _by_factors(convention, temperature, grad, logits)
     out = empty(logits.shape, logits.dtype)
     arrays = (array.reshape(tokens, n * n) for array in (out, grad, logits))
@@ -77,7 +75,7 @@ def sinkhorn_backward(
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
     tokens, n = len(z), layout.n
     plan = plan_for(convention, n, layout.res.start)
-    if not plan.in_wide_lanes:
+    if not plan.in_lanes:
         return _by_factors(convention, 1.0, matrices_in(z, layout))
     out = empty((tokens, n * n), z.dtype)
     _in_lanes(_forward, plan, convention, 1.0, out, z)
@@ -88,7 +86,7 @@ def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> A
     """Begin the gradient of z. Only its res part is written."""
     out, shape = empty(z.shape, z.dtype), (len(z), layout.n**2)
     plan = plan_for(convention, layout.n, layout.res.start)
-    if plan.in_wide_lanes:
+    if plan.in_lanes:
         _in_lanes(_backward, plan, convention, 1.0, out, grad.reshape(shape), z)
     else:
         out[:, layout.res] = _by_factors(convention, 1.0, grad, matrices_in(z, layout)).reshape(

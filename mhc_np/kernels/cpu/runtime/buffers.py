@@ -1,6 +1,7 @@
 """Allocates the arrays that kernels write into: aligned, and recycled within a stack."""
 
 import contextlib
+import ctypes
 import math
 import weakref
 from collections.abc import Iterator
@@ -34,7 +35,8 @@ def aligned(shape: Shape, dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     alignment = _HUGE_PAGE if size >= _LEAST_ON_HUGE_PAGES else CACHE_LINE
     raw = _allocate(size + -size % alignment + alignment)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % alignment)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # far quicker than `raw.ctypes`
+    return np.ndarray(shape, dtype, raw, -address % alignment)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """The decorators `Kernel` and `helper`, which compile functions with Numba."""
 
-import operator
+import contextlib
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from mhc_np.kernels.runtime.numba_internals import (
     replace_cache,
 )
 from mhc_np.kernels.runtime.threads import run_unbroken
+from mhc_np.kernels.tile.halves import stored_type
 
 # No fastmath: it would hide NaN, and let LLVM reorder sums. No runtime: kernels never allocate.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -35,34 +37,63 @@ class Constant(int):
 class Kernel:
     """A function that Python calls: compiled for each set of types on first use, and cached.
 
-    Arrays must be C-contiguous. Read-only ones run the same code as writable ones. From call to
-    call, only the arrays' types and the values of `Constant`s may change the code that is needed.
-    A named tuple's class is part of its type, so every caller must pass the same class.
+    Arrays must be C-contiguous. Read-only ones run the same code as writable ones, and 16-bit ones
+    are seen as their `stored_type`. From call to call, only the arrays' types and the values of
+    `Constant`s may change the code that is needed. A named tuple's class is part of its type, so
+    every caller must pass the same class.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._dispatcher: Any = None
-        self._form_readers: list[Callable[[Any], object]] = []
-        self._entry_points: dict[tuple[object, ...], Callable[..., Any]] = {}
+        self._form_of: Callable[[tuple[Any, ...]], object] | None = None
+        self._entry_points: dict[object, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if not self._form_readers:
-            self._form_readers = [*map(_form_reader, args)]
-        key = tuple(map(operator.call, self._form_readers, args))
-        entry_point = self._entry_points.get(key)
+        return self.entry_point(args)(*args)
+
+    def entry_point(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+        """The compiled code for arguments of these types. It does not check them again."""
+        if self._form_of is None:
+            self._form_of = _form_reader(args)
+        form = self._form_of(args)
+        entry_point = self._entry_points.get(form)
         if entry_point is None:
-            entry_point = self._entry_points[key] = run_unbroken(lambda: self._compile(args))
-        return entry_point(*args)
+            entry_point = self._entry_points[form] = run_unbroken(lambda: self._compile(args))
+        return entry_point
 
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         """Compile the function for these arguments, or load it, and return its entry point."""
-        with global_compiler_lock:
+        with global_compiler_lock, _collector_paused():
             if self._dispatcher is None:
                 jit = numba.njit(nogil=True, pipeline_class=_AnnouncingCompiler, **_OPTIONS)
                 self._dispatcher = jit(self._function)
                 replace_cache(self._dispatcher, partial(CacheEntry, self._function))
             return self._dispatcher.compile(tuple(_type_of(arg) for arg in args))
+
+
+class FixedKernel:
+    """Calls a kernel whose arguments always have the same types, and looks at them only once."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self.call: Callable[..., Any] = self._first_call
+
+    def _first_call(self, *args: Any) -> Any:
+        self.call = self._kernel.entry_point(args)
+        return self.call(*args)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would take a sixth of a compilation's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _AnnouncingCompiler(KernelCompiler):
@@ -82,17 +113,22 @@ def _announce_compiling() -> None:
         print(f"mhc_np: compiling a kernel for this processor; {when}", file=sys.stderr)
 
 
-def _form_reader(arg: Any) -> Callable[[Any], object]:
-    """Choose a function that reads, from arguments like `arg`, what decides the compiled code.
+def _form_reader(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], object]:
+    """Make a function that reads, from arguments like these, what decides the compiled code.
 
-    It runs on every call of the kernel, so only built-in functions are chosen.
+    It runs on every call of the kernel, so it is written out as one expression.
     """
-    if isinstance(arg, np.ndarray):
-        return operator.attrgetter("dtype")
-    fields = getattr(arg, "_fields", ())
-    if arrays := [name for name in fields if isinstance(getattr(arg, name), np.ndarray)]:
-        return operator.attrgetter(*(f"{name}.dtype" for name in arrays))
-    return int if isinstance(arg, Constant) else type
+    terms = []
+    for i, arg in enumerate(args):
+        fields = [f for f in getattr(arg, "_fields", ()) if isinstance(getattr(arg, f), np.ndarray)]
+        if isinstance(arg, np.ndarray):
+            terms.append(f"args[{i}].dtype")
+        elif fields:
+            terms += [f"args[{i}].{field}.dtype" for field in fields]
+        else:
+            terms.append(f"args[{i}]" if isinstance(arg, Constant) else f"type(args[{i}])")
+    reader: Callable[[tuple[Any, ...]], object] = eval(f"lambda args: ({', '.join(terms)})")
+    return reader
 
 
 def _type_of(arg: Any) -> Any:
@@ -100,7 +136,7 @@ def _type_of(arg: Any) -> Any:
     if isinstance(arg, Constant):
         return numba.types.literal(int(arg))
     if isinstance(arg, np.ndarray):
-        return numba.types.Array(numba.from_dtype(arg.dtype), arg.ndim, "C")
+        return numba.types.Array(numba.from_dtype(stored_type(arg.dtype)), arg.ndim, "C")
     if isinstance(arg, tuple):
         return numba.types.BaseTuple.from_types([*map(_type_of, arg)], type(arg))
     return numba.typeof(arg)

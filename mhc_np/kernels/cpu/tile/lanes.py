@@ -8,7 +8,7 @@ from numba import types
 
 from mhc_np.kernels.cpu.tile.memory import Cursor, index_of, tile_of
 from mhc_np.kernels.cpu.tile.registers import intrinsic
-from mhc_np.kernels.cpu.tile.shuffles import _shuffle, _transpose
+from mhc_np.kernels.cpu.tile.shuffles import shuffle, transpose
 from mhc_np.kernels.tile.llvm import elementwise, maximum
 
 
@@ -32,7 +32,7 @@ def load_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = Cursor(context, builder, signature, args).read_tile(tile, args[2])
         vectors = tile.unpack(context, builder, rows, tile).ravel()
-        return tile.pack(builder, _transpose(builder, tile, list(vectors)))
+        return tile.pack(builder, transpose(builder, tile, list(vectors)))
 
     return tile(array, index_of(array), types.intp), codegen
 
@@ -41,7 +41,7 @@ def _combine_lanes(combine: Any, tile: Any) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         for bit in range(tile.lanes.bit_length() - 1):
             partners = np.arange(tile.lanes) ^ (1 << bit)
-            vector = combine(builder, vector, _shuffle(builder, vector, vector, partners))
+            vector = combine(builder, vector, shuffle(builder, vector, vector, partners))
         return vector
 
     return elementwise(emit)(tile)

@@ -2,8 +2,9 @@
 
 A tile's rows follow the second-last axis of the array, from `index` on. Rows past the end load
 as the last one and are not stored, so a kernel needs no other code for its last few rows. Only
-`count` entries of the last axis are touched, and lanes beyond them load as 0. `rows` and `columns`
-must be constants. 16-bit arrays are widened on load and rounded on store.
+`count` entries of the last axis are touched, and lanes beyond them load as 0. A `count` of None
+means the whole tile, and compiles sooner. `rows` and `columns` must be constants. 16-bit arrays are
+widened on load and rounded on store.
 """
 
 from typing import Any
@@ -35,27 +36,40 @@ class Cursor:
         self.index = internals.unpack_tuple(builder, args[1], len(index_kind))
         self.lanes = tile_of(self.kind, 1, 1).lanes
         self.size = self.kind.dtype.bitwidth // 8  # of an entry, in bytes
+        self.shape = internals.unpack_tuple(builder, self.array.shape)
+        self.strides = internals.unpack_tuple(builder, self.array.strides)
+        self._rows: dict[tuple[Any, int], Any] = {}
 
     def pointer(self, row: int, column: Any, checked: bool = True) -> Any:
         """The address of an entry. A row past the end gives the last row."""
-        builder = self.builder
-        *outer, i, j = self.index
+        builder, check = self.builder, checked and self.context.enable_boundscheck
+        column = builder.add(self.index[-1], INDEX(column) if isinstance(column, int) else column)
+        if check or self.kind.layout != "C":
+            return self.locate(row, column, check)
+        key = builder.block, row  # a row's address serves all its columns, which makes less code
+        if key not in self._rows:
+            self._rows[key] = self.locate(row, INDEX(0), False)
+        return builder.gep(self._rows[key], [column])
+
+    def locate(self, row: int, column: Any, check: bool) -> Any:
+        """Emit what `pointer` does, for a `column` that counts from the start of the row."""
+        builder, (*outer, i, _) = self.builder, self.index
         if row:
-            last = builder.sub(builder.extract_value(self.array.shape, len(outer)), INDEX(1))
-            i = self.smaller(builder.add(i, INDEX(row)), last)
-        index = [*outer, i, builder.add(j, INDEX(column) if isinstance(column, int) else column)]
-        check = checked and self.context.enable_boundscheck
-        return internals.get_item_pointer(
-            self.context, builder, self.kind, self.array, index, boundscheck=check
+            i = self.smaller(builder.add(i, INDEX(row)), builder.sub(self.shape[-2], INDEX(1)))
+        layout, index = (
+            (self.array.data, self.shape, self.strides, self.kind.layout),
+            [*outer, i, column],
         )
+        return internals.get_item_pointer2(self.context, builder, *layout, index, boundscheck=check)
 
     def smaller(self, a: Any, b: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
     def check_extent(self, count: Any) -> None:
         """With NUMBA_BOUNDSCHECK, raise unless `count` entries lie within the last axis."""
-        self.pointer(0, 0)
-        self.pointer(0, self.builder.sub(count, INDEX(1)))
+        if self.context.enable_boundscheck:
+            self.pointer(0, 0)
+            self.pointer(0, self.builder.sub(count, INDEX(1)))
 
     def read(self, row: int, column: int, count: Any = None) -> Any:
         """Load one vector as floats. With a `count`, only that many entries of the row are read."""
@@ -112,6 +126,10 @@ class Cursor:
         A loop over this emits its body twice: with None for a whole tile, and with `count`.
         """
         span = INDEX(tile.shape[1] * self.lanes)
+        if count.type != INDEX:  # it is None
+            self.check_extent(span)
+            yield None
+            return
         self.check_extent(self.smaller(count, span))
         is_whole = self.builder.icmp_signed(">=", count, span)
         with self.builder.if_else(is_whole, likely=True) as branches:
@@ -144,6 +162,10 @@ def index_of(array: Any) -> Any:
     return types.UniTuple(types.intp, array.ndim)
 
 
+def _count_type(count: Any) -> Any:
+    return types.none if count == types.none else types.intp
+
+
 @intrinsic
 def lanes(typer: Any, array: Any) -> Any:
     """How many entries of `array` one vector holds."""
@@ -165,7 +187,7 @@ def load(typer: Any, array: Any, index: Any, count: Any, rows: Any, columns: Any
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return Cursor(context, builder, signature, args).read_tile(tile, args[2])
 
-    return tile(array, index_of(array), types.intp, rows, columns), codegen
+    return tile(array, index_of(array), _count_type(count), rows, columns), codegen
 
 
 @intrinsic
@@ -175,7 +197,22 @@ def store(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         Cursor(context, builder, signature, args).write_tile(tile, args[3], args[2])
 
-    return types.void(array, index_of(array), types.intp, tile), codegen
+    return types.void(array, index_of(array), _count_type(count), tile), codegen
+
+
+@intrinsic
+def add_to(typer: Any, array: Any, index: Any, count: Any, tile: Any) -> Any:
+    """Add a tile to the array, a vector at a time. Rows past the end are added to the last one."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cursor = Cursor(context, builder, signature, args)
+        vectors = tile.unpack(context, builder, args[3], tile)
+        for limit in cursor.whole_or_part(tile, args[2]):
+            for (i, j), vector in np.ndenumerate(vectors):
+                total = builder.fadd(vector, cursor.read(i, j * tile.lanes, limit))
+                cursor.write(i, j * tile.lanes, total, limit)
+
+    return types.void(array, index_of(array), _count_type(count), tile), codegen
 
 
 @intrinsic
@@ -198,19 +235,28 @@ def repeat(typer: Any, array: Any, index: Any, rows: Any, columns: Any) -> Any:
 def prefetch(typer: Any, array: Any, index: Any, count: Any, vectors: Any) -> Any:
     """Fetch into the L2 cache `vectors` vectors at each of `count` indices of the *first* axis.
 
-    An index outside the array is harmless.
+    An index outside the array is harmless, though slow if no memory is there.
     """
-    tile, per_line = tile_of(array, count, vectors), CACHE_LINE * 8 // array.dtype.bitwidth
+    return _prefetching(array, count, vectors, level=2)
+
+
+@intrinsic
+def prefetch_to_l1(typer: Any, array: Any, index: Any, count: Any, vectors: Any) -> Any:
+    return _prefetching(array, count, vectors, level=1)
+
+
+def _prefetching(array: Any, count: Any, vectors: Any, level: int) -> Any:
+    tile = tile_of(array, count, vectors)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         cursor = Cursor(context, builder, signature, args)
+        start = builder.bitcast(cursor.pointer(0, 0, checked=False), internals.voidptr_t)
         for _ in range(tile.shape[0]):
-            for column in range(0, tile.shape[1] * tile.lanes, per_line):
-                pointer = cursor.pointer(0, column, checked=False)
-                address = builder.bitcast(pointer, internals.voidptr_t)
-                options = map(INT32, (0, 2, 1))  # for reading, into L2, as data
+            for offset in range(0, tile.shape[1] * tile.lanes * cursor.size, CACHE_LINE):
+                address = builder.gep(start, [INDEX(offset)])
+                options = map(INT32, (0, 4 - level, 1))  # for reading, its locality, as data
                 call_llvm(builder, "llvm.prefetch.p0i8", ir.VoidType(), address, *options)
-            cursor.index[0] = builder.add(cursor.index[0], INDEX(1))
+            start = builder.gep(start, [cursor.strides[0]])
 
     return types.void(array, index_of(array), count, vectors), codegen
 

@@ -1,9 +1,10 @@
 """Moves values between the lanes of vectors, mostly on their way from or to an array.
 
 A projection keeps several logits in each vector. Where a vector has more lanes than that, each
-logit gets a *run* of neighbouring lanes, one for each of as many neighbouring channels.
+logit gets `unroll` neighbouring lanes, one for each of as many neighbouring channels.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -16,66 +17,67 @@ from mhc_np.kernels.runtime import numba_internals as internals
 from mhc_np.kernels.tile import halves
 from mhc_np.kernels.tile.llvm import TileType, splat
 
-_MOST_LOGITS = 8  # in a vector. The usual 24 logits then fill three vectors exactly.
+MOST_LOGITS = 8  # in a vector. The usual 24 logits then fill three vectors exactly.
 _SHUFFLE_BITS = 128  # within a part of this size, x86 shuffles are cheapest
 
 
 def shape_of_vector(itemsize: int) -> tuple[int, int]:
-    """The number of runs in a vector of floats of that size, and of lanes in each run."""
+    """The number of logits in a vector of floats of that size, and of lanes for each."""
     lanes = VECTOR_BYTES // itemsize
-    return min(lanes, _MOST_LOGITS), max(lanes // _MOST_LOGITS, 1)
+    return min(lanes, MOST_LOGITS), max(lanes // MOST_LOGITS, 1)
 
 
-def _run_length(tile: TileType) -> int:
+def _unroll(tile: TileType) -> int:
     return shape_of_vector(tile.dtype.bitwidth // 8)[1]
 
 
 @intrinsic
-def run_length(typer: Any, array: Any) -> Any:
-    """How many neighbouring entries of `array` make a run."""
-    return types.intp(array), lambda *_: INDEX(_run_length(tile_of(array, 1, 1)))
+def unroll(typer: Any, array: Any) -> Any:
+    """How many neighbouring channels of `array` a projection multiplies at a time."""
+    return types.intp(array), lambda *_: INDEX(_unroll(tile_of(array, 1, 1)))
 
 
 @intrinsic
-def repeat_runs(typer: Any, array: Any, index: Any, rows: Any) -> Any:
-    """Load one run from each of `rows` rows, and repeat it to fill a vector."""
+def repeat_unrolled(typer: Any, array: Any, index: Any, rows: Any) -> Any:
+    """Load `unroll` entries from each of `rows` rows, and repeat them to fill a vector."""
     tile = tile_of(array, rows, 1)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         cursor = Cursor(context, builder, signature, args)
-        runs = [_repeat_run(cursor, tile, row, 0) for row in range(tile.shape[0])]
-        return tile.pack(builder, runs)
+        vectors = [_repeat_unrolled(cursor, tile, row, 0) for row in range(tile.shape[0])]
+        return tile.pack(builder, vectors)
 
     return tile(array, index_of(array), rows), codegen
 
 
 @intrinsic
-def spread_runs(typer: Any, array: Any, index: Any) -> Any:
-    """Load the vector at `index` as a row of vectors, each filled with one of its runs."""
-    vector = tile_of(array, 1, 1)
-    tile = vector.reshaped(1, vector.lanes // _run_length(vector))
+def spread_unrolled(typer: Any, array: Any, index: Any, rows: Any) -> Any:
+    """Load a vector's entries from each of `rows` rows, each `unroll` of them repeated likewise."""
+    vector = tile_of(array, rows, 1)
+    starts = range(0, vector.lanes, _unroll(vector))
+    tile = vector.reshaped(vector.shape[0], len(starts))
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         cursor = Cursor(context, builder, signature, args)
-        starts = range(0, tile.lanes, _run_length(tile))
-        return tile.pack(builder, [_repeat_run(cursor, tile, 0, start) for start in starts])
+        places = itertools.product(range(tile.shape[0]), starts)
+        return tile.pack(builder, [_repeat_unrolled(cursor, tile, *place) for place in places])
 
-    return tile(array, index_of(array)), codegen
+    return tile(array, index_of(array), rows), codegen
 
 
 @intrinsic
 def load_transposed(typer: Any, array: Any, index: Any, count: Any) -> Any:
-    """Load a vector from each of as many rows as it has runs, and transpose the runs.
+    """Load a vector from each of as many rows as it holds logits, and transpose them.
 
-    Vector i of the resulting column holds run i of every row.
+    Vector i of the resulting column holds the i-th `unroll` entries of every row.
     """
     vector = tile_of(array, 1, 1)
-    tile = vector.reshaped(vector.lanes // _run_length(vector), 1)
+    tile = vector.reshaped(vector.lanes // _unroll(vector), 1)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = Cursor(context, builder, signature, args).read_tile(tile, args[2])
         vectors = tile.unpack(context, builder, rows, tile).ravel()
-        return tile.pack(builder, _transpose(builder, tile, list(vectors)))
+        return tile.pack(builder, transpose(builder, tile, list(vectors)))
 
     return tile(array, index_of(array), types.intp), codegen
 
@@ -96,7 +98,7 @@ def load_pair(typer: Any, array: Any, index: Any, count: Any, target: Any) -> An
         if array.dtype != types.uint16:
             low, high = tile.unpack(context, builder, cursor.read_tile(tile, args[2]), tile)[0]
             orders = (range(first, 2 * tile.lanes, 2) for first in (0, 1))
-            return tile.pack(builder, [_shuffle(builder, low, high, order) for order in orders])
+            return tile.pack(builder, [shuffle(builder, low, high, order) for order in orders])
         words = ir.VectorType(INT32, tile.lanes)
         result = internals.alloca_once(builder, words)
         for limit in cursor.whole_or_part(tile, args[2]):
@@ -138,7 +140,7 @@ def _join_pair(builder: Any, pair: Any, dtype: Any) -> list[Any]:
     first, second = (halves.narrow(builder, vector, dtype) for vector in pair)
     lanes = first.type.count
     if dtype != types.uint16:
-        return [_shuffle(builder, first, second, range(2 * lanes))]
+        return [shuffle(builder, first, second, range(2 * lanes))]
     words = ir.VectorType(INT32, lanes)
     both = builder.or_(
         builder.zext(first, words), builder.shl(builder.zext(second, words), words(16))
@@ -158,7 +160,7 @@ def load_matrices(typer: Any, array: Any, index: Any, n: Any) -> Any:
         vectors = []
         for column in range(0, entries, tile.lanes):
             rows = [cursor.read(row, column, INDEX(entries)) for row in range(tile.lanes)]
-            vectors += _transpose(builder, tile, rows)
+            vectors += transpose(builder, tile, rows)
         return tile.pack(builder, vectors[:entries])
 
     return tile(array, index_of(array), n), codegen
@@ -174,7 +176,7 @@ def store_matrices(typer: Any, array: Any, index: Any, tile: Any) -> Any:
         cursor.check_extent(INDEX(len(vectors)))
         padded = vectors + [tile.vector(None)] * tile.lanes
         for column in range(0, len(vectors), tile.lanes):
-            rows = _transpose(builder, tile, padded[column : column + tile.lanes])
+            rows = transpose(builder, tile, padded[column : column + tile.lanes])
             for row, vector in reversed(list(enumerate(rows))):  # as in `Cursor.write_tile`
                 cursor.write(row, column, vector, INDEX(len(vectors)))
 
@@ -188,7 +190,7 @@ def lane_sum(typer: Any, tile: Any) -> Any:
 
     def add_in_pairs(builder: Any, vector: Any) -> Any:
         while half := vector.type.count // 2:
-            low, high = (_shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half))
+            low, high = (shuffle(builder, vector, vector, range(i, i + half)) for i in (0, half))
             vector = builder.fadd(low, high)
         return builder.extract_element(vector, INT32(0))
 
@@ -199,25 +201,25 @@ def lane_sum(typer: Any, tile: Any) -> Any:
     return sums(tile), codegen
 
 
-def _repeat_run(cursor: Cursor, tile: TileType, row: int, column: int) -> Any:
-    """Emit the load of one run, repeated to fill a vector.
+def _repeat_unrolled(cursor: Cursor, tile: TileType, row: int, column: int) -> Any:
+    """Emit the load of `unroll` entries, repeated to fill a vector.
 
-    The run is read as one float of its size, which the processor can load into every lane.
+    They are read as one float of their size, which the processor can load into every lane.
     """
-    builder, length = cursor.builder, _run_length(tile)
+    builder, length = cursor.builder, _unroll(tile)
     whole = ir.DoubleType() if length * tile.dtype.bitwidth == 64 else ir.FloatType()
     cursor.pointer(row, column + length - 1)  # for the bounds check
     address = builder.bitcast(cursor.pointer(row, column), whole.as_pointer())
-    run = builder.load(address, align=tile.dtype.bitwidth // 8)
-    return builder.bitcast(splat(builder, run, tile.lanes // length), tile.vector)
+    entries = builder.load(address, align=tile.dtype.bitwidth // 8)
+    return builder.bitcast(splat(builder, entries, tile.lanes // length), tile.vector)
 
 
-def _shuffle(builder: Any, a: Any, b: Any, order: Any) -> Any:
+def shuffle(builder: Any, a: Any, b: Any, order: Any) -> Any:
     """Emit a vector of the lanes that `order` picks from a and b, laid end to end."""
     return builder.shuffle_vector(a, b, ir.VectorType(INT32, len(order))([*map(int, order)]))
 
 
-def _transpose(builder: Any, tile: TileType, vectors: list[Any]) -> list[Any]:
+def transpose(builder: Any, tile: TileType, vectors: list[Any]) -> list[Any]:
     """Transpose the square matrix whose rows are `vectors`, each cut into that many equal cells.
 
     Each round interleaves pairs of vectors, by one instruction for each result: first the cells
@@ -232,7 +234,7 @@ def _transpose(builder: Any, tile: TileType, vectors: list[Any]) -> list[Any]:
         # The axes: which vector, which group, its low or high half, which cell, and the lane.
         order = lanes.reshape(2, groups, 2, half, -1).transpose(2, 1, 3, 0, 4).reshape(2, -1)
         pairs = zip(line[:half], line[half:], strict=True)
-        return [_shuffle(builder, a, b, side) for a, b in pairs for side in order]
+        return [shuffle(builder, a, b, side) for a, b in pairs for side in order]
 
     for lines, groups in ((grid, parts), (grid.T, 1)):
         for line in lines:

@@ -12,7 +12,7 @@ from numba import types
 
 from mhc_np.kernels.cpu.tile.memory import Cursor, index_of
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES, intrinsic
-from mhc_np.kernels.cpu.tile.shuffles import _transpose
+from mhc_np.kernels.cpu.tile.shuffles import transpose
 from mhc_np.kernels.runtime.numba_internals import unpack_tuple
 from mhc_np.kernels.tile.llvm import TileType, in_lanes_of
 
@@ -66,7 +66,7 @@ def load_wide_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = _WideCursor(context, builder, signature, args).read_tile(tile, args[2])
         vectors = tile.unpack(context, builder, rows, tile).ravel()
-        return tile.pack(builder, _transpose(builder, tile, list(vectors)))
+        return tile.pack(builder, transpose(builder, tile, list(vectors)))
 
     return tile(array, index_of(array), types.intp), codegen
 
@@ -88,9 +88,9 @@ class _ScatteredCursor(_WideCursor):
         super().__init__(context, builder, signature, args)
         self.addresses = unpack_tuple(builder, args[3])
 
-    def pointer(self, row: int, column: Any, checked: bool = True) -> Any:
+    def locate(self, row: int, column: Any, check: bool) -> Any:
         self.array.data = self.builder.inttoptr(self.addresses[row], self.array.data.type)
-        return super().pointer(0, column, checked)
+        return super().locate(0, column, check)
 
 
 @intrinsic

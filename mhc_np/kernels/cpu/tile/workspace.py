@@ -13,26 +13,26 @@ from mhc_np.kernels.runtime import numba_internals as internals
 
 
 def workspace(vectors: int) -> Array:
-    """Allocate room for that many vectors, to hand to a kernel. One more allows for alignment."""
+    """Allocate that many vectors of scratch for a kernel. One more allows for alignment."""
     return np.empty((vectors + 1) * VECTOR_BYTES, np.uint8)
 
 
 @intrinsic
-def carve(typer: Any, room: Any, like: Any, rows: Any, vectors: Any) -> Any:
-    """Cut an aligned matrix from the start of `room`. Returns it and the room that is left.
+def carve(typer: Any, scratch: Any, like: Any, rows: Any, vectors: Any) -> Any:
+    """Cut an aligned matrix from the start of `scratch`. Returns it and the scratch that is left.
 
     The matrix has `rows` rows of `vectors` vectors, of the float type that `like` is computed in.
     """
     matrix = types.Array(types.float64 if like.dtype == types.float64 else types.float32, 2, "C")
-    itemsize, results = matrix.dtype.bitwidth // 8, types.Tuple([matrix, room])
+    itemsize, results = matrix.dtype.bitwidth // 8, types.Tuple([matrix, scratch])
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rest = context.make_array(room)(context, builder, args[0])
+        rest = context.make_array(scratch)(context, builder, args[0])
         row_bytes = builder.mul(args[3], INDEX(VECTOR_BYTES))
         size = builder.mul(args[2], row_bytes)
         if context.enable_boundscheck:
             last = builder.add(size, INDEX(VECTOR_BYTES - 1))
-            internals.get_item_pointer(context, builder, room, rest, [last], boundscheck=True)
+            internals.get_item_pointer(context, builder, scratch, rest, [last], boundscheck=True)
 
         misplaced = builder.neg(builder.ptrtoint(rest.data, INDEX))
         start = builder.gep(rest.data, [builder.and_(misplaced, INDEX(VECTOR_BYTES - 1))])
@@ -46,7 +46,7 @@ def carve(typer: Any, room: Any, like: Any, rows: Any, vectors: Any) -> Any:
         rest.shape = builder.insert_value(rest.shape, left, 0)
         return context.make_tuple(builder, results, [array._getvalue(), rest._getvalue()])
 
-    return results(room, like, types.intp, types.intp), codegen
+    return results(scratch, like, types.intp, types.intp), codegen
 
 
 @helper
