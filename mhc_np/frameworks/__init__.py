@@ -1,7 +1,12 @@
-"""The layer under another framework's autograd: the modules `torch` and `jax`, imported on use.
+"""The package under another framework's autograd: the modules `torch` and `jax`, imported on use.
 
-Read `functions` first. It defines each function once, as a pair of NumPy `Passes`. `torch` and
-`jax` only convert the arguments, and run such a pair under their autograd.
+Read in this order:
+
+- `functions` describes each function once: its two passes in NumPy, and the shapes of its results.
+- `calls` defines a `Call`: one pass of one function with its options. It runs batches for `vmap`,
+  and can be written as text.
+- `interface` has the public signatures, which are the same in both frameworks.
+- `torch` and `jax` make an operator of a `Call`.
 """
 
 import importlib
