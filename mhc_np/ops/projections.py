@@ -33,7 +33,7 @@ def project_doubly_stochastic(
     """
     place, temperature = open_place(backend, logits), check_temperature(temperature)
     z, convention = _check_matrices(logits, place), _plain_with(iterations)
-    if place is HOST and (kernels := _sinkhorn_kernels(backend, z, convention)):
+    if place is HOST and (kernels := _kernels("sinkhorn", backend, z, convention)):
         return kernels.sinkhorn(one_token_axis(z), convention, temperature).reshape(z.shape)
     return place.give(cast(iterate(_divide(z, temperature), convention, backend), z.dtype))
 
@@ -54,7 +54,7 @@ def project_doubly_stochastic_backward(
     """
     place, temperature = open_place(backend, logits), check_temperature(temperature)
     z, convention = _check_matrices(logits, place), _plain_with(iterations)
-    if place is HOST and (kernels := _sinkhorn_kernels(backend, z, convention)):
+    if place is HOST and (kernels := _kernels("sinkhorn", backend, z, convention)):
         arrays = map(one_token_axis, (as_gradient("grad", grad, z.shape, z.dtype), z))
         return kernels.sinkhorn_backward(*arrays, convention, temperature).reshape(z.shape)
     grad_s = iterate_backward(grad, _divide(z, temperature), convention, backend)
@@ -119,8 +119,8 @@ def project_matrix_mixing(
     """
     z, convention = _check_mixing_logits(logits), _plain_with(iterations)
     temperature = check_temperature(temperature)
-    if kernels := _sinkhorn_kernels(backend, z, convention):
-        return kernels.sinkhorn(z.reshape(1, len(z), -1), convention, temperature).reshape(z.shape)
+    if kernels := _kernels("matrix_mixing", backend, z, convention):
+        return kernels.project(None, z, convention, temperature)
     return cast(matrix_mixing.matrix_mixing(cast(z, FLOAT64), iterations, temperature), z.dtype)
 
 
@@ -140,11 +140,9 @@ def project_matrix_mixing_backward(
     """
     z, convention = _check_mixing_logits(logits), _plain_with(iterations)
     temperature = check_temperature(temperature)
-    if kernels := _sinkhorn_kernels(backend, z, convention):
-        arrays = (
-            a.reshape(1, len(z), -1) for a in (as_gradient("grad", grad, z.shape, z.dtype), z)
-        )
-        return kernels.sinkhorn_backward(*arrays, convention, temperature).reshape(z.shape)
+    if kernels := _kernels("matrix_mixing", backend, z, convention):
+        grad = as_gradient("grad", grad, z.shape, z.dtype)
+        return kernels.project(grad, z, convention, temperature)
     wide = as_gradient("grad", grad, z.shape, FLOAT64), cast(z, FLOAT64)
     return cast(matrix_mixing.matrix_mixing_backward(*wide, iterations, temperature), z.dtype)
 
@@ -153,8 +151,8 @@ def _plain_with(iterations: int) -> Convention:
     return as_convention_with(check_integer("iterations", iterations, minimum=1), "plain")
 
 
-def _sinkhorn_kernels(backend: str, z: Array, convention: Convention) -> ModuleType | None:
-    return select_kernels(backend, "residuals.sinkhorn", has_many_steps(z.size, convention, True))
+def _kernels(module: str, backend: str, z: Array, convention: Convention) -> ModuleType | None:
+    return select_kernels(backend, f"residuals.{module}", has_many_steps(z.size, convention, True))
 
 
 def _solver(backend: str, z: Array) -> ModuleType:

@@ -1,10 +1,12 @@
 """Sinkhorn beyond 8 × 8: small matrices abreast, large ones alone, and one shared by threads."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import mhc_np
-from mhc_np import Convention, sinkhorn, sinkhorn_backward
+from mhc_np import Convention, sinkhorn, sinkhorn_backward, verify
 from mhc_np.kernels.cpu.residuals import sinkhorn as kernels
 from support import oracle
 from support.compare import assert_close, assert_same_bits
@@ -129,3 +131,37 @@ def test_long_sums_of_equal_entries_stay_accurate():
     p = sinkhorn(np.zeros((1501, 1501), np.float32), 2, backend="numba")
     np.testing.assert_allclose(p, 1 / 1501, rtol=1e-6)
     assert not sinkhorn_backward(None, p[:40, :40], backend="numba").any()
+
+
+@DTYPES
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 5, 1), (6, 6, 5), (19, 19, 16), (7, 7, 37)])
+def test_matrix_mixing_with_masks_and_in_any_range(shape, dtype, tolerance, rng, small_chunks):
+    z, grad = rng.standard_normal((2, *shape)).astype(dtype)
+    z[1:, 0, 1:] = z[2:3, 1:2] = -np.inf
+    options = {"name": "project_matrix_mixing"}
+    for deviation, size in [(1, 1), (12, 1e-30), (12, 1e30), (60, 1), (2000, 1)]:
+        assert_like_the_reference(size * grad, deviation * z, tolerance * 4, **options)
+    shared = both(grad, z, **options)
+    mhc_np.set_num_threads(1)
+    assert_same_bits(both(grad, z, **options), shared)
+    z[0, 0, 0] = np.nan
+    assert np.isnan(both(grad, z, **options)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("suffix", ["", "_backward"])
+@pytest.mark.parametrize(
+    ("name", "convention", "options"),
+    [
+        ("sinkhorn", "deepseek_v4", {}),
+        ("sinkhorn", "paper", {}),
+        ("project_doubly_stochastic", None, {"temperature": 0.3}),
+        ("project_birkhoff", None, {}),
+    ],
+)
+def test_the_verifier_passes_the_kernels_under_strict(name, convention, options, suffix, dtype):
+    named = {"convention": convention} if convention else {}
+    port = partial(getattr(mhc_np, name + suffix), backend="numba", **named, **options)
+    how = {"dtype": dtype, "streams": (4, 9, 31), "strict": True}
+    verify.check(name + suffix, port, options=options, **named, **how).raise_if_failed()

@@ -109,7 +109,7 @@ def _run(
 ) -> Array:
     """Run the kernel on its `inputs`, and the reference `exact` on what the kernel leaves."""
     tokens, n, _ = inputs[0].shape
-    form, out, redo = form_of(n, 1, 8, False), empty((tokens, n, n), dtype), np.ones(tokens)
+    form, out, redo = form_of(n, 8), empty((tokens, n, n), dtype), np.ones(tokens)
 
     def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
         wide = out if dtype == FLOAT64 else np.empty(out.shape)

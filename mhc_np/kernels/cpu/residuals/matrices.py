@@ -36,23 +36,23 @@ _MOST_ABREAST = 28  # rows. Abreast is faster for many matrices, but one costs a
 
 
 class Form(NamedTuple):
-    """How matrices of n × (n · states) lie in scratch."""
+    """How n × n matrices lie in scratch."""
 
     n: int
-    states: int  # neighbouring columns that count as one
     abreast: int  # matrices
     rows: int  # with the padding
     blocks: int  # of rows
     vectors: int  # in a row
     copied: bool  # or else the loops read and write the caller's matrices as they lie
     transposed: bool  # the copies are the transposes
+    exponentiated: bool  # the caller has one matrix, and has taken exp of its logits already
 
 
-def form_of(n: int, states: int, itemsize: int, transposed: bool) -> Form:
+def form_of(n: int, itemsize: int, transposed: bool = False, exponentiated: bool = False) -> Form:
     count = VECTOR_BYTES // itemsize
-    abreast = count if n <= _MOST_ABREAST and states == 1 else 1
-    sizes = -(-n // ROWS) * ROWS, -(-n // BLOCK), -(-n * states * abreast // count)
-    return Form(n, states, abreast, *sizes, abreast > 1 or transposed, transposed)
+    abreast = count if n <= _MOST_ABREAST and not exponentiated else 1
+    sizes = -(-n // ROWS) * ROWS, -(-n // BLOCK), -(-n * abreast // count)
+    return Form(n, abreast, *sizes, abreast > 1 or transposed, transposed, exponentiated)
 
 
 @helper
@@ -99,7 +99,7 @@ def prepare(k: Array, sums: Array, padding: Array, form: Form) -> None:
     """Clear k's added rows and the column sums, and make a line that is 1 in the padding."""
     for matrix in (k[form.n :], sums, padding):
         fill(matrix, 0.0)
-    for j in range(form.n * form.states * form.abreast, padding.shape[1]):
+    for j in range(form.n * form.abreast, padding.shape[1]):
         padding[0, j] = 1
 
 

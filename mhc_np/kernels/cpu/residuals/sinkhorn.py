@@ -25,11 +25,11 @@ from mhc_np.kernels.sinkhorn import wide
 from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, is_moderate, rules_of
 from mhc_np.kernels.sinkhorn.steps import Scale
 from mhc_np.layout import Layout
-from mhc_np.reference.matrix_mixing import matrix_mixing, matrix_mixing_backward
 from mhc_np.reference.residuals import sinkhorn as reference
 
 # Work is entries × iterations, and exp counts as _EXP_WORK iterations.
 _LANE_WORK, _FACTOR_WORK, _EXP_WORK = 2**21, 2**20, 8  # the first two are in one chunk
+_LEAST_SHARED = 2**21  # entries of a single matrix, from which threads share its rows
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
 _MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
 
@@ -45,13 +45,10 @@ class Plan(NamedTuple):
 
 
 def sinkhorn(logits: Array, convention: Convention, temperature: float = 1.0) -> Array:
-    """Run Sinkhorn on (tokens, n, n · states) logits.
-
-    A temperature, or more than one state, needs a convention that is plain but for its iterations.
-    """
-    tokens, n, width = logits.shape
+    """Run Sinkhorn. With a temperature, the convention must be plain but for its iterations."""
+    tokens, n, _ = logits.shape
     plan = plan_for(convention, n, 0)
-    if not (plan.in_lanes and n == width and is_moderate(temperature)):
+    if not (plan.in_lanes and is_moderate(temperature)):
         return _by_factors(convention, temperature, logits)
     out = empty(logits.shape, logits.dtype)
     arrays = out.reshape(tokens, n * n), logits.reshape(tokens, n * n)
@@ -62,9 +59,9 @@ def sinkhorn(logits: Array, convention: Convention, temperature: float = 1.0) ->
 def sinkhorn_backward(
     grad: Array, logits: Array, convention: Convention, temperature: float = 1.0
 ) -> Array:
-    tokens, n, width = logits.shape
+    tokens, n, _ = logits.shape
     plan = plan_for(convention, n, 0)
-    if not (plan.in_lanes and n == width and is_moderate(temperature)):
+    if not (plan.in_lanes and is_moderate(temperature)):
         return _by_factors(convention, temperature, grad, logits)
     out = empty(logits.shape, logits.dtype)
     arrays = (array.reshape(tokens, n * n) for array in (out, grad, logits))
@@ -97,8 +94,6 @@ def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> A
 
 @cached_per_convention
 def plan_for(convention: Convention, n: int, offset: int) -> Plan:
-    if convention.iterations > _MOST_ITERATIONS:
-        raise ValueError(f"iterations: expected at most 2**60, got {convention.iterations}")
     in_lanes = fits_in_registers(n, convention) and convention.iterations <= wide.MOST_ITERATIONS
     chunk = (_LANE_WORK // (n * n * convention.iterations) // _MOST_LANES + 1) * _MOST_LANES
     return Plan(offset, Constant(n), rules_of(convention), in_lanes, chunk)
@@ -150,64 +145,64 @@ def _by_factors(convention: Convention, temperature: float, *inputs: Array) -> A
     z = inputs[-1]
     if not (is_moderate(temperature) and is_moderate(convention.eps or 1)):
         return cast(_by_reference(convention, temperature, *inputs), z.dtype)
-    run, form, work = _factors_for(convention, z.shape[1:], z.dtype, len(inputs) > 1, temperature)
-    out, redo = empty(z.shape, z.dtype), np.empty(len(z), z.dtype)
-    if run_haltably(run, form, work, _FACTOR_WORK, out, redo, *inputs):
+    out, redo = try_factors(convention, temperature, False, *inputs)
+    if redo is not None:
         marked, *rest = where_marked(redo, *inputs)
         again = _by_reference if z.dtype == FLOAT64 else _by_factors
-        out[marked] = cast(
-            again(convention, temperature, *(cast(a, FLOAT64) for a in rest)), z.dtype
-        )
+        wide = (cast(array, FLOAT64) for array in rest)
+        out[marked] = cast(again(convention, temperature, *wide), z.dtype)
     return out
 
 
+def try_factors(
+    convention: Convention, temperature: float, exponentiated: bool, *inputs: Array
+) -> tuple[Array, Array | None]:
+    """Run `sinkhorn_factors` on (z,) or (grad, z). Returns the result, and `redo` or None."""
+    z, is_backward = inputs[-1], len(inputs) > 1
+    form, run = _runner(convention, z.shape[1], z.dtype, is_backward, temperature, exponentiated)
+    work = form.n**2 * (convention.iterations + _EXP_WORK) * (1 + is_backward)
+    out, redo = empty(z.shape, z.dtype), np.empty(len(z), z.dtype)
+    return out, redo if run_haltably(run, form, work, _FACTOR_WORK, out, redo, *inputs) else None
+
+
 @cached_per_convention
-def _factors_for(
+def _runner(
     convention: Convention,
-    shape: tuple[int, int],
+    n: int,
     dtype: DType,
     is_backward: bool,
     temperature: float,
-) -> tuple[Callable[..., bool], Form, int]:
-    """A function that runs `sinkhorn_factors` on one chunk, the form, and each matrix's work."""
-    (n, width), count = shape, convention.iterations
-    form = form_of(n, width // n, dtype.itemsize, convention.first == "column")
+    exponentiated: bool,
+) -> tuple[Form, Callable[..., bool]]:
+    """The form of the matrices, and a function that runs `sinkhorn_factors` on one chunk."""
+    if convention.iterations > _MOST_ITERATIONS:
+        raise ValueError(f"iterations: expected at most 2**60, got {convention.iterations}")
+    form = form_of(n, dtype.itemsize, convention.first == "column", exponentiated)
     settings = form, rules_of(convention), scale_of(temperature, dtype)
-    kernel, stages = sinkhorn_factors.forward, sinkhorn_factors.stages(count)
-    vectors = sinkhorn_factors.scratch_vectors(form)
-    if is_backward:
-        kernel, stages = sinkhorn_factors_backward.backward, sinkhorn_factors_backward.stages(count)
-        vectors = sinkhorn_factors_backward.scratch_vectors(form, count)
+    module = sinkhorn_factors_backward if is_backward else sinkhorn_factors
+    kernel = module.backward if is_backward else module.forward
+    stages, vectors = module.needs(form, convention.iterations)
 
     def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
         args = out, redo[None], *inputs, workspace(vectors), *settings
-        if len(out) != 1 or n * width * _EXP_WORK < 2 * _FACTOR_WORK or free_threads() == 1:
+        if len(out) != 1 or n * n < _LEAST_SHARED or free_threads() == 1:
             return kernel(*args, (0, stages, 0, n), halt)
-        # Threads share a single large matrix, in those stages that repay waking them.
-        shared = -(-form.blocks // free_threads()) * BLOCK
+        rows = -(-form.blocks // free_threads()) * BLOCK
         for stage in range(stages):
-            is_long = stage in (1, 2 * count + 1, 4 * count + 1) or n * width >= _FACTOR_WORK
-            run_in_chunks(
-                lambda *rows, stage=stage: kernel(*args, (stage, stage + 1, *rows), halt),
-                n,
-                shared if stage % 2 and is_long else n,
-            )
+            run_in_chunks(partial(run_stage, args, halt, stage), n, rows if stage % 2 else n)
             if halt[0]:
                 return False
         return bool(redo[0])
 
-    return run, form, n * width * (count + _EXP_WORK) * (1 + is_backward)
+    def run_stage(args: tuple[object, ...], halt: Array, stage: int, *rows: int) -> None:
+        kernel(*args, (stage, stage + 1, *rows), halt)
+
+    return form, run
 
 
 @quiet
 def _by_reference(convention: Convention, temperature: float, *inputs: Array) -> Array:
     *grad, z = (cast(array, FLOAT64) for array in inputs)
-    if z.shape[1] == z.shape[2] and grad:
-        return reference.sinkhorn_backward(grad[0], z / temperature, convention) / temperature
-    if z.shape[1] == z.shape[2]:
-        return reference.sinkhorn(z / temperature, convention)
-    cube = z.reshape(z.shape[1], z.shape[1], -1)
-    args = cube, convention.iterations, temperature
     if grad:
-        return matrix_mixing_backward(grad[0].reshape(cube.shape), *args).reshape(z.shape)
-    return matrix_mixing(*args).reshape(z.shape)
+        return reference.sinkhorn_backward(grad[0], z / temperature, convention) / temperature
+    return reference.sinkhorn(z / temperature, convention)

@@ -22,6 +22,7 @@ from mhc_np.kernels.cpu.residuals.matrices import (
     get,
     get_logits,
     get_rows,
+    get_unpadded,
     mark,
     prepare,
     put,
@@ -59,12 +60,10 @@ class State(NamedTuple):
     keeps: int  # 1 if every iteration is kept, and 0 if each overwrites the one before
 
 
-def stages(iterations: int) -> int:
-    return 2 * iterations + 2
-
-
-def scratch_vectors(form: Form, kept: int = 1) -> int:
-    return (form.rows + form.blocks) * form.vectors + 2 * (kept + 1) * (form.n + form.vectors)
+def needs(form: Form, iterations: int, kept: int = 1) -> tuple[int, int]:
+    """The number of stages, and of vectors of scratch for a `State` with `kept` iterations."""
+    lines = 2 * (kept + 1) * (form.n + form.vectors)
+    return 2 * iterations + 2, (form.rows + form.blocks) * form.vectors + lines
 
 
 @Kernel
@@ -149,7 +148,7 @@ def _start(
     top = zero = zeros(k, ROWS, 1)
     unit = zero + 1
     for i in rows:
-        if i == rows.start or not rules.shifts_matrix:
+        if i == rows.start or not (rules.shifts_matrix or form.exponentiated):
             top = row_maxima(whole if rules.shifts_matrix else z[i : i + ROWS], state.padding, form)
         if rules.shifts_matrix:
             top = filled(top, row_max(top.T))
@@ -158,7 +157,9 @@ def _start(
             unit = exp(0 - top)
         total = zero
         for c in range(0, k.shape[1], step):
-            e = exponential(get_logits(z, i, c, state.padding), top, scale, k)
+            e = get_unpadded(z, i, c)
+            if not form.exponentiated:
+                e = exponential(get_logits(z, i, c, state.padding), top, scale, k)
             put(k, i, c, e)
             total = total + e
         total = whole_sum(total, form) * lowering(k)
@@ -189,7 +190,6 @@ def _row_step(iteration: int, rows: range, state: State, form: Form, rules: Rule
 @helper
 def _column_step(iteration: int, state: State, form: Form, rules: Rules) -> None:
     columns, line = state.columns, 2 * iteration * state.keeps
-    join_states(state.sums, form)
     for c in range(0, columns.shape[1], lanes(columns)):
         total = fma(take_sums(state.sums, c), lowering(columns), get(state.padding, 0, c))
         b, share = _normalise(get(columns, line, c), total, rules.add, rules.floor)
@@ -225,21 +225,6 @@ def sweep(rows: range, turn: int) -> range:
     """The rows, backwards on every other turn, so that a pass begins with what is in the cache."""
     last = rows.start + (rows.stop - 1 - rows.start) // ROWS * ROWS
     return range(last, rows.start - 1, -ROWS) if turn % 2 else rows
-
-
-@helper
-def join_states(sums: Array, form: Form) -> None:
-    """Give each column the sum of all the `states` columns that it belongs to."""
-    if form.states == 1:
-        return
-    for c in range(0, sums.shape[1], lanes(sums)):
-        put(sums, 0, c, take_sums(sums, c))
-    for first in range(0, form.n * form.states, form.states):
-        total = 0.0
-        for j in range(first, first + form.states):
-            total += sums[0, j]
-        for j in range(first, first + form.states):
-            sums[0, j] = total
 
 
 @helper

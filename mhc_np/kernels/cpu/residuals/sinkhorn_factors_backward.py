@@ -34,7 +34,6 @@ from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
     carve_state,
     exponential,
     iterate,
-    join_states,
     lowering,
     out_of_range,
     sweep,
@@ -55,13 +54,10 @@ class Sums(NamedTuple):
     size: Array  # then the totals of `by_row`'s two columns
 
 
-def stages(iterations: int) -> int:
-    return 4 * iterations + 4
-
-
-def scratch_vectors(form: Form, iterations: int) -> int:
-    own = (2 * form.n * form.copied + 1) * form.vectors + 2 * form.n + 3
-    return own + sinkhorn_factors.scratch_vectors(form, iterations)
+def needs(form: Form, iterations: int) -> tuple[int, int]:
+    """The number of stages, and of vectors of scratch."""
+    stages, vectors = sinkhorn_factors.needs(form, iterations, kept=iterations)
+    return 2 * stages, vectors + (2 * form.n * form.copied + 1) * form.vectors + 2 * form.n + 3
 
 
 @Kernel
@@ -134,7 +130,6 @@ def _begin(rows: range, given: Array, sums: Sums, state: State, form: Form) -> N
 @helper
 def _column_step(iteration: int, sums: Sums, state: State, form: Form) -> None:
     columns, line = state.columns, 2 * iteration + 1
-    join_states(state.sums, form)
     for c in range(0, columns.shape[1], lanes(columns)):
         b, share = get(columns, line + 1, c), get(columns, line, c)
         total = fma(b, take_sums(state.sums, c) * lowering(columns), get(sums.by_column, 0, c))

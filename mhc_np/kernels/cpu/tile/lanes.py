@@ -37,6 +37,23 @@ def load_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
     return tile(array, index_of(array), types.intp), codegen
 
 
+@intrinsic
+def load_row_sums(typer: Any, array: Any, index: Any, count: Any) -> Any:
+    """Load a vector from each of as many rows as it has lanes. Lane i gets the sum of row i."""
+    result = tile_of(array, 1, 1)
+    tile, evens = result.reshaped(result.lanes, 1), np.arange(0, 2 * result.lanes, 2)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = Cursor(context, builder, signature, args).read_tile(tile, args[2])
+        vectors = list(tile.unpack(context, builder, rows, tile).ravel())
+        while len(vectors) > 1:
+            a, b, *vectors = vectors
+            vectors.append(builder.fadd(*(shuffle(builder, a, b, evens + k) for k in (0, 1))))
+        return result.pack(builder, vectors)
+
+    return result(array, index_of(array), types.intp), codegen
+
+
 def _combine_lanes(combine: Any, tile: Any) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         for bit in range(tile.lanes.bit_length() - 1):
