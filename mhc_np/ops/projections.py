@@ -5,7 +5,13 @@ from types import ModuleType
 from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast
 from mhc_np.checks import check_integer, check_temperature
 from mhc_np.conventions import Convention
-from mhc_np.ops.backends import MANY_STEPS, has_many_steps, select_kernels
+from mhc_np.ops.backends import (
+    MANY_STEPS,
+    REFERENCE,
+    has_many_steps,
+    select_backend,
+    select_kernels,
+)
 from mhc_np.ops.inputs import as_gradient, check_square
 from mhc_np.ops.places import HOST, Place, open_place, place_of
 from mhc_np.ops.sinkhorn import as_convention_with, iterate, iterate_backward, one_token_axis
@@ -33,8 +39,8 @@ def project_doubly_stochastic(
     """
     place, temperature = open_place(backend, logits), check_temperature(temperature)
     z, convention = _check_matrices(logits, place), _plain_with(iterations)
-    if place is HOST and (kernels := _kernels("sinkhorn", backend, z, convention)):
-        return kernels.sinkhorn(one_token_axis(z), convention, temperature).reshape(z.shape)
+    if kernels := _sinkhorn_kernels(backend, z, convention):
+        return kernels.tempered(convention, temperature, one_token_axis(z)).reshape(z.shape)
     return place.give(cast(iterate(_divide(z, temperature), convention, backend), z.dtype))
 
 
@@ -54,9 +60,9 @@ def project_doubly_stochastic_backward(
     """
     place, temperature = open_place(backend, logits), check_temperature(temperature)
     z, convention = _check_matrices(logits, place), _plain_with(iterations)
-    if place is HOST and (kernels := _kernels("sinkhorn", backend, z, convention)):
+    if kernels := _sinkhorn_kernels(backend, z, convention):
         arrays = map(one_token_axis, (as_gradient("grad", grad, z.shape, z.dtype), z))
-        return kernels.sinkhorn_backward(*arrays, convention, temperature).reshape(z.shape)
+        return kernels.tempered(convention, temperature, *arrays).reshape(z.shape)
     grad_s = iterate_backward(grad, _divide(z, temperature), convention, backend)
     return place.give(cast(_divide(grad_s, temperature), z.dtype))
 
@@ -119,7 +125,7 @@ def project_matrix_mixing(
     """
     z, convention = _check_mixing_logits(logits), _plain_with(iterations)
     temperature = check_temperature(temperature)
-    if kernels := _kernels("matrix_mixing", backend, z, convention):
+    if kernels := _mixing_kernels(backend, z, convention):
         return kernels.project(None, z, convention, temperature)
     return cast(matrix_mixing.matrix_mixing(cast(z, FLOAT64), iterations, temperature), z.dtype)
 
@@ -140,7 +146,7 @@ def project_matrix_mixing_backward(
     """
     z, convention = _check_mixing_logits(logits), _plain_with(iterations)
     temperature = check_temperature(temperature)
-    if kernels := _kernels("matrix_mixing", backend, z, convention):
+    if kernels := _mixing_kernels(backend, z, convention):
         grad = as_gradient("grad", grad, z.shape, z.dtype)
         return kernels.project(grad, z, convention, temperature)
     wide = as_gradient("grad", grad, z.shape, FLOAT64), cast(z, FLOAT64)
@@ -151,8 +157,17 @@ def _plain_with(iterations: int) -> Convention:
     return as_convention_with(check_integer("iterations", iterations, minimum=1), "plain")
 
 
-def _kernels(module: str, backend: str, z: Array, convention: Convention) -> ModuleType | None:
-    return select_kernels(backend, f"residuals.{module}", has_many_steps(z.size, convention, True))
+def _sinkhorn_kernels(backend: str, z: Array, convention: Convention) -> ModuleType | None:
+    """The CPU kernels, which take a temperature themselves, or None for another backend."""
+    chosen = select_backend(backend, z, has_many_steps(z.size, convention, is_sinkhorn=True))
+    if chosen is REFERENCE or place_of(z) is not HOST:
+        return None
+    return select_kernels("numba", "residuals.sinkhorn", True)
+
+
+def _mixing_kernels(backend: str, z: Array, convention: Convention) -> ModuleType | None:
+    wants_kernels = has_many_steps(z.size, convention, is_sinkhorn=True)
+    return select_kernels(backend, "residuals.matrix_mixing", wants_kernels)
 
 
 def _solver(backend: str, z: Array) -> ModuleType:

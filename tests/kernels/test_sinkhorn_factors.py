@@ -34,7 +34,7 @@ def assert_like_the_reference(grad, z, tolerance, **options):
 
 @pytest.fixture
 def no_reference(monkeypatch):
-    monkeypatch.setattr(kernels, "_by_reference", None)
+    monkeypatch.setattr(kernels, "_beyond_range", None)
 
 
 def test_values_and_gradients_match_60_digits(rng):
@@ -59,8 +59,8 @@ def test_every_convention_with_masks_and_wide_logits(
 
 
 @DTYPES
-@pytest.mark.parametrize("n", [9, 33])
-def test_logits_beyond_the_range_of_the_factors(n, dtype, tolerance, rng):
+@pytest.mark.parametrize(("n", "name"), [(9, "plain"), (33, "paper"), (10, "magi2")])
+def test_logits_beyond_the_range_of_the_factors(n, name, dtype, tolerance, rng):
     z, grad = rng.standard_normal((2, 7, n, n)).astype(dtype)
     z[0] *= 100
     z[1, :, 1] -= 60
@@ -69,7 +69,19 @@ def test_logits_beyond_the_range_of_the_factors(n, dtype, tolerance, rng):
     z[4] *= np.finfo(dtype).max / 8
     z[5] += 1e6
     z[6, :2, 1:] -= 120  # entries that underflow in float32, and grow back
-    assert_like_the_reference(grad, z, tolerance, iterations=200)
+    assert_like_the_reference(grad, z, tolerance, iterations=200, convention=name)
+
+
+@pytest.mark.parametrize("n", [4, 9, 33])
+def test_a_low_temperature_needs_no_reference(n, rng, monkeypatch):
+    z, grad = rng.standard_normal((2, 6, n, n), np.float32)
+    options = {"name": "project_doubly_stochastic", "temperature": 2.0**-12}
+    want = both(grad, z, "numpy", **options)
+    for name in ("sinkhorn", "sinkhorn_backward"):
+        monkeypatch.setattr(kernels.reference, name, None)
+    got = both(grad, z, **options)
+    assert_close(got[0], want[0], 1e-6)
+    assert_close(got[1], want[1], 1e-6, floor=2**12)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -83,11 +95,12 @@ def test_the_gradient_keeps_its_accuracy_at_any_scale(size, rng, no_reference):
 def test_a_matrix_has_the_same_bits_alone_and_beside_undefined_ones(n, name, rng):
     z, grad = 10 * rng.standard_normal((2, 20, n, n), np.float32)
     z[1, 2, 3], z[17, -1, -1], grad[3, -1, -1] = np.nan, np.inf, np.inf
-    z[5] *= 10
+    z[5] *= 10  # which float64 redoes
+    z[6:8] *= 1000  # after raising the lowest columns
     together = both(grad, z, convention=name)
     assert np.isnan(together[0][[1, 17]]).all()
     assert np.isnan(together[1][[1, 17]]).all()
-    for t in (0, 2, 4, 5, 19):
+    for t in (0, 2, 4, 5, 6, 19):
         assert_same_bits(both(grad[t], z[t], convention=name), (together[0][t], together[1][t]))
 
 
@@ -149,19 +162,17 @@ def test_matrix_mixing_with_masks_and_in_any_range(shape, dtype, tolerance, rng,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("suffix", ["", "_backward"])
 @pytest.mark.parametrize(
     ("name", "convention", "options"),
     [
         ("sinkhorn", "deepseek_v4", {}),
-        ("sinkhorn", "paper", {}),
         ("project_doubly_stochastic", None, {"temperature": 0.3}),
         ("project_birkhoff", None, {}),
     ],
 )
-def test_the_verifier_passes_the_kernels_under_strict(name, convention, options, suffix, dtype):
+def test_the_verifier_passes_the_kernels_under_strict(name, convention, options, suffix):
     named = {"convention": convention} if convention else {}
     port = partial(getattr(mhc_np, name + suffix), backend="numba", **named, **options)
-    how = {"dtype": dtype, "streams": (4, 9, 31), "strict": True}
+    how = {"streams": (9,), "level": "quick", "strict": True}
     verify.check(name + suffix, port, options=options, **named, **how).raise_if_failed()

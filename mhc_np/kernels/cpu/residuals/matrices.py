@@ -57,17 +57,17 @@ def form_of(n: int, itemsize: int, transposed: bool = False, exponentiated: bool
 
 @helper
 def get(matrix: Array, i: int, c: int) -> Tile:
-    return load(matrix, (i, c), lanes(matrix), 1, 1)
+    return load(matrix, (i, c), None, 1, 1)
 
 
 @helper
 def get_rows(matrix: Array, i: int, c: int) -> Tile:
-    return load(matrix, (i, c), lanes(matrix), ROWS, 1)
+    return load(matrix, (i, c), None, ROWS, 1)
 
 
 @helper
 def put(matrix: Array, i: int, c: int, tile: Tile) -> None:
-    store(matrix, (i, c), lanes(matrix), tile)
+    store(matrix, (i, c), None, tile)
 
 
 @helper

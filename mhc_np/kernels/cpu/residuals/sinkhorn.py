@@ -25,6 +25,7 @@ from mhc_np.kernels.sinkhorn import wide
 from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, is_moderate, rules_of
 from mhc_np.kernels.sinkhorn.steps import Scale
 from mhc_np.layout import Layout
+from mhc_np.reference.float_range import shift_rows_then_columns
 from mhc_np.reference.residuals import sinkhorn as reference
 
 # Work is entries × iterations, and exp counts as _EXP_WORK iterations.
@@ -32,6 +33,7 @@ _LANE_WORK, _FACTOR_WORK, _EXP_WORK = 2**21, 2**20, 8  # the first two are in on
 _LEAST_SHARED = 2**21  # entries of a single matrix, from which threads share its rows
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
 _MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
+_LOWEST_COLUMN = -80.0  # a column further below the rows' maxima may be raised to here
 
 
 class Plan(NamedTuple):
@@ -44,28 +46,28 @@ class Plan(NamedTuple):
     chunk: int  # matrices
 
 
-def sinkhorn(logits: Array, convention: Convention, temperature: float = 1.0) -> Array:
-    """Run Sinkhorn. With a temperature, the convention must be plain but for its iterations."""
-    tokens, n, _ = logits.shape
-    plan = plan_for(convention, n, 0)
-    if not (plan.in_lanes and is_moderate(temperature)):
-        return _by_factors(convention, temperature, logits)
-    out = empty(logits.shape, logits.dtype)
-    arrays = out.reshape(tokens, n * n), logits.reshape(tokens, n * n)
-    _in_lanes(_forward, plan, convention, temperature, *arrays)
-    return out
+def sinkhorn(logits: Array, convention: Convention) -> Array:
+    return tempered(convention, 1.0, logits)
 
 
-def sinkhorn_backward(
-    grad: Array, logits: Array, convention: Convention, temperature: float = 1.0
-) -> Array:
-    tokens, n, _ = logits.shape
-    plan = plan_for(convention, n, 0)
+def sinkhorn_backward(grad: Array, logits: Array, convention: Convention) -> Array:
+    return tempered(convention, 1.0, grad, logits)
+
+
+def tempered(convention: Convention, temperature: float, *inputs: Array) -> Array:
+    """Compute Sinkhorn of z / temperature from (z,), or the gradient of z from (grad, z).
+
+    Unless the temperature is 1, the convention must be plain but for its iterations.
+    """
+    z = inputs[-1]
+    (tokens, n, _), plan = z.shape, plan_for(convention, z.shape[1], 0)
     if not (plan.in_lanes and is_moderate(temperature)):
-        return _by_factors(convention, temperature, grad, logits)
-    out = empty(logits.shape, logits.dtype)
-    arrays = (array.reshape(tokens, n * n) for array in (out, grad, logits))
-    _in_lanes(_backward, plan, convention, temperature, *arrays)
+        return _by_factors(convention, temperature, *inputs)
+    out, scale = empty(z.shape, z.dtype), scale_of(temperature, z.dtype)
+    rows = [array.reshape(tokens, n * n) for array in (out, *inputs)]
+    if (redo := _in_lanes(plan, None if temperature == 1 else scale, *rows)) is not None:
+        marked, *rest = where_marked(redo, *inputs)
+        out[marked] = _after_dividing(tempered, convention, temperature, *rest)
     return out
 
 
@@ -75,7 +77,7 @@ def forward(z: Array, layout: Layout, convention: Convention) -> Array:
     if not plan.in_lanes:
         return _by_factors(convention, 1.0, matrices_in(z, layout))
     out = empty((tokens, n * n), z.dtype)
-    _in_lanes(_forward, plan, convention, 1.0, out, z)
+    _in_lanes(plan, None, out, z)
     return out.reshape(tokens, n, n)
 
 
@@ -84,11 +86,10 @@ def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> A
     out, shape = empty(z.shape, z.dtype), (len(z), layout.n**2)
     plan = plan_for(convention, layout.n, layout.res.start)
     if plan.in_lanes:
-        _in_lanes(_backward, plan, convention, 1.0, out, grad.reshape(shape), z)
+        _in_lanes(plan, None, out, grad.reshape(shape), z)
     else:
-        out[:, layout.res] = _by_factors(convention, 1.0, grad, matrices_in(z, layout)).reshape(
-            shape
-        )
+        grad_res = _by_factors(convention, 1.0, grad, matrices_in(z, layout))
+        out[:, layout.res] = grad_res.reshape(shape)
     return out
 
 
@@ -99,58 +100,74 @@ def plan_for(convention: Convention, n: int, offset: int) -> Plan:
     return Plan(offset, Constant(n), rules_of(convention), in_lanes, chunk)
 
 
-def _in_lanes(
-    work: Callable[..., bool],
-    plan: Plan,
-    convention: Convention,
-    temperature: float,
-    *arrays: Array,
-) -> None:
-    """Run `_forward` or `_backward` on the arrays, of which the first is the result."""
-    out, *inputs = arrays
-    redo = np.empty(len(out), out.dtype)
-    scale = None if temperature == 1 else scale_of(temperature, out.dtype)
-    if over_tokens(partial(work, plan, scale), plan.chunk, redo, *arrays):
-        marked, *rest = where_marked(redo, *(a.reshape(-1, plan.n, plan.n) for a in inputs))
-        out[marked] = _by_factors(convention, temperature, *rest).reshape(-1, plan.n**2)
+def _in_lanes(plan: Plan, scale: Scale | None, out: Array, *inputs: Array) -> Array | None:
+    """Fill `out` from (z,) or (grad, z). Returns `redo` if matrices with a `scale` are left."""
+    redo, work = np.empty(len(out), out.dtype), _backward if len(inputs) > 1 else _forward
+    return redo if over_tokens(partial(work, plan, scale), plan.chunk, redo, out, *inputs) else None
 
 
 def _forward(plan: Plan, scale: Scale | None, redo: Array, out: Array, z: Array) -> bool:
     """Run the forward kernels on one chunk. Returns True if they leave matrices to `redo`."""
-    args = out, redo[None], z, *plan[:3]
+    args = out, redo[None], z, plan.offset, plan.n, plan.rules
     failed = sinkhorn_lanes.forward(*args, scale) > 0
     if failed and scale is None:  # the wide kernel takes no temperature
         sinkhorn_wide.forward(*args)
-        return False
-    return failed
+    return failed and scale is not None
 
 
 def _backward(
     plan: Plan, scale: Scale | None, redo: Array, out: Array, grad: Array, z: Array
 ) -> bool:
     scratch = workspace(sinkhorn_lanes.group_for(z) * 4 * plan.rules.iterations * plan.n)
-    args = out, redo[None], scratch, grad, z, *plan[:3]
+    args = out, redo[None], scratch, grad, z, plan.offset, plan.n, plan.rules
     failed = sinkhorn_lanes.backward(*args, scale) > 0
     if failed and scale is None:
         sinkhorn_wide.backward(*args)
-        return False
-    return failed
+    return failed and scale is not None
 
 
 def _by_factors(convention: Convention, temperature: float, *inputs: Array) -> Array:
-    """Compute the result from (z,), or the gradient from (grad, z).
-
-    What float32 cannot hold is redone in float64, and what that cannot hold by the reference.
-    """
+    """Like `tempered`, at any size. What float32 cannot hold is first redone in float64."""
     z = inputs[-1]
     if not (is_moderate(temperature) and is_moderate(convention.eps or 1)):
-        return cast(_by_reference(convention, temperature, *inputs), z.dtype)
+        return _after_dividing(_beyond_range, convention, temperature, *inputs)
     out, redo = try_factors(convention, temperature, False, *inputs)
     if redo is not None:
         marked, *rest = where_marked(redo, *inputs)
-        again = _by_reference if z.dtype == FLOAT64 else _by_factors
-        wide = (cast(array, FLOAT64) for array in rest)
-        out[marked] = cast(again(convention, temperature, *wide), z.dtype)
+        if z.dtype == FLOAT64:
+            out[marked] = _after_dividing(_beyond_range, convention, temperature, *rest)
+        else:
+            wide = (cast(array, FLOAT64) for array in rest)
+            out[marked] = cast(_by_factors(convention, temperature, *wide), z.dtype)
+    return out
+
+
+@quiet
+def _after_dividing(
+    run: Callable[..., Array], convention: Convention, temperature: float, *inputs: Array
+) -> Array:
+    """Do what `tempered` does, by a function like it that gets z / temperature in float64."""
+    *grad, z = (cast(array, FLOAT64) for array in inputs)
+    result = run(convention, 1.0, *grad, z / temperature)
+    return cast(result / temperature if grad else result, inputs[-1].dtype)
+
+
+def _beyond_range(convention: Convention, _: float, *inputs: Array) -> Array:
+    """Redo the matrices whose factors left float64's range, at last by the reference."""
+    *grad, z = inputs
+    out: Array = np.empty_like(z)
+    redo: Array | None = np.ones(len(z))
+    if not rules_of(convention).has_eps:
+        # The second step cancels a factor on a column, and the first does not see a very low one.
+        s = reference.first_axis_as_rows(z, convention)
+        tops = (s - s.max(-1, keepdims=True)).max(-2, keepdims=True)
+        s = shift_rows_then_columns(s) + np.maximum(tops, _LOWEST_COLUMN)
+        raised = np.ascontiguousarray(reference.first_axis_as_rows(s, convention))
+        out, redo = try_factors(convention, 1.0, False, *grad, raised)
+    if redo is not None:
+        marked, *rest = where_marked(redo, *inputs)
+        exact: Callable[..., Array] = reference.sinkhorn_backward if grad else reference.sinkhorn
+        out[marked] = exact(*rest, convention)
     return out
 
 
@@ -198,11 +215,3 @@ def _runner(
         kernel(*args, (stage, stage + 1, *rows), halt)
 
     return form, run
-
-
-@quiet
-def _by_reference(convention: Convention, temperature: float, *inputs: Array) -> Array:
-    *grad, z = (cast(array, FLOAT64) for array in inputs)
-    if grad:
-        return reference.sinkhorn_backward(grad[0], z / temperature, convention) / temperature
-    return reference.sinkhorn(z / temperature, convention)
