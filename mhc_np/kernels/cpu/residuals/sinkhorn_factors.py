@@ -163,7 +163,8 @@ def _start(
             put(k, i, c, e)
             total = total + e
         total = whole_sum(total, form) * lowering(k)
-        a, shares = _normalise(zero + 1, total, rules.first_add * unit, rules.first_floor * unit)
+        add, floor = rules.first_add * unit, rules.first_floor * unit
+        a, shares = _normalise(zero + 1, total, add, floor, rules)
         for record, left, right in ((first, zero, a), (state.starts, top, shares)):
             put(record, i, 0, left)
             put(record, i, step, right)
@@ -181,7 +182,7 @@ def _row_step(iteration: int, rows: range, state: State, form: Form, rules: Rule
     old, new = state.rows[before * n : before * n + n], state.rows[now * n : now * n + n]
     for i in sweep(rows, iteration):
         dots = row_dots(k, i, state.columns, 2 * now, form) * lowering(k)
-        a, shares = _normalise(get_rows(old, i, lanes(k)), dots, rules.add, rules.floor)
+        a, shares = _normalise(get_rows(old, i, lanes(k)), dots, rules.add, rules.floor, rules)
         put(new, i, 0, shares)
         put(new, i, lanes(k), a)
         add_rows(state.sums, a, k, i)
@@ -192,17 +193,26 @@ def _column_step(iteration: int, state: State, form: Form, rules: Rules) -> None
     columns, line = state.columns, 2 * iteration * state.keeps
     for c in range(0, columns.shape[1], lanes(columns)):
         total = fma(take_sums(state.sums, c), lowering(columns), get(state.padding, 0, c))
-        b, share = _normalise(get(columns, line, c), total, rules.add, rules.floor)
+        b, share = _normalise(get(columns, line, c), total, rules.add, rules.floor, rules)
         put(columns, line + 1, c, share)
         put(columns, line + 2 * state.keeps, c, b)
 
 
 @helper
-def _normalise(factor: Tile, total: Tile, add: Tile, floor: Tile) -> tuple[Tile, Tile]:
-    """The new factor of a row or column whose sum is factor · total, and the step's share."""
-    divisor = maximum(floor, fma(factor, total, add))
-    reciprocal = 1 / divisor
-    return factor * reciprocal, if_above(divisor, floor, add * reciprocal, 1)
+def _normalise(
+    factor: Tile, total: Tile, add: Tile, floor: Tile, rules: Rules
+) -> tuple[Tile, Tile]:
+    """The new factor of a row or column whose sum is factor · total, and the step's share.
+
+    A factor that has become 0 turns to NaN, so that `out_of_range` sees it at the end.
+    """
+    if not rules.has_eps:
+        return if_above(factor, 0, 1 / total, math.nan), filled(total, 0)
+    inverse = 1 / factor
+    extra, least = add * inverse, floor * inverse
+    divisor = maximum(least, total + extra)
+    new = 1 / divisor
+    return new, if_above(divisor, least, extra * new, 1)
 
 
 @helper
