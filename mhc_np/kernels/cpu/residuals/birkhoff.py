@@ -63,7 +63,7 @@ _FIRST_STEPS, _SMALLEST_SUM = 4, 1e-10
 _MOST_STEPS, _LONGEST_STEP = 100, 2.0
 _DAMPING, _GOAL = 0.1, 0.05  # of a step's solve, as multiples of the largest error of a sum
 _MOST_PRODUCTS = 300  # with the Hessian, in one solve
-_WORK, _CHUNK_WORK = 100, 2**20  # as so many iterations of Sinkhorn; entries × those in a chunk
+_WORK, _CHUNK_WORK = 2**11, 2**24  # reads of a hard matrix; entries × those reads in a chunk
 
 # The lines of a `State`.
 _FACTOR, _SUM, _DIAGONAL, _RESIDUAL, _DIRECTION, _PRODUCT, _SOLUTION = range(7)
