@@ -25,6 +25,10 @@ _worker_count = 0
 _workers_lock = threading.Lock()
 _fork_lock = threading.RLock()
 _is_in_chunk = ContextVar("is_in_chunk", default=False)
+# Another library's threads, which get the first go at the chunks. ``team(job, k)`` calls `job` on k
+# threads and waits for them, or else does nothing.
+Team = Callable[[Callable[[], None], int], None]
+borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=None)
 
 
 def set_num_threads(k: int) -> None:
@@ -80,16 +84,22 @@ def run_in_chunks(work: Callable[[int, int], object], count: int, chunk: int) ->
         finally:
             _is_in_chunk.reset(token)
 
+    def drain_and_note_errors() -> None:
+        try:
+            drain()
+        except BaseException as error:
+            errors.append(error)
+            starts.clear()
+
     def assist(busy: threading.Lock) -> None:
         if busy.acquire(blocking=False):  # or else the caller has finished without this thread
             try:
-                drain()
-            except BaseException as error:
-                errors.append(error)
-                starts.clear()
+                drain_and_note_errors()
             finally:
                 busy.release()
 
+    if team := borrowed_team.get():
+        team(drain_and_note_errors, min(free_threads(), len(starts)))
     assistants = _start_workers(min(free_threads(), len(starts)) - 1)
     locks = [threading.Lock() for _ in range(assistants)]
     try:
