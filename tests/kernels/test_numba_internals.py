@@ -28,6 +28,7 @@ USED = [
     "numba.core.caching:NullCache.save_overload",
     "numba.core.codegen:CPUCodegen.magic_tuple",
     "numba.core.codegen:JITCodeLibrary.add_ir_module",
+    "numba.core.codegen:JITCodeLibrary._optimize_functions",
     "numba.core.codegen:JITCodeLibrary._optimize_final_module",
     "numba.core.codegen:JITCodeLibrary._get_module_for_linking",
     "numba.core.compiler:Compiler.define_pipelines",

@@ -3,9 +3,7 @@
 import numpy as np
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.cpu.mixing import (
-    stream_row,
-)
+from mhc_np.kernels.cpu.mixing import stream_row
 from mhc_np.kernels.cpu.runtime.compiler import helper
 from mhc_np.kernels.cpu.tile.memory import lanes, load, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
@@ -28,7 +26,8 @@ def squares_in_float64(x: Array, t: int, n: int) -> float:
     total = 0.0
     for j in range(n):
         for c in range(x.shape[2]):
-            total += _value_in_float64(x, t, j, c) ** 2
+            value = _value_in_float64(x, t, j, c)
+            total += value * value
     return total
 
 

@@ -15,7 +15,14 @@ from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.gates import gates_of
 from mhc_np.kernels.cpu.logits import ForwardOutputs, Settings, forward_few, forward_many
 from mhc_np.kernels.cpu.mixing import Mixing, distinct_streams, no_mixing, safe_in_place
-from mhc_np.kernels.cpu.projection import BLOCK, block_for, logit_vectors, pack_weight, scratch_for
+from mhc_np.kernels.cpu.projection import (
+    BLOCK,
+    block_for,
+    has_short_strip,
+    logit_vectors,
+    pack_weight,
+    scratch_for,
+)
 from mhc_np.kernels.cpu.residuals import sinkhorn, sinkhorn_lanes
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import FixedKernel
@@ -76,7 +83,8 @@ class ForwardPass:
             chunk = min(chunk_of(x, BLOCK), self.plan.chunk if self.plan else tokens)
             kernel = self.few.call
             if tokens >= _FEWEST_TO_PACK:
-                kernel = partial(forward_many, pack_weight(params.weight, n))
+                short_strip = has_short_strip(self.settings.vectors)
+                kernel = partial(forward_many, pack_weight(params.weight, n), short_strip)
             work = partial(self._run_chunk, kernel, params)
             is_provisional = over_tokens(work, chunk, *per_token)
         return z, saved, Mappings(pre, post, res), u, not is_provisional

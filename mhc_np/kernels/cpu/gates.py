@@ -56,7 +56,7 @@ def write_gates(pre: Array, post: Array, z: Array, t: int, settings: GateSetting
             post[t, i] = (
                 settings.post_scale * _sigmoid(z[t, settings.post_at + i]) + settings.post_eps
             )
-    return _has_invalid_logit(z[t])
+    return _has_invalid_logit(z, t)
 
 
 @Kernel
@@ -66,12 +66,12 @@ def _gates(pre: Array, post: Array, res: Array, z: Array, settings: GateSettings
     for t in range(tokens):
         undefined = write_gates(pre, post, z, t, settings)
         for i in range(n):
-            undefined |= _has_nan(res[t, i])
+            undefined |= _has_nan(res[t], i, 0)
         if undefined:
-            _fill_with_nan(pre[t])
-            _fill_with_nan(post[t])
+            _fill_with_nan(pre, t)
+            _fill_with_nan(post, t)
             for i in range(n):
-                _fill_with_nan(res[t, i])
+                _fill_with_nan(res[t], i)
 
 
 @Kernel
@@ -90,8 +90,8 @@ def _gates_backward(
             k = post_at + i
             grad_z[t, i] = grad_pre[t, i] * _sigmoid_slope(z[t, i])
             grad_z[t, k] = grad_post[t, i] * post_scale * _sigmoid_slope(z[t, k])
-        if _has_invalid_logit(z[t]) or _has_nan(grad_z[t, res_at:]):
-            _fill_with_nan(grad_z[t])
+        if _has_invalid_logit(z, t) or _has_nan(grad_z, t, res_at):
+            _fill_with_nan(grad_z, t)
 
 
 @helper
@@ -108,22 +108,22 @@ def _sigmoid_slope(z: float) -> float:
 
 
 @helper
-def _has_invalid_logit(z: Array) -> bool:
+def _has_invalid_logit(z: Array, t: int) -> bool:
     invalid = False
-    for i in range(len(z)):
-        invalid |= not z[i] < math.inf
+    for k in range(z.shape[1]):
+        invalid |= not z[t, k] < math.inf
     return invalid
 
 
 @helper
-def _has_nan(values: Array) -> bool:
+def _has_nan(values: Array, row: int, start: int) -> bool:
     nan = False
-    for i in range(len(values)):
-        nan |= math.isnan(values[i])
+    for k in range(start, values.shape[1]):
+        nan |= math.isnan(values[row, k])
     return nan
 
 
 @helper
-def _fill_with_nan(values: Array) -> None:
-    for i in range(len(values)):
-        values[i] = math.nan
+def _fill_with_nan(values: Array, row: int) -> None:
+    for k in range(values.shape[1]):
+        values[row, k] = math.nan

@@ -15,7 +15,7 @@ from mhc_np.kernels.cpu.float_range import dot_in_float64, is_zero, squares_in_f
 from mhc_np.kernels.cpu.gates import GateSettings, write_gates
 from mhc_np.kernels.cpu.mixing import Mixing, aggregate_token
 from mhc_np.kernels.cpu.projection import project_few, project_many, project_one
-from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
 from mhc_np.kernels.cpu.tile.memory import lanes, load
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum, unroll
 from mhc_np.kernels.cpu.tile.workspace import carve, clear
@@ -77,6 +77,7 @@ def forward_few(
 @Kernel
 def forward_many(
     packed: Array,
+    short_strip: Switch,
     outputs: ForwardOutputs,
     applied_pre: Array,
     x: Array,
@@ -91,7 +92,7 @@ def forward_many(
     for block in range(0, tokens, len(sums)):
         stop = min(block + len(sums), tokens)
         clear(sums)
-        project_many(sums, scratch, x, mixing, packed, n, block, stop)
+        project_many(sums, scratch, x, mixing, packed, short_strip, n, block, stop)
         invalid |= _finish_block(outputs, applied_pre, sums, x, params, settings, block, stop)
     return invalid
 
@@ -130,7 +131,7 @@ def _finish_logits(
     (m, length), n, step = params.weight.shape, outputs.h_pre.shape[1], lanes(x)
     squares = lane_sum(load(sums, (row, sums.shape[1] - step), None, 1, 1))[0]
     root = math.sqrt(np.float64(squares) / length + norm.eps_inside)
-    tiny = squares < TINY**2 * length and not is_zero(x, t)
+    tiny = squares < TINY * TINY * length and not is_zero(x, t)
     if (tiny and root + norm.eps_outside < SMALLEST_NORM) or not root < math.inf:
         root = math.sqrt(squares_in_float64(x, t, n) / length + norm.eps_inside)
         if not (root + norm.eps_outside >= SMALLEST_FLOAT64_NORM and root < math.inf):

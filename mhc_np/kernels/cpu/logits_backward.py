@@ -16,6 +16,7 @@ from mhc_np.kernels.cpu.logits import ROOT, R, part_of
 from mhc_np.kernels.cpu.mixing import Mixing, distinct_streams
 from mhc_np.kernels.cpu.mixing_backward import as_mixing
 from mhc_np.kernels.cpu.projection_backward import (
+    FEW,
     ROWS,
     A,
     B,
@@ -25,7 +26,7 @@ from mhc_np.kernels.cpu.projection_backward import (
     scratch_for,
 )
 from mhc_np.kernels.cpu.runtime.buffers import empty
-from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
 from mhc_np.kernels.cpu.tile.workspace import workspace
 from mhc_np.kernels.cpu.tokens import cut
 from mhc_np.kernels.runtime.threads import get_num_threads, run_in_chunks
@@ -68,11 +69,9 @@ def gradients(
         s, i = divmod(task, sections)
         own = per_token if sections == 1 else cut(per_token, i * section, (i + 1) * section)
         factors = np.zeros((len(own[-1]), G + m + ROWS), dtype)  # a tile reads past the last logit
-        scratch, limits = (
-            workspace(scratch_for(n, m)),
-            (s * channels, min((s + 1) * channels, width)),
-        )
-        _backward(*own, params, grad_weights[i], bias_and_scale[s, i], factors, scratch, limits)
+        limits = s * channels, min((s + 1) * channels, width)
+        sums, scratch = (grad_weights[i], bias_and_scale[s, i]), workspace(scratch_for(n, m))
+        _backward(*own, params, *sums, factors, scratch, limits, tokens <= FEW or None)
 
     if tokens:
         run_in_chunks(run_task, sections * slices, 1)
@@ -114,10 +113,11 @@ def _backward(
     factors: Array,
     scratch: Array,
     channels: tuple[int, int],
+    few: Switch,
 ) -> None:
     """Run one task. `factors` and `bias_and_scale` must start as zeros."""
     _write_factors(factors, bias_and_scale, grad_z, saved, params, operands.grad_x.shape[1])
-    project_backward(operands, mixing, factors, params.weight, grad_weight, scratch, channels)
+    project_backward(operands, mixing, factors, params.weight, grad_weight, scratch, channels, few)
 
 
 @helper

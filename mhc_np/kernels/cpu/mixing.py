@@ -179,18 +179,18 @@ def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, nontemp
 
 
 @helper
-def mixed_tile(out: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Tile:
+def mixed_tile(like: Array, mixing: Mixing, t: int, i: int, c: int, count: int) -> Tile:
     """Compute one tile of token t's mixing: the streams from i on, in `count` channels from c on.
 
-    Each row is a pair of vectors, in the order that `store_pairs` needs for `out`.
+    Each row is a pair of vectors, in the order that `store_pairs` needs for an array `like` that.
     """
     matrix, streams, gate, vector, transposed = mixing
-    total = zeros(out, STREAMS, 2)
+    total = zeros(like, STREAMS, 2)
     if len(gate):
-        total = repeat(gate.T, (i, t), STREAMS, 1) * load_pair(vector, (t, c), count, out)
+        total = repeat(gate.T, (i, t), STREAMS, 1) * load_pair(vector, (t, c), count, like)
     for j in range(matrix.shape[1]):
         own = matrix[t].T if transposed else matrix[t]
-        values = load_pair(streams, (t, stream_row(streams, j), c), count, out)
+        values = load_pair(streams, (t, stream_row(streams, j), c), count, like)
         total = fma(repeat(own, (i, j), STREAMS, 1), values, total)
     return total
 

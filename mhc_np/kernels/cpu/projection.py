@@ -23,7 +23,7 @@ from mhc_np.kernels.cpu.products import (
     rows_in_a_vector,
 )
 from mhc_np.kernels.cpu.runtime.buffers import aligned
-from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
 from mhc_np.kernels.cpu.tile.memory import if_16_bits, lanes, load, store, token_rows, zeros
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import shape_of_vector
@@ -34,8 +34,8 @@ PANEL = 1024  # channels: a page of float32, which memory delivers fastest whole
 BLOCK = 16  # tokens that use a panel of the weight while it is in the cache
 _CACHED_WEIGHTS = 3 * 2**18  # bytes
 _STRIP = 3  # vectors of logits in a tile of `project_many`: the usual 24 logits fill whole strips
-_GROUP = ACCUMULATORS // _STRIP  # tokens in that tile
-_HALF_GROUP = _GROUP // 2
+_TOKENS = ACCUMULATORS // _STRIP  # tokens in that tile
+_HALF_TOKENS = _TOKENS // 2
 _COPY_ROW = PANEL + 16  # values. The extra cache line puts each row of a copy in other sets.
 
 
@@ -45,6 +45,11 @@ def logit_vectors(m: int, itemsize: int) -> int:
     if vectors % _STRIP == 2:
         vectors += 1  # a padded strip is faster than two single vectors
     return vectors
+
+
+def has_short_strip(vectors: int) -> Switch:
+    """True if the last strip of that many vectors of logits has only one."""
+    return vectors % _STRIP == 1 or None
 
 
 def block_for(n: int, width: int, m: int, itemsize: int) -> int:
@@ -97,51 +102,53 @@ def project_many(
     x: Array,
     mixing: Mixing,
     packed: Array,
+    short_strip: Switch,
     n: int,
     block: int,
     stop: int,
 ) -> None:
     """Project the tokens from `block` to `stop` by groups, each while the next one is fetched."""
-    width, vectors = x.shape[2], sums.shape[1] // lanes(x) - 1
-    group = _GROUP if len(sums) == BLOCK else len(sums)
+    width, group = x.shape[2], _TOKENS if len(sums) == BLOCK else len(sums)
     widened, _ = carve(scratch, x, group, _COPY_ROW // lanes(x))
     for start in range(0, width, PANEL):
         count = min(PANEL, width - start)
         for first in range(block, stop, group):
             last = min(first + group, stop)
             _mix_panel(x, mixing, first, last, start, count)
-            coming = last, start
+            token, channel = last, start
             if last == stop:
-                coming = (block, start + count) if start + count < width else (stop, 0)
+                token, channel = (block, start + count) if start + count < width else (stop, 0)
 
             for j in range(n):
                 for strip in range(len(packed)):
                     weights, v = packed[strip, _packed_row(x, n, j, start, count) :], strip * _STRIP
-                    for t in range(first, last, _GROUP):
-                        own, copy = sums[t - block :], widened[t - first :]
-                        panel = _panel_of(x[t:last], j, start, count)
-                        if x.itemsize == 2 and strip == 0:  # first, because it also fills the copy
-                            _add_squares(own, panel, _GROUP, copy)
-                        values = if_16_bits(x, Panel(copy, 0, count), panel)
-                        wanted = PANEL if strip == 0 else 0
-                        ahead = _inputs_of(x, mixing, j, (coming[0] + t - first, coming[1]), wanted)
-                        if v + 1 < vectors:
-                            multiply_packed(own, v, values, weights, _GROUP, _STRIP, ahead)
+                    for t in range(first, last, _TOKENS):
+                        own, rows = sums[t - block :], widened[t - first :]
+                        panel, copy = (
+                            _panel_of(x[t:last], j, start, count),
+                            if_16_bits(x, rows, None),
+                        )
+                        if copy is not None and strip == 0:  # first, because it also fills the copy
+                            _add_squares(own, panel, _TOKENS, copy)
+                        values = if_16_bits(x, Panel(rows, 0, count), panel)
+                        ahead = _inputs_of(x, mixing, j, token + t - first, channel, strip == 0)
+                        if short_strip is not None and strip + 1 == len(packed):
+                            multiply_packed(own, v, values, weights, _TOKENS, 1, ahead)
                         else:
-                            multiply_packed(own, v, values, weights, _GROUP, 1, ahead)
-                        if x.itemsize > 2 and strip == 0:  # last, when the panel is in the L1 cache
-                            _add_squares(own, panel, _GROUP, None)
+                            multiply_packed(own, v, values, weights, _TOKENS, _STRIP, ahead)
+                        if copy is None and strip == 0:  # last, when the panel is in the L1 cache
+                            _add_squares(own, panel, _TOKENS, copy)
 
 
 @helper
 def _inputs_of(
-    x: Array, mixing: Mixing, j: int, coming: tuple[int, int], count: int
+    x: Array, mixing: Mixing, j: int, t: int, start: int, wanted: bool
 ) -> tuple[Panel, Panel]:
-    """The panels of the streams and of y to prefetch for stream j.
+    """The panels of the streams and of y to prefetch for stream j, from that token and channel on.
 
-    `coming` is the token and the channel at which they begin. y is fetched with stream 0 only.
+    They are empty unless they are `wanted`. y is fetched with stream 0 only.
     """
-    (t, start), mixes = coming, len(mixing.gate) > 0
+    mixes, count = len(mixing.gate) > 0, PANEL if wanted else 0
     streams = _panel_of((mixing.streams if mixes else x)[t:], j, start, count)
     return streams, Panel(mixing.vector[t:], start, count if mixes and j == 0 else 0)
 
@@ -159,15 +166,15 @@ def project_few(
 ) -> None:
     """Project the tokens from `block` to `stop`. Reading the weight sets the speed."""
     width, m, rows = x.shape[2], len(weight), rows_in_a_vector(x)
-    copy, _ = carve(scratch, x, _GROUP, _COPY_ROW // lanes(x))
+    copy, _ = carve(scratch, x, _TOKENS, _COPY_ROW // lanes(x))
     for start in range(0, width, PANEL):
         count = min(PANEL, width - start)
         _mix_panel(x, mixing, block, stop, start, count)
         for j in range(n):
             column = j * width + start
             following = column + width if j + 1 < n else start + count
-            for first in range(block, stop, _GROUP):
-                own, tokens = sums[first - block :], min(_GROUP, stop - first)
+            for first in range(block, stop, _TOKENS):
+                own, tokens = sums[first - block :], min(_TOKENS, stop - first)
                 for t in range(tokens):
                     panel = _panel_of(x[first + t :], j, start, count)
                     _add_squares(own[t:], panel, 1, copy[t:])
@@ -176,10 +183,10 @@ def project_few(
                     if k + rows >= m:
                         ahead = Panel(weight, following, count)
                     v, panel = k // rows, Panel(weight[k:], column, count)
-                    if tokens <= _HALF_GROUP:
-                        multiply_unpacked(own, v, 0, copy[:tokens], panel, _HALF_GROUP, ahead)
+                    if tokens <= _HALF_TOKENS:
+                        multiply_unpacked(own, v, 0, copy[:tokens], panel, _HALF_TOKENS, ahead)
                     else:
-                        multiply_unpacked(own, v, 0, copy[:tokens], panel, _GROUP, ahead)
+                        multiply_unpacked(own, v, 0, copy[:tokens], panel, _TOKENS, ahead)
 
 
 @helper

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, mixed_tile, stream_row
 from mhc_np.kernels.cpu.runtime.buffers import CACHE_LINE
-from mhc_np.kernels.cpu.runtime.compiler import helper
+from mhc_np.kernels.cpu.runtime.compiler import Switch, helper
 from mhc_np.kernels.cpu.tile.memory import add_to, lanes, load, prefetch, repeat, store, zeros
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.workspace import carve
@@ -30,7 +30,7 @@ ROWS = ACCUMULATORS // SPAN  # of a tile: tokens for grad_x, and logits for grad
 BLOCK = 48  # tokens whose products are summed in registers; a multiple of ROWS
 PANEL_BYTES = 1024  # of one stream. A block's panel and the weight's then fit in the L2 cache.
 _SPANS = PANEL_BYTES // VECTOR_BYTES // SPAN  # in a panel of one stream
-_FEW = 2  # tokens, which do not repay a copy of the weight
+FEW = 2  # tokens, which do not repay a copy of the weight
 _CACHED_WEIGHTS = 2**18  # bytes. A larger panel of the weight is read once for a whole block.
 _STRIDE = BLOCK + 1  # rows from one span's tokens to the next span's, which are then in other sets
 
@@ -69,8 +69,12 @@ def project_backward(
     grad_weight: Array,
     scratch: Array,
     channels: tuple[int, int],
+    few: Switch,
 ) -> None:
-    """Write grad_x, grad_y and `grad_weight`, from the first of `channels` up to the second."""
+    """Write grad_x, grad_y and `grad_weight`, from the first of `channels` up to the second.
+
+    `few` says that there are at most FEW tokens.
+    """
     (tokens, n, _), m, x = operands.grad_x.shape, len(weight), operands.x
     # `weights` has a row for each span and logit. `values` has one for each span and token of a
     # block, with g @ weight at first and then v · b.
@@ -81,13 +85,13 @@ def project_backward(
     for start in range(channels[0], channels[1], _SPANS * span):
         end = min(start + _SPANS * span, channels[1])
         panel = _Panel(start, end, (end - start - 1) // span + 1)
-        if tokens > _FEW:
+        if few is None:
             _copy_weights(weights, weight, n, panel)
         for block in range(0, tokens, BLOCK):
             stop = min(block + BLOCK, tokens)
             for first in range(block, stop, group):
                 last = min(first + group, stop)
-                if tokens > _FEW:
+                if few is None:
                     _sum_logits(values, factors, weights, m, operands, mixing, panel, first, last)
                 else:
                     _sum_logits_of_few(values, factors, weight, n, panel)
@@ -183,7 +187,7 @@ def _write_token(
     (grad_x, grad_y, earlier_post, x), (start, end, spans) = operands, panel
     for i in range(0, len(mixed), STREAMS):
         for c in range(start, end, 2 * lanes(x)):
-            store(mixed, (i, c - start), None, mixed_tile(mixed, mixing, t, i, c, end - c))
+            store(mixed, (i, c - start), None, mixed_tile(mixing.matrix, mixing, t, i, c, end - c))
     a, b, span = factors[t, A], factors[t, B], SPAN * lanes(x)
     for s in range(spans):
         c, earlier = start + s * span, zeros(x, 1, SPAN)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba.core import serialize
+from numba.core import config, serialize
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.cgutils import (
     alloca_once,
@@ -47,6 +47,9 @@ __all__ = [
     "voidptr_t",
 ]
 
+# These work on closures and on whole arrays, and kernels have no use for either.
+_IDLE_PASSES = "inline_closure_likes", "nopython_rewrites"
+
 
 def cache_folder(function: Callable[..., Any]) -> Path | None:
     """Where Numba would cache `function`, or None if it finds no folder that it may write to."""
@@ -62,7 +65,18 @@ def replace_cache(dispatcher: Any, entry_of: Callable[..., Any]) -> None:
         dispatcher._cache = _Cache(dispatcher.py_func, entry_of)
 
 
-class _KernelLibrary(JITCodeLibrary):
+class _Library(JITCodeLibrary):
+    """Optimises each function only lightly, since the kernel is optimised again as a whole."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        level, config.OPT = config.OPT, min(config.OPT, 1)  # no one else compiles meanwhile
+        try:
+            super()._optimize_functions(module)
+        finally:
+            config.OPT = level
+
+
+class _KernelLibrary(_Library):
     """Holds a kernel's code, and keeps LLVM from unrolling its loops."""
 
     def add_ir_module(self, module: Any) -> None:
@@ -74,7 +88,7 @@ class _KernelLibrary(JITCodeLibrary):
         super().add_ir_module(module)
 
 
-class _HelperLibrary(JITCodeLibrary):
+class _HelperLibrary(_Library):
     """Holds a helper's code for callers to inline, and makes no machine code of it."""
 
     def _optimize_final_module(self) -> None:
@@ -95,7 +109,9 @@ class KernelCompiler(Compiler):
         state = self.state
         state.library = self.library_type(state.targetctx.codegen(), state.func_id.func_qualname)
         state.library.enable_object_caching()
-        return super().define_pipelines()
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in _IDLE_PASSES]
+        return [pipeline]
 
 
 class HelperCompiler(KernelCompiler):

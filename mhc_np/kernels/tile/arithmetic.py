@@ -14,13 +14,18 @@ import numpy as np
 from llvmlite import ir
 from numba import extending
 
+from mhc_np.kernels.runtime.numba_internals import HelperCompiler
 from mhc_np.kernels.tile import llvm as code
 from mhc_np.kernels.tile.llvm import along_rows, compiled_by, elementwise
 
 Tile = Any
 
-# Decorates a function of tiles, so that the kernels of both backends can call it.
-portable = extending.register_jitable(forceinline=True)
+
+def portable(function: Any) -> Any:
+    """Decorate a function of tiles, so that the kernels of both backends can call it."""
+    on_cpu = {"forceinline": True, "pipeline_class": HelperCompiler}  # which compiles sooner
+    extending.overload(function, on_cpu, strict=False, target="cpu")(lambda *_: function)
+    return extending.register_jitable(forceinline=True)(function)
 
 
 @compiled_by(elementwise(code.fma))

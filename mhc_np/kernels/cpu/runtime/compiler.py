@@ -5,7 +5,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numba
 import numpy as np
@@ -32,6 +32,10 @@ helper = numba.njit(
 
 class Constant(int):
     """An argument whose value is compiled into the kernel."""
+
+
+# An argument that is True or None. Given None, Numba compiles nothing of ``if switch is not None``.
+Switch = Literal[True] | None
 
 
 class Kernel:
