@@ -32,6 +32,7 @@ from mhc_np.kernels.cpu.tile.shuffles import (
 from mhc_np.kernels.tile.arithmetic import add_product, fma
 
 SUM_BLOCK = 256  # channels. A longer sum in float32 would cost accuracy.
+_LEAD = 2 * SUM_BLOCK  # channels between those that are multiplied and those that are fetched
 
 
 class Panel(NamedTuple):
@@ -112,14 +113,16 @@ def multiply_unpacked(
     """Multiply `rows` rows of `copy` by one vector's rows of `panel`, packed in registers.
 
     `copy` is padded with zeros. Summation block b is added to vector v + b·`apart` of `sums`.
-    Each block fetches the next, and the last one the start of the panel `ahead`.
+    The rows are fetched some way in advance, at the end from the panel `ahead`.
     """
     matrix, column, count = panel
     for first in range(0, count, SUM_BLOCK):
         dots, end = zeros(copy, rows, 1), min(first + SUM_BLOCK, count)
-        coming = Panel(matrix, column + end, count - end) if end < count else ahead
+        source, start = matrix, column + first + _LEAD
+        if first + _LEAD >= count:
+            source, start = ahead.matrix, ahead.column + first + _LEAD - count
         for c in range(first, end, lanes(copy)):
-            prefetch_to_l1(coming.matrix, (0, coming.column + c - first), MOST_LOGITS, 1)
+            prefetch_to_l1(source, (0, start + c - first), MOST_LOGITS, 1)
             values = load_transposed(matrix, (0, column + c), count - c)
             dots = add_product(spread_unrolled(copy, (0, c), rows), values, dots)
         at = 0, (v + first // SUM_BLOCK * apart) * lanes(copy)

@@ -19,7 +19,16 @@ from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.mixing import STREAMS, Mixing, mixed_tile, stream_row
 from mhc_np.kernels.cpu.runtime.buffers import CACHE_LINE
 from mhc_np.kernels.cpu.runtime.compiler import Switch, helper
-from mhc_np.kernels.cpu.tile.memory import add_to, lanes, load, prefetch, repeat, store, zeros
+from mhc_np.kernels.cpu.tile.memory import (
+    add_to,
+    lanes,
+    load,
+    prefetch,
+    prefetch_to_l1,
+    repeat,
+    store,
+    zeros,
+)
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.workspace import carve
 from mhc_np.kernels.tile.arithmetic import Tile, fma
@@ -108,7 +117,7 @@ def _copy_weights(weights: Array, weight: Array, n: int, panel: _Panel) -> None:
         for j in range(n):
             for s in range(panel.spans):
                 c = panel.start + s * span
-                prefetch(weight, (k + 1, j * width + c), 1, SPAN)
+                prefetch_to_l1(weight, (k + 1, j * width + c), 1, SPAN)
                 values = load(weight, (k, j * width + c), panel.end - c, 1, SPAN)
                 store(weights, ((j * _SPANS + s) * m + k, 0), None, values)
 
@@ -146,20 +155,18 @@ def _sum_logits(
 
 @helper
 def _sum_logits_of_few(values: Array, factors: Array, weight: Array, n: int, panel: _Panel) -> None:
-    """Write the bits of `_sum_logits` token by token, from the weight where it lies."""
+    """Write the bits of `_sum_logits` along the rows of the weight, where it lies."""
     width = weight.shape[1] // n
-    for j in range(n):
-        following = (j + 1) * width if j + 1 < n else panel.end - panel.start
-        for s in range(panel.spans):
-            c = panel.start + s * values.shape[1]
-            for t in range(len(factors)):
-                total = zeros(values, 1, SPAN)
-                for k in range(len(weight)):
-                    if t == 0:
-                        prefetch(weight, (k, following + c), 1, SPAN)
-                    own = load(weight, (k, j * width + c), panel.end - c, 1, SPAN)
-                    total = fma(factors[t, G + k], own, total)
-                store(values, ((j * _SPANS + s) * _STRIDE + t, 0), None, total)
+    for k in range(len(weight)):
+        for j in range(n):
+            for s in range(panel.spans):
+                c = panel.start + s * values.shape[1]
+                prefetch_to_l1(weight, (k + 1, j * width + c), 1, SPAN)
+                own = load(weight, (k, j * width + c), panel.end - c, 1, SPAN)
+                for t in range(len(factors)):
+                    at = (j * _SPANS + s) * _STRIDE + t, 0
+                    total = load(values, at, None, 1, SPAN) if k else zeros(values, 1, SPAN)
+                    store(values, at, None, fma(factors[t, G + k], own, total))
 
 
 @helper
