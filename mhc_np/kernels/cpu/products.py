@@ -77,13 +77,13 @@ def multiply_packed(
     packed: Array,
     rows: int,
     vectors: int,
-    ahead: tuple[Panel, Panel],
+    ahead: tuple[Panel, Panel, Array],
 ) -> None:
     """Multiply the first `rows` rows of `panel` by the first `vectors` vectors of `packed`.
 
-    The products are added to `sums`, from its vector v on. Meanwhile as many rows of the panels
-    `ahead` are fetched, a cache line of each at a time. Fetching them all at once would stall the
-    loop.
+    The products are added to `sums`, from its vector v on. Meanwhile what lies `ahead` is
+    fetched, a little at a time so as not to stall the loop: as many rows of two panels, and a row
+    of a packed array for each cache line of channels.
     """
     (matrix, column, count), step = panel, unroll(packed)
     at, line = (0, v * lanes(packed)), CACHE_LINE // matrix.itemsize
@@ -97,6 +97,7 @@ def multiply_packed(
                 prefetch(ahead[0].matrix, (0, ahead[0].column + offset), rows, 1)
             if ahead[1].length:
                 prefetch(ahead[1].matrix, (0, ahead[1].column + offset), rows, 1)
+            prefetch(ahead[2], (start // line, 0), 1, vectors)
             for i in range(start // step, min(start + line, end) // step):
                 values = repeat_unrolled(matrix, (0, column + i * step), rows)
                 dots = fma(values, load(packed, (i, 0), None, 1, vectors), dots)

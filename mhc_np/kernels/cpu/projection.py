@@ -11,6 +11,8 @@ Each first writes `mixing` to x, unless it is empty. Each leaves a token's resul
 `sums`: the vectors of the packed logits, then one for the squares. `sums` must start as zeros.
 """
 
+from functools import partial
+
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.mixing import Mixing, mix_token, stream_row
 from mhc_np.kernels.cpu.products import (
@@ -28,11 +30,13 @@ from mhc_np.kernels.cpu.tile.memory import if_16_bits, lanes, load, store, token
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import shape_of_vector
 from mhc_np.kernels.cpu.tile.workspace import carve, clear
+from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
 
 PANEL = 1024  # channels: a page of float32, which memory delivers fastest whole
 BLOCK = 16  # tokens that use a panel of the weight while it is in the cache
 _CACHED_WEIGHTS = 3 * 2**18  # bytes
+_LEAST_PACKED = 2**18  # values, which repay waking a thread
 _STRIP = 3  # vectors of logits in a tile of `project_many`: the usual 24 logits fill whole strips
 _TOKENS = ACCUMULATORS // _STRIP  # tokens in that tile
 _HALF_TOKENS = _TOKENS // 2
@@ -70,14 +74,15 @@ def pack_weight(weight: Array, n: int) -> Array:
     vectors = logit_vectors(m, weight.itemsize)
     rows = n * -(-length // n // lane_count) * shape_of_vector(weight.itemsize)[0]
     packed = aligned((-(-vectors // _STRIP), rows, min(vectors, _STRIP) * lane_count), weight.dtype)
-    _pack_weight(packed, weight, n)
+    strips = _LEAST_PACKED // packed[0].size + 1
+    run_in_chunks(partial(_pack_weight, packed, weight, n), len(packed), strips)
     return packed
 
 
 @Kernel
-def _pack_weight(packed: Array, weight: Array, n: int) -> None:
+def _pack_weight(packed: Array, weight: Array, n: int, begin: int, end: int) -> None:
     width = weight.shape[1] // n
-    for strip in range(len(packed)):
+    for strip in range(begin, end):
         rows = weight[strip * _STRIP * rows_in_a_vector(weight) :]
         for start in range(0, width, PANEL):
             count = min(PANEL, width - start)
@@ -121,7 +126,9 @@ def project_many(
 
             for j in range(n):
                 for strip in range(len(packed)):
-                    weights, v = packed[strip, _packed_row(x, n, j, start, count) :], strip * _STRIP
+                    row, v = _packed_row(x, n, j, start, count), strip * _STRIP
+                    weights, wraps = packed[strip, row:], strip + 1 == len(packed)
+                    row += packed_length(x, count) if wraps else 0
                     for t in range(first, last, _TOKENS):
                         own, rows = sums[t - block :], widened[t - first :]
                         panel, copy = (
@@ -131,8 +138,11 @@ def project_many(
                         if copy is not None and strip == 0:  # first, because it also fills the copy
                             _add_squares(own, panel, _TOKENS, copy)
                         values = if_16_bits(x, Panel(rows, 0, count), panel)
-                        ahead = _inputs_of(x, mixing, j, token + t - first, channel, strip == 0)
-                        if short_strip is not None and strip + 1 == len(packed):
+                        share = (t - first) * packed_length(x, count) // group
+                        upcoming = packed[0 if wraps else strip + 1, row + share :]
+                        inputs = _inputs_of(x, mixing, j, token + t - first, channel, strip == 0)
+                        ahead = inputs[0], inputs[1], upcoming
+                        if short_strip is not None and wraps:
                             multiply_packed(own, v, values, weights, _TOKENS, 1, ahead)
                         else:
                             multiply_packed(own, v, values, weights, _TOKENS, _STRIP, ahead)

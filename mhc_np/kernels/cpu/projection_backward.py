@@ -235,6 +235,7 @@ def _sum_tokens(
         for s in range(spans):
             c, own = start + s * values.shape[1], values[(j * _SPANS + s) * _STRIDE :]
             for k in range(0, len(grad_weight), ROWS):
+                prefetch_to_l1(grad_weight, (k, j * width + c), ROWS, SPAN)
                 total = zeros(values, ROWS, SPAN)
                 for t in range(stop - block):
                     if row < min(coming + BLOCK, len(x)):
