@@ -65,7 +65,7 @@ def forward_few(
     sums, scratch = carve(scratch, x, settings.block, settings.vectors + 1)
     for block in range(0, tokens, len(sums)):
         stop = min(block + len(sums), tokens)
-        clear(sums[: stop - block])
+        clear(sums)
         if stop - block == 1:
             project_one(sums, scratch, x, mixing, params.weight, n, block)
         else:

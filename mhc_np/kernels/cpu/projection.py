@@ -35,7 +35,7 @@ from mhc_np.kernels.tile.arithmetic import fma, row_sum
 
 PANEL = 1024  # channels: a page of float32, which memory delivers fastest whole
 BLOCK = 16  # tokens that use a panel of the weight while it is in the cache
-_CACHED_WEIGHTS = 3 * 2**18  # bytes
+_CACHED_WEIGHTS = 3 * 2**18  # bytes of a panel of the weight that stay in the L2 cache
 _LEAST_PACKED = 2**18  # values, which repay waking a thread
 _STRIP = 3  # vectors of logits in a tile of `project_many`: the usual 24 logits fill whole strips
 _TOKENS = ACCUMULATORS // _STRIP  # tokens in that tile
@@ -131,17 +131,15 @@ def project_many(
                     row += packed_length(x, count) if wraps else 0
                     for t in range(first, last, _TOKENS):
                         own, rows = sums[t - block :], widened[t - first :]
-                        panel, copy = (
-                            _panel_of(x[t:last], j, start, count),
-                            if_16_bits(x, rows, None),
-                        )
+                        panel = _panel_of(x[t:last], j, start, count)
+                        copy = if_16_bits(x, rows, None)
                         if copy is not None and strip == 0:  # first, because it also fills the copy
                             _add_squares(own, panel, _TOKENS, copy)
                         values = if_16_bits(x, Panel(rows, 0, count), panel)
                         share = (t - first) * packed_length(x, count) // group
                         upcoming = packed[0 if wraps else strip + 1, row + share :]
-                        inputs = _inputs_of(x, mixing, j, token + t - first, channel, strip == 0)
-                        ahead = inputs[0], inputs[1], upcoming
+                        streams, y = _inputs_of(x, mixing, j, token + t - first, channel, not strip)
+                        ahead = streams, y, upcoming
                         if short_strip is not None and wraps:
                             multiply_packed(own, v, values, weights, _TOKENS, 1, ahead)
                         else:

@@ -203,9 +203,8 @@ def _write_token(
             v = load(x, (t, stream_row(x, j), c), end - c, 1, SPAN)
             total = fma(v, a, load(values, at, None, 1, SPAN))
             store(values, at, None, v * b)
-            store(
-                grad_x, (t, j, c), end - c, fma(total, b, load(mixed, (j, s * span), None, 1, SPAN))
-            )
+            total = fma(total, b, load(mixed, (j, s * span), None, 1, SPAN))
+            store(grad_x, (t, j, c), end - c, total)
             if len(grad_y):
                 rounded = load(grad_x, (t, j, c), end - c, 1, SPAN)  # as `aggregate` would read it
                 earlier = fma(earlier_post[t, j], rounded, earlier)
