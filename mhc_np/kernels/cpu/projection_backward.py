@@ -106,7 +106,10 @@ def project_backward(
                     _sum_logits_of_few(values, factors, weight, n, panel)
                 for t in range(first, last):
                     _write_token(operands, mixing, values[t - block :], mixed, factors, panel, t)
-            _sum_tokens(grad_weight, factors, values, x, n, panel, block, stop)
+            if few is None:
+                _sum_tokens(grad_weight, factors, values, x, n, panel, block, stop)
+            else:
+                _sum_few_tokens(grad_weight, factors, values, n, panel)
 
 
 @helper
@@ -248,6 +251,23 @@ def _sum_tokens(
                     add_to(grad_weight, (k, j * width + c), end - c, total)  # rows past m add 0
                 else:
                     store(grad_weight, (k, j * width + c), end - c, total)
+
+
+@helper
+def _sum_few_tokens(
+    grad_weight: Array, factors: Array, values: Array, n: int, panel: _Panel
+) -> None:
+    """Write the bits of `_sum_tokens` along the rows of grad_weight."""
+    width = grad_weight.shape[1] // n
+    for k in range(len(grad_weight)):
+        for j in range(n):
+            for s in range(panel.spans):
+                c, total = panel.start + s * values.shape[1], zeros(values, 1, SPAN)
+                prefetch_to_l1(grad_weight, (k + 1, j * width + c), 1, SPAN)
+                for t in range(len(factors)):
+                    own = load(values, ((j * _SPANS + s) * _STRIDE + t, 0), None, 1, SPAN)
+                    total = fma(factors[t, G + k], own, total)
+                store(grad_weight, (k, j * width + c), panel.end - c, total)
 
 
 @helper
