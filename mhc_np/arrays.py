@@ -3,7 +3,6 @@
 The `name` that many functions take is that of the user's argument, for error messages.
 """
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -35,13 +34,7 @@ R = TypeVar("R")
 
 def quiet(function: Callable[P, R]) -> Callable[P, R]:
     """Silence NumPy's floating-point warnings in `function`: masks and NaN are valid input."""
-
-    @functools.wraps(function)
-    def quietly(*args: P.args, **kwargs: P.kwargs) -> R:
-        with np.errstate(all="ignore"):
-            return function(*args, **kwargs)
-
-    return quietly
+    return np.errstate(all="ignore")(function)
 
 
 def is_float(dtype: DType) -> bool:

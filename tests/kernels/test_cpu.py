@@ -114,14 +114,14 @@ def test_all_results_have_the_same_bits_at_every_thread_count(op, request, monke
 
 def test_which_call_comes_first_does_not_change_what_is_compiled(monkeypatch):
     """If it did, a kernel that is in the cache would be compiled again for the next program."""
-    signatures, call = defaultdict(set), compiler.Kernel.entry_point
+    signatures, call = defaultdict(set), compiler.Kernel.__call__
 
-    def recording(kernel, args):
+    def recording(kernel, *args):
         form = compiler._form_reader(args)(args)
         signatures[kernel._function, form].add(tuple(map(compiler._type_of, args)))
-        return call(kernel, args)
+        return call(kernel, *args)
 
-    monkeypatch.setattr(compiler.Kernel, "entry_point", recording)
+    monkeypatch.setattr(compiler.Kernel, "__call__", recording)
     for op in KERNEL_OPS:
         run(op, *draw(op, Inputs((70,), dtype=np.float32)))
     assert len(signatures) > 10

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import Array, quiet
 from mhc_np.backend import Params, Term
 from mhc_np.kernels.cpu.logits import ROOT, R, part_of
 from mhc_np.kernels.cpu.mixing import Mixing, distinct_streams
@@ -39,6 +39,7 @@ LEAST_TASK = 2**19  # values of the streams: about a millisecond of work
 _MOST_SECTION = 2**25  # values in a section, because Ctrl-C must wait for a task to end
 
 
+@quiet
 def gradients(
     grad_z: Array,
     terms: Sequence[Term],
@@ -75,15 +76,12 @@ def gradients(
 
     if tokens:
         run_in_chunks(run_task, sections * slices, 1)
-    with np.errstate(all="ignore"):
-        totals = _total(bias_and_scale[0]).astype(dtype)
-        grad_params = Params(_total(grad_weights), totals[:m], totals[m:])
+    if sections == 1:
+        grad_weight, totals = grad_weights[0], bias_and_scale[0, 0].astype(dtype)
+    else:
+        grad_weight, totals = grad_weights.sum(0), bias_and_scale[0].sum(0).astype(dtype)
+    grad_params = Params(grad_weight, totals[:m], totals[m:])
     return grad_x, grad_params, None if earlier_post is None else grad_y
-
-
-def _total(by_section: Array) -> Array:
-    total: Array = by_section[0] if len(by_section) == 1 else by_section.sum(0)
-    return total
 
 
 def task_shape(tokens: int, n: int, width: int) -> tuple[int, int]:

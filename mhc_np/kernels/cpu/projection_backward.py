@@ -39,7 +39,7 @@ ROWS = ACCUMULATORS // SPAN  # of a tile: tokens for grad_x, and logits for grad
 BLOCK = 48  # tokens whose products are summed in registers; a multiple of ROWS
 PANEL_BYTES = 1024  # of one stream. A block's panel and the weight's then fit in the L2 cache.
 _SPANS = PANEL_BYTES // VECTOR_BYTES // SPAN  # in a panel of one stream
-FEW = 2  # tokens, which do not repay a copy of the weight
+FEW = 2  # tokens, for which the weight and its gradient are best taken row by row
 _CACHED_WEIGHTS = 2**18  # bytes. A larger panel of the weight is read once for a whole block.
 _STRIDE = BLOCK + 1  # rows from one span's tokens to the next span's, which are then in other sets
 
@@ -94,22 +94,21 @@ def project_backward(
     for start in range(channels[0], channels[1], _SPANS * span):
         end = min(start + _SPANS * span, channels[1])
         panel = _Panel(start, end, (end - start - 1) // span + 1)
-        if few is None:
-            _copy_weights(weights, weight, n, panel)
+        if few is not None:
+            _sum_logits_of_few(values, factors, weight, n, panel)
+            for t in range(tokens):
+                _write_token(operands, mixing, values[t:], mixed, factors, panel, t)
+            _sum_few_tokens(grad_weight, factors, values, n, panel)
+            continue
+        _copy_weights(weights, weight, n, panel)
         for block in range(0, tokens, BLOCK):
             stop = min(block + BLOCK, tokens)
             for first in range(block, stop, group):
                 last = min(first + group, stop)
-                if few is None:
-                    _sum_logits(values, factors, weights, m, operands, mixing, panel, first, last)
-                else:
-                    _sum_logits_of_few(values, factors, weight, n, panel)
+                _sum_logits(values, factors, weights, m, operands, mixing, panel, first, last)
                 for t in range(first, last):
                     _write_token(operands, mixing, values[t - block :], mixed, factors, panel, t)
-            if few is None:
-                _sum_tokens(grad_weight, factors, values, x, n, panel, block, stop)
-            else:
-                _sum_few_tokens(grad_weight, factors, values, n, panel)
+            _sum_tokens(grad_weight, factors, values, x, n, panel, block, stop)
 
 
 @helper

@@ -50,21 +50,20 @@ class Kernel:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._dispatcher: Any = None
-        self._form_of: Callable[[tuple[Any, ...]], object] | None = None
+        self._form_of: Callable[[tuple[Any, ...]], object] = lambda _: None  # until the first call
         self._entry_points: dict[object, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self.entry_point(args)(*args)
+        return (self._entry_points.get(self._form_of(args)) or self.entry_point(args))(*args)
 
     def entry_point(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         """The compiled code for arguments of these types. It does not check them again."""
-        if self._form_of is None:
+        if not self._entry_points:
             self._form_of = _form_reader(args)
         form = self._form_of(args)
-        entry_point = self._entry_points.get(form)
-        if entry_point is None:
-            entry_point = self._entry_points[form] = run_unbroken(lambda: self._compile(args))
-        return entry_point
+        if form not in self._entry_points:
+            self._entry_points[form] = run_unbroken(lambda: self._compile(args))
+        return self._entry_points[form]
 
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         """Compile the function for these arguments, or load it, and return its entry point."""
@@ -131,7 +130,7 @@ def _form_reader(args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], object]:
             terms += [f"args[{i}].{field}.dtype" for field in fields]
         else:
             terms.append(f"args[{i}]" if isinstance(arg, Constant) else f"type(args[{i}])")
-    reader: Callable[[tuple[Any, ...]], object] = eval(f"lambda args: ({', '.join(terms)})")
+    reader: Callable[[tuple[Any, ...]], object] = eval(f"lambda args: ({', '.join(terms)},)")
     return reader
 
 
