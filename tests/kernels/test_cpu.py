@@ -26,8 +26,8 @@ KERNEL_OPS = [op for op in OPS if "backend" in op.options]
 every_op = pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 
 # Around the edges of a tile (3 to 8 tokens), a block (16, 48), a packed weight (64) and the lanes
-# (4 to 16); and for the widths, of a vector, a span of 2 or 4 vectors, a piece (256), a panel (128
-# to 1024) and a piece of a long sum (512 to 4096).
+# (4 to 16); and for the widths, of a vector, a span of 2 or 4 vectors, a panel (128 to 1024)
+# and a summation block (256 to 4096).
 TOKENS = [0, 1, 2, 3, 5, 6, 7, 9, 11, 12, 13, 15, 16, 17, 48, 49, 63, 64, 65, 129]
 WIDTHS = [1, 3, 15, 16, 17, 47, 49, 63, 65, 127, 129, 257, 513, 1025, 4097]
 
@@ -70,6 +70,17 @@ def test_matches_the_reference_at_a_real_width():
     op = next(op for op in OPS if op.name == "layer")
     grad, args = draw(op, Inputs((150,), 4, 4096, np.float32))
     assert_close(run(op, grad, args), run(op, *as_float64((grad, args)), "numpy"), 2e-6)
+
+
+@pytest.mark.parametrize(("n", "width"), [(9, 1030), (16, 200)])
+def test_a_weight_too_large_for_the_cache_gives_the_same_bits_in_any_batch(n, width):
+    op = next(op for op in OPS if op.name == "layer")
+    grad, (x, params) = draw(op, Inputs((137,), n, width, np.float64, deviation=2))
+    out, (grad_x, _) = batch = run(op, grad, (x, params))
+    assert_close(batch, run(op, grad, (x, params), "numpy"), 1e-13, floor=1)
+    for part in (slice(136, 137), slice(3, 5), slice(20, 83)):
+        few_out, (few_grad_x, _) = run(op, grad[part], (x[part], params))
+        assert_same_bits((few_out, few_grad_x), (out[part], grad_x[part]))
 
 
 @pytest.mark.parametrize("n", [2, 3, 4, 6, 9])  # their logits end in every kind of strip

@@ -1,5 +1,6 @@
 """The kernels among threads, forks, signals and broken installations."""
 
+import gc
 import os
 import shutil
 import threading
@@ -9,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numba import TypingError
 
 import mhc_np
+from mhc_np.kernels.cpu.runtime.compiler import Kernel
 from mhc_np.kernels.runtime.threads import free_threads, run_in_chunks
 from support.compare import assert_same_bits
 from support.processes import python
@@ -153,6 +156,17 @@ def test_an_edit_to_any_kernel_file_outdates_the_cache_and_no_cache_is_needed(tm
     blocked = str(kernels / "__pycache__")
     nowhere = {"NUMBA_CACHE_DIR": blocked, "XDG_CACHE_HOME": blocked, "HOME": blocked}
     assert python(AGGREGATE, cwd=tmp_path, **nowhere) == "compiled"
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was_even_if_it_fails(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(TypingError):
+            Kernel(lambda k: k.missing)(1)
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_terminal_alone_is_told_of_compiling_and_only_once(tmp_path):

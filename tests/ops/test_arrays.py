@@ -44,6 +44,8 @@ def test_the_table_has_every_public_operation():
         "adapt_weight_backward",
         "init_params",
         "load_checkpoint",
+        "get_backend",
+        "set_backend",
         "get_num_threads",
         "set_num_threads",
     }
