@@ -11,9 +11,11 @@ import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike, as_float, bfloat16
 from mhc_np.extras import import_extra
+from mhc_np.frameworks import openmp, spare_memory
 from mhc_np.frameworks.calls import NO_FORWARD_MODE, Call, call_of, key_of, parse
 from mhc_np.frameworks.functions import FUNCTIONS
 from mhc_np.frameworks.interface import Interface, Tensor, refuse_type
+from mhc_np.kernels.runtime.threads import borrowed_team
 
 __all__ = [
     "collapse",
@@ -28,6 +30,7 @@ __all__ = [
 torch = import_extra("torch", extra="torch", purpose="mhc_np.frameworks.torch")
 _FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _CONSTANTS = np.ndarray, list, tuple  # that torch.compile can convert within its graph
+_team = openmp.team_of(torch)
 
 
 def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -38,8 +41,14 @@ def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _compute(tensors: list[Tensor], text: str) -> list[Tensor]:
-    call = parse(text)
-    results = [_from_numpy(result) for result in call.run([_to_numpy(t) for t in tensors])]
+    call, arrays, out = parse(text), [_to_numpy(tensor) for tensor in tensors], []
+    if arrays[0].nbytes >= spare_memory.LEAST_BYTES:
+        out = [spare_memory.empty(*result) for result in call.results(arrays, np)]
+    token = borrowed_team.set(_team)
+    try:
+        results = [_from_numpy(result) for result in call.run(arrays, out)]
+    finally:
+        borrowed_team.reset(token)
     if all(tensor.is_cpu for tensor in tensors):
         return results
     return [result.to(like.device) for result, like in zip(results, _likes(call, tensors))]  # noqa: B905

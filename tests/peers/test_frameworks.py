@@ -1,6 +1,8 @@
 """mhc_np.frameworks, through a small model that is written once for NumPy, PyTorch and JAX."""
 
 import gc
+import sys
+import threading
 import weakref
 from dataclasses import replace
 
@@ -11,7 +13,8 @@ import pytest
 import mhc_np
 from mhc_np import origins
 from mhc_np.backend import Backend
-from mhc_np.frameworks import calls
+from mhc_np.frameworks import calls, openmp, spare_memory
+from mhc_np.kernels.runtime import threads
 from support.compare import assert_close, assert_gradients, assert_same_bits, leaves, map_tree
 from support.processes import python
 from support.table import Blend, Inputs
@@ -526,6 +529,71 @@ def test_batched_gradients_are_a_loop():
         for vectorize in (True, False)
     )
     assert_close(got, want, 1e-13)
+
+
+@pytest.fixture
+def two_threads(restore_threads):
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    mhc_np.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_large_results_have_the_same_bits_in_reused_memory_and_on_torchs_threads(two_threads):
+    framework, i, kept = Torch(), Inputs((2, 150), width=512, dtype=np.float32), []
+    params = i.params()
+    for step in range(4):
+        x, y, grad = i.x(), i.y(), i.x()
+        _, h = mhc_np.layer_pre(x, params)
+        want = (
+            mhc_np.layer_post(x, y, h.post, h.res),
+            mhc_np.layer_post_backward(grad, x, y, *h[1:]),
+        )
+        _, got_h = framework.library.layer_pre(*framework.tensors((x, params)))
+        tensors = [t.requires_grad_() for t in (*framework.tensors((x, y)), *got_h[1:])]
+        x_next = framework.library.layer_post(*tensors)
+        got = x_next, framework.torch.autograd.grad(x_next, tensors, framework.tensors(grad))
+        if step % 2:  # a view alone keeps its memory from being reused
+            kept.append(
+                map_tree(lambda array: array[1], (map_tree(lambda t: t.detach(), got), want))
+            )
+    for got, want in kept:
+        assert_same_bits(framework.arrays(got), want)
+
+
+def test_spare_memory_is_reused_and_bounded():
+    def address(array):
+        return array.__array_interface__["data"][0]
+
+    first = address(spare_memory.empty((2**20 + 1,), np.uint8))
+    assert address(spare_memory.empty((2**20 + 1,), np.uint8)) == first
+    for extra in range(10):
+        spare_memory.empty((2**25 + extra,), np.uint8)
+    assert sum(memory.size for memory in spare_memory._spare.values()) <= 2**27
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are OpenMP's threads borrowed")
+def test_chunks_run_on_both_of_torchs_threads_and_their_errors_come_back(two_threads):
+    import torch
+
+    meeting, names = threading.Barrier(2, timeout=60), set()
+
+    def work(start, stop):
+        names.add(threading.current_thread().name)
+        meeting.wait()
+        if threading.current_thread() is not caller:
+            raise KeyError(start)
+
+    caller, token = threading.current_thread(), threads.borrowed_team.set(openmp.team_of(torch))
+    try:
+        with pytest.raises(KeyError):
+            threads.run_in_chunks(work, 2, 1)
+    finally:
+        threads.borrowed_team.reset(token)
+    assert len(names - {"mhc_np"}) == 2
 
 
 # JAX alone
