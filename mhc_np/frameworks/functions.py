@@ -149,16 +149,28 @@ def _collapse_backward(grads: Sequence[Array], a: Arrays, out: Arrays, **options
     return dict(zip(("x", *HEAD), (grad_x, *(grad_head or ())), strict=False))
 
 
-def _skip(a: Arrays, out: Mapping[int, Array], **options: Any) -> Sequence[Array]:
-    x, *states, logits = a.values()
-    return [history.history_skip(x, states, logits, **options)]
+def _history(a: Arrays, state_axes: int | None) -> Any:
+    """A list of states or, given the axes that each has in one sample, an array with H first."""
+    if state_axes is None:
+        return [array for name, array in a.items() if name.startswith("history")]
+    batch = a["x"].ndim - state_axes
+    return np.moveaxis(a["history"], batch, 0) if batch else a["history"]
 
 
-def _skip_backward(grads: Sequence[Array], a: Arrays, out: Arrays, **options: Any) -> Any:
-    x, *states, logits = a.values()
+def _skip(
+    a: Arrays, out: Mapping[int, Array], state_axes: int | None = None, **options: Any
+) -> Sequence[Array]:
+    return [history.history_skip(a["x"], _history(a, state_axes), a["logits"], **options)]
+
+
+def _skip_backward(
+    grads: Sequence[Array], a: Arrays, out: Arrays, state_axes: int | None = None, **options: Any
+) -> Any:
     grad_x, grad_states, grad_logits = history.history_skip_backward(
-        grads[0], x, states, logits, **options
+        grads[0], a["x"], _history(a, state_axes), a["logits"], **options
     )
+    if state_axes is not None:
+        grad_states = [np.ascontiguousarray(np.moveaxis(grad_states, 0, grad_x.ndim - state_axes))]
     return dict(zip(a, (grad_x, *grad_states, grad_logits), strict=True))
 
 

@@ -137,11 +137,6 @@ class Interface:
         iterations: int = 10,
     ) -> Tensor:
         """`mhc_np.history_skip`, on this framework's tensors and under its autograd."""
-        if not isinstance(history, (list, tuple, deque)):
-            history = self.convert("history", history)
-            if not history.ndim:
-                raise ValueError("history: expected a sequence of states or an array of them")
-        states = {f"history[{h}]": state for h, state in enumerate(history)}
         options = {
             "constraint": constraint,
             "epsilon": epsilon,
@@ -150,6 +145,11 @@ class Interface:
             "backend": backend,
             "iterations": iterations,
         }
+        if isinstance(history, (list, tuple, deque)):
+            states = {f"history[{h}]": state for h, state in enumerate(history)}
+        else:
+            x, states = self.convert("x", x), {"history": history}
+            options["state_axes"] = x.ndim
         function = "history_skip_matrix" if constraint == "matrix" else "history_skip"
         return self._run(function, {"x": x, **states, "logits": logits}, options)[0]
 

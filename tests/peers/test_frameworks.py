@@ -210,6 +210,7 @@ def test_bad_arguments_raise_the_usual_errors_even_while_tracing(framework):
         (lambda x: library.collapse(x[0, 0]), ValueError, r"x: expected .* got \(5,\)"),
         (lambda x: library.sinkhorn(x[0, 0, :2]), ValueError, "logits: expected"),
         (lambda x: library.project_simplex(x.sum()), ValueError, "logits: expected"),
+        (lambda x: library.history_skip(x, x.sum(), [0.0]), ValueError, "history: expected"),
         (lambda x: library.history_skip(x, [x], x.sum()), ValueError, "logits: expected"),
     ]:
         with pytest.raises(error, match=words):
@@ -338,6 +339,11 @@ def test_a_history_may_be_one_tensor_of_any_length(framework, states):
     got = framework.grad(function)(*framework.tensors((x, history, logits)))
     want = mhc_np.history_skip_backward(np.ones_like(x), x, history, logits, **options)
     assert_same_bits(framework.arrays(got), want)
+    mapped = framework.vmap(framework.grad(function), (0, 1, 0))
+    grad_x, grad_history, grad_logits = framework.arrays(
+        mapped(*framework.tensors((x, history, logits)))
+    )
+    assert_close((grad_x, grad_history.swapaxes(0, 1), grad_logits), want, 1e-14)
 
 
 def test_a_checkpoints_parameters_refuse_the_default_convention(framework):
