@@ -4,7 +4,7 @@ Each pass is an operator ``(Tensor[] tensors, str call) -> Tensor[]``, where `ca
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,18 +51,20 @@ def _compute(tensors: list[Tensor], text: str) -> list[Tensor]:
         borrowed_team.reset(token)
     if all(tensor.is_cpu for tensor in tensors):
         return results
-    return [result.to(like.device) for result, like in zip(results, _likes(call, tensors))]  # noqa: B905
+    return [r.to(device) for r, device in zip(results, _devices(call, tensors), strict=False)]
 
 
 def _allocate(tensors: list[Tensor], text: str) -> list[Tensor]:
     call = parse(text)
-    results = zip(call.results(tensors, torch), _likes(call, tensors), strict=False)
-    return [like.new_empty(shape, dtype=dtype) for (shape, dtype), like in results]
+    results = zip(call.results(tensors, torch), _devices(call, tensors), strict=False)
+    return [tensors[0].new_empty(shape, dtype=dtype, device=at) for (shape, dtype), at in results]
 
 
-def _likes(call: Call, tensors: list[Tensor]) -> Any:
-    """For each result, the tensor on whose device it belongs."""
-    return (tensors[k] for k in call.origins() or itertools.repeat(0))
+def _devices(call: Call, tensors: list[Tensor]) -> Iterable[Any]:
+    """The device of each result: that of the first argument or, for a gradient, of its own."""
+    if any(tensor.is_meta for tensor in tensors):  # nothing was computed, so none may seem real
+        return itertools.repeat("meta")
+    return (tensors[k].device for k in call.origins() or itertools.repeat(0))
 
 
 _OneLevel: Any = torch.autograd.function._SingleLevelFunction

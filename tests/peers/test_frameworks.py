@@ -518,6 +518,7 @@ def test_meta_tensors_get_shapes_types_and_errors(dtype):
     ]
     sum(t.sum() for t in got).backward()
     assert all(t.grad.shape == t.shape for t in leaves(tensors))
+    assert framework.library.layer_pre(framework.tensors(args[0]), tensors[1])[0].is_meta
     huge = tensors[0].new_empty(10**6, 10**6, 3, 5)
     assert framework.library.layer_pre(huge, tensors[1])[0].shape == (10**6, 10**6, 5)
     with pytest.raises(ValueError, match=r"params\.weight: expected"):
