@@ -1,6 +1,7 @@
 """mhc_np.frameworks, through a small model that is written once for NumPy, PyTorch and JAX."""
 
 import gc
+import inspect
 import sys
 import threading
 import weakref
@@ -174,6 +175,15 @@ def test_vmap_gives_each_sample_its_own_gradients_of_shared_parameters(framework
     got = framework.arrays(framework.vmap(of_sample)(samples))
     for k, x in enumerate(samples):
         assert_close([array[k] for array in got], framework.arrays(of_sample(x)), 1e-14)
+
+
+def test_the_signatures_are_numpys_without_out(framework):
+    def described(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.kind, p.default) for p in parameters if p.name != "out"]
+
+    for name in framework.library.__all__:
+        assert described(getattr(framework.library, name)) == described(getattr(mhc_np, name))
 
 
 def test_arrays_lists_and_integers_are_constants(framework):
