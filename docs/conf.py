@@ -32,7 +32,10 @@ html_copy_source = html_show_copyright = False
 
 DOCSTRINGS = "".join(
     f"\n## `{module}`\n\n```{{eval-rst}}\n.. automodule:: {module}\n```\n"
-    for module in ("mhc_np", "mhc_np.diagnostics", "mhc_np.relatives", "mhc_np.verify")
+    for module in (
+        "mhc_np",
+        *(f"mhc_np.{m}" for m in ("diagnostics", "relatives", "verify", "bench")),
+    )
 )
 
 
