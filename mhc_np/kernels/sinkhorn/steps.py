@@ -84,15 +84,22 @@ def difference(a: Tile, b: Tile) -> tuple[Tile, Tile]:
 
     The second is 0 where it would not be finite.
     """
+    rounded, lost = _two_sum(a, b)
+    return rounded, if_above(1, 0 * lost, lost, 0)  # 0 · lost is NaN unless lost is finite
+
+
+@portable
+def _two_sum(a: Tile, b: Tile) -> tuple[Tile, Tile]:
     rounded = a - b
     subtracted = a - rounded
-    lost = (a - (rounded + subtracted)) + (subtracted - b)
-    return rounded, if_above(1, 0 * lost, lost, 0)  # 0 · lost is NaN unless lost is finite
+    return rounded, (a - (rounded + subtracted)) + (subtracted - b)
 
 
 @portable
 def scaled_difference(a: Tile, b: Tile, scale: Scale) -> tuple[Tile, Tile]:
     """(a − b) / temperature as two floats. The second is NaN if the first is infinite."""
-    (rounded, lost), (high, low) = difference(a, b), scale
+    (rounded, lost), (high, low) = _two_sum(a, b), scale
+    if high == 1 and low == 0:
+        return rounded, lost
     x = rounded * high
     return x, fma(lost, high, fma(rounded, low, fma(rounded, high, 0 - x)))

@@ -292,7 +292,7 @@ def _solve(state: State, damping: Tile, goal: Tile, form: Form, halt: Array) -> 
             descent = get(lines, _RESIDUAL, c) * get(lines, _FACTOR, c)
             put(lines, _DIRECTION, c, fma(kept, get(lines, _DIRECTION, c), descent))
         for i in range(0, form.n, ROWS):
-            add_rows(sums, row_dots(p, i, lines, _DIRECTION, form), p, i)
+            add_rows(sums, row_dots(p, i, lines, _DIRECTION, form), p, i, ROWS)
         for c in columns:
             d = get(lines, _DIRECTION, c)
             product = (get(lines, _SUM, c) + damping) * d - take_sums(sums, c)

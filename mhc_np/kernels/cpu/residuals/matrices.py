@@ -16,7 +16,7 @@ from typing import NamedTuple
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.runtime.compiler import helper
 from mhc_np.kernels.cpu.tile.lanes import load_columns, max_of_lanes, sum_of_lanes
-from mhc_np.kernels.cpu.tile.memory import lanes, load, store, token_rows, zeros
+from mhc_np.kernels.cpu.tile.memory import lanes, load, prefetch, store, token_rows, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.tile.arithmetic import (
@@ -32,6 +32,7 @@ from mhc_np.kernels.tile.arithmetic import (
 
 ROWS = 4  # that a loop takes at a time, so that their sums do not wait for each other
 BLOCK = 64  # terms that are summed before their sum joins the total, which keeps it accurate
+_MOST_CACHED = 2**22  # entries. A larger matrix is prefetched.
 _MOST_ABREAST = 28  # rows. Abreast is faster for many matrices, but one costs as much as 16.
 
 
@@ -147,12 +148,16 @@ def row_dots(k: Array, i: int, lines: Array, line: int, form: Form) -> Tile:
 
 
 @helper
-def add_rows(sums: Array, weights: Tile, k: Array, i: int) -> None:
-    """Add `ROWS` weighted rows from i on to the column sums, which have a line for each block."""
+def add_rows(sums: Array, weights: Tile, k: Array, i: int, step: int) -> None:
+    """Add `ROWS` weighted rows from i on to the column sums, which have a line for each block.
+
+    The rows that come next are `step` further on.
+    """
+    block = i // BLOCK
     for c in range(0, k.shape[1], lanes(k)):
-        put(
-            sums, i // BLOCK, c, add_product(weights.T, get_rows(k, i, c), get(sums, i // BLOCK, c))
-        )
+        if k.size > _MOST_CACHED:
+            prefetch(k, (i + step, c), ROWS, 1)
+        put(sums, block, c, add_product(weights.T, get_rows(k, i, c), get(sums, block, c)))
 
 
 @helper

@@ -16,6 +16,7 @@ from mhc_np.kernels.cpu.residuals import (
 )
 from mhc_np.kernels.cpu.residuals.matrices import BLOCK, Form, form_of
 from mhc_np.kernels.cpu.residuals.running import matrices_in, run_haltably, scale_of, where_marked
+from mhc_np.kernels.cpu.residuals.stages import ALONE, Team
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Constant
 from mhc_np.kernels.cpu.tile.workspace import workspace
@@ -30,7 +31,7 @@ from mhc_np.reference.residuals import sinkhorn as reference
 
 # Work is entries × iterations, and exp counts as _EXP_WORK iterations.
 _LANE_WORK, _FACTOR_WORK, _EXP_WORK = 2**21, 2**20, 8  # the first two are in one chunk
-_LEAST_SHARED = 2**21  # entries of a single matrix, from which threads share its rows
+_LEAST_SHARED = 3 * 2**17  # entries of a single matrix, from which threads share its rows
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
 _MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
 _LOWEST_COLUMN = -80.0  # a column further below the rows' maxima may be raised to here
@@ -196,22 +197,18 @@ def _runner(
         raise ValueError(f"iterations: expected at most 2**60, got {convention.iterations}")
     form = form_of(n, dtype.itemsize, convention.first == "column", exponentiated)
     settings = form, rules_of(convention), scale_of(temperature, dtype)
-    module = sinkhorn_factors_backward if is_backward else sinkhorn_factors
-    kernel = module.backward if is_backward else module.forward
-    stages, vectors = module.needs(form, convention.iterations)
+    kernel, vectors = sinkhorn_factors.forward, sinkhorn_factors.scratch_size(form)
+    if is_backward:
+        kernel = sinkhorn_factors_backward.backward
+        vectors = sinkhorn_factors_backward.scratch_size(form, convention.iterations)
 
     def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
         args = out, redo[None], *inputs, workspace(vectors), *settings
-        if len(out) != 1 or n * n < _LEAST_SHARED or free_threads() == 1:
-            return kernel(*args, (0, stages, 0, n), halt)
+        if len(out) != 1 or n * n < _LEAST_SHARED:
+            return kernel(*args, ALONE, halt)
         rows = -(-form.blocks // free_threads()) * BLOCK
-        for stage in range(stages):
-            run_in_chunks(partial(run_stage, args, halt, stage), n, rows if stage % 2 else n)
-            if halt[0]:
-                return False
-        return bool(redo[0])
-
-    def run_stage(args: tuple[object, ...], halt: Array, stage: int, *rows: int) -> None:
-        kernel(*args, (stage, stage + 1, *rows), halt)
+        counts = np.zeros(-(-n // rows) + 2, np.intp)
+        run_in_chunks(lambda i, _: kernel(*args, Team(counts, i // rows, rows), halt), n, rows)
+        return not halt[0] and bool(redo[0])
 
     return form, run

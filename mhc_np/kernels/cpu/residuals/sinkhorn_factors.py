@@ -5,8 +5,7 @@ matrix once. k is stored times a large power of two, the *headroom*, which keeps
 from underflowing. Those that still do are too small to show in the result unless the factors grow
 as large as the headroom. A matrix for which they do, or that is undefined, gets a 1 in `redo`.
 
-The work comes in stages. The odd ones go through the rows, so threads can share them by blocks.
-The even ones are short. A call of a kernel runs the stages and the rows of its `Part`.
+The work comes in `stages`. The odd ones go through the rows, and the even ones are short.
 """
 
 import math
@@ -33,8 +32,9 @@ from mhc_np.kernels.cpu.residuals.matrices import (
     whole_max,
     whole_sum,
 )
+from mhc_np.kernels.cpu.residuals.stages import Team, next_task
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import is_set, lanes, zeros
+from mhc_np.kernels.cpu.tile.memory import lanes, prefetch, zeros
 from mhc_np.kernels.cpu.tile.workspace import carve
 from mhc_np.kernels.sinkhorn.rules import Rules
 from mhc_np.kernels.sinkhorn.steps import Scale, scaled_difference
@@ -44,8 +44,6 @@ from mhc_np.kernels.tile.arithmetic import Tile, exp, filled, fma, if_above, max
 # factor: below that, a sum times the headroom might overflow.
 _RANGE_FLOAT32 = 2.0**72, 50.0, 2.0**72 / math.exp(50), 1e-15
 _RANGE_FLOAT64 = 2.0**720, 499.0, 2.0**720 / math.exp(499), 1e-75
-
-Part = tuple[int, int, int, int]  # the start and the stop of the stages, and those of the rows
 
 
 class State(NamedTuple):
@@ -60,10 +58,9 @@ class State(NamedTuple):
     keeps: int  # 1 if every iteration is kept, and 0 if each overwrites the one before
 
 
-def needs(form: Form, iterations: int, kept: int = 1) -> tuple[int, int]:
-    """The number of stages, and of vectors of scratch for a `State` with `kept` iterations."""
-    lines = 2 * (kept + 1) * (form.n + form.vectors)
-    return 2 * iterations + 2, (form.rows + form.blocks) * form.vectors + lines
+def scratch_size(form: Form, kept: int = 1) -> int:
+    """The vectors in a `State` with `kept` iterations."""
+    return (form.rows + form.blocks) * form.vectors + 2 * (kept + 1) * (form.n + form.vectors)
 
 
 @Kernel
@@ -75,16 +72,17 @@ def forward(
     form: Form,
     rules: Rules,
     scale: Scale,
-    part: Part,
+    team: Team,
     halt: Array,
 ) -> bool:
     """Write each matrix's result to `out`. Returns True if any must be redone."""
     state, _ = carve_state(scratch, z, 0, form, rules)
-    k, rows, any_failed = state.k[: form.n], range(part[2], part[3], ROWS), False
+    k, stage, any_failed = state.k[: form.n], -1, False
     for t in range(0, len(z), form.abreast):
-        for stage in range(part[0], part[1]):
-            if is_set(halt):
-                return False
+        while True:
+            stage, rows = next_task(stage, 2 * rules.iterations + 2, team, halt, form.n)
+            if stage < 0:
+                break
             if stage <= 2 * rules.iterations:
                 iterate(stage, rows, z, t, k, state, form, rules, scale)
             else:
@@ -160,6 +158,7 @@ def _start(
             e = get_unpadded(z, i, c)
             if not form.exponentiated:
                 e = exponential(get_logits(z, i, c, state.padding), top, scale, k)
+            prefetch(z, (i + ROWS, c), ROWS, 1)
             put(k, i, c, e)
             total = total + e
         total = whole_sum(total, form) * lowering(k)
@@ -172,7 +171,7 @@ def _start(
             eps = rules.entry_eps / lowering(k) / a
             for c in range(0, k.shape[1], step):
                 put(k, i, c, fma(eps, 1 - get(state.padding, 0, c), get_rows(k, i, c)))
-        add_rows(state.sums, a, state.k, i)
+        add_rows(state.sums, a, state.k, i, ROWS)
 
 
 @helper
@@ -180,12 +179,13 @@ def _row_step(iteration: int, rows: range, state: State, form: Form, rules: Rule
     """Normalise the rows, and sum the columns while each row is in the cache."""
     k, n, now, before = state.k, form.n, iteration * state.keeps, (iteration - 1) * state.keeps
     old, new = state.rows[before * n : before * n + n], state.rows[now * n : now * n + n]
-    for i in sweep(rows, iteration):
+    rows = sweep(rows, iteration)
+    for i in rows:
         dots = row_dots(k, i, state.columns, 2 * now, form) * lowering(k)
         a, shares = _normalise(get_rows(old, i, lanes(k)), dots, rules.add, rules.floor, rules)
         put(new, i, 0, shares)
         put(new, i, lanes(k), a)
-        add_rows(state.sums, a, k, i)
+        add_rows(state.sums, a, k, i, rows.step)
 
 
 @helper

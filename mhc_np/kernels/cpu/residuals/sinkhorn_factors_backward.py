@@ -29,7 +29,6 @@ from mhc_np.kernels.cpu.residuals.matrices import (
     whole_sum,
 )
 from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
-    Part,
     State,
     carve_state,
     exponential,
@@ -38,6 +37,7 @@ from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
     out_of_range,
     sweep,
 )
+from mhc_np.kernels.cpu.residuals.stages import Team, next_task
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import is_set, lanes, load, zeros
 from mhc_np.kernels.cpu.tile.workspace import carve
@@ -54,10 +54,9 @@ class Sums(NamedTuple):
     size: Array  # then the totals of `by_row`'s two columns
 
 
-def needs(form: Form, iterations: int) -> tuple[int, int]:
-    """The number of stages, and of vectors of scratch."""
-    stages, vectors = sinkhorn_factors.needs(form, iterations, kept=iterations)
-    return 2 * stages, vectors + (2 * form.n * form.copied + 1) * form.vectors + 2 * form.n + 3
+def scratch_size(form: Form, iterations: int) -> int:
+    own = (2 * form.n * form.copied + 1) * form.vectors + 2 * form.n + 3
+    return sinkhorn_factors.scratch_size(form, iterations) + own
 
 
 @Kernel
@@ -70,7 +69,7 @@ def backward(
     form: Form,
     rules: Rules,
     scale: Scale,
-    part: Part,
+    team: Team,
     halt: Array,
 ) -> bool:
     """Write each matrix's gradient to `out`. Returns True if any must be redone."""
@@ -80,12 +79,13 @@ def backward(
     by_row, scratch = carve(scratch, z, form.n, 2)
     by_column, scratch = carve(scratch, z, 1, form.vectors)
     sums = Sums(by_row, by_column, carve(scratch, z, 3, 1)[0])
-    rows, turn, any_failed = range(part[2], part[3], ROWS), 2 * rules.iterations, False
+    stage, turn, any_failed = -1, 2 * rules.iterations, False
     for t in range(0, len(z), form.abreast):
         logits, given, result = (own_z, own_g, own_g) if form.copied else (z[t], grad[t], out[t])
-        for stage in range(part[0], part[1]):
-            if is_set(halt):
-                return False
+        while True:
+            stage, rows = next_task(stage, 2 * turn + 4, team, halt, form.n)
+            if stage < 0:
+                break
             if stage <= turn:
                 iterate(stage, rows, z, t, own_z, state, form, rules, scale)
                 if stage == 1:
@@ -140,14 +140,15 @@ def _column_step(iteration: int, sums: Sums, state: State, form: Form) -> None:
 @helper
 def _row_step(iteration: int, rows: range, sums: Sums, state: State, form: Form) -> None:
     k, own = state.k, state.rows[iteration * form.n : (iteration + 1) * form.n]
-    for i in sweep(rows, iteration):
+    rows = sweep(rows, iteration)
+    for i in rows:
         a, shares = get_rows(own, i, lanes(k)), get_rows(own, i, 0)
         dots = row_dots(k, i, state.columns, 2 * iteration + 1, form) * lowering(k)
         total = fma(a, dots, get_rows(sums.by_row, i, 0))
         pulls = _pull(a * total, shares)
         put(sums.by_row, i, 0, total * shares)
         put(own, i, 0, pulls)
-        add_rows(state.sums, pulls, k, i)
+        add_rows(state.sums, pulls, k, i, rows.step)
 
 
 @helper
