@@ -8,6 +8,7 @@ import pytest
 import mhc_np
 from mhc_np import Convention, sinkhorn, sinkhorn_backward, verify
 from mhc_np.kernels.cpu.residuals import sinkhorn as kernels
+from mhc_np.kernels.runtime import threads
 from support import oracle
 from support.compare import assert_close, assert_same_bits
 from support.table import CONVENTIONS, VARIANTS
@@ -105,13 +106,16 @@ def test_a_matrix_has_the_same_bits_alone_and_beside_undefined_ones(n, name, rng
 
 
 @pytest.mark.parametrize("name", ["plain", "deepseek_v4", "magi2"])
-def test_threads_share_one_matrix_with_the_same_bits(name, rng, request):
+def test_threads_share_one_matrix_with_the_same_bits(name, rng, request, monkeypatch):
     z, grad = 3 * rng.standard_normal((2, 150, 150), np.float32)
     unshared = both(grad, z, convention=name)
     request.getfixturevalue("small_chunks")
-    for threads in (2, 3):
-        mhc_np.set_num_threads(threads)
+    for count in (2, 3):
+        mhc_np.set_num_threads(count)
         assert_same_bits(both(grad, z, convention=name), unshared)
+    # Other threads may come late, or never.
+    monkeypatch.setattr(threads, "_start_workers", lambda wanted: 0)
+    assert_same_bits(both(grad, z, convention=name), unshared)
     z[100, 7] = np.nan
     assert np.isnan(both(grad, z, convention=name)).all()
 
@@ -159,6 +163,14 @@ def test_matrix_mixing_with_masks_and_in_any_range(shape, dtype, tolerance, rng,
     assert_same_bits(both(grad, z, **options), shared)
     z[0, 0, 0] = np.nan
     assert np.isnan(both(grad, z, **options)).all()
+
+
+@pytest.mark.parametrize("diagonal", [4, 8, 12, 16])
+def test_matrix_mixing_near_the_identity_keeps_its_small_gradient(diagonal, rng):
+    z, grad = rng.standard_normal((2, 18, 18, 3), np.float32)
+    z[..., -1] += diagonal * np.eye(18)
+    got, want = (both(grad, z, b, "project_matrix_mixing")[1] for b in ("numba", "numpy"))
+    assert_close(got, want, 1e-5)
 
 
 @pytest.mark.slow

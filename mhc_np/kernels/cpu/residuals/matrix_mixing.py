@@ -26,15 +26,17 @@ from mhc_np.kernels.cpu.residuals.sinkhorn import try_factors
 from mhc_np.kernels.cpu.residuals.sinkhorn_factors import exponential, lowering
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.lanes import load_row_sums
-from mhc_np.kernels.cpu.tile.memory import lanes, repeat, token_rows, zeros
+from mhc_np.kernels.cpu.tile.lanes import load_row_sums, max_of_lanes
+from mhc_np.kernels.cpu.tile.memory import lanes, prefetch, repeat, token_rows, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
 from mhc_np.kernels.sinkhorn.rules import is_moderate
 from mhc_np.kernels.sinkhorn.steps import Scale
-from mhc_np.kernels.tile.arithmetic import Tile, fma, if_above, row_sum
+from mhc_np.kernels.tile.arithmetic import Tile, absolute, fma, if_above, maximum, row_max, row_sum
 from mhc_np.reference import matrix_mixing as reference
+
+_MOST_CANCELLING = 64  # times, by which a gradient may be smaller than its terms
 
 
 def project(grad: Array | None, z: Array, convention: Convention, temperature: float) -> Array:
@@ -70,9 +72,8 @@ def _try(grad: Array | None, z: Array, convention: Convention, temperature: floa
     if has_grad and redo is None:
         through, redo = try_factors(convention, 1.0, True, means, totals)
     spread = functools.partial(_spread, pairs, scale[0], has_grad)
-    return (
-        None if redo is not None or over_tokens(spread, chunk, *arrays, p[0], through[0]) else out
-    )
+    failed = redo is not None or over_tokens(spread, chunk, *arrays, p[0], through[0])
+    return None if failed else out
 
 
 @functools.lru_cache(maxsize=16)
@@ -103,6 +104,7 @@ def _gather(
         top = row_maxima(logits[i : i + ROWS], padding, form)
         for c in range(0, logits.shape[1], step):
             e = exponential(get_logits(logits, i, c, padding), top, scale, z)
+            prefetch(logits, (i + ROWS, c), ROWS, 1)
             put_unpadded(token_rows(out), i, c, e)
             if has_grad:
                 put_unpadded(token_rows(products), 0, c, e * get_unpadded(token_rows(grad), i, c))
@@ -129,7 +131,8 @@ def _spread(
 ) -> bool:
     """Multiply `out` by p / total, or by (p · (grad − mean) + through) / total.
 
-    Overwrites p and `through`, the gradient of log(total). Returns True if a result is not finite.
+    Overwrites p and `through`, the gradient of log(total). Returns True if a result is not finite,
+    or if the terms of some rows cancel beyond float32's digits, as they do for weights near 1.
     """
     rows, nan = token_rows(out), zeros(out, ROWS, 1)
     for i in range(0, len(out), ROWS):
@@ -137,19 +140,22 @@ def _spread(
             total, weight = get_unpadded(totals, i, j), get_unpadded(p, i, j) / lowering(p)
             total = if_above(total, 0, total, 1)
             if has_grad:
-                rest = get_unpadded(through, i, j) / lowering(p) - weight * get_unpadded(
-                    means, i, j
-                )
-                put_unpadded(through, i, j, rest / total)
+                rest = get_unpadded(through, i, j) / lowering(p)
+                put_unpadded(through, i, j, (rest - weight * get_unpadded(means, i, j)) / total)
             put_unpadded(p, i, j, weight / total)
+        terms = sums = zeros(out, ROWS, 1)
         for c in range(0, rows.shape[1], lanes(p)):
-            factor = _of_entries(p, i, c, pairs)
+            e = get_unpadded(rows, i, c)
+            result = e * _of_entries(p, i, c, pairs)
             if has_grad:
-                g = get_unpadded(token_rows(grad), i, c)
-                factor = fma(factor, g, _of_entries(through, i, c, pairs)) * scale
-            result = (get_unpadded(rows, i, c) * factor) * lowering(p)
-            put_unpadded(rows, i, c, result)
+                term = result * (get_unpadded(token_rows(grad), i, c) * scale)
+                result = fma(e, _of_entries(through, i, c, pairs) * scale, term)
+                terms, sums = maximum(absolute(term), terms), maximum(absolute(result), sums)
+            put_unpadded(rows, i, c, result * lowering(p))
             nan = fma(0, result, nan)
+        terms, sums = max_of_lanes(row_max(terms.T)), max_of_lanes(row_max(sums.T))
+        if out.itemsize == 4:
+            nan = if_above(terms, sums * _MOST_CANCELLING, 1, nan)
     return lane_sum(row_sum(nan.T))[0] != 0
 
 
