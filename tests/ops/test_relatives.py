@@ -164,6 +164,17 @@ def test_a_gated_gradient_that_underflows_on_the_way_is_not_lost(backend):
     assert_close(got[0], want[0], 1e-6)
 
 
+@pytest.mark.parametrize("zero", ["x", "grad_u", *GatedParams._fields])
+def test_an_argument_of_zeros_keeps_the_gated_gradient_on_the_kernels(zero, monkeypatch):
+    inputs = Inputs(dtype=np.float32)
+    given = {"x": inputs.x(), "grad_u": inputs.y(), **gated(inputs)._asdict()}
+    x, grad_u, *params = (array * (name != zero) for name, array in given.items())
+    args = (grad_u, x[..., 0] + 1), x, GatedParams(*params)
+    want = relatives.gated_pre_backward(*args, backend="numpy")
+    monkeypatch.setattr(relatives.gated, "_backward", None)
+    assert_close(relatives.gated_pre_backward(*args, backend="numba"), want, 1e-5)
+
+
 @pytest.mark.parametrize("suffix", ["", "_backward"])
 @pytest.mark.parametrize("op", ["gated_pre", "attend_history", "tanh_pre"])
 @pytest.mark.parametrize("backend", ["numba"])

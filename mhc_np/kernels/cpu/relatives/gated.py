@@ -13,7 +13,7 @@ from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import lanes, load, store, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tile.wide import SPAN, VECTORS, WIDE, load_wide, store_wide
-from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
+from mhc_np.kernels.cpu.tokens import chunk_of, cut, over_tokens
 from mhc_np.kernels.tile.arithmetic import Tile, absolute, exp, fma, if_above, row_sum
 from mhc_np.kernels.tile.halves import as_stored
 
@@ -38,35 +38,34 @@ def backward(
     grad_z_read, through_gate = _gate_backward(grad_u, z_read, v.reshape(x.shape))
     grad_low, grad_up = product(grad_z_read, up), sum_of_outer_products(grad_z_read, low)
     grad_z_low = np.add(*_gate_backward(grad_low, z_low.copy(), z_low)) / n
-    is_faint = any(map(_is_faint, (low, grad_z_read, grad_low, grad_z_low)))
+    is_faint = _is_faint(low, x, down) or _is_faint(grad_z_read, grad_u, x)
+    is_faint |= _is_faint(grad_low, grad_z_read, up) or _is_faint(grad_z_low, grad_low)
     del grad_z_read  # so that its memory can be used again
     grad_v = product(grad_z_low, down)
     grad_z_post, grad_inject = grad_h_post[:, :0], None
     if z_post is not None:
         grad_z_post = _gate_backward(grad_h_post, z_post, np.full_like(z_post, 2 / n))[0]
         grad_inject = sum_of_outer_products(grad_z_post, v)
-        is_faint |= _is_faint(grad_z_post) and bool(grad_h_post.any())
+        is_faint |= _is_faint(grad_z_post, grad_h_post)
 
-    grad_x, weights = (
-        empty(x.shape, x.dtype),
-        (norm_weight[None], down if inject is None else inject),
-    )
+    grad_x, inject = empty(x.shape, x.dtype), down[:0] if inject is None else inject
     arrays = as_stored(grad_x), grad_v, through_gate, grad_z_post, as_stored(x), inverse_norm
 
     def work(grad_weight: Array, start: int, stop: int) -> None:
         grad_weight[:] = 0
-        _normalise_backward(grad_weight, *(array[start:stop] for array in arrays), *weights)
+        _normalise_backward(grad_weight, *cut(arrays, start, stop), norm_weight[None], inject)
 
     grad_weight = sum_over_chunks(work, tokens, n * width, n, width).ravel().astype(v.dtype)
-    if is_faint or _is_faint(grad_v):
+    if is_faint or _is_faint(grad_v, grad_u) or _is_faint(grad_v, grad_z_post, inject):
         return None
     return grad_x, (grad_weight, sum_of_outer_products(grad_z_low, v), grad_up, grad_inject)
 
 
-def _is_faint(array: Array) -> bool:
-    """True if all entries are tiny. The first few nearly always show that they are not."""
-    parts = array.ravel()[:16], array
-    return array.size > 0 and all(np.abs(part).max() < _FAINT for part in parts)
+def _is_faint(array: Array, *factors: Array) -> bool:
+    """True if all entries are tiny, and no factor of theirs is 0 throughout."""
+    if not array.size or abs(array.flat[0]) >= _FAINT:  # which nearly always settles it
+        return False
+    return all(f.flat[:1].any() or f.any() for f in factors) and np.abs(array).max() < _FAINT
 
 
 def _read_gate_logits(
