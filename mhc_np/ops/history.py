@@ -213,10 +213,8 @@ def _mix_matrix_backward(
 
 
 def _choose_matrix_mix(rows: list[Array], backend: str) -> ModuleType:
-    """The reference rearranges the weights, and `blas` the states. The smaller is the quicker."""
-    tokens, width = rows[0].shape
-    blas = select_kernels(backend, "blas", tokens < width and len(rows) * width**2 >= _MANY_VALUES)
-    return blas if blas and tokens < width else reference
+    values = len(rows) * max(rows[0].size, rows[0].shape[1] ** 2)  # of the states or the weights
+    return select_kernels(backend, "blas", values >= _MANY_VALUES) or reference
 
 
 def _by_token(states: list[Array]) -> list[Array]:
