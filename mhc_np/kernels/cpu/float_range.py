@@ -21,27 +21,13 @@ def is_zero(x: Array, t: int) -> bool:
 
 
 @helper
-def squares_in_float64(x: Array, t: int, n: int) -> float:
-    """The sum of v² for token t."""
-    total = 0.0
-    for j in range(n):
-        for c in range(x.shape[2]):
-            value = _value_in_float64(x, t, j, c)
-            total += value * value
-    return total
-
-
-@helper
-def dot_in_float64(x: Array, t: int, n: int, row: Array) -> float:
-    """The dot product of token t with a `row` of the weight."""
-    total, width = 0.0, x.shape[2]
+def sums_in_float64(x: Array, t: int, n: int, weight: Array, k: int) -> tuple[float, float]:
+    """The sum of v² for token t, and its dot product with row k of the weight."""
+    squares, dot, width = 0.0, 0.0, x.shape[2]
     for j in range(n):
         for c in range(width):
-            total += _value_in_float64(x, t, j, c) * row[j * width + c]
-    return total
-
-
-@helper
-def _value_in_float64(x: Array, t: int, j: int, c: int) -> float:
-    """Read one value of x. It goes through a tile, because `load` is what widens 16 bits."""
-    return np.float64(lane_sum(load(x, (t, stream_row(x, j), c), 1, 1, 1))[0])
+            # It goes through a tile, because `load` is what widens 16 bits.
+            value = np.float64(lane_sum(load(x, (t, stream_row(x, j), c), 1, 1, 1))[0])
+            squares += value * value
+            dot += value * weight[k, j * width + c]
+    return squares, dot

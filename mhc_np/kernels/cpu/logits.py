@@ -11,7 +11,7 @@ import numpy as np
 from mhc_np import layout
 from mhc_np.arrays import Array
 from mhc_np.backend import Params
-from mhc_np.kernels.cpu.float_range import dot_in_float64, is_zero, squares_in_float64
+from mhc_np.kernels.cpu.float_range import is_zero, sums_in_float64
 from mhc_np.kernels.cpu.gates import GateSettings, write_gates
 from mhc_np.kernels.cpu.mixing import Mixing, aggregate_token
 from mhc_np.kernels.cpu.projection import project_few, project_many, project_one
@@ -114,7 +114,7 @@ def _finish_block(
         _finish_logits(outputs, sums, t - block, x, t, params, settings)
         invalid |= write_gates(outputs.h_pre, outputs.h_post, outputs.z, t, settings.gates)
         if len(outputs.u):
-            aggregate_token(outputs.u, applied_pre, x, t, 0, x.shape[2])
+            aggregate_token(outputs.u, applied_pre, x, t)
     return invalid
 
 
@@ -133,7 +133,8 @@ def _finish_logits(
     root = math.sqrt(np.float64(squares) / length + norm.eps_inside)
     tiny = squares < TINY * TINY * length and not is_zero(x, t)
     if (tiny and root + norm.eps_outside < SMALLEST_NORM) or not root < math.inf:
-        root = math.sqrt(squares_in_float64(x, t, n) / length + norm.eps_inside)
+        exact, _ = sums_in_float64(x, t, n, params.weight, m - 1)
+        root = math.sqrt(exact / length + norm.eps_inside)
         if not (root + norm.eps_outside >= SMALLEST_FLOAT64_NORM and root < math.inf):
             root = math.nan
     r = root + norm.eps_outside
@@ -145,7 +146,7 @@ def _finish_logits(
         for lane in range(k * unroll(x), (k + 1) * unroll(x)):
             dot += sums[row, lane]
         if tiny and abs(dot) < SMALLEST_DOT:
-            dot = dot_in_float64(x, t, n, params.weight[k])
+            _, dot = sums_in_float64(x, t, n, params.weight, k)
         saved[t, k] = dot / r
         z[t, k] = params.scale[part_of(k, n)] * saved[t, k]
         # An overflow must not pass for a bias of −inf, which masks the logit.

@@ -130,7 +130,7 @@ def _write_factors(
     m, length = params.weight.shape
     for t in range(len(grad)):
         r, root, along_logits = saved[t, R], saved[t, ROOT], 0.0
-        rescaling = _rescaling(grad[t], params.scale, n, r)
+        rescaling = _rescaling(grad, t, params.scale, n, r)
         for k in range(m):
             factors[t, G + k] = np.float64(params.scale[part_of(k, n)]) * grad[t, k] * rescaling
             along_logits += factors[t, G + k] * saved[t, k]
@@ -141,11 +141,11 @@ def _write_factors(
 
 
 @helper
-def _rescaling(grad: Array, scale: Array, n: int, r: float) -> float:
-    """A factor that scales up a token's tiny gradients, so that their products do not underflow."""
+def _rescaling(grad: Array, t: int, scale: Array, n: int, r: float) -> float:
+    """A factor that scales up token t's tiny gradients, lest their products underflow."""
     size = 0.0
-    for k in range(len(grad)):
-        size = max(size, abs(np.float64(scale[part_of(k, n)]) * grad[k]))
+    for k in range(grad.shape[1]):
+        size = max(size, abs(np.float64(scale[part_of(k, n)]) * grad[t, k]))
     if size == 0:
         return 1.0
-    return max(1.0, TINY / max(size, r), SMALLEST_GRADIENT / size)
+    return max(max(TINY / max(size, r), SMALLEST_GRADIENT / size), 1.0)

@@ -118,13 +118,15 @@ def _mix_safely(out: Array, mixing: Mixing) -> None:
 @Kernel
 def _aggregate(u: Array, weights: Array, x: Array) -> None:
     for t in range(len(u)):
-        aggregate_token(u, weights, x, t, 0, u.shape[1])
+        aggregate_token(u, weights, x, t)
 
 
 @Kernel
 def _mix(out: Array, mixing: Mixing) -> None:
     for t in range(len(out)):
-        mix_token(out, mixing, t, 0, out.shape[2], False)
+        mix_token(
+            out, mixing, t, np.intp(0), out.shape[2], False
+        )  # a literal would compile it anew
 
 
 @Kernel
@@ -144,14 +146,14 @@ def _mix_nontemporal(out: Array, mixing: Mixing) -> None:
 
 
 @helper
-def aggregate_token(u: Array, weights: Array, x: Array, t: int, start: int, stop: int) -> None:
-    """Write u[t] = weights[t] @ x[t], in the channels from `start` to `stop`."""
-    span = _SPAN * lanes(x)
-    rest = (stop - start) % span
-    for c in range(start, stop - rest, span):
+def aggregate_token(u: Array, weights: Array, x: Array, t: int) -> None:
+    """Write u[t] = weights[t] @ x[t]."""
+    width, span = x.shape[2], _SPAN * lanes(x)
+    rest = width % span
+    for c in range(0, width - rest, span):
         _aggregate_span(u, weights, x, t, c, span)
     if rest:
-        _aggregate_span(u, weights, x, t, stop - rest, rest)
+        _aggregate_span(u, weights, x, t, width - rest, rest)
 
 
 @helper

@@ -103,8 +103,8 @@ def _post_backward(
     grad, width = mixing.streams, x.shape[2]
     for t in range(len(x)):
         _add_dots(dots, grad, y, x, y, t, not mixing.transposed)
-        aggregate_token(grad_y, h_post, grad, t, 0, width)
-        mix_token(grad_x, mixing, t, 0, width, False)
+        aggregate_token(grad_y, h_post, grad, t)
+        mix_token(grad_x, mixing, t, np.intp(0), width, False)
 
 
 @helper

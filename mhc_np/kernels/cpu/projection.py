@@ -126,9 +126,9 @@ def project_many(
 
             for j in range(n):
                 for strip in range(len(packed)):
-                    row, v = _packed_row(x, n, j, start, count), strip * _STRIP
+                    row, v = _packed_row(sums, n, j, start, count), strip * _STRIP
                     weights, wraps = packed[strip, row:], strip + 1 == len(packed)
-                    row += packed_length(x, count) if wraps else 0
+                    row += packed_length(sums, count) if wraps else 0
                     for t in range(first, last, _TOKENS):
                         own, rows = sums[t - block :], widened[t - first :]
                         panel = _panel_of(x[t:last], j, start, count)
@@ -136,7 +136,7 @@ def project_many(
                         if copy is not None and strip == 0:  # first, because it also fills the copy
                             _add_squares(own, panel, _TOKENS, copy)
                         values = if_16_bits(x, Panel(rows, 0, count), panel)
-                        share = (t - first) * packed_length(x, count) // group
+                        share = (t - first) * packed_length(sums, count) // group
                         upcoming = packed[0 if wraps else strip + 1, row + share :]
                         streams, y = _inputs_of(x, mixing, j, token + t - first, channel, not strip)
                         ahead = streams, y, upcoming
@@ -173,7 +173,7 @@ def project_few(
     stop: int,
 ) -> None:
     """Project the tokens from `block` to `stop`. Reading the weight sets the speed."""
-    width, m, rows = x.shape[2], len(weight), rows_in_a_vector(x)
+    width, m, rows = x.shape[2], len(weight), rows_in_a_vector(weight)
     copy, _ = carve(scratch, x, _TOKENS, _COPY_ROW // lanes(x))
     for start in range(0, width, PANEL):
         count = min(PANEL, width - start)
@@ -206,7 +206,7 @@ def project_one(
     Its speed is set by reading the weight, which is fastest in whole rows. So the summation blocks
     are multiplied in the order of the weight, and only then added in the usual order.
     """
-    width, rows, step = x.shape[2], rows_in_a_vector(x), lanes(x)
+    width, rows, step = x.shape[2], rows_in_a_vector(weight), lanes(x)
     panels = n * ((width - 1) // PANEL + 1)
     copy, scratch = carve(scratch, x, panels, _COPY_ROW // step)
     dots, _ = carve(scratch, x, panels, PANEL // SUM_BLOCK)
