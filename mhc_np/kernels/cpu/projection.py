@@ -26,9 +26,17 @@ from mhc_np.kernels.cpu.products import (
 )
 from mhc_np.kernels.cpu.runtime.buffers import aligned
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
-from mhc_np.kernels.cpu.tile.memory import if_16_bits, lanes, load, store, token_rows, zeros
+from mhc_np.kernels.cpu.tile.memory import (
+    if_16_bits,
+    lanes,
+    load,
+    prefetch,
+    store,
+    token_rows,
+    zeros,
+)
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS, VECTOR_BYTES
-from mhc_np.kernels.cpu.tile.shuffles import shape_of_vector
+from mhc_np.kernels.cpu.tile.shuffles import MOST_LOGITS, shape_of_vector
 from mhc_np.kernels.cpu.tile.workspace import carve, clear
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
@@ -40,6 +48,7 @@ _LEAST_PACKED = 2**18  # values, which repay waking a thread
 _STRIP = 3  # vectors of logits in a tile of `project_many`: the usual 24 logits fill whole strips
 _TOKENS = ACCUMULATORS // _STRIP  # tokens in that tile
 _HALF_TOKENS = _TOKENS // 2
+_MIXED_SPAN = 4  # vectors that `project_one` mixes between two prefetches
 _COPY_ROW = PANEL + 16  # values. The extra cache line puts each row of a copy in other sets.
 
 
@@ -210,7 +219,9 @@ def project_one(
     panels = n * ((width - 1) // PANEL + 1)
     copy, scratch = carve(scratch, x, panels, _COPY_ROW // step)
     dots, _ = carve(scratch, x, panels, PANEL // SUM_BLOCK)
-    _mix_panel(x, mixing, t, t + 1, 0, width)
+    for c in range(0, width if len(mixing.gate) else 0, _MIXED_SPAN * step):
+        prefetch(weight, (0, c), MOST_LOGITS, _MIXED_SPAN)  # so that memory is not idle meanwhile
+        _mix_panel(x, mixing, t, t + 1, c, min(_MIXED_SPAN * step, width - c))
     for p in range(panels):
         start = p // n * PANEL
         _add_squares(sums, _panel_of(x[t:], p % n, start, min(PANEL, width - start)), 1, copy[p:])
