@@ -81,7 +81,12 @@ def cast(array: Array, dtype: DType) -> Array:
 
 def widen(array: Array) -> Array:
     """Convert a 16-bit array to float32. Any other array is returned as it is."""
-    return cast(array, FLOAT32) if array.dtype.itemsize == 2 else array
+    if array.dtype.itemsize != 2:
+        return array
+    if array.size < 2**12 or array.dtype.char == "e" or type(array) is not np.ndarray:
+        return cast(array, FLOAT32)
+    # bfloat16 is the top of a float32, and this shift is more than twice as fast as the cast.
+    return np.left_shift(array.view(np.uint16), 16, dtype=np.uint32).view(FLOAT32)
 
 
 def as_float(name: str, value: ArrayLike) -> Array:

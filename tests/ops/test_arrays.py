@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mhc_np
+from mhc_np.arrays import widen
 from support.compare import (
     as_float64,
     assert_close,
@@ -145,3 +146,8 @@ def test_float32_agrees_with_float64(op, backend):
     run, grad, args = prepare(op, Inputs((2, 5), width=33, dtype=np.float32), backend)
     reference, _, _ = prepare(op, Inputs(), "numpy")
     assert_close(run(grad, args), reference(*as_float64((grad, args))), 5e-6 * max(op.layers, 1))
+
+
+def test_every_bfloat16_widens_exactly():
+    values = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).reshape(256, 256).T
+    np.testing.assert_array_equal(widen(values), values.astype(np.float32), strict=True)
