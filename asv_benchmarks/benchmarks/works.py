@@ -26,7 +26,7 @@ class Work:
     function: str
     shape: tuple[int, ...]
     targets: tuple[float | None, float | None] = None, None
-    variant: str = ""  # "static", or a convention
+    variant: str = ""  # "static", "softmax", or a convention
     dtype: str = "float32"
     is_small: bool = False  # such a call asks for the kernels, which "auto" would not compile
     passes: tuple[str, ...] = FORWARD, BOTH
@@ -82,6 +82,8 @@ class Work:
     def _options(self):
         if self.variant in mhc_np.CONVENTIONS:
             return {"convention": self.variant}
+        if self.variant == "softmax":
+            return {"method": self.variant}
         if self.function == "expand":
             return {"n": self.shape[1]}
         return {"n": 4, "streams_last": True} if self.function == "adapt_weight" else {}
@@ -174,6 +176,7 @@ ROWS = [
     _sizes("project_birkhoff", (4096, 4, 4), (32, 4, 4), (10, 10), small_targets=_NONE),
     _sizes("project_simplex", (65536, 16), (32, 16), (5, 5)),
     [Work("project_simplex", (256, 4096), (5, 5))],
+    *([Work("project_simplex", shape, (5, 5), "softmax")] for shape in ((65536, 16), (256, 4096))),
     _sizes("project_identity_preserving", (65536, 16), (32, 16), (5, 5)),
     [Work("project_identity_preserving", (256, 4096), (5, 5))],
     _sizes("mix_history", _HISTORY, _TWO_OF_HISTORY),

@@ -208,6 +208,9 @@ class Formulas:
         last = self.xp.where(last >= 1, 1.0, self.xp.clip(last, 0.1))
         return self.xp.concatenate([self.project_simplex(z[:, :-1], 1 - last), last], 1)
 
+    def row_softmax(self, z):
+        return self.softmax(self._wide(z), -1)
+
     def _by_sorting(self, z, budget):
         ranks = self.xp.arange(1, z.shape[-1] + 1)
         return self.xp.amax((self.descending(z).cumsum(-1) - budget) / ranks, -1, keepdims=True)

@@ -22,11 +22,12 @@ def ways(library, work, upstream, arguments):
     """For the name of each formulation, a function of no arguments for each pass."""
     convert, make = (jax.numpy.array, _jax) if library == JAX else (_tensor, _torch)
     inputs = map_leaves(convert, (upstream, arguments))
-    choices = _choices(library, work)
+    name = "row_softmax" if work.variant == "softmax" else work.function
+    choices = {} if work.variant == "softmax" else _choices(library, work)
     forms = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
     return {
         " ".join([library, *(f"{key}={value}" for key, value in form.items())]): make(
-            library, work.function, *inputs, deepseek_v4=work.variant == "deepseek_v4", **form
+            library, name, *inputs, deepseek_v4=work.variant == "deepseek_v4", **form
         )
         for form in forms
     }

@@ -9,7 +9,7 @@ entries, apart from the *older* ones. Of a long row, only the spans that can get
 """
 
 import sys
-from math import inf, nan
+from math import inf, log, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,18 @@ from mhc_np.kernels.cpu.tile.wide import (
 )
 from mhc_np.kernels.cpu.tile.workspace import carve, workspace
 from mhc_np.kernels.runtime.threads import run_in_chunks
-from mhc_np.kernels.tile.arithmetic import Tile, exp, filled, if_above, maximum, row_max, row_sum
+from mhc_np.kernels.tile.arithmetic import (
+    Tile,
+    exp,
+    filled,
+    fma,
+    if_above,
+    maximum,
+    nearest_integer,
+    power_of_two,
+    row_max,
+    row_sum,
+)
 
 _LONG_ROW = 384  # entries, from which the sums across lanes cost less than transposing
 _CHUNK_VALUES = 2**17
@@ -44,6 +55,7 @@ class _Plan(NamedTuple):
     is_softmax: bool
     is_clamp: bool
     is_long: bool
+    is_rounded: bool  # the weights go straight to float32
 
 
 def project(
@@ -53,13 +65,15 @@ def project(
     out, entries = empty(rows.shape, compute_type(rows.dtype)), rows.shape[1]
     is_softmax, is_long = method == "softmax", entries >= _LONG_ROW
     least_shift = -inf if epsilon is None or is_softmax else -sys.float_info.max
-    plan = _Plan(epsilon or 0.0, temperature, least_shift, is_softmax, method == "clamp", is_long)
+    flags = is_softmax, method == "clamp", is_long, out.itemsize == 4 and grad is None
+    plan = _Plan(epsilon or 0.0, temperature, least_shift, *flags)
     height = -(-(entries - 1) // SPAN) + 1 if is_long else entries
     grad = out[:0] if grad is None else grad
 
     def work(start: int, stop: int) -> None:
         part, scratch = slice(start, stop), workspace(2 * height * VECTORS)
-        _project(out[part], grad[part], widen(rows[part]), plan, scratch, np.empty(height, int))
+        starts = np.arange(0, height * SPAN, SPAN)
+        _project(out[part], grad[part], widen(rows[part]), plan, scratch, starts)
 
     run_in_chunks(work, len(rows), _CHUNK_VALUES // entries + 1)
     return out
@@ -71,7 +85,8 @@ def _project(out: Array, grad: Array, z: Array, plan: _Plan, scratch: Array, sta
     all_s, scratch = carve(scratch, WIDE, len(starts), VECTORS)
     all_g, scratch = carve(scratch, WIDE, len(starts), VECTORS)
     for first in range(0, len(z), 1 if plan.is_long else SPAN):
-        older = _find_spans(starts, z, first, plan) if plan.is_long else len(starts) - 1
+        is_sparse = plan.is_long and not plan.is_softmax
+        older = _find_spans(starts, z, first, plan) if is_sparse else len(starts) - 1
         s, g = all_s[: older + 1], all_g[: older + 1]
         _pack(s, z, first, starts, plan)
         floor = _share_budget(s, plan)
@@ -110,7 +125,7 @@ def _share_budget(s: Array, plan: _Plan) -> Tile:
         if plan.temperature != 1:
             shifted = shifted / plan.temperature
         # Lower entries get no weight. Either way NaN stays, and makes the total NaN.
-        shifted = exp(shifted) if plan.is_softmax else maximum(-1, shifted)
+        shifted = _exp(shifted, plan) if plan.is_softmax else maximum(-1, shifted)
         total = total + shifted
         _put(s, k, shifted)
 
@@ -124,6 +139,18 @@ def _share_budget(s: Array, plan: _Plan) -> Tile:
         for k in range(len(s)):
             _put(s, k, maximum(0, _get(s, k) - threshold))
     return floor
+
+
+@helper
+def _exp(x: Tile, plan: _Plan) -> Tile:
+    """For weights that are rounded to float32, half of the series gives digits enough: 5e-9."""
+    if not plan.is_rounded:
+        return exp(x)
+    k = nearest_integer(maximum(-800, x) * (1 / log(2)))
+    r, series = fma(k, -log(2), maximum(-800, x)), filled(x, 1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = fma(series, r, 1 / factorial)
+    return series * power_of_two(k)
 
 
 @helper
@@ -180,7 +207,7 @@ def _find_spans(starts: Array, z: Array, row: int, plan: _Plan) -> int:
     """List where each span starts that may have weight or NaN, and return how many there are."""
     final, count = (len(starts) - 2) * SPAN, 0
     top = filled(zeros(z, 1, 2), -inf)
-    for c in range(0, 0 if plan.is_softmax else final, 2 * lanes(z)):
+    for c in range(0, final, 2 * lanes(z)):
         top = maximum(load(z, (row, c), SPAN, 1, 2), top)
     least = max_of_lanes(row_max(top)) - 1.001 * plan.temperature  # 1.001 outweighs its rounding
     for start in range(0, final, SPAN):
@@ -207,9 +234,8 @@ def _pack(s: Array, rows: Array, first: int, starts: Array, plan: _Plan) -> None
     else:
         for lane in range(0, min(SPAN, len(rows) - first), LANES):
             for k in range(0, len(s), LANES):
-                store_wide(
-                    s, (k, lane), LANES, load_wide_columns(rows, (first + lane, k), len(s) - k)
-                )
+                columns = load_wide_columns(rows, (first + lane, k), len(s) - k)
+                store_wide(s, (k, lane), LANES, columns)
 
 
 @helper
@@ -224,9 +250,8 @@ def _unpack(rows: Array, s: Array, first: int, starts: Array, elsewhere: Tile, p
     else:
         for lane in range(0, min(SPAN, len(rows) - first), LANES):
             for k in range(0, len(s), LANES):
-                store_wide(
-                    rows, (first + lane, k), len(s) - k, load_wide_columns(s, (k, lane), LANES)
-                )
+                columns = load_wide_columns(s, (k, lane), LANES)
+                store_wide(rows, (first + lane, k), len(s) - k, columns)
 
 
 @helper
