@@ -24,20 +24,11 @@ def mix_history_backward(
 
 def mix_history_matrix(states: Sequence[Array], weights: Array) -> Array:
     """out[t, o] = Σ_{h, i} weights[o, i, h] · states[h][t, i]"""
-    out = np.zeros(states[0].shape, weights.dtype)
-    for state, matrix in zip(states, _matrix_of_each_state(weights), strict=True):
-        out += state @ matrix.T
-    return out
+    return (np.stack(states) @ np.ascontiguousarray(weights.T)).sum(0)
 
 
 def mix_history_matrix_backward(
     grad: Array, states: Sequence[Array], weights: Array
 ) -> tuple[Array, Array]:
-    return grad @ _matrix_of_each_state(weights), np.stack(
-        [grad.T @ state for state in states], axis=-1
-    )
-
-
-def _matrix_of_each_state(weights: Array) -> Array:
-    """The weights as (H, output, input), made contiguous so that the products go through BLAS."""
-    return np.ascontiguousarray(np.moveaxis(weights, -1, 0))
+    grad_states = grad @ np.ascontiguousarray(weights.transpose(2, 0, 1))
+    return grad_states, np.stack([grad.T @ state for state in states], axis=-1)

@@ -83,18 +83,16 @@ def _count_pieces(state: Array) -> int:
 def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array) -> None:
     """Share the tasks among threads. `arrays` are the kernel's first arguments."""
     states, pieces = of_one_type(states), _count_pieces(states[0])
-    args = *arrays, *states_of(states), weights, pieces
+    args = *arrays, states_of(states), weights
     tasks, size = len(weights) * pieces, max(len(states) * states[0].size, 1)
     values = min(max(size // 8, _LEAST_VALUES), CHUNK_VALUES)
     run_in_chunks(lambda *part: kernel(*args, *part), tasks, values * tasks // size + 1)
 
 
 @Kernel
-def _forward(
-    out: Array, addresses: Array, like: Array, weights: Array, pieces: int, start: int, stop: int
-) -> None:
+def _forward(out: Array, states: States, weights: Array, start: int, stop: int) -> None:
     """Write the weighted sum of the states, for the tasks from `start` to `stop`."""
-    length = like.shape[1]
+    (addresses, like), length, pieces = states, out.shape[1], -(-out.shape[1] // _PIECE)
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE
         for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
@@ -109,18 +107,10 @@ def _forward(
 
 @Kernel
 def _backward(
-    grad_states: Array,
-    dots: Array,
-    grad: Array,
-    addresses: Array,
-    like: Array,
-    weights: Array,
-    pieces: int,
-    start: int,
-    stop: int,
+    out: Array, dots: Array, grad: Array, states: States, weights: Array, start: int, stop: int
 ) -> None:
     """Write the states' gradients, and in `dots` each piece's share of the weights' gradients."""
-    length = like.shape[1]
+    (addresses, like), length, pieces = states, grad.shape[1], dots.shape[2]
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE
         for h in range(len(addresses)):
@@ -128,5 +118,5 @@ def _backward(
             for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
                 g = load(grad, (b, c), length - c, 1, _SPAN)
                 total = fma(g, load(state, (b, c), length - c, 1, _SPAN), total)
-                store(grad_states, (h, b, c), length - c, weights[b, h] * g)
+                store(out, (h, b, c), length - c, weights[b, h] * g)
             dots[b, h, task % pieces] = lane_sum(row_sum(total))[0]

@@ -6,8 +6,7 @@ reference, which can start from the best permutation.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,14 +38,13 @@ from mhc_np.kernels.cpu.residuals.running import matrices_in, run_haltably, wher
 from mhc_np.kernels.cpu.residuals.sinkhorn_factors import exponential
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import is_set, lanes, zeros
+from mhc_np.kernels.cpu.tile.memory import add_to, is_set, lanes, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tile.workspace import carve, workspace
 from mhc_np.kernels.sinkhorn.rules import is_moderate
 from mhc_np.kernels.tile.arithmetic import (
     Tile,
     absolute,
-    add_product,
     exp,
     fma,
     if_above,
@@ -78,14 +76,12 @@ class State(NamedTuple):
 
 def tempered(z: Array, temperature: float) -> Array:
     """The limit for (tokens, n, n) logits, divided by the temperature."""
-    return _run(_limit, reference.tempered, temperature, z.dtype, (z,), (z,))
+    return _run(temperature, z.dtype, z)
 
 
 def tempered_backward(grad: Array, z: Array, temperature: float) -> Array:
-    limit = _run(_limit, reference.tempered, temperature, FLOAT64, (z,), (z,))
-    return _run(
-        _gradient, reference.tempered_backward, temperature, z.dtype, (grad, limit), (grad, z)
-    )
+    limit = _run(temperature, FLOAT64, z)
+    return _run(temperature, z.dtype, z, grad, limit)
 
 
 def forward(z: Array, layout: Layout, convention: Convention) -> Array:
@@ -99,16 +95,10 @@ def backward(grad: Array, z: Array, layout: Layout, convention: Convention) -> A
     return out
 
 
-def _run(
-    kernel: Kernel,
-    exact: Callable[..., Array],
-    temperature: float,
-    dtype: DType,
-    inputs: tuple[Array, ...],
-    exact_inputs: tuple[Array, ...],
-) -> Array:
-    """Run the kernel on its `inputs`, and the reference `exact` on what the kernel leaves."""
-    tokens, n, _ = inputs[0].shape
+def _run(temperature: float, dtype: DType, z: Array, *grad_and_limit: Array) -> Array:
+    """The limit or, given it and its gradient, that of z. The reference redoes what is left."""
+    (tokens, n, _), kernel = z.shape, _gradient if grad_and_limit else _limit
+    exact: Any = reference.tempered_backward if grad_and_limit else reference.tempered
     form, out, redo = form_of(n, 8), empty((tokens, n, n), dtype), np.ones(tokens)
 
     def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
@@ -120,9 +110,9 @@ def _run(
             out[:] = cast(wide, dtype)
         return failed
 
-    work, arrays = n * n * _WORK, (out, redo, *inputs)
+    work, arrays = n * n * _WORK, (out, redo, *(grad_and_limit or [z]))
     if not is_moderate(temperature) or run_haltably(run, form, work, _CHUNK_WORK, *arrays):
-        marked, *rest = where_marked(redo, *exact_inputs)
+        marked, *rest = where_marked(redo, *grad_and_limit[:1], z)
         out[marked] = exact(*(cast(array, dtype) for array in rest), temperature)
     return out
 
@@ -204,9 +194,8 @@ def _gradient(
         result = own if form.copied else out[t]
         for i in rows:
             for c in range(0, p.shape[1], step):
-                put_unpadded(
-                    result, i, c, get_rows(own, i, c) * get_rows(p[: form.n], i, c) * scale
-                )
+                entries = get_rows(own, i, c) * get_rows(p[: form.n], i, c)
+                put_unpadded(result, i, c, entries * scale)
         copy(out, t, own, rows, False, form)
     return any_failed
 
@@ -234,8 +223,8 @@ def _rescale(state: State, active: Tile, form: Form) -> Tile:
         for c in range(0, p.shape[1], lanes(p)):
             put(p[: form.n], i, c, a * (get_rows(p[: form.n], i, c) * get(lines, _FACTOR, c)))
             rows = get_rows(p, i, c)
-            put(lines, _SUM, c, get(lines, _SUM, c) + row_sum(rows.T))
-            put(lines, _DIAGONAL, c, add_product(rows.T, 1 - rows, get(lines, _DIAGONAL, c)))
+            add_to(lines, (_SUM, c), None, row_sum(rows.T))
+            add_to(lines, (_DIAGONAL, c), None, rows.T @ (1 - rows))
     for c in range(0, p.shape[1], lanes(p)):
         put(lines, _RESIDUAL, c, (1 - get(padding, 0, c)) - get(lines, _SUM, c))
     return _largest_residual(lines, form)
@@ -258,12 +247,7 @@ def _centre(g: Array, state: State, active: Tile, form: Form) -> Tile:
         for c in range(0, p.shape[1], lanes(p)):
             rows = get_rows(g, i, c) - mean
             put(g, i, c, rows)
-            put(
-                lines,
-                _RESIDUAL,
-                c,
-                add_product(rows.T, get_rows(p, i, c), get(lines, _RESIDUAL, c)),
-            )
+            add_to(lines, (_RESIDUAL, c), None, rows.T @ get_rows(p, i, c))
     return _largest_residual(lines, form)
 
 
@@ -301,12 +285,7 @@ def _solve(state: State, damping: Tile, goal: Tile, form: Form, halt: Array) -> 
         curvature = whole_sum(curvature, form)
         length = if_above(size, goal, if_above(curvature, 0, squares / curvature, 0), 0)
         for c in columns:
-            put(
-                lines,
-                _SOLUTION,
-                c,
-                fma(length, get(lines, _DIRECTION, c), get(lines, _SOLUTION, c)),
-            )
+            add_to(lines, (_SOLUTION, c), None, length * get(lines, _DIRECTION, c))
             put(lines, _RESIDUAL, c, get(lines, _RESIDUAL, c) - length * get(lines, _PRODUCT, c))
 
 

@@ -16,6 +16,7 @@ from mhc_np.kernels.cpu.residuals import (
 )
 from mhc_np.kernels.cpu.residuals.matrices import BLOCK, Form, form_of
 from mhc_np.kernels.cpu.residuals.running import matrices_in, run_haltably, scale_of, where_marked
+from mhc_np.kernels.cpu.residuals.sinkhorn_factors import Settings
 from mhc_np.kernels.cpu.residuals.stages import ALONE, Team
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Constant
@@ -203,12 +204,12 @@ def _runner(
         vectors = sinkhorn_factors_backward.scratch_size(form, convention.iterations)
 
     def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
-        args = out, redo[None], *inputs, workspace(vectors), *settings
+        args = out, redo[None], *inputs, workspace(vectors), Settings(*settings, halt)
         if len(out) != 1 or n * n < _LEAST_SHARED:
-            return kernel(*args, ALONE, halt)
+            return kernel(*args, ALONE)
         rows = -(-form.blocks // free_threads()) * BLOCK
         counts = np.zeros(-(-n // rows) + 2, np.intp)
-        run_in_chunks(lambda i, _: kernel(*args, Team(counts, i // rows, rows), halt), n, rows)
+        run_in_chunks(lambda i, _: kernel(*args, Team(counts, i // rows, rows)), n, rows)
         return not halt[0] and bool(redo[0])
 
     return form, run

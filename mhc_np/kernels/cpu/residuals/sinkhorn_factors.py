@@ -46,6 +46,13 @@ _RANGE_FLOAT32 = 2.0**72, 50.0, 2.0**72 / math.exp(50), 1e-15
 _RANGE_FLOAT64 = 2.0**720, 499.0, 2.0**720 / math.exp(499), 1e-75
 
 
+class Settings(NamedTuple):
+    form: Form
+    rules: Rules
+    scale: Scale
+    halt: Array  # a flag that Ctrl-C sets
+
+
 class State(NamedTuple):
     """What a stage leaves for the next. A step's `share` is the part of its divisor that is eps."""
 
@@ -65,26 +72,18 @@ def scratch_size(form: Form, kept: int = 1) -> int:
 
 @Kernel
 def forward(
-    out: Array,
-    redo: Array,
-    z: Array,
-    scratch: Array,
-    form: Form,
-    rules: Rules,
-    scale: Scale,
-    team: Team,
-    halt: Array,
+    out: Array, redo: Array, z: Array, scratch: Array, settings: Settings, team: Team
 ) -> bool:
     """Write each matrix's result to `out`. Returns True if any must be redone."""
-    state, _ = carve_state(scratch, z, 0, form, rules)
+    form, rules, state = settings.form, settings.rules, carve_state(scratch, z, 0, settings)[0]
     k, stage, any_failed = state.k[: form.n], -1, False
     for t in range(0, len(z), form.abreast):
         while True:
-            stage, rows = next_task(stage, 2 * rules.iterations + 2, team, halt, form.n)
+            stage, rows = next_task(stage, 2 * rules.iterations + 2, team, settings.halt, form.n)
             if stage < 0:
                 break
             if stage <= 2 * rules.iterations:
-                iterate(stage, rows, z, t, k, state, form, rules, scale)
+                iterate(stage, rows, z, t, k, state, settings)
             else:
                 p = k if form.copied else out[t]
                 for i in rows:
@@ -98,10 +97,8 @@ def forward(
 
 
 @helper
-def carve_state(
-    scratch: Array, like: Array, keeps: int, form: Form, rules: Rules
-) -> tuple[State, Array]:
-    kept = rules.iterations if keeps else 1
+def carve_state(scratch: Array, like: Array, keeps: int, settings: Settings) -> tuple[State, Array]:
+    form, kept = settings.form, settings.rules.iterations if keeps else 1
     k, scratch = carve(scratch, like, form.rows, form.vectors)
     rows, scratch = carve(scratch, like, kept * form.n, 2)
     columns, scratch = carve(scratch, like, 2 * kept + keeps, form.vectors)
@@ -113,24 +110,17 @@ def carve_state(
 
 @helper
 def iterate(
-    stage: int,
-    rows: range,
-    z: Array,
-    t: int,
-    own: Array,
-    state: State,
-    form: Form,
-    rules: Rules,
-    scale: Scale,
+    stage: int, rows: range, z: Array, t: int, own: Array, state: State, settings: Settings
 ) -> None:
     """Run one stage of the iteration, for the matrices from t on. `own` is for their copy."""
+    form, rules = settings.form, settings.rules
     if stage == 0:
         prepare(state.k, state.sums, state.padding, form)
         fill(state.columns[:1], 1.0)
     elif stage == 1:
         copy(z, t, own, rows, True, form)
         logits, whole = own if form.copied else z[t], own if form.abreast > 1 else z[t]
-        _start(rows, logits, whole, state, form, rules, scale)
+        _start(rows, logits, whole, state, settings)
     elif stage % 2:
         _row_step(stage // 2, rows, state, form, rules)
     else:
@@ -138,10 +128,9 @@ def iterate(
 
 
 @helper
-def _start(
-    rows: range, z: Array, whole: Array, state: State, form: Form, rules: Rules, scale: Scale
-) -> None:
+def _start(rows: range, z: Array, whole: Array, state: State, settings: Settings) -> None:
     """Fill k and normalise its rows. Other threads may yet be copying z, but not the `whole`."""
+    form, rules, scale, _ = settings
     k, first, step = state.k[: form.n], state.rows[: form.n], lanes(z)
     top = zero = zeros(k, ROWS, 1)
     unit = zero + 1

@@ -29,6 +29,7 @@ from mhc_np.kernels.cpu.residuals.matrices import (
     whole_sum,
 )
 from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
+    Settings,
     State,
     carve_state,
     exponential,
@@ -39,10 +40,10 @@ from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
 )
 from mhc_np.kernels.cpu.residuals.stages import Team, next_task
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import is_set, lanes, load, zeros
+from mhc_np.kernels.cpu.tile.memory import add_to, is_set, lanes, load, zeros
 from mhc_np.kernels.cpu.tile.workspace import carve
 from mhc_np.kernels.sinkhorn.rules import Rules
-from mhc_np.kernels.sinkhorn.steps import SMALLEST_SIZE, Scale
+from mhc_np.kernels.sinkhorn.steps import SMALLEST_SIZE
 from mhc_np.kernels.tile.arithmetic import Tile, add_product, fma, if_above, maximum
 
 
@@ -61,19 +62,11 @@ def scratch_size(form: Form, iterations: int) -> int:
 
 @Kernel
 def backward(
-    out: Array,
-    redo: Array,
-    grad: Array,
-    z: Array,
-    scratch: Array,
-    form: Form,
-    rules: Rules,
-    scale: Scale,
-    team: Team,
-    halt: Array,
+    out: Array, redo: Array, grad: Array, z: Array, scratch: Array, settings: Settings, team: Team
 ) -> bool:
     """Write each matrix's gradient to `out`. Returns True if any must be redone."""
-    state, scratch = carve_state(scratch, z, 1, form, rules)
+    form, rules = settings.form, settings.rules
+    state, scratch = carve_state(scratch, z, 1, settings)
     own_z, scratch = carve(scratch, z, form.n * form.copied, form.vectors)
     own_g, scratch = carve(scratch, z, form.n * form.copied, form.vectors)
     by_row, scratch = carve(scratch, z, form.n, 2)
@@ -83,11 +76,11 @@ def backward(
     for t in range(0, len(z), form.abreast):
         logits, given, result = (own_z, own_g, own_g) if form.copied else (z[t], grad[t], out[t])
         while True:
-            stage, rows = next_task(stage, 2 * turn + 4, team, halt, form.n)
+            stage, rows = next_task(stage, 2 * turn + 4, team, settings.halt, form.n)
             if stage < 0:
                 break
             if stage <= turn:
-                iterate(stage, rows, z, t, own_z, state, form, rules, scale)
+                iterate(stage, rows, z, t, own_z, state, settings)
                 if stage == 1:
                     copy(grad, t, own_g, rows, True, form)
                 if stage == turn:
@@ -101,7 +94,7 @@ def backward(
             elif stage <= 2 * turn:
                 _row_step(turn - stage // 2, rows, sums, state, form)
             elif stage == 2 * turn + 1:
-                _finish(result, rows, given, logits, sums, state, form, rules, scale, halt)
+                _finish(result, rows, given, logits, sums, state, settings)
             elif stage == 2 * turn + 2:
                 failed = if_above(1, _total_shifts(sums), out_of_range(state, form), 1)
                 any_failed |= mark(redo, t, failed, form)
@@ -120,9 +113,7 @@ def _begin(rows: range, given: Array, sums: Sums, state: State, form: Form) -> N
         a, dots = get_rows(state.rows[-form.n :], i, lanes(k)), zeros(k, ROWS, 1)
         for c in range(0, k.shape[1], lanes(k)):
             g, entries = (get_unpadded(given, i, c) * unit) * a, get_rows(k, i, c)
-            put(
-                state.sums, i // BLOCK, c, add_product(g.T, entries, get(state.sums, i // BLOCK, c))
-            )
+            add_to(state.sums, (i // BLOCK, c), None, g.T @ entries)
             dots = fma(g * get(state.columns, len(state.columns) - 1, c), entries, dots)
         put(sums.by_row, i, 0, whole_sum(dots, form) * lowering(k))
 
@@ -159,18 +150,10 @@ def _pull(total: Tile, share: Tile) -> Tile:
 
 @helper
 def _finish(
-    out: Array,
-    rows: range,
-    given: Array,
-    z: Array,
-    sums: Sums,
-    state: State,
-    form: Form,
-    rules: Rules,
-    scale: Scale,
-    halt: Array,
+    out: Array, rows: range, given: Array, z: Array, sums: Sums, state: State, settings: Settings
 ) -> None:
     """Add up the gradient of k, and take it back through the first normalisation and exp."""
+    form, rules, scale, halt = settings
     k, n, step, size = state.k[: form.n], form.n, lanes(z), get(sums.size, 0, 0)
     unit, factor = 1 / size, size * scale[0]
     for i in rows:
