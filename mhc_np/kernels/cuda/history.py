@@ -14,7 +14,7 @@ from mhc_np.kernels.cuda.tile.memory import Matrix, load, store, zeros
 from mhc_np.kernels.cuda.tile.reductions import sum_block, threads_for
 from mhc_np.kernels.tile.arithmetic import add_product, fma
 
-PIECE = 4096  # values of one sample that a block takes, so that a long sample uses many blocks
+CHUNK = 4096  # values of one sample that a block takes, so that a long sample uses many blocks
 
 
 def mix_history(states: Sequence[DeviceArray], weights: DeviceArray) -> DeviceArray:
@@ -27,7 +27,7 @@ def mix_history_backward(
     grad: DeviceArray, states: Sequence[DeviceArray], weights: DeviceArray
 ) -> tuple[DeviceArray, DeviceArray]:
     grad_states = grad.device.empty((len(states), *grad.shape), states[0].dtype)
-    dots = grad.device.empty((*weights.shape, blocks(grad.shape[1], PIECE)), weights.dtype)
+    dots = grad.device.empty((*weights.shape, blocks(grad.shape[1], CHUNK)), weights.dtype)
     _launch_over_pieces(_backward, states, weights, grad_states, dots, grad)
     return grad_states, sum_to_shape(dots, (*weights.shape, 1)).reshape(weights.shape)
 
@@ -35,20 +35,20 @@ def mix_history_backward(
 def _launch_over_pieces(
     kernel: Kernel, states: Sequence[DeviceArray], weights: DeviceArray, *arrays: DeviceArray
 ) -> None:
-    """Launch a block for each piece of each sample. `arrays` are the kernel's first arguments."""
+    """Launch a block for each chunk of each sample. `arrays` are the kernel's first arguments."""
     (batch, length), span = states[0].shape, WIDEST_ACCESS // states[0].dtype.itemsize
     if len({state.dtype for state in states}) > 1:
         states = [state.astype(compute_type(state.dtype)) for state in states]
-    pieces, threads = blocks(length, PIECE), threads_for(blocks(length, span))
-    kernel((batch * pieces,), threads, *arrays, [*states], weights, pieces, PIECE, Constant(span))
+    chunks, threads = blocks(length, CHUNK), threads_for(blocks(length, span))
+    kernel((batch * chunks,), threads, *arrays, [*states], weights, chunks, CHUNK, Constant(span))
 
 
 @Kernel
-def _forward(out: Matrix, states: Any, weights: Matrix, pieces: int, piece: int, span: int) -> None:
-    """Write one piece of one sample: the weighted sum of its states."""
-    b, first = cuda.blockIdx.x // pieces, cuda.blockIdx.x % pieces * piece
+def _forward(out: Matrix, states: Any, weights: Matrix, chunks: int, chunk: int, span: int) -> None:
+    """Write one chunk of one sample: the weighted sum of its states."""
+    b, first = cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks * chunk
     c = first + cuda.threadIdx.x * span
-    while c < min(first + piece, out.shape[1]):
+    while c < min(first + chunk, out.shape[1]):
         total = zeros(out, 1, span)
         for h in range(weights.shape[1]):
             total = fma(load(weights, (b, h), 1, 1), load(states[h], (b, c), 1, span), total)
@@ -63,19 +63,19 @@ def _backward(
     grad: Matrix,
     states: Any,
     weights: Matrix,
-    pieces: int,
-    piece: int,
+    chunks: int,
+    chunk: int,
     span: int,
 ) -> None:
-    """Write one piece of each state's gradient, and in `dots` its term of each weight's gradient.
+    """Write one chunk of each state's gradient, and in `dots` its term of each weight's gradient.
 
-    The piece of `grad` is read again for each state, from the cache after the first time.
+    The chunk of `grad` is read again for each state, from the cache after the first time.
     """
-    (batch, count), b, index = weights.shape, cuda.blockIdx.x // pieces, cuda.blockIdx.x % pieces
+    (batch, count), b, index = weights.shape, cuda.blockIdx.x // chunks, cuda.blockIdx.x % chunks
     for h in range(count):
         weight, dot = load(weights, (b, h), 1, 1), zeros(grad, 1, 1)
-        c = index * piece + cuda.threadIdx.x * span
-        while c < min((index + 1) * piece, grad.shape[1]):
+        c = index * chunk + cuda.threadIdx.x * span
+        while c < min((index + 1) * chunk, grad.shape[1]):
             g = load(grad, (b, c), 1, span)
             dot = add_product(g, load(states[h], (b, c), 1, span).T, dot)
             store(grad_states, (h * batch + b, c), weight * g)

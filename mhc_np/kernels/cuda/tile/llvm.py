@@ -42,7 +42,7 @@ def entries_in_one_access(columns: int, itemsize: int) -> int:
 class _TileAccess:
     """Generates the loads and stores of the part of a matrix that a tile covers.
 
-    One access moves a "run" of neighbouring entries. A "unit" is what one register holds of it: an
+    One access moves a vector of neighbouring entries. A "unit" is what one register holds of it: an
     entry, or two 16-bit ones. Units are not converted until the branches of a load have joined, so
     that nothing waits for one load before the next has been issued.
     """
@@ -58,27 +58,29 @@ class _TileAccess:
         # The distance, in rows of the matrix, between neighbouring rows of the tile.
         self.step = _INT64(1) if step is None else step
         self.element, self.itemsize = context.get_data_type(self.dtype), self.dtype.bitwidth // 8
-        self.run = entries_in_one_access(tile.shape[1], self.itemsize)
-        self.paired = self.itemsize == 2 and self.run > 1
+        self.vector_length = entries_in_one_access(tile.shape[1], self.itemsize)
+        self.paired = self.itemsize == 2 and self.vector_length > 1
         self.unit = _INT32 if self.paired else self.element
-        self.units = self.run // 2 if self.paired else self.run
-        self.runs = list(itertools.product(range(tile.shape[0]), range(0, tile.shape[1], self.run)))
+        self.units = self.vector_length // 2 if self.paired else self.vector_length
+        self.vectors = list(
+            itertools.product(range(tile.shape[0]), range(0, tile.shape[1], self.vector_length))
+        )
 
     def is_whole(self) -> Any:
-        """Emit the test that the tile lies within the matrix, and that its runs are aligned."""
+        """Emit the test that the tile lies within the matrix, and that its vectors are aligned."""
         builder, (rows, columns) = self.builder, self.tile.shape
         address = builder.ptrtoint(builder.gep(self.data, [self.first]), _INT64)
         if rows > 1:  # the later rows are aligned too if a row's length in bytes is
             address = builder.or_(address, builder.mul(self.columns, _INT64(self.itemsize)))
-        excess = builder.and_(address, _INT64((self.run - 1) * self.itemsize))
-        aligned = builder.icmp_unsigned("==", excess, _INT64(0))
+        misalignment = builder.and_(address, _INT64((self.vector_length - 1) * self.itemsize))
+        aligned = builder.icmp_unsigned("==", misalignment, _INT64(0))
         return builder.and_(aligned, self._is_inside(rows - 1, columns - 1))
 
     def read_runs(self) -> list[Any]:
-        """Load a whole, aligned tile a run at a time. Returns its units."""
-        builder, size = self.builder, self.run * self.itemsize
-        runs = [builder.load(self._run_address(*at), align=size) for at in self.runs]
-        return [builder.extract_element(r, _INT32(k)) for r in runs for k in range(self.units)]
+        """Load a whole, aligned tile a vector at a time. Returns its units."""
+        builder, size = self.builder, self.vector_length * self.itemsize
+        loaded = [builder.load(self._vector_address(*at), align=size) for at in self.vectors]
+        return [builder.extract_element(r, _INT32(k)) for r in loaded for k in range(self.units)]
 
     def read_entries(self) -> list[Any]:
         """Load the tile an entry at a time, with 0 outside the matrix. Returns its units.
@@ -94,11 +96,13 @@ class _TileAccess:
 
     def write_runs(self, entries: list[Any]) -> None:
         builder, units = self.builder, iter(self._as_units(entries))
-        for at in self.runs:
-            run = ir.VectorType(self.unit, self.units)(ir.Undefined)
+        for at in self.vectors:
+            vector = ir.VectorType(self.unit, self.units)(ir.Undefined)
             for k in range(self.units):
-                run = builder.insert_element(run, next(units), _INT32(k))
-            builder.store(run, self._run_address(*at), align=self.run * self.itemsize)
+                vector = builder.insert_element(vector, next(units), _INT32(k))
+            builder.store(
+                vector, self._vector_address(*at), align=self.vector_length * self.itemsize
+            )
 
     def write_entries(self, entries: list[Any]) -> None:
         for at, entry in zip(np.ndindex(self.tile.shape), entries, strict=True):
@@ -138,7 +142,7 @@ class _TileAccess:
     def _rows_down(self, row: int) -> Any:
         return self.builder.mul(self.step, _INT64(row))
 
-    def _run_address(self, row: int, column: int) -> Any:
+    def _vector_address(self, row: int, column: int) -> Any:
         address = self.builder.gep(self.data, [self._offset(row, column)])
         return self.builder.bitcast(address, ir.VectorType(self.unit, self.units).as_pointer())
 

@@ -116,7 +116,7 @@ def _slices_of(index: Index, rows: int, columns: int) -> tuple[slice, slice]:
 
 
 def _assert_whole(matrix: Matrix, index: Index, rows: int, columns: int) -> None:
-    run = code.entries_in_one_access(columns, matrix.itemsize)
-    assert index[1] % run == matrix.shape[1] % run == 0, "a misaligned access"
+    vector_length = code.entries_in_one_access(columns, matrix.itemsize)
+    assert index[1] % vector_length == matrix.shape[1] % vector_length == 0, "a misaligned access"
     assert index[0] + rows <= matrix.shape[0], "an access below the matrix"
     assert index[1] + columns <= matrix.shape[1], "an access beside the matrix"

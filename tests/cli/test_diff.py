@@ -144,7 +144,7 @@ def test_a_quantisation_is_named_only_if_it_explains_the_error(kind, factor, dif
 
 
 def test_a_norms_weight_is_compared_alone_or_folded_in(diff):
-    with np.load(Path(__file__).parent / "data/openpangu2_stack.npz") as stored:
+    with np.load(Path(__file__).parents[1] / "data/openpangu2_stack.npz") as stored:
         tensors = {name: array for name, array in stored.items() if "layers.0" in name}
     folded = {}
     for sub, theirs in (("attn", "attn"), ("ffn", "mlp")):

@@ -16,7 +16,7 @@ from support import models
 from support.checkpoints import assert_holds, gguf_tensors, named, save_gguf
 from support.compare import assert_close, assert_same_bits
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 RECORDED = {"motif3": "Motif", "xing4": "xing4_0", "openpangu2": "openpangu_v2"}
 
 

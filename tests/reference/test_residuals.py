@@ -282,10 +282,8 @@ def test_a_wrong_shape_from_a_users_constraint_is_named(method):
 def test_pickles_of_the_first_release_load_whole():
     stored = pickle.loads((DATA / "objects-v1.pickle").read_bytes())
     for name, convention in stored["conventions"].items():
-        assert (vars(convention), hash(convention)) == (
-            vars(CONVENTIONS[name]),
-            hash(CONVENTIONS[name]),
-        )
+        as_then = replace(CONVENTIONS[name], head_norm_eps=None, head_pre_eps=None)
+        assert (vars(convention), hash(convention)) == (vars(as_then), hash(as_then))
     assert_same_bits(stored["checkpoint"].layers, mhc_np.init_params(2, 3, rng=0))
     assert "FAILED 1 of 1" in str(stored["report"])
     assert stored["report"].to_dict()["worst"]["output"] == "h_res"
