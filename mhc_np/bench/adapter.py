@@ -16,8 +16,8 @@ from mhc_np.bench import devices
 from mhc_np.bench.clock import Task
 from mhc_np.bench.devices import Traffic
 from mhc_np.ops.sinkhorn import sinkhorn
-from mhc_np.verify.diagnose.conclusion import best_placement
-from mhc_np.verify.ports.port import Port
+from mhc_np.verify.fitting import best_placement
+from mhc_np.verify.port import Port
 from mhc_np.verify.spec.cases import Case, Selection, select_cases
 from mhc_np.verify.spec.inputs import make_inputs, token_order
 from mhc_np.verify.spec.operations import IN_PLACE, gradients_of, has_tokens

@@ -23,8 +23,7 @@ from mhc_np.files import pictures
 from mhc_np.files.documents import strict_json
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.progress import Progress
-from mhc_np.verify.model.tokens import Tokens
-from mhc_np.verify.model.trace import Trace
+from mhc_np.verify.trace import Tokens, Trace
 
 Traces = dict[int, diagnostics.LayerTrace]  # by the index of the layer
 
@@ -69,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         pictures.check_can_draw(args.plot)
     with contextlib.ExitStack() as resources:
         trace = Trace(args.trace, resources) if args.trace else None
-        model, narrow = _load(args, trace.settings.convention if trace else None)
+        model, narrow = _load(args, trace.request.convention if trace else None)
         n = infer_layout("bias", model.layers[0].bias.shape, model.convention).n
         width = model.layers[0].weight.shape[1] // n
         if trace:
@@ -150,7 +149,7 @@ def _run_on_trace(model: Checkpoint, n: int, width: int, trace: Trace, most: int
         raise ValueError(
             f"--trace: has layer {trace.layers[-1]}, and the checkpoint {len(model.layers)} layers"
         )
-    tokens, traces = Tokens(trace, trace.settings.dtype or "float32", n, width), {}
+    tokens, traces = Tokens(trace, trace.request.dtype or "float32", n, width), {}
     at = np.arange(tokens.count)[:most]
     if not at.size:
         raise ValueError("--trace: has no tokens")

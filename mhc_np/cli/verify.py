@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,16 @@ from mhc_np.cli import verify_plot
 from mhc_np.cli.options import add_convention_flags, split_pair, with_settings
 from mhc_np.conventions import CONVENTIONS
 from mhc_np.files import pictures
-from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.bounds.roundings import ROUNDINGS, TYPES
+from mhc_np.verify.bounds.formats import FORMATS, ROUNDINGS, TYPES
 from mhc_np.verify.check_files import verify_files
-from mhc_np.verify.files.manifest import Settings, find_manifest
-from mhc_np.verify.files.vectors import FILE_FORMATS, flag_of, write_vectors
-from mhc_np.verify.model.check import check_model
-from mhc_np.verify.model.checkpoint_info import open_checkpoint_info
+from mhc_np.verify.check_trace import check_model
+from mhc_np.verify.manifest import Request, find_manifest, flag_of
 from mhc_np.verify.report import REPORT_VERSION
-from mhc_np.verify.spec.cases import LEVELS, Selection
+from mhc_np.verify.spec.cases import ANY_STREAMS, LEVELS, Selection
 from mhc_np.verify.spec.operations import OPERATIONS
 from mhc_np.verify.spec.variant import CONTRACTS
+from mhc_np.verify.trace import open_checkpoint_info
+from mhc_np.verify.vectors import FILE_FORMATS, plan_vectors, write_vectors
 
 _LAYER_OPS = ["sinkhorn", "split_sinkhorn", "layer_pre", "aggregate", "layer_post", "layer", "head"]
 _OP_OPTIONS = {
@@ -93,7 +93,7 @@ def add_parser(commands: Any) -> None:
         help=f"default: {', '.join(_LAYER_OPS)}",
     )
     vectors.add_argument("--backward", action="store_true", help="add each op's backward pass")
-    vectors.add_argument("--streams", nargs="+", type=int, default=[4], metavar="N")
+    vectors.add_argument("--streams", nargs="+", type=int, default=ANY_STREAMS, metavar="N")
     vectors.add_argument("--widths", nargs="+", type=int, metavar="C")
     vectors.add_argument("--tokens", nargs="+", type=int, metavar="COUNT")
     vectors.add_argument(
@@ -137,7 +137,7 @@ def add_parser(commands: Any) -> None:
             "--strict",
             action="store_true",
             default=None,
-            help="warnings, and missing cases or outputs, are faults",
+            help="pass only if every output was checked, and nothing was warned of",
         )
         for name, kind in _OP_OPTIONS.items():
             parser.add_argument(
@@ -157,10 +157,11 @@ def run_verify(args: argparse.Namespace) -> int:
                 f"{flag_of(name)}: expected a --checkpoint, since it is for a whole model"
             )
     manifest = find_manifest(args.dump)
-    settings = _settings(args, manifest.settings() if manifest else Settings())
-    settings.op = args.op or settings.op
-    settings.names |= dict(split_pair("--map", pair, "OURS=YOURS") for pair in args.map)
-    reports = verify_files(args.dump, settings, manifest, args.cases)
+    names = dict(split_pair("--map", pair, "OURS=YOURS") for pair in args.map)
+    stated = Request(op=args.op, names=names or None).over(
+        manifest.request() if manifest else Request()
+    )
+    reports = verify_files(args.dump, _request(args, stated), manifest, args.cases)
     passed = all(reports)
     if args.json:
         documents = [report.to_dict() for report in reports]
@@ -184,19 +185,19 @@ def _run_verify_model(args: argparse.Namespace) -> int:
     if args.plot:
         pictures.check_can_draw(args.plot)
     manifest = find_manifest(args.dump)
-    stated = manifest.settings() if manifest else Settings()
+    stated = manifest.request() if manifest else Request()
     named = args.convention or stated.convention
     with open_checkpoint_info(args.checkpoint, named, None, args.part) as checkpoint_info:
-        settings = _settings(
-            args, Settings(convention=checkpoint_info.checkpoint.convention).over(stated)
+        request = _request(
+            args, Request(convention=checkpoint_info.checkpoint.convention).over(stated)
         )
         report = check_model(
             args.dump,
             checkpoint_info,
-            convention=settings.convention,
-            dtype=settings.dtype,
-            rounding=settings.rounding or (),
-            strict=bool(settings.strict),
+            convention=request.convention,
+            dtype=request.dtype,
+            rounding=request.rounding or (),
+            strict=bool(request.strict),
             changed_at=args.changed_at or (),
         )
     print(report.to_json() if args.json else report)
@@ -206,9 +207,9 @@ def _run_verify_model(args: argparse.Namespace) -> int:
 
 
 def run_vectors(args: argparse.Namespace) -> int:
-    settings = _settings(args, Settings(dtype="float32"))
+    request = _request(args, Request(dtype="float32"))
     ops = args.op or _LAYER_OPS
-    if settings.convention is None and any(OPERATIONS[op].needs_convention for op in ops):
+    if request.convention is None and any(OPERATIONS[op].needs_convention for op in ops):
         raise ValueError(f"--convention: expected one of {', '.join(CONVENTIONS)}, got none")
     ops = list(
         dict.fromkeys(ops + [f"{OPERATIONS[op].base}_backward" for op in ops if args.backward])
@@ -216,36 +217,35 @@ def run_vectors(args: argparse.Namespace) -> int:
     level = args.level or "standard"
     selection = Selection(args.cases, args.streams, args.widths, args.tokens, level, args.seed)
     small_only = not (args.level or args.cases)
-    manifest = write_vectors(
-        args.folder, args.format, ops, settings, selection, small_only, args.overwrite
-    )
-    print(f"Wrote {len(manifest['cases'])} cases of {', '.join(ops)} to {args.folder}.")
+    plan = plan_vectors(ops, request, selection, small_only)
+    write_vectors(args.folder, args.format, request, plan, args.overwrite)
+    print(f"Wrote {len(plan)} cases of {', '.join(ops)} to {args.folder}.")
     print(f"Write the outputs that its manifest names, then run: mhc-np verify {args.folder}")
     return 0
 
 
-def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
+def _request(args: argparse.Namespace, defaults: Request) -> Request:
     given = {name: getattr(args, name) for name in (*_OP_OPTIONS, *_OP_SWITCHES)}
-    flags = Settings(
+    flags = Request(
         convention=CONVENTIONS.get(args.convention),
         dtype=args.dtype,
         rounding=args.rounding,
-        options={name: value for name, value in given.items() if value is not None},
+        options={name: value for name, value in given.items() if value is not None} or None,
         strict=args.strict,
         parameter_dtype=args.parameter_dtype,
         require=args.require,
         contract=args.contract,
     )
-    settings = flags.over(defaults)
-    if args.set and settings.convention is None:
+    request = flags.over(defaults)
+    if args.set and request.convention is None:
         raise ValueError("--set: expected a --convention to change, got none")
-    if settings.convention is not None:
+    if request.convention is not None:
         # --iterations N and --set iterations=N mean the same, whichever the op looks at.
         changes = list(args.set)
         if args.iterations is not None:
             changes.append(f"iterations={args.iterations}")
-        settings.convention = with_settings(settings.convention, changes)
+        convention = with_settings(request.convention, changes)
+        request = replace(request, convention=convention)
         if any(change.strip().startswith("iterations") for change in changes):
-            count = {"iterations": settings.convention.iterations}
-            settings.options = (settings.options or {}) | count
-    return settings
+            request = Request(options={"iterations": convention.iterations}).over(request)
+    return request

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from mhc_np.files import pictures
-from mhc_np.verify.model.report import ModelReport
+from mhc_np.verify.report import ModelReport
 
 _LOWEST = 1e-2  # an exact result is drawn here
 

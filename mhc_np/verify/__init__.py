@@ -1,17 +1,20 @@
 """Check any implementation of mHC, and learn what is wrong with it."""
 
-# The implementation is called the port. It is verified as a function (`check_function`), from
-# arrays (`compare_arrays`), from files (`check_files`) or as a whole model (`model`).
-# `audit_inputs` rates a user's own test, and `report` has the results.
+# The implementation is called the port. Each file builds only on those before it:
 #
-# The subpackages build on each other in this order, and each begins with a map of its files:
-# `bounds`, `spec`, `judge`, `ports`, `diagnose`, `files`, `model`.
+#   what is right      `bounds/`, `spec/`
+#   judging a port     `judge`, `report`, `frameworks`, `port`, `calling`
+#   naming its faults  `forms`, `mistakes`, `evidence`, `fitting`, `patterns`, `search`
+#   the verdict        `conclusion`
+#   files              `manifest`, `recording`, `dumps`, `vectors`, `check_files`
+#   functions          `check_function`, `audit_inputs`
+#   whole models       `trace`, `recorder`, `traced_model`, `model_mistakes`, `check_trace`
 
 from mhc_np.verify.audit_inputs import audit
 from mhc_np.verify.check_function import cases, check, identify
-from mhc_np.verify.compare_arrays import compare
-from mhc_np.verify.model.check import check_model
-from mhc_np.verify.model.hooks import record
+from mhc_np.verify.check_trace import check_model
+from mhc_np.verify.dumps import compare
+from mhc_np.verify.recorder import record
 from mhc_np.verify.report import Fault, Report
 
 __all__ = [

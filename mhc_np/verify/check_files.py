@@ -1,6 +1,8 @@
 """`mhc-np verify`: verifying a dump of a port's tensors, or its outputs for exported vectors."""
 
 import contextlib
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,180 +10,150 @@ from typing import Any
 from mhc_np.checks import check_choice
 from mhc_np.files.tensors import FileError, StoredTensor, open_tensors
 from mhc_np.progress import Progress
-from mhc_np.verify.compare_arrays import compare_recording
-from mhc_np.verify.diagnose import conclusion
-from mhc_np.verify.files import names
-from mhc_np.verify.files.manifest import Manifest, Settings, list_keys, open_dump
-from mhc_np.verify.files.recording import Recording
-from mhc_np.verify.files.saved_failures import recorded_faults
-from mhc_np.verify.files.vectors import check_settings_apply, required_of, variant_of
-from mhc_np.verify.judge.observation import Observation
-from mhc_np.verify.report import Fault, Report, in_words, list_cases, promote_warnings
-from mhc_np.verify.spec.operations import OPERATIONS
-from mhc_np.verify.spec.variant import Variant
+from mhc_np.verify.conclusion import OpRun
+from mhc_np.verify.dumps import verify_recording
+from mhc_np.verify.evidence import Evidence
+from mhc_np.verify.fitting import best_placement
+from mhc_np.verify.judge import Observation, failures_of
+from mhc_np.verify.manifest import Manifest, Request, open_dump
+from mhc_np.verify.recording import Recording, match_names, refuse_undeclared_inputs, require_names
+from mhc_np.verify.report import Fault, Report, Worst, in_words, quoted
+from mhc_np.verify.spec.operations import OPERATIONS, Operation
+from mhc_np.verify.vectors import recorded_faults
+
+Chosen = list[str] | None  # the names of some cases, or None for all
 
 
 def verify_files(
-    path: Path, flags: Settings, manifest: Manifest | None, cases: list[str] | None
+    path: Path, request: Request, manifest: Manifest | None, cases: Chosen
 ) -> list[Report]:
     """Verify a dump or a folder of vectors.
 
-    A dump and a saved failure give one report. Vectors give one for each op that has outputs.
+    A dump and a saved failure give one report. Vectors give one for each op.
     """
-    if manifest is not None and manifest.is_vectors:
-        faults = [] if cases or flags.op else recorded_faults(manifest, flags)
-        reports = (
-            [_verify_saved_failure(manifest, flags, faults)]
-            if faults
-            else _verify_vectors(manifest, flags, cases)
-        )
-    elif cases is not None:
+    if cases is not None and not (manifest and manifest.is_vectors):
         raise ValueError("--cases: expected a folder of vectors, got a dump, which is one case")
-    else:
-        reports = [_verify_dump(path, flags, manifest)]
-    if manifest is not None and (unknown := manifest.unknown_keys()):
-        keys = list_keys(unknown)
-        reports[0].warnings.append(Fault("unknown_key", f"{manifest.path}: ignored {keys}"))
-    if flags.strict:
-        for report in reports:
-            promote_warnings(report)
-    return reports
-
-
-def _verify_dump(path: Path, flags: Settings, manifest: Manifest | None) -> Report:
-    if flags.op is None:
-        raise ValueError("--op: expected the operation that the dump holds, got none")
-    if (
-        flags.convention is None
-        and OPERATIONS[check_choice("op", flags.op, OPERATIONS)].needs_convention
-    ):
-        raise ValueError("--convention: expected the one that the port follows, got none")
-    variant = variant_of(flags.op, flags)
-    check_settings_apply([flags.op], flags)
     with contextlib.ExitStack() as resources:
-        stored = open_dump(path, manifest, resources)
-        recording = _recording(variant, stored, flags, flags.dtype)
-        names.refuse_undeclared_inputs(variant.op, stored)
-        return compare_recording(recording, required_of(variant, flags))
+        if not (manifest and manifest.is_vectors):
+            runs = [_verify_dump(request, open_dump(path, manifest, resources))]
+        elif not cases and (faults := recorded_faults(manifest, request)):
+            runs = [_verify_saved_failure(manifest, request, faults)]
+        else:
+            runs = _verify_vectors(manifest, request, cases)
+        runs[0].report.warnings += manifest.warnings() if manifest else []
+        for run in runs:
+            run.conclude()
+    return [run.report for run in runs]
 
 
-def _recording(
-    variant: Variant, stored: dict[str, StoredTensor], settings: Settings, dtype: str | None
-) -> Recording:
+def _verify_dump(request: Request, stored: dict[str, StoredTensor]) -> OpRun:
+    if request.op is None:
+        raise ValueError("--op: expected the operation that the dump holds, got none")
+    op = OPERATIONS[check_choice("op", request.op, OPERATIONS)]
+    if request.convention is None and op.needs_convention:
+        raise ValueError("--convention: expected the one that the port follows, got none")
+    variant = request.variant(op.name)
+    request.check_applies([op.name])
+    keys = _keys(variant.op, stored, request)
+    refuse_undeclared_inputs(variant.op, stored)
+    recording = Recording(variant, {name: stored[key] for name, key in keys.items()}, request.dtype)
+    return verify_recording(recording, keys, bool(request.strict), request.required(variant))
+
+
+def _keys(op: Operation, stored: Collection[str], request: Request) -> dict[str, str]:
     """Find the op's tensors among the stored ones. All inputs and some output must be there."""
-    op = variant.op
-    for name in settings.names.keys() - {*op.inputs, *op.all_outputs}:
-        raise ValueError(
-            f"--map: expected one of {', '.join(op.inputs + op.all_outputs)}, got {name!r}"
-        )
-    keys = names.match_names(op, op.inputs + op.all_outputs, stored, settings.names)
-    names.require(op, keys, stored)
-    if not keys.keys() & set(op.all_outputs):
-        names.require(op, keys, stored, op.outputs)
-    return Recording(variant, {name: stored[key] for name, key in keys.items()}, keys, dtype)
+    wanted, mapping = op.inputs + op.all_outputs, request.names or {}
+    for name in mapping:
+        check_choice("--map", name, wanted)
+    keys = match_names(op, wanted, stored, mapping)
+    require_names(op, keys, stored)
+    if keys.keys().isdisjoint(op.all_outputs):
+        require_names(op, keys, stored, op.outputs)
+    return keys
 
 
-def _verify_vectors(
-    manifest: Manifest, settings: Settings, cases: list[str] | None
-) -> list[Report]:
-    """Judge the port's outputs for the chosen cases, with a report for each op that has any."""
-    by_op: dict[str, list[Any]] = {}
+def _verify_vectors(manifest: Manifest, request: Request, cases: Chosen) -> list[OpRun]:
+    """Judge the port's outputs for the chosen cases, each of which must have some."""
+    by_op: dict[str, list[Any]] = defaultdict(list)
     for entry in manifest.get(manifest.document, "cases", list):
         op, name = manifest.get(entry, "op", str), manifest.get(entry, "name", str)
-        if settings.op in (None, op) and (cases is None or name in cases):
-            by_op.setdefault(op, []).append(entry)
+        if request.op in (None, op) and (cases is None or name in cases):
+            by_op[check_choice("op", op, OPERATIONS)].append(entry)
     for name in set(cases or ()) - {entry["name"] for group in by_op.values() for entry in group}:
         raise ValueError(f"--cases: expected cases of {manifest.path}, got {name!r}")
-    variants = {op: variant_of(op, settings) for op in by_op}
     if by_op:
-        check_settings_apply(list(by_op), replace(settings, options=None))
+        replace(request, options=None).check_applies(by_op)
 
-    reports, absent = [], []
-    with Progress("checking", sum(map(len, by_op.values()))) as progress:
-        for op, group in by_op.items():
-            report = _verify_op(manifest, group, variants[op], settings, progress)
-            if report.skipped.keys() != report.cases.keys() or not report.passed:
-                reports.append(report)
-            else:
-                absent.append(op)
-    if all(report.skipped.keys() == report.cases.keys() for report in reports):
-        raise FileError(f"{manifest.path}: found no outputs of {settings.op or 'any op'} to check")
-    reports[-1].notes += [f"the port wrote no outputs for {', '.join(absent)}"] if absent else []
-    return reports
+    runs, has_outputs = [], False
+    for op, entries in by_op.items():
+        variant, observations = request.variant(op), []
+        runs.append(run := OpRun(variant, bool(request.strict), request.required(variant)))
+        run.is_partial = bool(cases) or "recorded" in manifest.document
+        with Progress(f"checking {op}", len(entries)) as progress:
+            for entry in entries:
+                if found := _observe(manifest, entry, request):
+                    observations.append(found)
+                else:
+                    run.mark(entry["name"], "failed")
+                progress.advance()
+        absent, variant = list(run.report.cases), best_placement(variant, observations)
+        usual = [o for o in observations if o.rows and not o.case.values.stress]
+        run.explain(Evidence(variant, usual, failures_of(variant, usual)))
+        if absent:
+            message = f"no outputs for {quoted(absent)}; to check fewer cases, give --op or --cases"
+            run.report.faults.append(Fault("missing_output", message))
+        run.judge_cases(variant, observations)
+        has_outputs |= bool(observations)
+    if not has_outputs:
+        raise FileError(f"{manifest.path}: found no outputs of {request.op or 'any op'} to check")
+    return runs
 
 
-def _verify_saved_failure(manifest: Manifest, settings: Settings, faults: list[Fault]) -> Report:
+def _verify_saved_failure(manifest: Manifest, request: Request, faults: list[Fault]) -> OpRun:
     """Judge the cases that `Report.save` wrote, and report the faults that it recorded.
 
     The faults are not diagnosed again, since naming them took other cases.
     """
-    op = manifest.get(manifest.document["recorded"], "op", str)
-    report = conclusion.new_report(variant_of(op, settings))
-    report.faults, unseen = faults, {fault.case for fault in faults}
+    run = OpRun(request.variant(manifest.get(manifest.document["recorded"], "op", str)), False, [])
+    report, shown = run.report, set()
     for entry in manifest.get(manifest.document, "cases", list):
-        variant = variant_of(manifest.get(entry, "op", str), settings)
-        conclusion.mark(report, manifest.get(entry, "name", str), "failed")
-        if found := _observe(manifest, entry, variant, settings):
-            variant = conclusion.best_placement(variant, [found])
-            conclusion.finish(report, variant, [found], strict=True, required=())
-            unseen -= set() if found.passes(variant) else {found.case}
+        variant = request.variant(manifest.get(entry, "op", str))
+        run.mark(manifest.get(entry, "name", str), "failed")
+        found = _observe(manifest, entry, request)
+        if found and (failures := failures_of(best_placement(variant, [found]), [found])):
+            report.worst = report.worst or Worst.of(failures[0])
+            shown.add(found.case.name)
+    report.faults += faults
     report.notes.append("the faults are named as `check` found them, until the outputs change")
-    if names := [fault.name for fault in faults if fault.case in unseen]:
+    if names := [fault.name for fault in faults if fault.case not in shown]:
         report.notes.append(f"the files do not show {in_words(names)}: only the port can")
-    return report
+    return run
 
 
-def _verify_op(
-    manifest: Manifest, entries: list[Any], variant: Variant, settings: Settings, progress: Progress
-) -> Report:
-    """Judge the port's outputs for all the vectors of one op."""
-    report, strict = conclusion.new_report_of_files(variant), bool(settings.strict)
-    required, observations = required_of(variant, settings), []
-    for entry in entries:
-        if found := _observe(manifest, entry, variant, settings):
-            observations.append(found)
-        else:
-            conclusion.skip(report, entry["name"], "the port wrote no outputs")
-        progress.advance()
-    if report.skipped and (strict or required):
-        report.faults.append(
-            Fault("missing_output", f"no outputs for {list_cases([*report.skipped])}")
-        )
-    if observations:
-        variant = conclusion.best_placement(variant, observations)
-        conclusion.explain(report, variant, observations, strict)
-        listed = [name for name in entries[0]["outputs"] if strict and name in variant.op.outputs]
-        conclusion.finish(report, variant, observations, strict, required + listed)
-    return report
-
-
-def _observe(
-    manifest: Manifest, entry: Any, variant: Variant, settings: Settings
-) -> Observation | None:
+def _observe(manifest: Manifest, entry: Any, request: Request) -> Observation | None:
     """Read one case of the vectors with the port's outputs, or return None if it wrote none.
 
     The stored expected values are not read: they are for the port's own use.
     """
-    wanted = manifest.get(entry, "outputs", dict)
+    variant, wanted = request.variant(entry["op"]), manifest.get(entry, "outputs", dict)
     written = {name: output for name, output in wanted.items() if manifest.file(output).exists()}
     if not written:
         return None
     with contextlib.ExitStack() as resources:
-        stored = manifest.open(manifest.get(entry, "inputs", dict), resources)
+        ours = manifest.open(manifest.get(entry, "inputs", dict), resources)
         theirs: dict[str, StoredTensor] = {}
         for path in {manifest.file(output) for output in written.values()}:
             if path.suffix in (".npz", ".safetensors"):  # whose tensors may have other names
                 theirs |= open_tensors(path, resources)
-        theirs |= manifest.open(written, resources, may_lack=True)
+        stored = theirs | manifest.open(written, resources, may_lack=True) | ours
         try:
-            recording = _recording(variant, theirs | stored, settings, variant.precision.dtype)
-            missing = wanted.keys() - set(recording.outputs)
-            unread = theirs.keys() - {*recording.stored_as.values(), *stored}
+            keys = _keys(variant.op, stored, request)
+            missing, unread = wanted.keys() - keys, theirs.keys() - {*keys.values(), *ours}
             if missing and unread:
-                raise ValueError(
-                    f"the outputs lack {min(missing)}, and hold {min(unread)}, which is none of "
-                    f"{', '.join(variant.op.all_outputs)}; rename it, or --map it"
-                )
+                problem = f"the outputs lack {min(missing)}, and hold {min(unread)}"
+                raise ValueError(f"{problem}, which is no output of the op; rename it, or --map it")
+            tensors = {name: stored[key] for name, key in keys.items()}
+            recording = Recording(variant, tensors, variant.precision.dtype)
         except ValueError as error:
             raise FileError(f"{entry['op']}/{entry['name']}: {error}") from error
         return recording.whole(entry["name"], manifest.get(entry, "stress", bool))

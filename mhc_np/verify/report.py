@@ -1,26 +1,30 @@
 """The result of a verification, for people and as JSON."""
 
+import itertools
 import json
 import os
 import textwrap
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 
-from mhc_np.arrays import Array
+from mhc_np.arrays import quiet
+from mhc_np.checkpoints.names import layer_name
 from mhc_np.checks import check_flag
 from mhc_np.conventions import Convention, describe, plain_fields
 from mhc_np.files.documents import strict_json
 from mhc_np.printing import printable
-from mhc_np.verify.judge.verdict import Verdict
-from mhc_np.verify.spec.operations import has_tokens
-from mhc_np.verify.spec.variant import Sizes, Variant
+from mhc_np.verify.judge import Failure
+from mhc_np.verify.spec.operations import Operation, has_tokens
+from mhc_np.verify.spec.variant import Sizes
 
-REPORT_VERSION = 1
-_LINE_WIDTH, _MOST_CASES_SHOWN = 100, 3
+REPORT_VERSION = 2
+LayerId = int | Literal["exit"]  # how a report refers to a layer, or to the exit
+_LINE_WIDTH, _MOST_RUNS_SHOWN = 100, 6
 _FEWEST_DIGITS, _MOST_DIGITS = 4, 17  # of a printed value; 17 tell any two float64 apart
 _MOST_RATIO_COUNTED = 100  # beyond so many tolerances, the larger error is the more visible one
 _HOW_TO_REPLAY = 'to replay it with no port: report.save("failure"), then mhc-np verify failure'
@@ -51,6 +55,17 @@ class Worst:
     want: float
     allowed: float
 
+    @classmethod
+    @quiet
+    def of(cls, failure: Failure) -> "Worst":
+        """Among the failure's wrong entries, the one whose error is most visible."""
+        (got, (want, _, allowed), ratio), observation = failure.verdict, failure.observation
+        error = np.nan_to_num(np.abs(got - want), nan=np.inf) * ratio.clip(max=_MOST_RATIO_COUNTED)
+        at = np.unravel_index(np.where(ratio > 1, error, -1).argmax(), got.shape)
+        index = (observation.positions[at[0]], *at[1:]) if has_tokens(failure.output) else at
+        numbers = (float(array[at]) for array in (got, want, allowed))
+        return cls(failure.output, tuple(map(int, index)), observation.case.name, *numbers)
+
     def __str__(self) -> str:
         error, digits = abs(self.got - self.want), _FEWEST_DIGITS
         if 0 < error < abs(self.want):
@@ -73,21 +88,12 @@ class Coverage:
     too_loose: list[str]  # outputs whose tolerance is as large as their value
 
     @classmethod
-    def of(
-        cls, variant: Variant, sizes: Sequence[Sizes], too_loose: list[str]
-    ) -> "Coverage | None":
-        """The coverage of calls of these sizes, or None if there were none."""
-        if not sizes:
-            return None
+    def of(cls, op: Operation, sizes: Sequence[Sizes], too_loose: list[str]) -> "Coverage":
+        """The coverage of calls of these sizes."""
         tokens, streams, widths = (sorted(set(axis)) for axis in zip(*sizes, strict=True))
         largest = max(sizes, key=lambda size: size.tokens * size.width)
-        return cls(
-            tokens=tokens,
-            widths=widths if variant.op.has_width else [],
-            streams=[] if variant.op.is_simplex else streams,
-            largest=(largest.tokens, largest.width),
-            too_loose=too_loose,
-        )
+        widths, streams = widths if op.has_width else [], [] if op.is_simplex else streams
+        return cls(tokens, widths, streams, (largest.tokens, largest.width), too_loose)
 
     def __str__(self) -> str:
         def span(sizes: list[int]) -> str:
@@ -98,16 +104,27 @@ class Coverage:
         parts += [f"width {span(self.widths)}"] if self.widths else []
         if len(self.widths) > 1 and len(self.tokens) > 1:
             parts.append("at most {} tokens × {} at once".format(*self.largest))
-        return ", ".join(parts)
+        loose = "; hardly checked, with a tolerance as large as the value: " * bool(self.too_loose)
+        return ", ".join(parts) + loose + ", ".join(self.too_loose)
 
 
+@dataclass(kw_only=True, repr=False)
 class Outcome:
-    """The base of `Report` and `ModelReport`: whether it passed, and its form as JSON."""
+    """What `Report` and `ModelReport` share: the faults, the text and the JSON."""
 
     FORMAT: ClassVar[str]
     convention: Convention
-    faults: list[Fault]
-    warnings: list[Fault]
+    dtype: str
+    rounding: list[str]
+    faults: list[Fault] = field(default_factory=list)
+    warnings: list[Fault] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    blind_to: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        raise NotImplementedError
 
     @property
     def passed(self) -> bool:
@@ -119,7 +136,7 @@ class Outcome:
         if not self.passed:
             raise AssertionError(str(self))
 
-    def to_dict(self: Any) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The report as plain values, with None for NaN and infinity."""
         header = {"format": self.FORMAT, "version": REPORT_VERSION, "passed": self.passed}
         fields = asdict(replace(self, convention=Convention()))  # a user's residual is not copied
@@ -131,8 +148,26 @@ class Outcome:
     def __bool__(self) -> bool:
         return self.passed
 
+    def __repr__(self) -> str:
+        unchecked = [f"not checked: {'; '.join(self.not_checked)}"] if self.not_checked else []
+        title = "; ".join([self.title, *unchecked]) if self.passed else self.title
+        lines = [f"{fault.name}: {fault.message}" for fault in self.faults]
+        lines += [f"warning, {warning.name}: {warning.message}" for warning in self.warnings]
+        lines += [] if self.passed else unchecked
+        if self.blind_to and all(f.name != "blind" for f in self.faults + self.warnings):
+            lines.append(f"blind to: {', '.join(self.blind_to)}")
+        lines += self._details() + [f"note: {note}" for note in self.notes]
+        wrapper = textwrap.TextWrapper(_LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
+        return "\n".join([printable(title), *(wrapper.fill(printable(line)) for line in lines)])
 
-@dataclass(kw_only=True)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"blind_to": []} | state)  # which a pickle of version 1 lacks
+
+    def _details(self) -> list[str]:
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True, repr=False)
 class Report(Outcome):
     """What `check` and `compare` return. Print it, or call `raise_if_failed` in a test.
 
@@ -146,8 +181,10 @@ class Report(Outcome):
         From the names of the skipped cases to the reasons.
     not_checked : list of str
         Outputs that the port left out.
+    blind_to : list of str
+        The names of the gross mistakes that these inputs could not have shown.
     notes : list of str
-        Other explanations that fit, and how a dump was read.
+        Such as another convention that the port matches, and how a dump was read.
     worst : object or None
         The worst entry, with `output`, `index`, `case`, `got`, `want` and `allowed`.
     coverage : object or None
@@ -160,15 +197,8 @@ class Report(Outcome):
     FORMAT = "mhc-np report"
 
     op: str
-    convention: Convention
-    dtype: str
-    rounding: list[str]
-    faults: list[Fault] = field(default_factory=list)
-    warnings: list[Fault] = field(default_factory=list)
     cases: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    not_checked: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     worst: Worst | None = None
     coverage: Coverage | None = None
     seed: int | None = None
@@ -185,49 +215,90 @@ class Report(Outcome):
         if self.passed:
             return
         if self._failures is None:
-            raise ValueError(
-                "only a report of `check` can be saved, and none for a constraint of your own"
-            )
+            raise ValueError("only a report of `check`, with a built-in constraint, can be saved")
         self._failures.save(self, Path(folder), overwrite)
 
-    def __repr__(self) -> str:
-        statuses = list(self.cases.values())
-        ran = len(statuses) - statuses.count("skipped")
-        outcome, count = ("passed", "passed") if self.passed else ("FAILED", "failed")
-        declared = [self.dtype, *self.rounding, *self.contract]
-        title = ", ".join([self.op, describe(self.convention), *declared])
-        lines = [f"{fault.name}: {fault.message}" for fault in self.faults]
-        lines += [f"worst: {self.worst}"] if self.worst else []
-        lines += [f"warning, {warning.name}: {warning.message}" for warning in self.warnings]
+    @property
+    def title(self) -> str:
+        counts = Counter(self.cases.values())
+        outcome = f"passed {counts['passed']}" if self.passed else f"FAILED {counts['failed']}"
+        parts = [self.op, describe(self.convention), self.dtype, *self.rounding, *self.contract]
+        seed = "" if self.seed is None else f" (seed {self.seed})"
+        return f"{', '.join(parts)}: {outcome} of {len(self.cases) - counts['skipped']} cases{seed}"
+
+    def _details(self) -> list[str]:
+        lines = [f"worst: {self.worst}"] if self.worst else []
         for reason in dict.fromkeys(self.skipped.values()):
             names = [name for name, why in self.skipped.items() if why == reason]
-            lines.append(f"skipped {list_cases(names)}: {reason}")
-        lines += [f"not checked: {', '.join(self.not_checked)}"] if self.not_checked else []
-        if self.passed and self.coverage:
-            lines.append(f"covered: {self.coverage}")
-            if loose := self.coverage.too_loose:
-                lines.append(
-                    f"hardly checked, with a tolerance as large as the value: {', '.join(loose)}"
-                )
-        lines += [f"note: {note}" for note in self.notes]
-        lines += [_HOW_TO_REPLAY] if self._failures and self._failures.calls else []
-        seed = "" if self.seed is None else f" (seed {self.seed})"
-        return as_text(f"{title}: {outcome} {statuses.count(count)} of {ran} cases{seed}", lines)
+            lines.append(f"skipped {quoted(names)}: {reason}")
+        lines += [f"covered: {self.coverage}"] if self.passed and self.coverage else []
+        return lines + ([_HOW_TO_REPLAY] if self._failures and self._failures.calls else [])
 
 
-def promote_warnings(report: Outcome) -> None:
-    """Make the warnings faults, as `strict` asks. An optional output stays optional."""
-    report.faults += [warning for warning in report.warnings if warning.name != "missing_output"]
-    report.warnings = [warning for warning in report.warnings if warning.name == "missing_output"]
+@dataclass
+class Stage:
+    """The outcome for one layer, or the exit. `ratio` is its largest error over the tolerance."""
+
+    layer: LayerId
+    status: Literal["passed", "failed", "not checked"] = "not checked"
+    ratio: float = 0.0
+    faults: list[Fault] = field(default_factory=list)
+    tokens: int = 0  # that were judged
+
+    def fail(self, fault: Fault) -> None:
+        """Add a fault that has no measured error. The ratio becomes inf, unless it is above 1."""
+        self.status, self.ratio = "failed", self.ratio if self.ratio > 1 else float("inf")
+        self.faults.append(fault)
 
 
-def as_text(title: str, lines: list[str]) -> str:
-    """A report's text: the title, and below it the lines, indented and wrapped."""
-    wrapper = textwrap.TextWrapper(_LINE_WIDTH, initial_indent="  ", subsequent_indent="    ")
-    return "\n".join([printable(title), *(wrapper.fill(printable(line)) for line in lines)])
+@dataclass(kw_only=True, repr=False)
+class ModelReport(Outcome):
+    """What `check_model` returns.
+
+    Attributes
+    ----------
+    layer : int, "exit" or None
+        The first that is wrong.
+    faults, warnings : list of Fault
+        A fault that many layers share is here once.
+    stages : list
+        Each has the `layer`, its `status`, its own `faults`, the `ratio` of its largest error
+        to the tolerance, and the number of `tokens` that were judged.
+    not_checked, blind_to, notes : list of str
+        As in a `Report`.
+    """
+
+    FORMAT = "mhc-np model report"
+
+    tokens: int
+    layer: LayerId | None = None
+    stages: list[Stage] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        count = sum(stage.layer != "exit" for stage in self.stages)
+        size = f"{count} {plural('layer', count)}" + " and the exit" * (count < len(self.stages))
+        outcome = "passed" if self.passed else "FAILED"
+        if self.layer == "exit":
+            outcome += " at the exit"
+        elif self.layer is not None:
+            outcome += f" from layer {self.layer} ({layer_name(self.layer)})"
+        parts = [size, describe(self.convention), self.dtype, *self.rounding]
+        return f"{', '.join(parts)}: {outcome}"
+
+    def _details(self) -> list[str]:
+        if self.layer is not None:
+            right = [stage.layer for stage in self.stages if stage.status == "passed"]
+            return [f"right, on their own inputs: {list_layers(right)}"] if right else []
+        counts = {s.layer: s.tokens for s in self.stages if s.status != "not checked"}
+        at_exit = counts.pop("exit", None)
+        least = min(counts.values(), default=at_exit)
+        words = f"{least} of " * (least != self.tokens) + f"{self.tokens} tokens"
+        words += f", and {at_exit} at the exit" * (at_exit not in (None, least))
+        return [f"covered: {words}"] if self.passed else []
 
 
-def in_words(names: list[str]) -> str:
+def in_words(names: Sequence[str]) -> str:
     """Join the names as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
@@ -237,26 +308,32 @@ def plural(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
-def list_cases(names: list[str]) -> str:
-    """Quote the first few names, and count the rest."""
-    names = list(dict.fromkeys(names))
-    shown = ", ".join(f'"{name}"' for name in names[:_MOST_CASES_SHOWN])
-    hidden = len(names) - _MOST_CASES_SHOWN
-    return f"{shown} and {hidden} more" if hidden > 0 else shown
+def first_few(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
+    """Join the first few distinct items, and count the rest."""
+    distinct = list(dict.fromkeys(items))
+    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
+    return between.join(distinct[:most]) + more
 
 
-def worst_entry(case: str, output: str, verdict: Verdict, positions: Array) -> Worst:
-    """Among the wrong entries, the one whose error is most visible."""
-    with np.errstate(all="ignore"):
-        error = np.nan_to_num(np.abs(verdict.got - verdict.expected.value), nan=np.inf)
-        prominence = np.where(
-            verdict.wrong, error * np.minimum(verdict.ratio, _MOST_RATIO_COUNTED), -1
-        )
-    at = np.unravel_index(prominence.argmax(), prominence.shape)
-    index = [int(i) for i in at]
-    if has_tokens(output):
-        index[0] = int(positions[index[0]])
-    got, want, allowed = (
-        float(a[at]) for a in (verdict.got, verdict.expected.value, verdict.expected.allowed)
-    )
-    return Worst(output, tuple(index), case, got, want, allowed)
+def quoted(names: Iterable[str], most: int = 3) -> str:
+    return first_few((f'"{name}"' for name in names), most)
+
+
+def list_layers(layers: Sequence[LayerId]) -> str:
+    """Words such as "layers 0 to 13, 20 and the exit"."""
+    numbers = [layer for layer in layers if isinstance(layer, int)]
+    return list_numbers("layer", numbers, *["the exit"] * ("exit" in layers))
+
+
+def list_numbers(noun: str, numbers: Sequence[int], *others: str) -> str:
+    """Words such as "calls 0 to 3 and 7", with the `others` at the end."""
+    runs: list[str] = []
+    # Along consecutive numbers, a number minus its index stays the same.
+    for _, group in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [str(k) for _, k in group]
+        runs += run if len(run) < 3 else [f"{run[0]} to {run[-1]}"]
+    if len(runs) > _MOST_RUNS_SHOWN:
+        runs = [*runs[: _MOST_RUNS_SHOWN - 2], "...", runs[-1]]
+    if runs:
+        runs[0] = f"{plural(noun, len(numbers))} {runs[0]}"
+    return in_words([*runs, *others])

@@ -1,5 +1,7 @@
 """The verifier on PyTorch, JAX and other people's code."""
 
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -229,3 +231,8 @@ def test_h_pre_gets_an_upstream_gradient(convention):
 
     assert returning(lambda h_pre: h_pre) == []
     assert returning(lambda h_pre: h_pre.detach() + 0 * h_pre) == ["unknown"]
+
+
+def test_the_example_of_an_adapter():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/adapters.py"))
+    example["check"]("transformers", level="quick").raise_if_failed()

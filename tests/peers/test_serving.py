@@ -64,8 +64,8 @@ def test_a_wrong_gradient_of_autograds_is_saved_as_a_backward_op(port, tmp_path,
 @pytest.mark.parametrize("framework", ["torch", "jax", "mlx"])
 def test_huge_calls_are_compared_in_the_ports_framework(framework, monkeypatch):
     monkeypatch.setattr(variant, "HUGE", 2**10)
-    monkeypatch.setattr("mhc_np.verify.ports.frameworks.HUGE", 2**10)
-    monkeypatch.setattr("mhc_np.verify.files.saved_failures._MOST_VALUES", 2**10)
+    monkeypatch.setattr("mhc_np.verify.frameworks.HUGE", 2**10)
+    monkeypatch.setattr("mhc_np.verify.vectors._MOST_SAVED_VALUES", 2**10)
 
     def check(fn):
         how = {"tokens": [64], "widths": [8], "cases": ["tokens_64"], "framework": framework}

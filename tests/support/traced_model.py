@@ -23,6 +23,13 @@ def random_checkpoint(convention="deepseek_v4", depth=6, width=24, n=4):
     return Checkpoint(layers, like(HeadParams, n, 1) if rules.exit == "head" else None, rules)
 
 
+def fresh_checkpoint(weight=1, depth=4):
+    """As at the start of training, when the streams stay nearly copies of each other."""
+    layers = [mhc_np.init_params(4, 32, layer_index=k, rng=k) for k in range(depth)]
+    layers = [layer._replace(weight=weight * layer.weight) for layer in layers]
+    return Checkpoint(layers, None, CONVENTIONS["glm5"])
+
+
 class Engine:
     def __init__(self, checkpoint, dtype=np.float32, tokens=(2, 5), **changes):
         self.layers, self.head, rules = checkpoint
@@ -91,7 +98,7 @@ def outcome(report):
 
 def failing_layers(trace, checkpoint, **options):
     """With no search for a cause, which takes most of the time."""
-    with mock.patch("mhc_np.verify.model.causes.MOST_SEARCHES", 0):
+    with mock.patch("mhc_np.verify.search._MOST_FINDINGS", 0):
         report = verify.check_model(trace, checkpoint, **options)
     failing = [stage.layer for stage in report.stages if stage.status == "failed"]
     assert report.passed == (not failing)

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mhc_np import CONVENTIONS
-from mhc_np.verify.files import recording
+from mhc_np import CONVENTIONS, verify
+from mhc_np.verify import recording
+from support.own_port import own_port
 from support.ports import NumpyPort
 from support.table import Inputs
 
 V4 = CONVENTIONS["deepseek_v4"]
+PORT = NumpyPort(V4)
 FLAGS = ["--op", "layer_pre", "--convention", "deepseek_v4"]
 
 
@@ -80,20 +82,22 @@ def test_a_fault_in_a_dump_is_named_and_set_declares_it(tmp_path, run):
 
 
 def test_what_is_ambiguous_is_named_and_can_be_settled(tmp_path, run):
-    def verify(tensors, *flags):
+    def verified(tensors, *flags):
         return run("verify", save("npz", tmp_path, tensors), *FLAGS, *flags)
 
     both = dump() | {"x": np.zeros(3)}
-    assert "could each be x" in verify(both)[1]
-    assert verify(both, "--map", "x=hidden_states")[0] == 0
+    assert "could each be x" in verified(both)[1]
+    assert verified(both, "--map", "x=hidden_states")[0] == 0
 
     halves = dump(ml_dtypes.bfloat16)
     as_bits = {name: a.view(np.uint16) if a.itemsize == 2 else a for name, a in halves.items()}
     widened = {name: array.astype(np.float32) for name, array in halves.items()}
-    assert "may be the bits of bfloat16" in verify(as_bits)[1]
-    assert "give that as the dtype" in verify(widened)[1]
+    assert "may be the bits of bfloat16" in verified(as_bits)[1]
+    assert "low_precision" in verified(widened)[1]
     assert (
-        verify(as_bits, "--dtype", "bfloat16")[0] == verify(widened, "--dtype", "bfloat16")[0] == 0
+        verified(as_bits, "--dtype", "bfloat16")[0]
+        == verified(widened, "--dtype", "bfloat16")[0]
+        == 0
     )
 
     for changes, words in [
@@ -108,7 +112,7 @@ def test_what_is_ambiguous_is_named_and_can_be_settled(tmp_path, run):
         ({"base": None}, "needs bias"),
         ({"post": None, "comb": None, "collapsed": None}, "needs u, h_post, h_res"),
     ]:
-        status, output = verify(
+        status, output = verified(
             {name: a for name, a in (dump() | changes).items() if a is not None}
         )
         assert (status, words in output) == (2, True), output
@@ -204,3 +208,87 @@ def test_padding_of_nan_is_left_out_and_counted(chunk, tmp_path, run, monkeypatc
     tensors["collapsed"][1, 1] = np.nan
     status, output = run("verify", save("npz", tmp_path, tensors), *FLAGS)
     assert (status, "u[4, 0]" in output) == (1, True), output
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """A backward pass of 50 tokens, which is compared 7 at a time."""
+    monkeypatch.setattr(recording, "CHUNK_VALUES", 7 * (4 * 8 + 8 * 16))
+    i = Inputs((50,), width=8, dtype=np.float32)
+    inputs = {"grad_u": i.y(), "grad_x_next": i.x(), "x": i.x(), "y": i.y(), **i.params()._asdict()}
+
+    def record(convention=V4):
+        outputs = own_port("layer_backward", convention, "numpy")(*inputs.values())
+        return inputs, {
+            f"grad_{name}": a for name, a in zip(list(inputs)[2:], outputs, strict=True)
+        }
+
+    return record
+
+
+@pytest.mark.slow
+def test_compare_in_chunks_judges_every_token_and_the_sums(recorded):
+    assert verify.compare("layer_backward", *recorded(), convention=V4).passed
+    for name, index in (("grad_x", (37, 2, 5)), ("grad_weight", (3, 9))):
+        inputs, outputs = recorded()
+        outputs[name][index] += 0.01
+        report = verify.compare("layer_backward", inputs, outputs, convention=V4)
+        assert (report.faults[0].name, report.worst.output, report.worst.index) == (
+            "unknown",
+            name,
+            index,
+        )
+
+
+@pytest.mark.slow
+def test_compare_in_chunks_diagnoses(recorded):
+    report = verify.compare("layer_backward", *recorded("liger"), convention="megatron_dev")
+    assert "transposed" in [fault.name for fault in report.faults]
+    inputs, outputs = recorded()
+    outputs["grad_y"][48:] = 0
+    assert verify.compare("layer_backward", inputs, outputs, convention=V4).faults[0].name == "tail"
+
+
+def test_compare_fails_where_the_reference_is_undefined():
+    nan = np.full((2, 4, 4), np.nan)
+    report = verify.compare("sinkhorn", {"logits": nan}, {"h_res": nan}, convention=V4)
+    assert [fault.name for fault in report.faults] == ["undefined"]
+
+
+def test_compare_takes_bits_and_refuses_an_ambiguous_shape(rng):
+    inputs = Inputs(dtype=ml_dtypes.bfloat16)
+    x, h_pre = inputs.x(), inputs.coefficients(4)
+    bits = {"x": x.view("u2"), "h_pre": h_pre}, {"u": PORT.aggregate(x, h_pre).view("u2")}
+    assert verify.compare("aggregate", *bits, convention=V4, dtype="bfloat16").passed
+    flat = rng.standard_normal((16, 16))
+    with pytest.raises(ValueError, match=r"may mean \(1, 16, 16\) or \(16, 4, 4\)"):
+        verify.compare("sinkhorn", {"logits": flat}, {"h_res": flat}, convention=V4)
+
+
+def test_compare_takes_the_bits_of_float16():
+    inputs = Inputs(dtype=np.float16)
+    x, h_pre = inputs.x(), inputs.coefficients(4)
+    bits = {"x": x.view("i2"), "h_pre": h_pre}, {"u": PORT.aggregate(x, h_pre).view("u2")}
+    assert verify.compare("aggregate", *bits, convention=V4, dtype="float16").passed
+
+
+def test_compare_takes_one_set_of_coefficients_for_all_tokens():
+    inputs = Inputs(dtype=np.float32)
+    x, h_pre = inputs.x(), inputs.shared(4)
+    outputs = {"u": h_pre @ x}
+    assert verify.compare("aggregate", {"x": x, "h_pre": h_pre}, outputs, convention=V4).passed
+    assert not verify.compare("aggregate", {"x": x, "h_pre": -h_pre}, outputs, convention=V4).passed
+
+
+def test_compare_in_chunks_judges_the_parameters_gradients_alone(recorded):
+    inputs, outputs = recorded()
+    for factor, passes in ((1, True), (1.01, False)):
+        alone = {"grad_bias": factor * outputs["grad_bias"]}
+        assert verify.compare("layer_backward", inputs, alone, convention=V4).passed == passes
+
+
+def test_compare_takes_names_in_any_case():
+    inputs = Inputs(dtype=np.float32)
+    x, h_pre = inputs.x(), inputs.coefficients(4)
+    named = {"X": x, "H_pre": h_pre}, {"Out": PORT.aggregate(x, h_pre)}
+    assert verify.compare("aggregate", *named, convention=V4).passed

@@ -8,9 +8,11 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import pytest
 
 from mhc_np import CONVENTIONS, verify
-from mhc_np.verify.diagnose.forms import LIMITS, forms_of, tuned
-from mhc_np.verify.diagnose.mistakes import MISTAKES, mistakes_of
+from mhc_np.verify.forms import LIMITS, tuned
+from mhc_np.verify.mistakes import MISTAKES
+from mhc_np.verify.spec.cases import Case
 from mhc_np.verify.spec.evaluation import evaluate
+from mhc_np.verify.spec.inputs import make_inputs
 from mhc_np.verify.spec.variant import intended
 from support.faulty import PLANTED
 from support.table import Inputs
@@ -40,35 +42,49 @@ HOSTS = [
 ]
 
 
-def some_form(mistake, variant):
-    """One that changes the variant, or None."""
-    forms = mistake.usual_forms(variant)
-    if mistake.grid is LIMITS or (mistake.grid and not forms):
-        value = 0.25 if mistake.grid is LIMITS else mistake.grid[2]
-        forms = [tuned(forms_of(mistake, variant)[0], value)]
-    return next((f for f in forms if variant.op.is_backward or f[-1].of == "tensor"), None)
+def with_mistake(mistake, variant):
+    """The variant with some form of the mistake, or None."""
+    forms = mistake.forms_for(variant, variant.op.is_backward)
+    usual = mistake.usual_variants(variant, variant.op.is_backward)
+    if forms and mistake.grid and (mistake.grid is LIMITS or not usual):
+        return variant.edited(*tuned(forms[0], 0.25 if mistake.grid is LIMITS else mistake.grid[2]))
+    return usual[0] if usual else None
 
 
 def planted(mistake):
     for op, convention, options in HOSTS:
-        dtype = "bfloat16" if op == "post_pre" else "float32"
+        dtype = "bfloat16" if op == "post_pre" or mistake.declaration == "truncate" else "float32"
         contract = ["implicit_gradient"] * (mistake.name == "implicit_gradient")
         variant = intended(op, convention, dtype, options, (), contract=contract)
-        if forms_of(mistake, variant) and (form := some_form(mistake, variant)):
+        if faulty := with_mistake(mistake, variant):
             how = {
                 "convention": convention,
                 "options": options,
                 "dtype": dtype,
                 "contract": contract,
             }
-            return op, how, variant.edited(form)
+            return op, how, variant, faulty
     raise AssertionError(f"no host for {mistake}")
 
 
+PLANTED_NAMES = {name for port in PLANTED for name in port.faults.split()}
+# The first row of each name that no independent port has.
+ONLY_IN_THE_TABLE = {m.name: m for m in reversed(MISTAKES) if m.name not in PLANTED_NAMES}
+
+
+def test_every_mistake_can_be_made_and_put_in_words():
+    for mistake in MISTAKES:
+        right, faulty = planted(mistake)[2:]
+        form = mistake.forms_for(right, right.op.is_backward)[0]
+        assert mistake.describe(tuned(form, 2) if mistake.grid else form, right)
+        case = Case("mild", tokens=3, width=8)
+        assert evaluate(faulty, make_inputs(case, right), right.op.outputs), mistake
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: mistake.name)
-def test_every_mistake_is_named_when_it_is_planted(mistake):
-    op, how, faulty = planted(mistake)
+@pytest.mark.parametrize("mistake", ONLY_IN_THE_TABLE.values(), ids=ONLY_IN_THE_TABLE)
+def test_a_mistake_that_no_port_has_is_named_when_the_reference_makes_it(mistake):
+    op, how, _, faulty = planted(mistake)
 
     def port(*arrays):
         inputs = {name: a.astype(float) for name, a in zip(faulty.op.inputs, arrays, strict=True)}
@@ -79,14 +95,14 @@ def test_every_mistake_is_named_when_it_is_planted(mistake):
 
     report = verify.check(op, port, level="quick", **how)
     assert [fault.name for fault in report.faults] == [mistake.name], report
-    assert "No known fault" not in report.faults[0].message
+    assert mistake.name != "unknown" or "matches the reference" in report.faults[0].message
 
 
 def test_audit_lists_every_fault_that_a_blind_test_can_let_through():
     i = Inputs((8,), width=8)
     inputs = {"grad_u": i.y(), "grad_x_next": i.x(), "x": i.x(), "y": i.y(), **i.params()._asdict()}
     variant = intended("layer_backward", V4, "float32", None, ())
-    want = {mistake.name for mistake in mistakes_of(variant)} - {"unknown"}
+    want = {mistake.name for mistake in MISTAKES if mistake.forms_for(variant, True)} - {"unknown"}
     want |= {"overflow", "tail", "early_stop", "batch_dependent", "implicit_gradient", "strides"}
     assert set(verify.audit("layer_backward", inputs, atol=1e30, rtol=0, convention=V4)) == want
     assert {"pre_scale", "unconstrained", "norm_gradient"} <= want
@@ -94,13 +110,12 @@ def test_audit_lists_every_fault_that_a_blind_test_can_let_through():
 
 def names_outside_the_table():
     source = "".join(p.read_text("utf-8") for p in Path(verify.__file__).parent.rglob("*.py"))
-    return set(re.findall(r'(?:Fault|PortError)\(\s*"(\w+)"', source))
+    return set(re.findall(r'(?:Fault\(|Varies\(|PortError\(|_finding\(\w+,)\s*"(\w+)"', source))
 
 
 def test_every_other_fault_of_a_port_is_planted_in_one_that_does_not_use_the_package():
-    planted_names = {name for port in PLANTED for name in port.faults.split()}
-    not_the_ports = {"interrupted", "nothing_checked", "undefined", "unknown_key"}
-    assert names_outside_the_table() - not_the_ports - planted_names <= {
+    not_the_ports = {"interrupted", "nothing_checked", "undefined", "unknown_key", "blind"}
+    assert names_outside_the_table() - not_the_ports - PLANTED_NAMES <= {
         "missing_tokens",
         "wiring",
         "wrong_parameters",

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mhc_np import CONVENTIONS
-from mhc_np.verify.files import vectors
+from mhc_np.verify import vectors
 from support.ports import NumpyPort
 
 ROOT = Path(__file__).parents[2]
@@ -65,13 +65,14 @@ def test_vectors_round_trip_with_no_flag_given_twice(form, dtype, tmp_path, run)
     assert (status, "post_scale: h_post is 1·sigmoid" in output) == (1, True)
 
 
-def test_missing_outputs_are_skips(tmp_path, run):
+def test_a_case_without_outputs_fails_unless_others_are_chosen(tmp_path, run):
     run("vectors", tmp_path, *FLAGS, "--cases", "mild", "tokens_3")
     answer(tmp_path, NumpyPort(V4))
     (tmp_path / "layer_pre/tokens_3/outputs.npz").unlink()
     status, output = run("verify", tmp_path)
-    assert (status, 'skipped "tokens_3"' in output) == (0, True)
-    assert run("verify", tmp_path, "--strict")[0] == 1
+    assert (status, "missing_output" in output, "tokens_3" in output) == (1, True, True)
+    assert run("verify", tmp_path, "--cases", "mild", "--strict")[0] == 0
+    assert run("verify", tmp_path, "--cases", "mild", "tokens_3")[0] == 1
 
 
 def test_an_output_missing_from_one_case_is_reported(tmp_path, run):
@@ -93,12 +94,12 @@ def test_a_stress_case_in_files_warns_unless_strict(tmp_path, run):
     assert run("verify", tmp_path, "--strict")[0] == 1
 
 
-def test_an_op_without_outputs_fails_only_when_strict(tmp_path, run):
+def test_an_op_without_outputs_fails_unless_another_is_chosen(tmp_path, run):
     run("vectors", tmp_path, *FLAGS, "--op", "layer", "--cases", "mild")
     answer(tmp_path, NumpyPort(V4, iterations=2))
     (tmp_path / "layer/mild/outputs.npz").unlink()
-    assert run("verify", tmp_path, "--iterations", 2)[0] == 0
-    assert run("verify", tmp_path, "--iterations", 2, "--strict")[0] == 1
+    assert run("verify", tmp_path, "--iterations", 2)[0] == 1
+    assert run("verify", tmp_path, "--iterations", 2, "--op", "layer_pre")[0] == 0
 
 
 def test_vectors_never_lose_a_file(tmp_path, run, monkeypatch):
@@ -144,7 +145,7 @@ def test_vectors_never_replace_the_working_directory(tmp_path, run, monkeypatch)
         assert (status, "holds the working directory" in output) == (2, True), output
 
 
-@pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1", "vectors-v2", "dump-v2"])
+@pytest.mark.parametrize("sample", ["vectors-v1", "dump-v1", "vectors-v2", "dump-v2", "vectors-v4"])
 def test_files_of_every_version_still_open(sample, run):
     assert run("verify", ROOT / "tests" / "data" / sample)[0] == 0
 
@@ -197,7 +198,7 @@ def test_vectors_are_small_unless_a_level_is_named_and_large_ones_find_a_size(tm
 
     answer(large, FirstTile(V4))
     status, output = run("verify", large)
-    assert (status, "size: u is wrong where tokens ≥ 2055," in output) == (1, True), output
+    assert (status, "size:" in output and "tokens ≥ 2055" in output) == (1, True), output
 
 
 @pytest.mark.parametrize("name", ["hy4", "mhc_lite", "deepseek_v41"])

@@ -5,9 +5,8 @@ which its value may differ from ours, and a *unit* is the relative error of one 
 
 Read the files in this order:
 
-- `precision`: float formats, and a port's types.
+- `formats`: float and quantised types, a port's precision, and what it may declare that it rounds.
 - `arithmetic`: sums and products that carry a bound.
 - `tape`: the same with gradients. The steps in `spec` are written on it.
 - `probing`: the bounds of Sinkhorn and the projections, which are measured.
-- `roundings` and `quantised`: what a port may declare that it rounds, and to which types.
 """

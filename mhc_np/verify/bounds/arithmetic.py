@@ -1,6 +1,10 @@
 """Sums and products of `Bounded` values, which carry a bound on an honest port's error.
 
-`Tape` does all its arithmetic here, forward and backward. docs/tolerances.md derives the formulas.
+`Tape` does all its arithmetic here, forward and backward.
+
+The worst case of a sum of L terms t, L·unit·Σ|t|, would hide real faults at L = 16384. So the bound
+has three parts, for terms of mixed sign, of one sign, and with a few outliers. Each is about six
+standard deviations of the error of adding one term after another, the worst of the usual orders.
 """
 
 import math
@@ -10,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mhc_np.arrays import Array, Shape
-from mhc_np.verify.bounds.precision import Precision
+from mhc_np.verify.bounds.formats import Precision
 
 # Independent errors add up like a random walk. Their sum is allowed this many of its deviations,
 # which is less than the worst case once there are more than DEVIATIONS² of them.
@@ -218,7 +222,7 @@ class Arithmetic:
         """The extra error of a sum whose repeated terms all have one sign.
 
         Such terms round the running sum the same way each time. The cases give their copies random
-        signs, so this is 0 for them. Stored vectors may need it.
+        signs, so this is 0 for them. Stored vectors may need it. It is about eight deviations.
         """
         if np.any(copies.net != copies.count):
             return 0.0

@@ -2,7 +2,7 @@
 
 No simple formula bounds their errors, so the bounds come from probing: move each input by its own
 bound, and add up what each move does to the result. The small integers that multiply `unit` are
-allowances for the roundings of a port's own steps: see docs/tolerances.md.
+allowances for the roundings of a port's own steps.
 """
 
 import math

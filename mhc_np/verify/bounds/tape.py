@@ -19,8 +19,7 @@ from mhc_np.verify.bounds.arithmetic import (
     Operands,
     spread,
 )
-from mhc_np.verify.bounds.precision import FORMATS, Precision
-from mhc_np.verify.bounds.quantised import QUANTISERS, Quantiser
+from mhc_np.verify.bounds.formats import FORMATS, QUANTISERS, Precision, Quantiser
 
 # A pullback: from the gradient of an operation's result to a term of one argument's gradient.
 Pull = Callable[[Bounded], Bounded]

@@ -8,10 +8,9 @@ A large case repeats a few distinct tokens, its *rows*, so that its reference st
 
 Read the files in this order:
 
-- `steps`, then `operations`: the formulas, and the ops as lists of them. `relatives`,
-  `sinkhorn_passes` and `limit_gradient` hold further formulas.
-- `edits`, `variant`, then `evaluation`: changing an op, and running it.
-- `values`, `cases`, `combinations`, then `inputs`: the cases, and their arrays.
+- `steps`, then `operations`: the formulas, and the ops as lists of them. `sinkhorn` has more.
+- `variant`, then `evaluation`: changing an op, and running it.
+- `factors`, `cases`, then `inputs`: the cases, and their arrays.
 
 The steps and the edits are handed an `Evaluation`, and import it only to name its type.
 """

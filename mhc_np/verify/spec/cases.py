@@ -10,28 +10,32 @@ Changing what any case generates needs a new `CASES_VERSION`.
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mhc_np.checks import check_choice, check_integer
-from mhc_np.verify.bounds.precision import FORMATS
-from mhc_np.verify.spec.combinations import BUDGETS, TOKEN_CLASSES, WIDTH_CLASSES, combine, exactly
-from mhc_np.verify.spec.operations import gradients_of
-from mhc_np.verify.spec.steps import PROJECTION
-from mhc_np.verify.spec.values import (
+from mhc_np.verify.bounds.formats import FORMATS
+from mhc_np.verify.spec.factors import (
     BLENDS,
+    BUDGETS,
     GRADIENTS,
     ORDINARY,
     SINGLE,
     STRESS,
+    TOKEN_CLASSES,
+    WIDTH_CLASSES,
     Values,
+    combine,
+    exactly,
 )
+from mhc_np.verify.spec.operations import gradients_of
+from mhc_np.verify.spec.steps import MIX_STATES, PROJECTION
 from mhc_np.verify.spec.variant import HUGE, Sizes, Variant, as_list
 
-CASES_VERSION = 3
+CASES_VERSION = 4
 LEVELS = "quick", "standard", "thorough"
 LAYOUTS = "views", "permuted", "strided", "broadcast"
 WAYS = "repeat", "held_results", "interleaved", "reused_tensors", "autograd_modes", "nan_token"
@@ -39,7 +43,9 @@ BY_CONTRACT = "left out by the contract"
 _NOT_NAMED = "not among the sizes that were named"
 
 USUAL_STREAMS = 4  # as in the released models. Cases with another n have it in their names.
-MOST_STREAMS = 32
+# The default of `streams`. With this very tuple, a history gets other counts of states too.
+ANY_STREAMS = (USUAL_STREAMS,)
+MOST_STREAMS, _MOST_STATES = 32, 128
 MOST_TOKENS = 2**20
 MOST_VALUES_IN_A_TOKEN = 2**18  # n·C
 _MOST_IN_A_WEIGHT = 2**25  # the reference holds several of these in float64
@@ -53,7 +59,8 @@ _COUNTS = [0, 1, 2, 3, 4, 8, 16, 31, 32, 33, 63, 64, 65, 128, 129, 256, 259, 512
 _COUNTS += [2048, 2055, 4096, 4101, 4608]
 _COUNTS_AT_NARROW_WIDTHS_ONLY = 31, 63, 512, 4096, 4608
 _WIDTHS = 1, 2, 7, 8, 16, 64, 65, 128, 256, 257, 512, 1024, 2048, 4096, 4103, 5120, 7168
-_REAL_SIZES = (259, 4096), (64, 7168)
+_REAL_SIZES = (259, 4096), (64, 7168), (131, 2688), (67, 4103)
+_STATES = 33, 1, 2, 3, 5, 8, 9, 16, 17, 32, 64  # of a history
 _THOROUGH_SIZES = (
     *((tokens, 32) for tokens in (8192, 8199, 16384, 16385)),
     *((33, width) for width in (2048, 2560, 8192, 16384, 16385)),
@@ -63,7 +70,7 @@ _THOROUGH_SIZES = (
 _QUICK_SHAPES = 5  # few, because some ports compile each shape
 _QUICK = """mild wide_logits very_wide_logits low_column small_gates high_gates negative_scales
     offset_up small_coefficients tiny_tokens small_gradients tokens_1 tokens_16 tokens_33 width_65
-    width_256 permuted held_results""".split()  # noqa: SIM905
+    width_256 states_33 permuted held_results""".split()  # noqa: SIM905
 
 # A larger case repeats a pool of distinct tokens, so that its reference stays cheap.
 _POOL, _SMALL_POOL = 17, 8
@@ -79,7 +86,7 @@ _CONVERGING_DEVIATION = 0.5
 
 @dataclass(frozen=True)
 class Case:
-    """The description of one test of a port. `make_inputs` draws its arrays."""
+    """One test of a port, whose arrays `make_inputs` draws. Or a call that was recorded."""
 
     name: str
     values: Values = ORDINARY
@@ -93,7 +100,27 @@ class Case:
     distinct: int = 0  # how many different tokens it has; 0 if that is `tokens`
     is_named: bool = False  # the user asked for this size, so the report cannot pass without it
     other_batch: int = 0  # the smallest other token count that the port supports, if it has one
+    is_combination: bool = False  # it varies several factors at once
     skip: str = ""  # why it cannot run
+
+    @classmethod
+    def recorded(cls, name: str, sizes: Sizes, stress: bool = False) -> "Case":
+        """The case of a call in files, which say no more of it than its name and its sizes."""
+        combination = re.match(r"\d+x\d+_([a-z]+)", name)
+        kind = combination[1] if combination else name.partition("-")[0]
+        is_ordinary = kind.startswith(("ordinary", "tokens_", "width_", "size_", "states_"))
+        values = ORDINARY if is_ordinary else Values(kind, stress=stress)
+        tokens, n, width = sizes
+        return cls(name, values, tokens, width, n=n, is_combination=bool(combination))
+
+    @property
+    def kind(self) -> str:
+        """Its name without its n: "mild" for "mild-n8"."""
+        return self.name.partition("-")[0]
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.values.name == ORDINARY.name
 
     @property
     def sizes(self) -> Sizes:
@@ -113,7 +140,7 @@ class Selection(NamedTuple):
     """The arguments of `check` that choose the cases, not yet checked."""
 
     cases: Iterable[str] | None = None
-    streams: Iterable[int] = (USUAL_STREAMS,)
+    streams: Iterable[int] = ANY_STREAMS
     widths: Iterable[int] | None = None
     tokens: Iterable[int] | None = None
     level: str = "standard"
@@ -138,7 +165,10 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     """
     level = check_choice("level", selection.level, LEVELS)
     seed = check_integer("seed", selection.seed, minimum=0)
-    streams = _checked_sizes("streams", selection.streams, 1, MOST_STREAMS) or []
+    is_history = variant.op.has(MIX_STATES)
+    most = _MOST_STATES if is_history else MOST_STREAMS
+    streams = _checked_sizes("streams", selection.streams, 1, most) or []
+    states = _STATES if is_history and selection.streams is ANY_STREAMS else ()
     widths = _checked_sizes("widths", selection.widths, 1, MOST_VALUES_IN_A_TOKEN // max(streams))
     counts = _checked_sizes("tokens", selection.tokens, 0, MOST_TOKENS)
     if level == "quick" and selection.cases is not None:
@@ -149,47 +179,23 @@ def select_cases(variant: Variant, selection: Selection, abilities: Abilities) -
     for n in streams:
         variant.layout(n)  # which refuses an n that the residual cannot take
         own_widths = widths if variant.op.has_width else None
-        cases += _Plan(variant, abilities, n, own_widths, counts, level, seed).cases()
+        cases += _Plan(variant, abilities, n, own_widths, counts, states, level, seed).cases()
     if selection.cases is None:
         return _with_few_shapes(cases) if level == "quick" else cases
-    known = dict.fromkeys(name for case in cases for name in (kind_of(case.name), case.name))
+    known = dict.fromkeys(name for case in cases for name in (case.kind, case.name))
     wanted = {check_choice("cases", name, known) for name in as_list("cases", selection.cases)}
-    return [case for case in cases if {case.name, kind_of(case.name)} & wanted]
+    return [case for case in cases if {case.name, case.kind} & wanted]
 
 
-def control_case(cases: list[Case]) -> Case | None:
-    """A mild case at the size of the first that runs, which any right port passes.
+def control_cases(cases: list[Case]) -> list[Case]:
+    """A mild case at the size of the first that runs, if any does. A right port passes it.
 
-    A report passes only once some output has been found right. This case provides one if the user
-    chose only cases that cannot, such as zero tokens or a stress case.
+    A report passes only if some mistake could have shown. This case sees to that if the user chose
+    only cases that cannot, such as zero tokens or a stress case.
     """
-    for case in (case for case in cases if not (case.skip or case.sizes.is_huge)):
-        tokens = case.tokens or case.other_batch
-        return replace(case, values=SINGLE[0]).with_rows(min(tokens, _SMALL_POOL), tokens)
-    return None
-
-
-def kind_of(name: str) -> str:
-    """A case's name without its n: "mild" for "mild-n8"."""
-    return name.partition("-")[0]
-
-
-def values_name(case: str) -> str:
-    """The name of a case's values, read from the case's name, since a file has no more."""
-    if case.startswith(("tokens_", "width_", "size_")):
-        return ORDINARY.name
-    combination = re.match(r"\d+x\d+_([a-z]+)", case)
-    return combination[1] if combination else kind_of(case)
-
-
-def is_combination(case: str) -> bool:
-    """Whether the case varies several factors at once. Such a name starts with its size."""
-    return case[:1].isdigit()
-
-
-def is_ordinary(case: str) -> bool:
-    """Whether the case has ordinary values, so that only its size tells it from the others."""
-    return values_name(case) == ORDINARY.name
+    runnable = [case for case in cases if not (case.skip or case.sizes.is_huge)][:1]
+    counts = [(case, case.tokens or case.other_batch) for case in runnable]
+    return [replace(c, values=SINGLE[0]).with_rows(min(t, _SMALL_POOL), t) for c, t in counts]
 
 
 class _Plan(NamedTuple):
@@ -200,6 +206,7 @@ class _Plan(NamedTuple):
     n: int
     widths: list[int] | None
     counts: list[int] | None
+    states: Sequence[int]
     level: str
     seed: int
 
@@ -218,8 +225,9 @@ class _Plan(NamedTuple):
         return cases + [Case(f"only_{name}", upstream=name) for name in self._upstream()]
 
     def _size_cases(self) -> Iterator[Case]:
-        """Cases of ordinary values: at each token count, at each width, and at real sizes."""
+        """Cases of ordinary values: at each count of states or tokens, each width, real sizes."""
         op, widths, counts = self.variant.op, self.widths or [], self.counts or []
+        yield from (Case(f"states_{count}", n=count) for count in self.states)
         usual_width, usual_counts = _nearest(widths, Case.width), set(_COUNTS)
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
             usual_counts -= set(_COUNTS_AT_NARROW_WIDTHS_ONLY)
@@ -235,9 +243,8 @@ class _Plan(NamedTuple):
         sizes = [(t, c) for c in widths for t in _COUNTS_AT_NAMED_WIDTHS if c != usual_width]
         sizes += [] if widths else _REAL_SIZES
         if self.level == "thorough":
-            sizes += [
-                (t, c) for c in widths for t in _THOROUGH_COUNTS_AT_NAMED_WIDTHS
-            ] or _THOROUGH_SIZES
+            named = [(t, c) for c in widths for t in _THOROUGH_COUNTS_AT_NAMED_WIDTHS]
+            sizes += named or _THOROUGH_SIZES
         for t, c in sizes:
             if op.has_streams or c == Case.width:
                 yield Case(f"size_{_nearest(counts, t)}x{c}", tokens=t, width=c)
@@ -281,8 +288,8 @@ class _Plan(NamedTuple):
             t, c = (sizes[rng.randint(len(sizes))] for sizes in (token_class, width_class))
             words = [f"{t}x{c if op.has_width else self.n}", values.name, layout, way]
             name = "_".join(filter(None, [*words, upstream and f"only_{upstream}"]))
-            is_named = bool(self.counts)
-            cases.append(Case(name, values, t, c, layout, way, upstream, is_named=is_named))
+            case = Case(name, values, t, c, layout, way, upstream, is_combination=True)
+            cases.append(replace(case, is_named=bool(self.counts)))
         return sorted(cases, key=lambda case: case.tokens * case.width)
 
     def _fitted_to_port(self, case: Case) -> Case:
@@ -290,15 +297,15 @@ class _Plan(NamedTuple):
 
         A large case gets a pool of distinct tokens, and one that cannot run gets its reason.
         """
-        n = self.n
-        name = case.name if n == USUAL_STREAMS else f"{case.name}-n{n}"
-        case = replace(case, name=name, n=n, seed=self.seed)
+        if self.n != USUAL_STREAMS:
+            case = replace(case, name=f"{case.name}-n{self.n}", n=self.n)
+        case = replace(case, seed=self.seed)
         if case.skip:
             return case
         width = _nearest(self.widths, case.width)
         tokens = case.tokens and _nearest(self.counts, case.tokens)
         pool = _ALL_DISTINCT if case.tokens == _ALL_DISTINCT else _POOL
-        if n * width >= _WIDE_TOKEN or case.values.every_magnitude:
+        if case.n * width >= _WIDE_TOKEN or case.values.every_magnitude:
             pool = _SMALL_POOL
         # Unusual values differ from token to token, so a port for few tokens gets several calls.
         rows = min(pool, tokens if case.values is ORDINARY else max(case.tokens, _SMALL_POOL))
@@ -330,9 +337,7 @@ class _Plan(NamedTuple):
         if not case.is_named and (case.tokens * in_a_token > most_values or size > most_bytes):
             return f'too large for the memory of the level "{self.level}"'
         if size > (room := _SHARE_OF_MEMORY * self.abilities.memory):
-            return (
-                f"too large: it takes {size / 1e9:.1f} GB, and there is room for {room / 1e9:.1f}"
-            )
+            return f"too large: it takes {size / 1e9:.1f} GB, and {room / 1e9:.1f} are allowed"
         return ""
 
 
@@ -354,7 +359,7 @@ def _with_few_shapes(cases: list[Case]) -> list[Case]:
     The usual shape of each n stays, and so does every size that the user named.
     """
     runnable = [case for case in cases if not case.skip]
-    needed = {c.sizes for c in runnable if c.is_named or not is_ordinary(c.name)}
+    needed = {c.sizes for c in runnable if c.is_named or not c.is_ordinary}
     others = dict.fromkeys(case.sizes for case in runnable if case.sizes not in needed)
     shapes = needed | set(list(others)[: max(_QUICK_SHAPES - len(needed), 0)])
     reason = f'the level "quick" has at most {_QUICK_SHAPES} shapes'

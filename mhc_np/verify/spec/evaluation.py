@@ -4,20 +4,19 @@
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.arithmetic import Bounded, Copies
-from mhc_np.verify.bounds.precision import FORMATS, HALF_TYPES
-from mhc_np.verify.bounds.roundings import schemes_of
+from mhc_np.verify.bounds.formats import FORMATS, HALF_TYPES, schemes_of
 from mhc_np.verify.bounds.tape import Node, Tape
-from mhc_np.verify.spec.edits import Edit
 from mhc_np.verify.spec.operations import has_channels, is_gradient
-from mhc_np.verify.spec.variant import Sizes, Variant
+from mhc_np.verify.spec.variant import Edit, Sizes, Variant
 
+Inputs = Mapping[str, Array]
 COEFFICIENTS = "h_pre", "previous_pre", "h_post", "h_res", "weights"
 # The tensors that a port may hold in a narrow type, with the rounding that declares it.
 _ROUNDED_BY = {
@@ -39,9 +38,7 @@ class Expected(NamedTuple):
 
 
 @quiet
-def expect(
-    variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
-) -> dict[str, Expected]:
+def expect(variant: Variant, inputs: Inputs, names: Collection[str]) -> dict[str, Expected]:
     """Compute the outputs and gradients in `names`, with their tolerances."""
     expected = {}
     for name, result in Evaluation(variant, inputs, with_bounds=True).results(names).items():
@@ -52,9 +49,7 @@ def expect(
 
 
 @quiet
-def evaluate(
-    variant: Variant, inputs: Mapping[str, Array], names: Collection[str]
-) -> dict[str, Array]:
+def evaluate(variant: Variant, inputs: Inputs, names: Collection[str]) -> dict[str, Array]:
     """Compute the outputs, gradients and tensors between the steps that are in `names`.
 
     A name that the op does not have is left out.
@@ -79,21 +74,25 @@ def output_rounding(
     # The port may round to the streams' type before it quantises, and does so after it dequantises.
     sizes, slack = np.abs(magnitudes) + first, 2 * (error + first)
     errors = [
-        rounding_to(scheme, sizes)
-        if isinstance(scheme, str)
-        else scheme.largest_error(sizes, slack)
-        for scheme in schemes_of(narrow)
+        rounding_to(s, sizes) if isinstance(s, str) else s.largest_error(sizes, slack)
+        for s in schemes_of(narrow)
     ]
     second = np.max(errors, 0)
     return first + second + rounding_to(type_name, sizes + second)
 
 
+def generic_inputs(variant: Variant, n: int, upstream: Iterable[str] = ()) -> dict[str, Array]:
+    """Inputs, and these upstream gradients, for one small token in which nothing cancels."""
+    rng, names = np.random.RandomState(0), (*variant.op.forward_inputs, *upstream)
+    inputs = {name: rng.uniform(-1, 1, variant.shape_of(name, Sizes(1, n, 7))) for name in names}
+    return {name: abs(a) if name in ("squares", "pre_error") else a for name, a in inputs.items()}
+
+
 @quiet
 @functools.lru_cache(maxsize=64)
 def sites_of(variant: Variant) -> frozenset[str]:
-    """The sites at which this variant can be edited, found by running it on one small token."""
-    inputs = {n: np.ones(variant.shape_of(n, Sizes(1, 2, 2))) for n in variant.op.forward_inputs}
-    evaluation = Evaluation(variant, inputs, with_bounds=False)
+    """The sites at which this variant can be edited, found by running it."""
+    evaluation = Evaluation(variant, generic_inputs(variant, 2), with_bounds=False)
     evaluation.results(())
     return frozenset(evaluation.sites)
 
@@ -106,7 +105,7 @@ class Evaluation:
     ("step.name"). `nodes` has the tensors as stored, without the edits made on reading.
     """
 
-    def __init__(self, variant: Variant, arrays: Mapping[str, Array], with_bounds: bool) -> None:
+    def __init__(self, variant: Variant, arrays: Inputs, with_bounds: bool) -> None:
         self.variant, self.convention, self.arrays = variant, variant.convention, arrays
         self.tokens, n, self.width = variant.sizes_of(arrays)
         self.layout = variant.layout(n)
@@ -115,7 +114,7 @@ class Evaluation:
         self.tape = Tape(variant.precision, with_bounds, copies)
         self.nodes: dict[str, Node] = {}
         self.sites: set[str] = set()
-        self._step = "input"
+        self._step, self.site = "input", ""  # where an edit is being applied
         self._seen_by_step: dict[str, Node] = {}
         self.inputs = {name: Node(Bounded(arrays[name])) for name in variant.op.forward_inputs}
         for name, node in self.inputs.items():
@@ -177,6 +176,7 @@ class Evaluation:
         """Apply the variant's edits at this site."""
         self.sites.add(site)
         for edit in self.variant.edits_by_site.get(site, ()):
+            self.site = site
             node = self._apply(edit, node)
         return node
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, Shape, quiet
 from mhc_np.layout import Layout, join
-from mhc_np.verify.bounds.precision import FORMATS
+from mhc_np.verify.bounds.formats import FORMATS
 from mhc_np.verify.spec.cases import Case
 from mhc_np.verify.spec.operations import gradients_of, has_channels, has_tokens, is_gradient
 from mhc_np.verify.spec.steps import LOGITS
@@ -154,11 +154,8 @@ def _draw(
         r = np.sqrt(squares / (case.n * case.width))
         return squares if name == "squares" else normal * case.values.projection * r[:, None]
     if name == "scale":  # 0.6² + 0.8² = 1: with `_bias`, the res logits get the case's deviation
-        sizes = (
-            [2.1, 0.02, 0.25]
-            if "trained" in case.values.patterns
-            else [0.7, 0.4, 0.6 * case.values.deviation]
-        )
+        is_trained = "trained" in case.values.patterns
+        sizes = [2.1, 0.02, 0.25] if is_trained else [0.7, 0.4, 0.6 * case.values.deviation]
         return np.multiply(sizes, case.values.scale_signs)[: len(normal)] * (1 + 0.01 * normal)
     if name == "bias":
         return _bias(case, variant.layout(case.n), rng) if variant.op.has(LOGITS) else normal
@@ -206,13 +203,10 @@ def _streams(name: str, normal: Array, case: Case, variant: Variant) -> Array:
     # With `apart`, each coefficient shows alone in some channel, however small it is.
     owner = np.arange(case.width) % (case.n + 1)
     apart = case.values.apart and case.width > case.n and case.layout != "broadcast"
+    ends = (case.values.y_magnitude,) * 2 if name == "y" else case.values.magnitudes
+    sizes = _token_magnitudes(case, ends, _STREAM_MAGNITUDES, _stream_range(variant))
     if name == "y":
-        magnitudes = case.values.y_magnitude, case.values.y_magnitude
-        sizes = _token_magnitudes(case, magnitudes, _STREAM_MAGNITUDES, _stream_range(variant))
         return normal * sizes[:, None] * (owner == case.n if apart else 1)
-    sizes = _token_magnitudes(
-        case, case.values.magnitudes, _STREAM_MAGNITUDES, _stream_range(variant)
-    )
     if "zero" in case.values.patterns:
         sizes[::4] = 0
     if variant.op.is_broadcast:
@@ -226,9 +220,8 @@ def _upstream(normal: Array, case: Case, variant: Variant) -> Array:
     limits = _FLOAT16_GRADIENTS if variant.precision.dtype == "float16" else (0, np.inf)
     if case.layout == "broadcast":
         return normal[:1].repeat(case.rows, 0)
-    return (
-        normal.T * _token_magnitudes(case, case.values.gradients, _GRADIENT_MAGNITUDES, limits)
-    ).T
+    sizes = _token_magnitudes(case, case.values.gradients, _GRADIENT_MAGNITUDES, limits)
+    return (normal.T * sizes).T
 
 
 def _coefficients(name: str, normal: Array, case: Case, variant: Variant) -> Array:

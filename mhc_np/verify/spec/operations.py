@@ -1,18 +1,26 @@
 """The ops that can be verified: each is a list of steps, with the names of its tensors."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mhc_np.arrays import Shape
 from mhc_np.layout import Layout
 from mhc_np.tensors import TENSORS, Kind, Tensor, axis_lengths
-from mhc_np.verify.spec import relatives
 from mhc_np.verify.spec.steps import (
     AGGREGATE,
+    ATTENTION,
     BIRKHOFF,
+    CHANNEL_GATES,
     FLOORED_SIMPLEX,
+    GATED_MEAN,
+    INJECTION_GATE,
     LOGITS,
     MIX,
+    MIX_STATES,
     NORM,
+    ONE_PLUS_WEIGHT,
     OUTPUT_NORM,
     POST_GATE,
     PRE_GATE,
@@ -21,6 +29,8 @@ from mhc_np.verify.spec.steps import (
     SEAM,
     SIMPLEX,
     SINKHORN,
+    STREAM_NORM,
+    TANH_COEFFICIENTS,
     Step,
 )
 
@@ -47,7 +57,8 @@ _TENSORS = TENSORS | {
     "net_copies": Tensor(Kind.COEFFICIENT, ()),
     "stored_x_next": TENSORS["x_next"],
     "pre_error": TENSORS["h_pre"],
-    "previous_x": TENSORS["x"],
+    "layer": Tensor(Kind.COEFFICIENT, ()),
+    "position": Tensor(Kind.COEFFICIENT, ()),
     "next_x": TENSORS["x"],
     "next_u": TENSORS["u"],
 }
@@ -76,12 +87,11 @@ class Operation:
     steps: tuple[Step, ...]
     forward_inputs: tuple[str, ...]
     forward_outputs: tuple[str, ...]
-    optional_outputs: tuple[str, ...] = ()  # which a port may add in a dict
+    optional_outputs: tuple[str, ...] = ()  # which a port may add
     own_options: tuple[str, ...] = ()
     own_axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of tensors that differ from the usual
     is_head: bool = False  # its logits are those of h_pre alone
     is_broadcast: bool = False  # x is (tokens, C), and stands for n copies
-    is_simplex: bool = False  # its logits are rows of any length, and it has no streams
     needs_convention: bool = True
     is_backward: bool = False
     late_gradients: tuple[str, ...] = ()  # upstream ones that come after all other inputs
@@ -127,6 +137,11 @@ class Operation:
     @property
     def step_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.name for step in self.steps))
+
+    @property
+    def is_simplex(self) -> bool:
+        """Whether its logits are rows of any length, and it has no streams."""
+        return self.has(SIMPLEX, FLOORED_SIMPLEX)
 
     @property
     def has_streams(self) -> bool:
@@ -196,123 +211,66 @@ def gradients_of(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"grad_{name}" for name in names)
 
 
+def _op(name: str, steps: Sequence[Step], signature: str, **others: Any) -> Operation:
+    """Make an op from a signature such as "x y -> u [h_pre]", whose h_pre is optional."""
+    parts = [tuple(part.split()) for part in re.split(r"->|[][]", f"{signature}[]")]
+    return Operation(name, tuple(steps), parts[0], parts[1], parts[2], **others)
+
+
+def _plain(
+    name: str, steps: Sequence[Step], signature: str, options: str, **others: Any
+) -> Operation:
+    """Make an op that has options of its own in place of a convention."""
+    own = tuple(options.split())
+    return _op(name, steps, signature, own_options=own, needs_convention=False, **others)
+
+
 _CONSTRAIN = LOGITS, PRE_GATE, POST_GATE, RESIDUAL
-_LAYER_PRE = PROJECTION, NORM, *_CONSTRAIN, AGGREGATE, OUTPUT_NORM
+_READ = AGGREGATE, OUTPUT_NORM
+_LAYER_PRE = PROJECTION, NORM, *_CONSTRAIN, *_READ
+_HEAD = PROJECTION, NORM, LOGITS, PRE_GATE, *_READ
+_ROWS = "logits -> weights"
 _FORWARD = [
-    Operation("sinkhorn", (SINKHORN,), ("logits",), ("h_res",), own_options=("iterations",)),
-    Operation(
-        "split_sinkhorn", _CONSTRAIN, ("mixes", "bias", "scale"), ("h_pre", "h_post", "h_res")
-    ),
-    Operation(
-        "layer_pre",
-        _LAYER_PRE,
-        ("x", *PARAMETERS),
-        ("u", "h_post", "h_res"),
-        optional_outputs=("h_pre", "logits"),
-    ),
-    Operation("aggregate", (AGGREGATE, OUTPUT_NORM), ("x", "h_pre"), ("u",)),
-    Operation("layer_post", (MIX,), ("x", "y", "h_post", "h_res"), ("x_next",)),
-    Operation(
-        "layer",
-        (*_LAYER_PRE, MIX),
-        ("x", "y", *PARAMETERS),
-        ("u", "x_next"),
-        optional_outputs=("h_pre",),
-    ),
-    Operation(
-        "head",
-        (PROJECTION, NORM, LOGITS, PRE_GATE, AGGREGATE, OUTPUT_NORM),
-        ("x", *PARAMETERS),
-        ("out",),
-        is_head=True,
-    ),
-    Operation(
+    _op("sinkhorn", [SINKHORN], "logits -> h_res", own_options=("iterations",)),
+    _op("split_sinkhorn", _CONSTRAIN, "mixes bias scale -> h_pre h_post h_res"),
+    _op("layer_pre", _LAYER_PRE, "x weight bias scale -> u h_post h_res [h_pre logits]"),
+    _op("aggregate", _READ, "x h_pre -> u"),
+    _op("layer_post", [MIX], "x y h_post h_res -> x_next"),
+    _op("layer", [*_LAYER_PRE, MIX], "x y weight bias scale -> u x_next [h_pre]"),
+    _op("head", _HEAD, "x weight bias scale -> out", is_head=True),
+    _op(
         "post_pre",
-        (MIX, SEAM, *_LAYER_PRE),
-        ("x", "y", "h_post", "h_res", *PARAMETERS),
-        ("x_next", "u", "next_post", "next_res"),
-        optional_outputs=("next_pre",),
+        [MIX, SEAM, *_LAYER_PRE],
+        "x y h_post h_res weight bias scale -> x_next u next_post next_res [next_pre]",
     ),
-    Operation(
-        "post_aggregate",
-        (MIX, SEAM, AGGREGATE, OUTPUT_NORM),
-        ("x", "y", "h_post", "h_res", "h_pre"),
-        ("x_next", "u"),
+    _op("post_aggregate", [MIX, SEAM, *_READ], "x y h_post h_res h_pre -> x_next u"),
+    _op("projection", [PROJECTION], "x weight -> dots squares"),
+    _op(
+        "pre_from_projection", _LAYER_PRE[1:], "x dots squares bias scale -> u h_post h_res [h_pre]"
     ),
-    Operation("projection", (PROJECTION,), ("x", "weight"), ("dots", "squares")),
-    Operation(
-        "pre_from_projection",
-        _LAYER_PRE[1:],
-        ("x", "dots", "squares", "bias", "scale"),
-        ("u", "h_post", "h_res"),
-        optional_outputs=("h_pre",),
-    ),
-    Operation(
-        "project_simplex",
-        (SIMPLEX,),
-        ("logits",),
-        ("weights",),
-        own_options=("temperature", "method"),
-        is_simplex=True,
-        needs_convention=False,
-    ),
-    Operation(
-        "project_identity_preserving",
-        (FLOORED_SIMPLEX,),
-        ("logits",),
-        ("weights",),
-        own_options=("epsilon", "temperature", "method"),
-        is_simplex=True,
-        needs_convention=False,
-    ),
-    Operation(
-        "project_doubly_stochastic",
-        (SINKHORN,),
-        ("logits",),
-        ("weights",),
-        own_options=("iterations", "temperature"),
-        needs_convention=False,
-    ),
-    Operation(
-        "project_birkhoff",
-        (BIRKHOFF,),
-        ("logits",),
-        ("weights",),
-        own_options=("temperature",),
-        needs_convention=False,
-    ),
-    Operation(
+    _plain("project_simplex", [SIMPLEX], _ROWS, "temperature method"),
+    _plain("project_identity_preserving", [FLOORED_SIMPLEX], _ROWS, "epsilon temperature method"),
+    _plain("project_doubly_stochastic", [SINKHORN], _ROWS, "iterations temperature"),
+    _plain("project_birkhoff", [BIRKHOFF], _ROWS, "temperature"),
+    _plain(
         "gated_pre",
-        (
-            relatives.STREAM_NORM,
-            relatives.ONE_PLUS_WEIGHT,
-            relatives.CHANNEL_GATES,
-            relatives.GATED_MEAN,
-            relatives.INJECTION_GATE,
-        ),
-        ("x", "norm_weight", "down", "up", "inject"),
-        ("u", "h_post"),
-        own_options=("eps", "rank"),
-        needs_convention=False,
+        [STREAM_NORM, ONE_PLUS_WEIGHT, CHANNEL_GATES, GATED_MEAN, INJECTION_GATE],
+        "x norm_weight down up inject -> u h_post",
+        "eps rank",
     ),
-    Operation(
+    _plain(
         "attend_history",
-        (relatives.STREAM_NORM, relatives.ATTENTION, relatives.MIX_STATES),
-        ("history", "query", "norm_weight"),
-        ("u",),
-        own_options=("eps", "score_scale", "mix_normed", "norm_weight"),
+        [STREAM_NORM, ATTENTION, MIX_STATES],
+        "history query norm_weight -> u",
+        "eps score_scale mix_normed norm_weight",
         own_axes=(("norm_weight", ("C",)),),
-        needs_convention=False,
     ),
-    Operation(
+    _plain(
         "tanh_pre",
-        (relatives.STREAM_NORM, relatives.TANH_COEFFICIENTS, AGGREGATE),
-        ("x", *PARAMETERS),
-        ("u", "h_post", "h_res"),
-        optional_outputs=("h_pre",),
-        own_options=("eps",),
+        [STREAM_NORM, TANH_COEFFICIENTS, AGGREGATE],
+        "x weight bias scale -> u h_post h_res [h_pre]",
+        "eps",
         own_axes=(("weight", ("n + 2", "C")), ("bias", ("n + 2", "n"))),
-        needs_convention=False,
     ),
 ]
 OPERATIONS = {op.name: op for f in _FORWARD for op in (f, replace(f, is_backward=True))}

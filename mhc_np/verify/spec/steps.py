@@ -6,7 +6,7 @@ that has a name can be edited, so the formulas know nothing of mistakes.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,10 +16,9 @@ from mhc_np.reference.clamps import clamp
 from mhc_np.reference.gates import sigmoid, sigmoid_slope
 from mhc_np.verify.bounds import probing
 from mhc_np.verify.bounds.arithmetic import EXACT_OPERANDS, Operands
-from mhc_np.verify.bounds.precision import FORMATS, TF32
+from mhc_np.verify.bounds.formats import FORMATS, TF32
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.spec.limit_gradient import solver_error
-from mhc_np.verify.spec.sinkhorn_passes import sinkhorn_passes
+from mhc_np.verify.spec.sinkhorn import solver_error
 
 if TYPE_CHECKING:
     from mhc_np.verify.spec.evaluation import Evaluation
@@ -138,8 +137,13 @@ def AGGREGATE(e: "Evaluation") -> None:
     if "pre_error" in e.nodes:  # the port has its own h_pre of the layer before, and we have ours
         pre = tape.widen_bound(pre, e["pre_error"].value)
     e["read_weights"] = pre
-    pre = tape.reshape(e["read_weights"], e.tokens, 1, e.layout.n)
-    e["u"] = tape.reshape(tape.matmul(pre, e["x"], mixing_operands(e)), e.tokens, e.width)
+    e["u"] = _weighted_sum(e, e["read_weights"], e["x"])
+
+
+@step("aggregate", "next_u")
+def NEXT_AGGREGATE(e: "Evaluation") -> None:
+    """next_u = Σ_j h_pre[j] · next_x[j], which is the next layer's u under a lag."""
+    e["next_u"] = _weighted_sum(e, e["h_pre"], e["next_x"])
 
 
 @step("mix", "x_next")
@@ -214,6 +218,11 @@ def flat(e: "Evaluation", streams: str) -> Node:
     return e.tape.reshape(e[streams], e.tokens, e.layout.n * e.width)
 
 
+def _weighted_sum(e: "Evaluation", weights: Node, streams: Node) -> Node:
+    row = e.tape.reshape(weights, e.tokens, 1, e.layout.n)
+    return e.tape.reshape(e.tape.matmul(row, streams, mixing_operands(e)), e.tokens, e.width)
+
+
 def _project(e: "Evaluation", v: Node) -> Node:
     """weight @ v, with any norm_weight applied to v, or by an edit folded into the weight."""
     tape, weight = e.tape, e["weight"]
@@ -234,12 +243,7 @@ def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UN
     """
     precision = e.variant.precision
     on_tensor_cores = precision.compute_type == "float32"
-    if "tf32" in precision.rounding:
-        unit = 2 * TF32.unit
-    elif on_tensor_cores:
-        unit = undeclared_unit
-    else:
-        unit = 0.0
+    unit = 2 * TF32.unit if "tf32" in precision.rounding else undeclared_unit * on_tensor_cores
     return Operands(unit, truncates_sums=on_tensor_cores)
 
 
@@ -273,11 +277,9 @@ def _constrain(e: "Evaluation", z: Node, residual: object) -> None:
     if e.variant.temperature != 1:
         z = tape.scale(z, 1 / e.variant.temperature)
     if residual == "sinkhorn":
-        z, passes = (
-            tape.reshape(z, e.tokens, n, n),
-            sinkhorn_passes(e.convention, e.variant.choices),
-        )
-        e["h_res"] = probing.sinkhorn_node(tape, z, e.convention, *passes, _solver_error(e))
+        z, own = tape.reshape(z, e.tokens, n, n), replace(e.variant.passes, convention=e.convention)
+        passes = own.forward, own.backward, _solver_error(e)
+        e["h_res"] = probing.sinkhorn_node(tape, z, e.convention, *passes)
     elif residual == "unconstrained":
         e["h_res"] = tape.reshape(z, e.tokens, n, n)
     else:
@@ -288,7 +290,7 @@ def _constrain(e: "Evaluation", z: Node, residual: object) -> None:
 def _solver_error(e: "Evaluation") -> probing.Backward | None:
     """The extra bound on the gradient under the contract "implicit_gradient", or else None."""
     variant, precision = e.variant, e.variant.precision
-    if "implicit_gradient" not in variant.contract or not variant.choices["limit_gradient"]:
+    if "implicit_gradient" not in variant.contract or not variant.passes.limit_solver:
         return None
     held = precision.held_in("coefficients")
     usual = precision.dtype if variant.op.has(SINKHORN) else precision.compute_type
@@ -296,3 +298,90 @@ def _solver_error(e: "Evaluation") -> probing.Backward | None:
     return functools.partial(
         solver_error, convention=e.convention, unit=precision.unit, unit_of_p=stored.unit
     )
+
+
+# The steps of mHC's relatives. `mhc_np.relatives` has their formulas.
+
+
+@step("norm", "normed")
+def STREAM_NORM(e: "Evaluation") -> None:
+    """normed = x / r, where each stream, or each state, has its own r."""
+    tape, n = e.tape, e.layout.n
+    e["x"] = e[e.variant.op.forward_inputs[0]]
+    squares = tape.sum_of_squares(tape.reshape(e["x"], e.tokens * n, e.width))
+    e["stream_squares"] = tape.reshape(squares, e.tokens, n, 1)
+    e["normed"] = tape.multiply(e["x"], inverse_norm(e, e["stream_squares"], e.width))
+
+
+@step("norm", "v")
+def ONE_PLUS_WEIGHT(e: "Evaluation") -> None:
+    """v = normed · (1 + norm_weight), with the streams joined."""
+    e["gain"] = e.tape.add(e["norm_weight"], e.tape.constant(1))
+    e["v"] = e.tape.multiply(flat(e, "normed"), e["gain"])
+
+
+@step("pre_gate", "gates")
+def CHANNEL_GATES(e: "Evaluation") -> None:
+    """gates = sigmoid(up @ silu(down @ v / n))."""
+    tape = e.tape
+    e["z_low"] = tape.scale(_linear(e, e["v"], "down"), 1 / e.layout.n)
+    switch = tape.apply(e["z_low"], sigmoid, sigmoid_slope, slope_cancels=True)
+    e["low"] = tape.multiply(e["z_low"], switch)
+    e["z_pre"] = _linear(e, e["low"], "up")
+    e["gates"] = gate(e, e["z_pre"], 1, e.convention.pre_eps)
+
+
+@step("aggregate", "u")
+def GATED_MEAN(e: "Evaluation") -> None:
+    """u = the mean over the streams of gates · v."""
+    tape, n = e.tape, e.layout.n
+    e["gated"] = tape.reshape(tape.multiply(e["gates"], e["v"]), e.tokens, n, e.width)
+    total = tape.matmul(tape.constant(np.full((e.tokens, 1, n), 1 / n)), e["gated"])
+    e["u"] = tape.reshape(total, e.tokens, e.width)
+
+
+@step("post_gate", "h_post")
+def INJECTION_GATE(e: "Evaluation") -> None:
+    """h_post = post_scale · sigmoid(inject @ v / n)."""
+    e["z_post"] = e.tape.scale(_linear(e, e["v"], "inject"), 1 / e.layout.n)
+    e["h_post"] = gate(e, e["z_post"], e.convention.post_scale, e.convention.post_eps)
+
+
+@step("scores", "weights")
+def ATTENTION(e: "Evaluation") -> None:
+    """weights = softmax(score_scale · query · (norm_weight · normed))."""
+    tape, direction = e.tape, e["query"]
+    if "norm_weight" in e.nodes:
+        direction = tape.multiply(direction, e["norm_weight"])
+    e["direction"] = direction
+    column = tape.reshape(tape.for_each_token(e["direction"], e.tokens), e.tokens, e.width, 1)
+    e["dots"] = tape.reshape(tape.matmul(e["normed"], column), e.tokens, e.layout.n)
+    e["logits"] = tape.scale(e["dots"], e.variant.score_scale)
+    e["weights"] = probing.simplex_node(tape, e["logits"], 0, 1, "softmax")
+
+
+@step("aggregate", "u")
+def MIX_STATES(e: "Evaluation") -> None:
+    """u = Σ_j weights[j] · states[j]."""
+    e["u"] = _weighted_sum(e, e["weights"], e["normed" if e.variant.mix_normed else "x"])
+
+
+@step("coefficients", "h_pre", "h_post", "h_res")
+def TANH_COEFFICIENTS(e: "Evaluation") -> None:
+    """h = scale · tanh(weight @ normed) + bias, with a column for each stream."""
+    tape, n = e.tape, e.layout.n
+    weight = tape.for_each_token(e["weight"], e.tokens)
+    dots = tape.matmul(weight, tape.transpose(e["normed"]), projection_operands(e))
+    e["dots"] = tape.reshape(dots, e.tokens, (n + 2) * n)
+    e["tanh"] = tape.apply(e["dots"], np.tanh, lambda z: np.cosh(z) ** -2, slope_cancels=True)
+    bias = tape.reshape(e["bias"], (n + 2) * n)
+    for k, part in enumerate(e.layout.parts):
+        position, scale = e.layout.position(part), tape.take(e["scale"], slice(k, k + 1))
+        e["scaled"] = tape.multiply(tape.take(e["tanh"], position), scale)
+        h = tape.add(e["scaled"], tape.take(bias, position))
+        e[f"h_{part}"] = tape.reshape(h, e.tokens, n, n) if part == "res" else h
+
+
+def _linear(e: "Evaluation", rows: Node, weight: str) -> Node:
+    e["dots"] = e.tape.matmul(rows, e.tape.transpose(e[weight]), projection_operands(e))
+    return e["dots"]

@@ -5,10 +5,11 @@ the port.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mhc_np.arrays import Array, Shape
 from mhc_np.checks import check_choice, check_flag, check_integer, check_number
@@ -23,10 +24,18 @@ from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.simplex import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
-from mhc_np.verify.bounds.precision import FORMATS, Precision
-from mhc_np.verify.bounds.roundings import Scheme, check_roundings, ggml_types, schemes_of
-from mhc_np.verify.spec.edits import Edit, round_to, setting, swap
+from mhc_np.verify.bounds.formats import (
+    FORMATS,
+    TF32,
+    Precision,
+    Scheme,
+    check_roundings,
+    ggml_types,
+    schemes_of,
+)
+from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.spec.operations import EXTRA_INPUTS, OPERATIONS, Operation, has_tokens
+from mhc_np.verify.spec.sinkhorn import Passes
 from mhc_np.verify.spec.steps import (
     AGGREGATE,
     BIRKHOFF,
@@ -45,9 +54,15 @@ CONTRACTS = "contiguous", "nonempty", "in_place", "implicit_gradient", "batch_in
 HUGE = 2**27
 PROJECTION_ITERATIONS = 10  # the default of `project_doubly_stochastic`
 _RELATIVES_EPS = 1e-6  # the default of their option "eps"
+_USUAL_PASSES = Passes()
 MOST_ITERATIONS = 10_000  # each is run once for every logit that is probed
-_CONVENTION_FIELDS = frozenset(field.name for field in fields(Convention))
-_PRECISION_FIELDS = frozenset(field.name for field in fields(Precision))
+# From the name of a field to the part of a variant that has it.
+_PART_WITH = {
+    item.name: part
+    for part, kind in {"passes": Passes, "precision": Precision, "convention": Convention}.items()
+    for item in fields(kind)
+    if item.name != "convention"
+}
 
 # Which parts of a fused kernel may read x_next before it is rounded. vLLM's come first.
 SEAM_READERS = [
@@ -56,7 +71,47 @@ SEAM_READERS = [
     for aggregation in ((), ("aggregate.x",))
 ]
 
-Changes = Mapping[str, Any]  # new values for fields: see `Variant.changed`
+if TYPE_CHECKING:
+    from mhc_np.verify.spec.evaluation import Evaluation
+
+Options = Mapping[str, Any]
+Action = Callable[["Evaluation", Node, Any], Node]
+Target = Literal["tensor", "gradient", "saved"]
+
+
+class Edit(NamedTuple):
+    """Apply `action`, with the argument `value`, at each of `sites`.
+
+    A site is a tensor's name, such as "h_res", or a step's own use of it, such as "mix.h_res".
+    `of` says what changes: the tensor, its gradient, or the copy that the backward pass reads.
+    """
+
+    action: Action
+    sites: tuple[str, ...]
+    value: Any = None
+    of: Target = "tensor"
+
+
+class Set(NamedTuple):
+    """Give a field of a variant, or of one of its parts, another value."""
+
+    field: str
+    value: Any
+    of: Target = "tensor"  # "gradient" if only the backward pass reads the field
+
+
+def swap(e: "Evaluation", node: Node, other: str) -> Node:
+    """An action: use the tensor named `other` in this one's place."""
+    return e.nodes[other]
+
+
+def round_to(e: "Evaluation", node: Node, scheme: Scheme | None) -> Node:
+    """An action: round the tensor to a float type, and perhaps its gradient. Or quantise it."""
+    if not isinstance(scheme, str):
+        return e.tape.quantise(node, scheme) if scheme else node
+    errors = e.variant.precision.errors_of(scheme) if scheme in FORMATS else (TF32.unit, 0)
+    rounding = FORMATS.get(scheme, TF32).round
+    return e.tape.round(node, rounding, lambda g: e.tape.math.rounded(g, *errors))
 
 
 class Sizes(NamedTuple):
@@ -94,7 +149,8 @@ class Variant:
     mix_normed: bool = False
 
     contract: frozenset[str] = frozenset()  # of CONTRACTS
-    placement: tuple[Edit, ...] = ()  # of its declared rounding: see `rounding_placements`
+    passes: Passes = _USUAL_PASSES  # of Sinkhorn, which runs with the variant's convention
+    placement: tuple[Edit, ...] = ()  # of its declared rounding: see `placements`
     edits: tuple[Edit, ...] = ()  # its mistakes
 
     @functools.cached_property
@@ -113,21 +169,14 @@ class Variant:
         return by_site
 
     @property
-    def choices(self) -> dict[str, Any]:
-        """The settings that no field holds. `sinkhorn_passes` reads them."""
-        declared = {"limit_gradient": "solved"} if "implicit_gradient" in self.contract else {}
-        return declared | {e.sites[0]: e.value for e in self.edits if e.action is setting}
-
-    @property
     def runs_sinkhorn(self) -> bool:
         is_chosen = self.op.has(RESIDUAL, BIRKHOFF) and self.convention.residual == "sinkhorn"
         return self.op.has(SINKHORN) or is_chosen
 
     @property
     def has_res_logits(self) -> bool:
-        return self.op.has(SINKHORN, BIRKHOFF) or (
-            self.op.has(RESIDUAL) and self.convention.residual != "identity"
-        )
+        is_constrained = self.op.has(RESIDUAL) and self.convention.residual != "identity"
+        return is_constrained or self.op.has(SINKHORN, BIRKHOFF)
 
     @property
     def has_lag(self) -> bool:
@@ -135,35 +184,47 @@ class Variant:
         return "previous_pre" in self.op.forward_inputs
 
     def get(self, field: str) -> Any:
-        """Read a field of the variant, of its convention or of its precision.
+        """Read a field of the variant or of one of its parts.
 
-        For a head, here and in `changed`, a field of the layers means the head's own.
+        For a head, here and in `edited`, a field of the layers means the head's own.
         """
-        if field in _CONVENTION_FIELDS:
-            convention = head_convention(self.convention) if self.op.is_head else self.convention
-            return getattr(convention, field)
-        return getattr(self.precision if field in _PRECISION_FIELDS else self, field)
+        part = getattr(self, _PART_WITH[field]) if field in _PART_WITH else self
+        is_heads = self.op.is_head and part is self.convention
+        return getattr(head_convention(part) if is_heads else part, field)
 
-    def changed(self, changes: Changes) -> "Variant":
-        """A copy with new values for fields of its own, of its convention or of its precision."""
-        if self.op.is_head:
-            changes = {HEAD_FIELDS.get(name, name): value for name, value in changes.items()}
-        own = dict(changes)
-        for part, names in (("convention", _CONVENTION_FIELDS), ("precision", _PRECISION_FIELDS)):
-            if inner := {name: own.pop(name) for name in changes if name in names}:
-                own[part] = replace(getattr(self, part), **inner)
-        return replace(self, **own) if own else self
+    def edited(self, *changes: Edit | Set, **values: Any) -> "Variant":
+        """A copy with these changes. A keyword is short for a `Set`."""
+        values |= {change.field: change.value for change in changes if isinstance(change, Set)}
+        by_part: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, value in values.items():
+            name = HEAD_FIELDS.get(name, name) if self.op.is_head else name
+            by_part[_PART_WITH.get(name, "")][name] = value
+        own = by_part.pop("", {})
+        own |= {part: replace(getattr(self, part), **new) for part, new in by_part.items()}
+        edits = (change for change in changes if isinstance(change, Edit))
+        return replace(self, edits=(*self.edits, *edits), **own)
 
-    def edited(self, edits: Iterable[Edit]) -> "Variant":
-        """A copy with these edits too. A setting that names a field changes that field."""
-        changes, others = {}, []
-        for edit in edits:
-            name = edit.sites[0] if edit.action is setting else ""
-            if name in _CONVENTION_FIELDS or hasattr(self, name):
-                changes[name] = edit.value
-            else:
-                others.append(edit)
-        return self.changed(changes | {"edits": (*self.edits, *others)})
+    def placed(self) -> "Variant":
+        """A copy that does its declared rounding at the usual place."""
+        return self.edited(placement=placements(self)[0])
+
+    def declaring(self, roundings: Iterable[str]) -> "Variant":
+        """A copy with these roundings declared too."""
+        return self.edited(rounding=self.precision.rounding | set(roundings)).placed()
+
+    @property
+    def expected_outputs(self) -> list[str]:
+        """The outputs that a port should return for the op to be checked in full.
+
+        Under a lag they include h_pre, since only the next layer would show that it is wrong.
+        """
+        op = self.op
+        own_pre = [op.own_pre] if self.has_lag and op.own_pre and not op.is_backward else []
+        return [name for name in (*op.outputs, *own_pre) if not self.is_unused(name)]
+
+    def is_unused(self, output: str) -> bool:
+        """Whether it is the gradient of an h_res that the convention fixes."""
+        return output == "grad_h_res" and self.convention.residual == "identity"
 
     def type_of(self, tensor: str) -> str:
         """The name of the type in which a port gets or returns this tensor."""
@@ -187,8 +248,11 @@ class Variant:
     def sizes_of(self, inputs: Mapping[str, Array]) -> Sizes:
         """Read the sizes off inputs that have their usual shapes."""
         shape = inputs[self.op.forward_inputs[0]].shape
+        if self.op.is_broadcast and "h_pre" in inputs:
+            return Sizes(shape[0], inputs["h_pre"].shape[1], shape[1])
         if self.op.is_broadcast:
-            return Sizes(shape[0], self._streams_of_parameters(inputs), shape[1])
+            logits = len(inputs["bias" if "bias" in inputs else "weight"])
+            return Sizes(shape[0], infer_layout("bias", (logits,), self.convention).n, shape[1])
         if self.op.has_streams:
             return Sizes(*shape)
         if self.op.is_simplex:
@@ -196,12 +260,6 @@ class Variant:
         if self.op.has(LOGITS):
             return Sizes(shape[0], infer_layout("mixes", shape, self.convention).n, 1)
         return Sizes(shape[0], shape[1], 1)
-
-    def _streams_of_parameters(self, inputs: Mapping[str, Array]) -> int:
-        if "h_pre" in inputs:
-            return inputs["h_pre"].shape[1]
-        logits = len(inputs["bias" if "bias" in inputs else "weight"])
-        return infer_layout("bias", (logits,), self.convention).n
 
 
 def intended(
@@ -226,52 +284,39 @@ def intended(
 
     resolved = _convention_of(operation, convention, given)
     methods = IDENTITY_METHODS if operation.has(FLOORED_SIMPLEX) else SIMPLEX_METHODS
-    epsilon, temperature, method = check_identity_options(
-        given.get("epsilon", Variant.epsilon),
-        given.get("temperature", Variant.temperature),
-        check_choice("method", given.get("method", methods[0]), methods),
-    )
+    method = check_choice("method", given.get("method", methods[0]), methods)
+    numbers = given.get("epsilon", Variant.epsilon), given.get("temperature", Variant.temperature)
+    epsilon, temperature, method = check_identity_options(*numbers, method)
     norm_eps = given.get("output_norm_eps")
     norm_eps = None if norm_eps is None else check_number("output_norm_eps", norm_eps)
+    parameters = None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype")
     precision = Precision(
-        type_name(dtype),
-        check_roundings(as_list("rounding", rounding)),
-        None if parameter_dtype is None else type_name(parameter_dtype, "parameter_dtype"),
+        type_name(dtype), check_roundings(as_list("rounding", rounding)), parameters
     )
     operation = _with_added_inputs(operation, resolved, given)
-    variant = Variant(
-        operation,
-        resolved,
-        precision,
-        temperature,
-        epsilon,
-        method,
-        norm_eps,
-        check_integer("rank", given.get("rank", Variant.rank), minimum=1),
-        check_number("score_scale", given.get("score_scale", Variant.score_scale)),
-        check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
-        frozenset(check_choice("contract", w, CONTRACTS) for w in as_list("contract", contract)),
-    )
-    return variant.changed(rounding_placements(variant)[0])
+    variant = Variant(operation, resolved, precision, temperature, epsilon, method, norm_eps)
+    words = [check_choice("contract", word, CONTRACTS) for word in as_list("contract", contract)]
+    return variant.edited(
+        rank=check_integer("rank", given.get("rank", Variant.rank), minimum=1),
+        score_scale=check_number("score_scale", given.get("score_scale", Variant.score_scale)),
+        mix_normed=check_flag("mix_normed", given.get("mix_normed", Variant.mix_normed)),
+        contract=frozenset(words),
+        limit_solver="solved" if "implicit_gradient" in words else None,
+    ).placed()
 
 
-def rounding_placements(variant: Variant) -> list[Changes]:
+def placements(variant: Variant) -> list[tuple[Edit, ...]]:
     """List the places at which an honest port may do the rounding that it has declared.
 
-    Each is an argument for `Variant.changed`. The reference then rounds at the same place as the
-    port, so that no tolerance need be wider. A port passes if it matches any one of them. The first
-    is the usual one.
+    The reference then rounds at the same place as the port, so that no tolerance need be wider. A
+    port passes if it matches any one of them. The first is the usual one.
     """
     precision, op = variant.precision, variant.op
     has_norm_weight = "norm_weight" in op.forward_inputs
 
     def rounding(schemes: Iterable[Scheme], *groups: str) -> list[tuple[Edit, ...]]:
         """One choice for each scheme and group. A group names the sites that round together."""
-        return [
-            (Edit(round_to, tuple(sites.split()), scheme),)
-            for scheme in schemes
-            for sites in groups
-        ]
+        return [(Edit(round_to, tuple(g.split()), s),) for s in schemes for g in groups]
 
     schemes = schemes_of(precision.held_in("weight", "parameters"))
     weight_sites = ["weight", "folded_weight"] if has_norm_weight else ["weight"]
@@ -285,7 +330,7 @@ def rounding_placements(variant: Variant) -> list[Changes]:
         if has_norm_weight:
             norms += rounding(floats, "weighted normalised", "weighted normalised 1/r")
             # Any edit at this site makes the steps divide by r before they project.
-            divides_first = Edit(setting, ("normalised",))
+            divides_first = Edit(round_to, ("normalised",), None)
             norms += [(*edits, divides_first) for edits in rounding(schemes, "weighted")]
         if "ggml" in precision.rounding:
             for narrow in ggml_types(precision):
@@ -294,7 +339,7 @@ def rounding_placements(variant: Variant) -> list[Changes]:
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
     # The choice () means that the port does not round there.
     choices = product([*weights, ()], [*others, ()], [*norms, ()], seams)
-    return [{"placement": sum(edits, ())} for edits in choices]
+    return [sum(edits, ()) for edits in choices]
 
 
 def type_name(dtype: Any, argument: str = "dtype") -> str:
@@ -312,7 +357,7 @@ def as_list(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _convention_of(op: Operation, given: ConventionLike | None, options: Changes) -> Convention:
+def _convention_of(op: Operation, given: ConventionLike | None, options: Options) -> Convention:
     """The convention that the op runs with, once its options and its defaults are applied."""
     if "eps" in op.own_options:  # an op that is not mHC, such as gated_pre, has no convention
         return Convention(norm_eps=check_number("eps", options.get("eps", _RELATIVES_EPS)))
@@ -322,13 +367,12 @@ def _convention_of(op: Operation, given: ConventionLike | None, options: Changes
     if options.get("iterations") is not None:
         convention = replace(convention, iterations=options["iterations"])
     if convention.iterations > MOST_ITERATIONS:
-        raise ValueError(
-            f"iterations: expected at most {MOST_ITERATIONS} to verify, got {convention.iterations}"
-        )
+        got = convention.iterations
+        raise ValueError(f"iterations: expected at most {MOST_ITERATIONS} to verify, got {got}")
     return replace(convention, residual="birkhoff") if op.has(BIRKHOFF) else convention
 
 
-def _with_added_inputs(op: Operation, convention: Convention, options: Changes) -> Operation:
+def _with_added_inputs(op: Operation, convention: Convention, options: Options) -> Operation:
     """The op with the inputs that a lag and the options add to it, or take from it."""
 
     def is_on(option: str) -> bool:
@@ -337,12 +381,9 @@ def _with_added_inputs(op: Operation, convention: Convention, options: Changes) 
             raise TypeError(f"options: expected True or False for {option}, got {value!r}")
         return value is not None and value is not False
 
-    added = (
-        ["previous_pre"] if convention.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE) else []
-    )
-    added += [
-        name for option, (name, step) in EXTRA_INPUTS.items() if op.has(step) and is_on(option)
-    ]
+    has_lag = convention.pre_lag and op.has(POST_GATE) and op.has(AGGREGATE)
+    added = ["previous_pre"] if has_lag else []
+    added += [name for key, (name, step) in EXTRA_INPUTS.items() if op.has(step) and is_on(key)]
     if "norm_weight" in op.own_options and "norm_weight" in options and not is_on("norm_weight"):
         op = replace(op, forward_inputs=op.forward_inputs[:-1])  # norm_weight is the last
     late = tuple(name for name in op.options if name.startswith("grad_") and is_on(name))
