@@ -1,5 +1,6 @@
 """The verifier's own time and memory, without the port's."""
 
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -31,14 +32,30 @@ def layer_pre(x, *params):
     return u, h.post, h.res
 
 
+def with_a_bug(port):
+    """The bug has no name, so that the search tries all that it knows."""
+
+    @functools.wraps(port)
+    def wrong(*args):
+        first, *others = port(*args)
+        return first[:, ::-1], *others
+
+    return wrong
+
+
 class Check:
-    """Of an honest port in float32. A standard check of `layer_pre` should take under 5 s."""
+    """In float32. A standard check of `layer_pre` should take under 5 s.
+
+    One that fails should take at most three times as long as one that passes.
+    """
 
     ARGUMENTS = {  # noqa: RUF012
         "quick": (layer_backward, {"level": "quick"}),
         "standard": (layer_backward, {}),
         "standard, C = 7168": (layer_backward, {"widths": [7168]}),
         "standard, layer_pre": (layer_pre, {}),
+        "failing": (with_a_bug(layer_backward), {}),
+        "failing, layer_pre": (with_a_bug(layer_pre), {}),
     }
     param_names = ("level",)
     params = (list(ARGUMENTS),)
@@ -60,28 +77,32 @@ class Check:
             return results
 
         start = time.perf_counter()
-        self._check(timed)
+        self._check(level, timed)
         return time.perf_counter() - start - sum(in_the_port)
 
     def peakmem_check(self, level):
-        self._check(self.port)
+        self._check(level, self.port)
 
-    def _check(self, fn):
-        verify.check(self.port.__name__, fn, convention=CONVENTION, **self.how).raise_if_failed()
+    def _check(self, level, fn):
+        report = verify.check(self.port.__name__, fn, convention=CONVENTION, **self.how)
+        assert report.passed != level.startswith("failing"), report
 
 
 class Model(common.Timed):
-    """A trace of 86 layers, 64 tokens and C = 4096 in bfloat16, with x and y alone."""
+    """A trace of 86 layers, 64 tokens and C = 4096 in bfloat16, with x and y alone.
+
+    A wrong one should take under a minute.
+    """
 
     param_names = ("layers",)
-    params = (["right", "swapped in pairs"],)
+    params = (["right", "swapped in pairs", "reversed"],)
     number, warmup_time, timeout = 1, 0, 300
 
     def setup(self, layers):
         scale = np.full(3, 2, np.float32)
         true = [mhc_np.init_params(4, 4096, rng=k)._replace(scale=scale) for k in range(86)]
         self.checkpoint = mhc_np.Checkpoint(true, None, mhc_np.CONVENTIONS["glm5"])
-        used = [true[k ^ 1 if layers != "right" and k >= 14 else k] for k in range(86)]
+        used = [true[k ^ 1 if layers == "swapped in pairs" and k >= 14 else k] for k in range(86)]
         self.folder = tempfile.TemporaryDirectory()
 
         def save(name, array):
@@ -93,6 +114,7 @@ class Model(common.Timed):
             save(f"layers.{k}.x", x)
             save(f"layers.{k}.y", y)
             x = mhc_np.layer(x, params, lambda u, y=y: y, convention="glm5", backend="numpy")
+            x = x[:, ::-1] if layers == "reversed" and k >= 14 else x
         save("exit.x", x)
 
     def teardown(self, layers):
