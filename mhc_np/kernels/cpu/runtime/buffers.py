@@ -18,6 +18,11 @@ _LEAST_ON_HUGE_PAGES = 16 * _HUGE_PAGE  # the padding is then at most an eighth 
 # While `recycling`: for each size, the memory of the arrays that nothing refers to any more.
 _free: ContextVar[dict[int, list[Array]] | None] = ContextVar("free", default=None)
 
+# glibc returns free memory to the system once there is twice as much as the largest block that it
+# has seen freed, up to 32 MB. A call with several temporaries then faults them in anew each time,
+# which can triple its time. This block is never touched, so it costs nothing.
+np.empty(30 * 2**20, np.uint8)
+
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """Allocate like `np.empty`, but aligned if the array is large enough to repay that."""
