@@ -12,14 +12,14 @@ import numpy as np
 from mhc_np.arrays import Array, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
-from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, prefetch, store, zeros
-from mhc_np.kernels.cpu.tile.shuffles import lane_sum
+from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, prefetch_to_l1, store, zeros
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_pair, store_pairs
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
 from mhc_np.kernels.tile.halves import as_stored
 
-_SPAN = 4  # vectors that are mixed at a time, so that their sums overlap
+_SPAN = 4  # vectors that are multiplied at a time, so that their sums overlap
 _PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
 _AHEAD = 512  # values, by which a prefetch leads
 _LEAST_VALUES = 2**19  # in a chunk: fewer do not repay waking a thread
@@ -95,14 +95,14 @@ def _forward(out: Array, states: States, weights: Array, start: int, stop: int) 
     (addresses, like), length, pieces = states, out.shape[1], -(-out.shape[1] // _PIECE)
     for task in range(start, stop):
         b, first = task // pieces, task % pieces * _PIECE
-        for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
-            total = zeros(like, 1, _SPAN)
+        for c in range(first, min(first + _PIECE, length), 2 * lanes(like)):
+            total = zeros(like, 1, 2)
             for h in range(len(addresses)):
                 state = array_at(addresses[h], like)
                 if like.itemsize == 2:  # wider states are read faster without it
-                    prefetch(state, (b, c + _AHEAD), 1, _SPAN)
-                total = fma(weights[b, h], load(state, (b, c), length - c, 1, _SPAN), total)
-            store(out, (b, c), length - c, total)
+                    prefetch_to_l1(state, (b, c + _AHEAD), 1, 2)
+                total = fma(weights[b, h], load_pair(state, (b, c), length - c, out), total)
+            store_pairs(out, (b, c), length - c, total, False)
 
 
 @Kernel
