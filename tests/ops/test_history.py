@@ -145,3 +145,8 @@ def test_a_weights_gradient_beyond_float32_is_infinite_without_a_warning(backend
     state = np.full(2**15, 1e17, np.float32)  # no part of the sum overflows, but the whole does
     _, grad_weights = mhc_np.mix_history_backward(2 * state, [state], [1], backend=backend)
     assert grad_weights.tolist() == [np.inf]
+
+
+def test_float16_states_are_not_read_as_bfloat16(backend):
+    states = np.float16([[1, 2], [10, 20], [100, 200]])
+    assert mhc_np.mix_history(states, [1, 2, 3], backend=backend).tolist() == [321, 642]

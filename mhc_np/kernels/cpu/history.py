@@ -1,6 +1,6 @@
 """The kernels for `mix_history`. They get the states' addresses, and read them in place.
 
-A state is a matrix with a row for each sample b. A *task* is one piece of one sample.
+A state is a matrix with a row for each sample b. A *task* is one summation block of one sample.
 """
 
 import ctypes
@@ -17,10 +17,9 @@ from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_pair, store_pairs
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
-from mhc_np.kernels.tile.halves import as_stored
 
 _SPAN = 4  # vectors that are multiplied at a time, so that their sums overlap
-_PIECE = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
+_BLOCK = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
 _AHEAD = 512  # values, by which a prefetch leads
 _LEAST_VALUES = 2**19  # in a chunk: fewer do not repay waking a thread
 
@@ -44,7 +43,7 @@ def _address(array: Array) -> int:
 def states_of(matrices: Sequence[Array]) -> States:
     addresses = np.array([*map(_address, matrices)]).view(_Addresses)
     addresses.owners = matrices
-    return States(addresses, as_stored(matrices[0]))
+    return States(addresses, matrices[0])
 
 
 def states_along(array: Array, axis: int) -> States:
@@ -52,7 +51,7 @@ def states_along(array: Array, axis: int) -> States:
     (first, n, width), start = array.shape, _address(array)
     like = array.reshape(first, n * width) if axis else array[0]
     step = (width if axis else like.size) * array.itemsize
-    return States(np.array([start + j * step for j in range(array.shape[axis])]), as_stored(like))
+    return States(np.array([start + j * step for j in range(array.shape[axis])]), like)
 
 
 def of_one_type(states: Sequence[Array]) -> Sequence[Array]:
@@ -62,7 +61,7 @@ def of_one_type(states: Sequence[Array]) -> Sequence[Array]:
 
 def mix_history(states: Sequence[Array], weights: Array) -> Array:
     out = empty(states[0].shape, states[0].dtype)
-    _run(_forward, states, weights, as_stored(out))
+    _run(_forward, states, weights, out)
     return out
 
 
@@ -70,21 +69,21 @@ def mix_history_backward(
     grad: Array, states: Sequence[Array], weights: Array
 ) -> tuple[Array, Array]:
     grad_states = empty((len(states), *grad.shape), states[0].dtype)
-    dots = np.empty((*weights.shape, _count_pieces(grad)))
-    _run(_backward, states, weights, as_stored(grad_states), dots, as_stored(grad))
+    dots = np.empty((*weights.shape, _count_blocks(grad)))
+    _run(_backward, states, weights, grad_states, dots, grad)
     with np.errstate(all="ignore"):
         return grad_states, dots.sum(-1).astype(weights.dtype)
 
 
-def _count_pieces(state: Array) -> int:
-    return -(-state.shape[1] // _PIECE)
+def _count_blocks(state: Array) -> int:
+    return -(-state.shape[1] // _BLOCK)
 
 
 def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array) -> None:
     """Share the tasks among threads. `arrays` are the kernel's first arguments."""
-    states, pieces = of_one_type(states), _count_pieces(states[0])
+    states, blocks = of_one_type(states), _count_blocks(states[0])
     args = *arrays, states_of(states), weights
-    tasks, size = len(weights) * pieces, max(len(states) * states[0].size, 1)
+    tasks, size = len(weights) * blocks, max(len(states) * states[0].size, 1)
     values = min(max(size // 8, _LEAST_VALUES), CHUNK_VALUES)
     run_in_chunks(lambda *part: kernel(*args, *part), tasks, values * tasks // size + 1)
 
@@ -92,10 +91,10 @@ def _run(kernel: Kernel, states: Sequence[Array], weights: Array, *arrays: Array
 @Kernel
 def _forward(out: Array, states: States, weights: Array, start: int, stop: int) -> None:
     """Write the weighted sum of the states, for the tasks from `start` to `stop`."""
-    (addresses, like), length, pieces = states, out.shape[1], -(-out.shape[1] // _PIECE)
+    (addresses, like), length, blocks = states, out.shape[1], -(-out.shape[1] // _BLOCK)
     for task in range(start, stop):
-        b, first = task // pieces, task % pieces * _PIECE
-        for c in range(first, min(first + _PIECE, length), 2 * lanes(like)):
+        b, first = task // blocks, task % blocks * _BLOCK
+        for c in range(first, min(first + _BLOCK, length), 2 * lanes(like)):
             total = zeros(like, 1, 2)
             for h in range(len(addresses)):
                 state = array_at(addresses[h], like)
@@ -109,14 +108,14 @@ def _forward(out: Array, states: States, weights: Array, start: int, stop: int) 
 def _backward(
     out: Array, dots: Array, grad: Array, states: States, weights: Array, start: int, stop: int
 ) -> None:
-    """Write the states' gradients, and in `dots` each piece's share of the weights' gradients."""
-    (addresses, like), length, pieces = states, grad.shape[1], dots.shape[2]
+    """Write the states' gradients, and in `dots` each block's share of the weights' gradients."""
+    (addresses, like), length, blocks = states, grad.shape[1], dots.shape[2]
     for task in range(start, stop):
-        b, first = task // pieces, task % pieces * _PIECE
+        b, first = task // blocks, task % blocks * _BLOCK
         for h in range(len(addresses)):
             state, total = array_at(addresses[h], like), zeros(like, 1, _SPAN)
-            for c in range(first, min(first + _PIECE, length), _SPAN * lanes(like)):
+            for c in range(first, min(first + _BLOCK, length), _SPAN * lanes(like)):
                 g = load(grad, (b, c), length - c, 1, _SPAN)
                 total = fma(g, load(state, (b, c), length - c, 1, _SPAN), total)
                 store(out, (h, b, c), length - c, weights[b, h] * g)
-            dots[b, h, task % pieces] = lane_sum(row_sum(total))[0]
+            dots[b, h, task % blocks] = lane_sum(row_sum(total))[0]

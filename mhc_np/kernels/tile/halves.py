@@ -9,19 +9,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from mhc_np.arrays import Array, DType
+from mhc_np.arrays import DType
 from mhc_np.kernels.tile.llvm import in_lanes_of
 
 _FLOAT16_BITS, _BFLOAT16_BITS = np.dtype(np.int16), np.dtype(np.uint16)
 _INFINITY = 0x7F800000  # the bits of float32's
 _REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
-
-
-def as_stored(array: Array) -> Array:
-    """View a 16-bit array as the integers that kernels take. Any other is returned as it is."""
-    if array.itemsize != 2:
-        return array
-    return array.view(_FLOAT16_BITS if array.dtype.char == "e" else _BFLOAT16_BITS)
 
 
 def stored_type(dtype: DType) -> DType:

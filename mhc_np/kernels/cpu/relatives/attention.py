@@ -10,7 +10,6 @@ from mhc_np.kernels.cpu.relatives import states as passes
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.workspace import clear
-from mhc_np.kernels.tile.halves import as_stored
 
 
 class _Query(NamedTuple):
@@ -23,7 +22,7 @@ class _Query(NamedTuple):
 
 def forward(history: Sequence[Array], query: Array, weight: Array | None, *options: Any) -> Array:
     states, u = of_one_type(history), empty(history[0].shape, history[0].dtype)
-    args = as_stored(u), states_of(states), _as_rows(query, weight, *options)
+    args = u, states_of(states), _as_rows(query, weight, *options)
     passes.run(_forward, args, len(u), 1, len(states), len(query))
     return u
 
@@ -32,7 +31,7 @@ def backward(
     grad: Array, history: Sequence[Array], query: Array, weight: Array | None, *options: Any
 ) -> tuple[Array, Array]:
     states, out = of_one_type(history), empty((len(history), *grad.shape), history[0].dtype)
-    arrays = states_along(out, 0), as_stored(grad), states_of(states)
+    arrays = states_along(out, 0), grad, states_of(states)
     args = *arrays, _as_rows(query, weight, *options)
     return out, passes.run_backward(_backward, args, len(grad), 1, len(states), len(query))[0]
 

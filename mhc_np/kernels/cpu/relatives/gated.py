@@ -15,7 +15,6 @@ from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tile.wide import SPAN, VECTORS, WIDE, load_wide, store_wide
 from mhc_np.kernels.cpu.tokens import chunk_of, cut, over_tokens
 from mhc_np.kernels.tile.arithmetic import Tile, absolute, exp, fma, if_above, row_sum
-from mhc_np.kernels.tile.halves import as_stored
 
 Params = tuple[Array, Array, Array, Array | None]  # norm_weight, down, up, inject
 
@@ -49,7 +48,7 @@ def backward(
         is_faint |= _is_faint(grad_z_post, grad_h_post)
 
     grad_x, inject = empty(x.shape, x.dtype), down[:0] if inject is None else inject
-    arrays = as_stored(grad_x), grad_v, through_gate, grad_z_post, as_stored(x), inverse_norm
+    arrays = grad_x, grad_v, through_gate, grad_z_post, x, inverse_norm
 
     def work(grad_weight: Array, start: int, stop: int) -> None:
         grad_weight[:] = 0
@@ -78,7 +77,7 @@ def _read_gate_logits(
     def normalise(*arrays: Array) -> None:
         _normalise(*arrays, norm_weight[None], eps)
 
-    over_tokens(normalise, chunk_of(x), v, inverse_norm, as_stored(x))
+    over_tokens(normalise, chunk_of(x), v, inverse_norm, x)
     z_low = product(v, down.T)[:, None] / n
     low = _gate(z_low, z_low, v.dtype)
     z_post = None if inject is None else product(v, inject.T)[:, None] / n
@@ -87,14 +86,14 @@ def _read_gate_logits(
 
 def _gate(z: Array, v: Array, dtype: DType) -> Array:
     out = empty((len(z), z.shape[2]), dtype)
-    over_tokens(_gate_kernel, chunk_of(z), as_stored(out), z, v)
+    over_tokens(_gate_kernel, chunk_of(z), out, z, v)
     return out
 
 
 def _gate_backward(grad: Array, z: Array, v: Array) -> tuple[Array, Array]:
     """The gradients of z and of v, with a row for each token. The second takes z's memory."""
     grad_z, shape = empty(z.shape, z.dtype), (len(z), z.shape[1] * z.shape[2])
-    over_tokens(_gate_backward_kernel, chunk_of(z), grad_z, z, as_stored(grad), v)
+    over_tokens(_gate_backward_kernel, chunk_of(z), grad_z, z, grad, v)
     return grad_z.reshape(shape), z.reshape(shape)
 
 

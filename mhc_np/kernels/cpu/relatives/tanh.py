@@ -12,7 +12,6 @@ from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS
 from mhc_np.kernels.cpu.tile.wide import LANES
 from mhc_np.kernels.cpu.tile.workspace import clear
 from mhc_np.kernels.tile.arithmetic import absolute, exp, if_above
-from mhc_np.kernels.tile.halves import as_stored
 
 _ROWS = ACCUMULATORS // 4  # of the weight, that four streams are multiplied by at a time
 
@@ -21,7 +20,7 @@ def forward(x: Array, weight: Array, bias: Array, scale: Array, eps: float) -> t
     (tokens, n, width), dtype = x.shape, compute_type(x.dtype)
     u, res = empty((tokens, width), x.dtype), np.empty((tokens, n, n), dtype)
     pre, post = np.empty((tokens, n), dtype), np.empty((tokens, n), dtype)
-    args = as_stored(u), pre, post, res, states_along(x, 1), weight, bias, scale, eps
+    args = u, pre, post, res, states_along(x, 1), weight, bias, scale, eps
     passes.run(_forward, args, tokens, n + 2, n, width)
     return u, pre, post, res
 
@@ -30,7 +29,7 @@ def backward(
     grad_u: Array, grad_h: Array, x: Array, weight: Array, bias: Array, scale: Array, eps: float
 ) -> tuple[Array, Array, Array]:
     (tokens, n, width), out, tanh = x.shape, empty(x.shape, x.dtype), np.empty_like(grad_h)
-    arrays = states_along(out, 1), tanh, grad_h, as_stored(grad_u), states_along(x, 1)
+    arrays = states_along(out, 1), tanh, grad_h, grad_u, states_along(x, 1)
     args = *arrays, weight, bias, scale, eps
     return out, passes.run_backward(_backward, args, tokens, n + 2, n, width), tanh
 
