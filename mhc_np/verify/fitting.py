@@ -160,10 +160,11 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
         return tuned(form, _narrow(score, grid, best, lambda a, b: (a + b) // 2))
     if is_limit and score(best) >= without:
         return tuned(form, best)
-    least = grid[0] / _REACH if grid[0] >= 0 else grid[0] * _REACH
+    least = min(map(abs, grid)) / _REACH
     for _ in range(_SECANT_STEPS):
         guess = misfit.secant(variant_at, best) if 0 < score(best) < math.inf else best
-        if not least <= guess <= _REACH * grid[-1] or score(guess) >= score(best):
+        size = abs(guess) if grid[0] < 0 else guess
+        if not least <= size <= _REACH * grid[-1] or score(guess) >= score(best):
             break
         best = guess
     if start > 0 and 0 < score(best) < _WORTH_REFINING * without:

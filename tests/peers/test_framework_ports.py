@@ -123,7 +123,7 @@ def test_entmax_passes_and_the_mhc_package_is_softmax():
     (fault,) = verify.check(
         "project_doubly_stochastic", constraints.project_doubly_stochastic, **how
     ).faults
-    assert "eps 1e-09, added to the sums" in fault.message
+    assert "guard='add' (not 'none'), eps=1e-09" in fault.message
 
 
 @DTYPES
