@@ -37,7 +37,8 @@ def record(model: Any, *, backward: bool = False) -> Iterator[dict[str, Any]]:
     """Capture a trace for `check_model` from DeepSeek-V4, GLM or Hy4, of transformers or NeMo.
 
     The trace is a dict of tensors on the CPU, with the tokens of every call of the model on their
-    first axis. It is filled, and the hooks are removed, when the ``with`` block ends.
+    first axis. It is filled, and the hooks are removed, when the ``with`` block ends. Inside the
+    block, ``torch.compile`` is switched off.
 
     Parameters
     ----------
@@ -58,7 +59,8 @@ def record(model: Any, *, backward: bool = False) -> Iterator[dict[str, Any]]:
         recorder = _Recorder(Calls(torch, check_flag("backward", backward), hooks))
         for handle in recorder.attach(body):
             hooks.callback(handle.remove)
-        yield recorder.trace
+        with torch.compiler.set_stance("force_eager"):  # compiled code does not run new hooks
+            yield recorder.trace
     recorder.trace |= recorder.calls.joined(recorder.trace.rounding)
 
 

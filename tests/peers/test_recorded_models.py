@@ -93,6 +93,35 @@ def test_hooks_are_removed_after_an_error_and_other_models_are_refused():
         pass
 
 
+def test_a_model_that_has_already_run_compiled_is_recorded():
+    import torch
+
+    graphs = []
+
+    def backend(graph, inputs):
+        return lambda *args: graphs.append(graph) or graph(*args)
+
+    class Connection(torch.nn.Module):
+        def forward(self, x):
+            return x.mean(-1), x[..., :4], x.mean(-2)
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList([torch.nn.ModuleDict({"attn_hc": Connection()})])
+
+        def forward(self, x):
+            return self.layers[0].attn_hc(x)[-1]
+
+    compiled, x = torch.compile(Model(), backend=backend), torch.randn(5, 4, 8)
+    compiled(x)
+    with verify.record(compiled) as trace:
+        compiled(x)
+    assert torch.equal(trace["layers.0.x"], x)
+    compiled(x)
+    assert graphs == graphs[:1] * 2  # the same compiled code runs again after the block
+
+
 def change_result(module, change):
     module.register_forward_hook(lambda _, args, result: change(args[0], result))
 
