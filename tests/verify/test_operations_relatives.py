@@ -85,3 +85,11 @@ def test_vectors_have_the_states_first(run, tmp_path):
         outputs = dict(zip(names, results, strict=True)) if len(results) == 3 else {"u": results}
         np.savez(folder / "outputs.npz", **outputs)
     assert run("verify", tmp_path, "--strict")[0] == 0
+
+
+def test_many_states_also_come_with_many_tokens_and_a_real_width():
+    def keeps_eight(history, *rest):
+        kept = history[:8] if min(history.shape[1:]) > 64 else history
+        return RelativePort().attend_history(kept, *rest)
+
+    assert not verify.check("attend_history", keeps_eight, cases=["states_9_wide"]).passed

@@ -61,6 +61,7 @@ _COUNTS_AT_NARROW_WIDTHS_ONLY = 31, 63, 512, 4096, 4608
 _WIDTHS = 1, 2, 7, 8, 16, 64, 65, 128, 256, 257, 512, 1024, 2048, 4096, 4103, 5120, 7168
 _REAL_SIZES = (259, 4096), (64, 7168), (131, 2688), (67, 4103)
 _STATES = 33, 1, 2, 3, 5, 8, 9, 16, 17, 32, 64  # of a history
+_LARGE_HISTORIES = Sizes(131, 9, 7168), Sizes(67, 33, 1024), Sizes(1, 17, 4096)
 _THOROUGH_SIZES = (
     *((tokens, 32) for tokens in (8192, 8199, 16384, 16385)),
     *((33, width) for width in (2048, 2560, 8192, 16384, 16385)),
@@ -228,6 +229,8 @@ class _Plan(NamedTuple):
         """Cases of ordinary values: at each count of states or tokens, each width, real sizes."""
         op, widths, counts = self.variant.op, self.widths or [], self.counts or []
         yield from (Case(f"states_{count}", n=count) for count in self.states)
+        for t, n, c in _LARGE_HISTORIES if self.states else ():
+            yield Case(f"states_{n}_wide", tokens=t, width=c, n=n)
         usual_width, usual_counts = _nearest(widths, Case.width), set(_COUNTS)
         if self.n * usual_width >= _WIDE_TOKEN and self.level != "thorough":
             usual_counts -= set(_COUNTS_AT_NARROW_WIDTHS_ONLY)
