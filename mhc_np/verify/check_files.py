@@ -18,6 +18,7 @@ from mhc_np.verify.judge import Observation, failures_of
 from mhc_np.verify.manifest import Manifest, Request, open_dump
 from mhc_np.verify.recording import Recording, match_names, refuse_undeclared_inputs, require_names
 from mhc_np.verify.report import Fault, Report, Worst, in_words, quoted
+from mhc_np.verify.spec.factors import SINGLE
 from mhc_np.verify.spec.operations import OPERATIONS, Operation
 from mhc_np.verify.vectors import recorded_faults
 
@@ -88,7 +89,9 @@ def _verify_vectors(manifest: Manifest, request: Request, cases: Chosen) -> list
     for op, entries in by_op.items():
         variant, observations = request.variant(op), []
         runs.append(run := OpRun(variant, bool(request.strict), request.required(variant)))
-        run.is_partial = bool(cases) or "recorded" in manifest.document
+        # Only a choice of cases, made when they were written, leaves out the first.
+        has_first = any(entry["name"].startswith(SINGLE[0].name) for entry in entries)
+        run.is_partial = bool(cases) or "recorded" in manifest.document or not has_first
         with Progress(f"checking {op}", len(entries)) as progress:
             for entry in entries:
                 if found := _observe(manifest, entry, request):

@@ -208,3 +208,12 @@ def test_vectors_of_other_conventions_and_of_few_tokens(name, tmp_path, run):
     assert answer(tmp_path, NumpyPort(CONVENTIONS[name], returns_pre=name == "deepseek_v41"))
     status, output = run("verify", tmp_path, "--strict")
     assert (status, "covered: 2 and 40 tokens" in output) == (0, True), output
+
+
+def test_cases_that_were_chosen_in_writing_need_not_show_everything(run, tmp_path):
+    flags = "--op", "layer_post", "--cases", "tiny_tokens", "--strict"
+    run("vectors", tmp_path / "v", "--convention", "plain", *flags)
+    case = tmp_path / "v" / "layer_post" / "tiny_tokens"
+    np.savez(case / "outputs.npz", x_next=np.load(case / "expected.npz")["x_next"].astype("f4"))
+    status, text = run("verify", tmp_path / "v")
+    assert (status, "post_scale" in text) == (0, True)
