@@ -23,10 +23,12 @@ from mhc_np.verify.spec.evaluation import evaluate, generic_inputs
 from mhc_np.verify.spec.operations import gradients_of, is_gradient
 from mhc_np.verify.spec.variant import Variant, as_list
 
-# The roundings that are tried on errors with no name, those that allow least first.
+# The roundings that are tried on errors with no name, the narrow ones first.
 _NARROW_ROUNDINGS = "fast_math", "tanh_sigmoid", "truncate", "seam", "weight", "parameters"
-_ROUNDINGS_TRIED = *_NARROW_ROUNDINGS, "normalised", "tf32", "logits", "coefficients"
+_WIDE_ROUNDINGS = "float16_sums", "tf32", "logits", "coefficients"
+_ROUNDINGS_TRIED = *_NARROW_ROUNDINGS, "normalised", "ggml", *_WIDE_ROUNDINGS
 _CASES_FOR_A_ROUNDING = 4  # on which its placement is chosen
+_ERRORS_FOR_A_GUESS = 8  # fewer wrong entries may be the tip of a bug, which any slack would hide
 _STATUSES = "passed", "warned", "failed", "skipped"  # a later one replaces an earlier
 _UNCHANGED = 1e-3  # a mistake that moves a random token's results by less is none for this op
 
@@ -99,7 +101,11 @@ class Run:
             return
         replayed = tuple(dict.fromkeys(word for words in suggested for word in words or ()))
         declared = {word.partition(":")[0] for word in self.outcome.rounding}
-        for words in (replayed, *zip(_ROUNDINGS_TRIED)):
+        errors = sum(f.wrong.sum() for finding in self.findings for f in finding.failures)
+        guesses = [
+            word for word in _ROUNDINGS_TRIED if word != "float16_sums" or "ggml" in declared
+        ]
+        for words in (replayed, *zip(guesses if errors >= _ERRORS_FOR_A_GUESS else ())):
             new = [word for word in words if word.partition(":")[0] not in declared]
             if new and self.passes_with(new):
                 advice = f". If the port rounds so on purpose, declare {quoted(new, len(new))}"

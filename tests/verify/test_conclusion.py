@@ -133,6 +133,16 @@ def test_a_rounding_that_hides_one_iteration_does_not_pass_strict():
     assert (report.passed, "iterations" in report.blind_to) == (False, True)
 
 
+def test_no_rounding_is_advised_for_one_wrong_entry():
+    inputs = layer_pre_inputs()
+    h_post = PORT.layer_pre(*inputs.values())[1]
+    h_post.flat[h_post.argmin()] *= np.float32(1.0001)
+    how = {"inputs": inputs, "outputs": {"h_post": h_post}, "convention": V4}
+    assert verify.compare("layer_pre", rounding=["tf32"], **how).passed
+    (fault,) = verify.compare("layer_pre", **how).faults
+    assert "declare" not in fault.message
+
+
 def test_one_chosen_case_need_not_show_everything():
     fn = NumpyPort(V4).layer_post
     report = verify.check("layer_post", fn, convention=V4, cases=["tiny_tokens"], strict=True)

@@ -1,5 +1,7 @@
 """Roundings that name a type, on ports that quantise as the engines do."""
 
+from pathlib import Path
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -147,7 +149,7 @@ def test_files_take_it(tmp_path, rng, no_search):
 @pytest.mark.parametrize(
     ("rounding", "words"),
     [
-        (["outputs"], "expected one of 'coefficients', .* 'ggml', got 'outputs'"),
+        (["outputs"], "expected one of 'coefficients', .* 'float16_sums', got 'outputs'"),
         (["tf32:fp8"], "before a type: expected one of 'coefficients', .* 'output', got 'tf32'"),
         (["output:int8"], "type of output: expected one of 'float16', .* 'q8_k', got 'int8'"),
         (["weight:fp8", "weight:q8_0"], "one type for weight, got fp8 and q8_0"),
@@ -167,3 +169,65 @@ def test_mxfp8_refuses_a_scale_that_wastes_the_range():
         u = e4m3(32, lambda largest, top=top: power(np.floor, largest / top))(x.sum(1))
         report = verify.compare("aggregate", inputs, {"u": u}, convention="plain", **how)
         assert report.passed == passes
+
+
+# llama.cpp on Arm, which adds up the products of an F16 weight in float16.
+
+F16 = ["ggml", "weight:float16"]
+
+
+def test_a_real_run_on_arm_passes_as_ggml_and_a_small_error_does_not(no_search):
+    inputs = dict(np.load(Path(__file__).parents[1] / "data/llama_cpp/pre_gate_f16_arm.npz"))
+    out = inputs.pop("out")
+
+    def passes(factor, rounding):
+        return verify.compare("head", inputs, {"out": factor * out}, rounding=rounding, **V4).passed
+
+    assert [passes(factor, F16) for factor in (1, 1.005, 1.05)] == [True, False, False]
+    assert [passes(factor, [*F16, "float16_sums"]) for factor in (1, 1.05)] == [True, False]
+    assert not passes(1, ["normalised:float16", "weight:float16"])
+
+
+def like_llama_cpp(lanes, width, fused=True):
+    """The inputs and outputs of layer_pre. With no `lanes`, it adds up in float32, as on x86."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((8, 4, width), np.float32)
+    weight = (rng.standard_normal((24, 4 * width)) / width**0.5).astype(np.float16)
+    bias, scale = rng.standard_normal(24, np.float32), np.float32([0.5, 0.2, 1])
+    v = x.reshape(8, -1) / np.sqrt((x * x).mean((1, 2)) + np.float32(1e-6))[:, None]
+    terms = v.astype(np.float16)[:, None].astype(np.float64) * weight
+    if lanes:
+        sums = np.float16(0)
+        for step in np.split(terms if fused else terms.astype(np.float16), 4 * width // lanes, -1):
+            sums = (sums + step).astype(np.float16)
+        a, b, c, d = np.split(sums, 4, -1)
+        terms = (a + c) + (b + d) if lanes == 32 else sums
+    z = terms.sum(-1, np.float32) * np.repeat(scale, [4, 4, 16]) + bias
+    gates = 1 / (1 + np.exp(-z[:, :8]))
+    h_res = mhc_np.sinkhorn(z[:, 8:].reshape(8, 4, 4), backend="numpy", **V4)
+    u = ((gates[:, :4, None] + np.float32(1e-6)) * x).sum(1)
+    inputs = {"x": x, "weight": weight.astype(np.float32), "bias": bias, "scale": scale}
+    return inputs, {"u": u, "h_post": 2 * gates[:, 4:], "h_res": h_res}
+
+
+@pytest.mark.parametrize(("lanes", "width"), [(32, 32), (8, 32), (8, 4096)])
+def test_ggml_allows_the_float16_sums_of_one_token_and_of_a_batch(lanes, width, no_search):
+    inputs, outputs = like_llama_cpp(lanes, width)
+    for rounding in (F16, [*F16, "float16_sums"]):
+        assert verify.compare("layer_pre", inputs, outputs, rounding=rounding, **V4).passed
+        scaled = outputs | {"u": np.float32(1.05) * outputs["u"]}
+        assert not verify.compare("layer_pre", inputs, scaled, rounding=rounding, **V4).passed
+
+
+def test_a_run_on_x86_gets_none_of_the_slack_for_arm(no_search):
+    inputs, outputs = like_llama_cpp(None, 1024)
+    assert verify.compare("layer_pre", inputs, outputs, rounding=F16, **V4).passed
+    outputs["h_post"] *= np.float32(1.0002)
+    assert not verify.compare("layer_pre", inputs, outputs, rounding=F16, **V4).passed
+
+
+def test_float16_sums_in_another_order_are_advised_their_own_word():
+    run = like_llama_cpp(16, 1024, fused=False)
+    (fault,) = verify.compare("layer_pre", *run, rounding=F16, **V4).faults
+    assert fault.message.endswith('"float16_sums"')
+    assert verify.compare("layer_pre", *run, rounding=[*F16, "float16_sums"], **V4).passed

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mhc_np.arrays import Array, Shape
-from mhc_np.verify.bounds.formats import Precision
+from mhc_np.verify.bounds.formats import FORMATS, GGML_LANES, Precision
 
 # Independent errors add up like a random walk. Their sum is allowed this many of its deviations,
 # which is less than the worst case once there are more than DEVIATIONS² of them.
@@ -23,6 +23,7 @@ DEVIATIONS = 5
 # six standard deviations of the error of adding one term after another.
 LONG_SUM_FACTOR = 1.5
 _FUNCTION_ROUNDINGS = 4  # the error allowed to a sigmoid, a root or a reciprocal
+_FLOAT16_ROUNDINGS = 3  # by which a few inputs that round the other way move a sum in float16
 _SHORT_SUM = 5  # terms, for which the worst case of adding them is allowed
 _TENSOR_CORE_BLOCK = 16  # terms, after each of which a tensor core truncates its running sum
 
@@ -239,6 +240,30 @@ def independent(worst: Any, squares: Any, value: Array, sizes: Array) -> Array:
     """
     in_common = worst * np.abs(value) / sizes
     return np.fmin(worst, DEVIATIONS * np.sqrt(squares) + in_common)
+
+
+def float16_dots(rows: Array, weight: Array, lanes: int) -> Array:
+    """Compute rows @ weight.T as llama.cpp does on Arm, in `lanes` running sums of float16."""
+    whole = rows.shape[1] // lanes * lanes
+    sums = np.zeros((len(rows), len(weight), lanes), np.float16)
+    for start in range(0, whole, lanes):
+        sums += rows[:, None, start : start + lanes] * weight[:, start : start + lanes]
+    while sums.shape[-1] > min(GGML_LANES):  # the registers are folded into one
+        sums = np.add(*np.split(sums, 2, -1))
+    return sums.sum(-1, np.float64) + rows[:, whole:] @ weight[:, whole:].T
+
+
+def float16_dots_error(rows: Array, weight: Array, is_replayed: bool) -> Array:
+    """How far such a port may be from `float16_dots`, or else from the exact product.
+
+    Each of a lane's m steps rounds its running sum s, with a deviation of 0.43·unit·|s|. Over all
+    lanes, Σs² is about m·Σt² / 2 for terms t of mixed sign, so six deviations are
+    1.8·sqrt(m)·unit·sqrt(Σt²). The part in |Σt| covers an outlier, and terms of one sign.
+    """
+    float16, length = FORMATS["float16"], rows.shape[1]
+    typical, size = np.sqrt(rows**2 @ weight.T**2), np.abs(rows @ weight.T)
+    roundings = _FLOAT16_ROUNDINGS + (0 if is_replayed else math.sqrt(length / min(GGML_LANES)))
+    return roundings * float16.unit * (2 * typical + size) + math.sqrt(length) * float16.smallest
 
 
 def magnitude(values: Array) -> Array:

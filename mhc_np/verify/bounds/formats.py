@@ -252,9 +252,12 @@ QUANTISERS = {
 
 TYPED_ROUNDINGS = "coefficients", "weight", "parameters", "normalised", "logits", "output"
 _OTHER_ROUNDINGS = "tf32", "atomics", "fast_math", "truncate", "tanh_sigmoid", "seam", "ggml"
-ROUNDINGS = TYPED_ROUNDINGS + _OTHER_ROUNDINGS
+ROUNDINGS = *TYPED_ROUNDINGS, *_OTHER_ROUNDINGS, "float16_sums"
 TYPES = "float16", "bfloat16", *QUANTISERS
 GGML_ACTIVATIONS = "float16", "bfloat16", "q8_0", "q8_k"  # to which llama.cpp may round v / r
+# On Arm, llama.cpp adds up products of float16 in float16, in so many running sums: four vector
+# registers for a few tokens, and one for a batch.
+GGML_LANES = 32, 8
 
 Scheme = str | Quantiser  # how a value is rounded: to the float type of this name, or in blocks
 

@@ -15,8 +15,8 @@ from mhc_np.arrays import Array
 from mhc_np.reference.clamps import clamp
 from mhc_np.reference.gates import sigmoid, sigmoid_slope
 from mhc_np.verify.bounds import probing
-from mhc_np.verify.bounds.arithmetic import EXACT_OPERANDS, Operands
-from mhc_np.verify.bounds.formats import FORMATS, TF32
+from mhc_np.verify.bounds.arithmetic import EXACT_OPERANDS, Operands, float16_dots_error
+from mhc_np.verify.bounds.formats import FORMATS, TF32, ggml_types
 from mhc_np.verify.bounds.tape import Node
 from mhc_np.verify.spec.sinkhorn import solver_error
 
@@ -232,7 +232,11 @@ def _project(e: "Evaluation", v: Node) -> Node:
     elif "norm_weight" in e.nodes:
         e["weighted"] = tape.multiply(v, e["norm_weight"])
         v = e["weighted"]
-    return tape.matmul(v, tape.transpose(weight), projection_operands(e))
+    dots = tape.matmul(v, tape.transpose(weight), projection_operands(e))
+    is_declared = "float16_sums" in tape.precision.rounding
+    if is_declared and tape.with_bounds and "float16" in ggml_types(tape.precision):
+        return tape.widen_bound(dots, float16_dots_error(v.value, weight.value, is_replayed=False))
+    return dots
 
 
 def projection_operands(e: "Evaluation", undeclared_unit: float = _THREE_TF32_UNIT) -> Operands:

@@ -24,8 +24,10 @@ from mhc_np.layout import Layout
 from mhc_np.ops.inputs import infer_layout
 from mhc_np.ops.simplex import IDENTITY_METHODS, SIMPLEX_METHODS, check_identity_options
 from mhc_np.reference.residuals import layout_of
+from mhc_np.verify.bounds.arithmetic import float16_dots, float16_dots_error
 from mhc_np.verify.bounds.formats import (
     FORMATS,
+    GGML_LANES,
     TF32,
     Precision,
     Scheme,
@@ -112,6 +114,14 @@ def round_to(e: "Evaluation", node: Node, scheme: Scheme | None) -> Node:
     errors = e.variant.precision.errors_of(scheme) if scheme in FORMATS else (TF32.unit, 0)
     rounding = FORMATS.get(scheme, TF32).round
     return e.tape.round(node, rounding, lambda g: e.tape.math.rounded(g, *errors))
+
+
+def add_in_float16(e: "Evaluation", mixes: Node, lanes: int) -> Node:
+    """An action: give the mixes the error of adding up their products in float16."""
+    tape, operands = e.tape, (e.nodes["normalised"].value, e["weight"].value)
+    error = float16_dots(*operands, lanes) - operands[0] @ operands[1].T
+    mixes = tape.add(mixes, tape.constant(error))
+    return tape.widen_bound(mixes, tape.with_bounds and float16_dots_error(*operands, True))
 
 
 class Sizes(NamedTuple):
@@ -335,6 +345,9 @@ def placements(variant: Variant) -> list[tuple[Edit, ...]]:
         if "ggml" in precision.rounding:
             for narrow in ggml_types(precision):
                 norms += rounding(schemes_of(narrow), "normalised")
+                if narrow == "float16" and not has_norm_weight:
+                    sums = (Edit(add_in_float16, ("norm.mixes",), lanes) for lanes in GGML_LANES)
+                    norms += [(*norms[-1], edit) for edit in sums]
     readers = SEAM_READERS if precision.held_in("seam") and op.has(SEAM) else [()]
     seams = [(Edit(swap, sites, "x_next"),) if sites else () for sites in readers]
     # The choice () means that the port does not round there.
