@@ -213,8 +213,11 @@ def _mix_matrix_backward(
 
 
 def _choose_matrix_mix(rows: list[Array], backend: str) -> ModuleType:
-    values = len(rows) * max(rows[0].size, rows[0].shape[1] ** 2)  # of the states or the weights
-    return select_kernels(backend, "blas", values >= _MANY_VALUES) or reference
+    """The reference rearranges the weights, and `blas` the states, which pays for few tokens."""
+    tokens, width = rows[0].shape
+    is_few = tokens <= 2 * width
+    blas = select_kernels(backend, "blas", is_few and len(rows) * width**2 >= _MANY_VALUES)
+    return blas if blas and is_few else reference
 
 
 def _by_token(states: list[Array]) -> list[Array]:

@@ -24,7 +24,11 @@ def mix_history_backward(
 
 def mix_history_matrix(states: Sequence[Array], weights: Array) -> Array:
     """out[t, o] = Σ_{h, i} weights[o, i, h] · states[h][t, i]"""
-    return (np.stack(states) @ np.ascontiguousarray(weights.T)).sum(0)
+    matrices = np.ascontiguousarray(weights.transpose(2, 0, 1))  # so that BLAS takes them
+    out = states[0] @ matrices[0].T
+    for h in range(1, len(states)):
+        out += states[h] @ matrices[h].T
+    return out
 
 
 def mix_history_matrix_backward(
