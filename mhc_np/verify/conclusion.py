@@ -13,7 +13,7 @@ from mhc_np.checks import check_choice, check_flag
 from mhc_np.verify.bounds.formats import FORMATS
 from mhc_np.verify.evidence import Evidence, Finding, find_unknown
 from mhc_np.verify.fitting import Budget, best_placement
-from mhc_np.verify.forms import Mistake
+from mhc_np.verify.forms import Mistake, edit, scale
 from mhc_np.verify.judge import Observation, Verdicts, failures_of, of_first_output, verdict
 from mhc_np.verify.mistakes import GROSS_MISTAKES
 from mhc_np.verify.patterns import find_overflow
@@ -29,6 +29,7 @@ _WIDE_ROUNDINGS = "float16_sums", "tf32", "logits", "coefficients"
 _ROUNDINGS_TRIED = *_NARROW_ROUNDINGS, "normalised", "ggml", *_WIDE_ROUNDINGS
 _CASES_FOR_A_ROUNDING = 4  # on which its placement is chosen
 _ERRORS_FOR_A_GUESS = 8  # fewer wrong entries may be the tip of a bug, which any slack would hide
+_NOTHING_COMPARED = "no result was compared that could have been wrong"
 _STATUSES = "passed", "warned", "failed", "skipped"  # a later one replaces an earlier
 _UNCHANGED = 1e-3  # a mistake that moves a random token's results by less is none for this op
 
@@ -84,7 +85,7 @@ class Run:
         needed = "; ".join(dict.fromkeys(str(mistake.words) for mistake in blind))
         message = f"these inputs could not have shown {', '.join(report.blind_to)}. Try {needed}"
         if not faults and not any(self.has_shown.values()):
-            faults.append(Fault("nothing_checked", message if blind else "nothing was found right"))
+            faults.append(Fault("nothing_checked", message if blind else _NOTHING_COMPARED))
         elif not faults and blind and not self.is_partial:
             report.warnings.append(Fault("blind", message))
 
@@ -121,12 +122,19 @@ def _gross_variants(
     """The variant with each gross mistake that could change these outputs at all."""
     inputs, found = generic_inputs(variant, n, upstream), []
     right = evaluate(variant, inputs, outputs)
-    for mistake in GROSS_MISTAKES:
+    for mistake in (*GROSS_MISTAKES, *map(_lost_gradient, filter(is_gradient, outputs))):
         for faulty in mistake.usual_variants(variant, bool(upstream)):
             results = evaluate(faulty, inputs, outputs)
             if not all(np.allclose(results[name], right[name], _UNCHANGED) for name in outputs):
                 found.append((mistake, faulty))
     return found
+
+
+@functools.cache
+def _lost_gradient(output: str) -> Mistake:
+    """The mistake of leaving one gradient at 0, which passes if its tolerance exceeds its value."""
+    forms = edit(scale, f"input.{output.removeprefix('grad_')}", 0, of="gradient")
+    return Mistake("zero_gradient", "", f"inputs that make {output} exceed its tolerance", forms)
 
 
 class OpRun(Run):

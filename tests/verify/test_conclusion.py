@@ -10,6 +10,7 @@ import pytest
 
 import mhc_np
 from mhc_np import CONVENTIONS, verify
+from support.own_port import own_port
 from support.ports import NumpyPort
 from support.table import Inputs
 from support.traced_model import CHECKPOINT, Engine, fresh_checkpoint, planted
@@ -124,6 +125,18 @@ def test_a_dump_is_blind_only_to_what_its_own_data_hide():
     assert blind_to() == []
     assert blind_to(y=0 * y) == ["post_scale"]
     assert blind_to(h_res=h_res + h_res.mT) == ["transposed"]
+
+
+@pytest.mark.parametrize("factor", [1, 0])
+def test_each_gradient_must_have_been_able_to_fail(factor):
+    inputs = layer_pre_inputs() | {"y": Inputs((8,), width=8, dtype=np.float32).y()}
+    inputs["scale"] = factor * inputs["scale"]  # at 0, so is grad_weight
+    x, y, params = inputs["x"], inputs["y"], [inputs[name] for name in ("weight", "bias", "scale")]
+    upstream = {"grad_u": y[::-1], "grad_x_next": x[::-1]}
+    gradients = own_port("layer_backward", V4, "numpy")(*upstream.values(), x, y, *params)
+    outputs = dict(zip(["grad_x", "grad_y", "grad_weight"], gradients[:3], strict=True))
+    report = verify.compare("layer_backward", upstream | inputs, outputs, convention=V4)
+    assert (report.passed, "zero_gradient" in report.blind_to) == (True, factor == 0)
 
 
 def test_a_rounding_that_hides_one_iteration_does_not_pass_strict():
