@@ -79,10 +79,11 @@ def write_targets(root, rng):
             save(tensors, root / folder / name)
             yield root / folder / name, (*command, root / folder / name)
 
-    index = root / "model" / "model.safetensors.index.json"
+    shutil.copytree(root / "model", root / "indexed", ignore=shutil.ignore_patterns("*.npz"))
+    index = root / "indexed" / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": dict.fromkeys(weights, "model.safetensors")}))
-    for path in (index, root / "model" / "config.json"):
-        yield path, (*inspect, root / "model")
+    for path in (index, root / "indexed" / "config.json"):
+        yield path, (*inspect, root / "indexed")
 
     for name, array in dump.items():
         np.save(root / "dump" / name, np.asfortranarray(array))
