@@ -1,12 +1,8 @@
-"""Score the verifier on seeded mutants of an honest port, or on honest variations of it.
+"""Score the verifier on bugs that were written without sight of its list of mistakes.
 
-    python docs/score_verifier.py mutants --first-seed 0 --count 100
-    python docs/score_verifier.py paths --first-seed 0 --count 100
-    python docs/score_verifier.py variations --first-seed 0 --count 100
-    python docs/score_verifier.py kernels --first-seed 0 --count 100
+    python docs/score_verifier.py [NAME ...]
 
-The seed chooses both the port and the verifier's cases. Each port that gets a wrong verdict is
-printed, and then the totals.
+It prints each bug beside its report, so that the names and readings can be judged, and then totals.
 """
 
 import argparse
@@ -19,22 +15,16 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each core runs a port of its own
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.scoring import JUDGES
+from support.scoring import BLIND_BUGS, judge_blind_bug
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ports", choices=JUDGES)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--processes", type=int)
-    parser.add_argument("--all", action="store_true", help="print the right verdicts too")
-    args = parser.parse_args()
-    seeds, totals = range(args.first_seed, args.first_seed + args.count), Counter()
-    with ProcessPoolExecutor(args.processes) as pool:
-        for seed, (outcome, details) in zip(
-            seeds, pool.map(JUDGES[args.ports], seeds), strict=True
-        ):
+    parser.add_argument(
+        "names", nargs="*", default=list(BLIND_BUGS), help="of bugs; by default all"
+    )
+    names, totals = parser.parse_args().names, Counter()
+    with ProcessPoolExecutor() as pool:
+        for name, (outcome, details) in zip(names, pool.map(judge_blind_bug, names), strict=True):
             totals[outcome] += 1
-            if outcome.isupper() or args.all:
-                print(f"{seed} {outcome}: {details}", flush=True)
+            print(f"{name}: {outcome}\n{details}\n", flush=True)
     print(dict(totals))

@@ -4,7 +4,7 @@
 #
 #   what is right      `bounds/`, `spec/`
 #   judging a port     `judge`, `report`, `frameworks`, `port`, `calling`
-#   naming its faults  `forms`, `mistakes`, `evidence`, `fitting`, `patterns`, `search`
+#   naming its faults  `forms`, `mistakes`, `readings`, `evidence`, `fitting`, `patterns`, `search`
 #   the verdict        `conclusion`
 #   files              `manifest`, `recording`, `dumps`, `vectors`, `check_files`
 #   functions          `check_function`, `audit_inputs`
@@ -15,10 +15,11 @@ from mhc_np.verify.check_function import cases, check, identify
 from mhc_np.verify.check_trace import check_model
 from mhc_np.verify.dumps import compare
 from mhc_np.verify.recorder import record
-from mhc_np.verify.report import Fault, Report
+from mhc_np.verify.report import Fault, Reading, Report
 
 __all__ = [
     "Fault",
+    "Reading",
     "Report",
     "audit",
     "cases",

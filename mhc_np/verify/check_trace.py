@@ -20,20 +20,28 @@ from mhc_np.verify.bounds.formats import FORMATS, check_roundings
 from mhc_np.verify.bounds.tape import Elementwise
 from mhc_np.verify.conclusion import Run, merged
 from mhc_np.verify.dumps import Scan
-from mhc_np.verify.evidence import Evidence
-from mhc_np.verify.model_mistakes import by_token, find_missing_tokens, mistakes_of_model
+from mhc_np.verify.evidence import Evidence, Finding, spaced
+from mhc_np.verify.model_mistakes import (
+    by_token,
+    find_missing_tokens,
+    mistakes_of_model,
+    other_sources,
+)
 from mhc_np.verify.recorder import Recorded
 from mhc_np.verify.recording import Recording
-from mhc_np.verify.report import Fault, LayerId, ModelReport, Stage, in_words, list_layers
+from mhc_np.verify.report import Fault, LayerId, ModelReport, Reading, Stage, in_words, list_layers
 from mhc_np.verify.search import diagnose
 from mhc_np.verify.spec.variant import as_list
 from mhc_np.verify.trace import Trace, open_checkpoint_info
 from mhc_np.verify.traced_model import TracedModel
 
-_SAMPLE_TOKENS = 6  # of each layer's wrong tokens, for the search
+_SAMPLE_TOKENS = 8  # of each layer's wrong tokens, for the search
 _CHANGED_AT = "if the model changes its streams between layers on purpose, give changed_at"
+_OLD_CHECKPOINT = "every layer is a little off: the checkpoint may be older than the model that ran"
+_A_LITTLE = 0.2  # of an output's size
 _NOT_HANDED_OVER = Fault("wiring", f"the next layer gets other streams; {_CHANGED_AT}")
 _FROM_OUTSIDE = "y", "grad_u", "grad_x_next"  # tensors that no op of mHC makes
+Change = Callable[[Array, Array], Array]  # of some tokens' values, given their positions
 Ops = Callable[[int], list[Recording]]  # makes some ops of layer k, which are not kept in memory
 
 
@@ -125,6 +133,7 @@ class _TraceRun(Run):
                 for k in self.layers:
                     self._judge_layer(k)
                     progress.advance()
+                self._judge_drafts()
                 self._find_nan()
                 self._explain()
         except KeyboardInterrupt:
@@ -204,6 +213,17 @@ class _TraceRun(Run):
             self.report.notes.append(f"the streams were to be changed before {self._list([k + 1])}")
         return range(k + 1, following) if is_unchanged else []
 
+    def _judge_drafts(self) -> None:
+        """Check what a draft model receives, against the streams from which it is made."""
+        model = self.model
+        drafts = [(k, "mean_next", model.leaving(k)) for k in model.trace.layers]
+        last = "exit.x" if "exit.x" in model.trace else model.leaving(model.depth - 1)
+        for k, name, source in (*drafts, (model.depth, "draft_x", last)):
+            if model.has(k, name) and source is None:
+                self.omitted.append(f"{model.key(k, name)}, whose streams are not traced")
+            elif model.has(k, name) and source and (fault := _check_draft(model, k, name, source)):
+                self.stages.setdefault(k, Stage(model.layer_id(k))).fail(fault)
+
     def _find_nan(self) -> None:
         """Fail each layer at which tokens first hold NaN or infinity, in the order of computing.
 
@@ -232,8 +252,11 @@ class _TraceRun(Run):
         stages = {self._list([k]): stage for k, stage in self.stages.items()}
         for ops, k, index, scan in self.scans:
             is_apart = scan.has_only_wrong_sums and scan.wrong_sums[0].known is not None
-            groups[scan.variant, is_apart].append((ops, k, index, scan))
-        scope, mistakes = functools.partial(by_token, model.tokens.call), mistakes_of_model(model)
+            # Our sums over the tokens leave out those with NaN, and the port's need not.
+            if not (scan.has_only_wrong_sums and self.stages[k].faults):
+                groups[scan.variant, is_apart].append((ops, k, index, scan))
+        scope, mistakes = functools.partial(by_token, model.tokens), mistakes_of_model(model)
+        alone = [m for m in other_sources(model) if m.steps in ("mix", "aggregate")]
         for (variant, _), group in groups.items():
             if all(scan.worst_ratio <= 1 for *_, scan in group):
                 continue
@@ -241,19 +264,34 @@ class _TraceRun(Run):
             observations = [observation for own, _ in samples for observation in own]
             failures = [failure for _, own in samples for failure in own]
             failures.sort(key=lambda failure: variant.op.position_of(failure.output))
-            evidence = Evidence(variant, observations, failures, None, scope, mistakes)
+            sources = [(m, f) for m in alone for f in m.forms_for(variant, False) if len(f) == 1]
+            wirings = [(mistake.describe(form, variant), form) for mistake, form in sources]
+            evidence = Evidence(variant, observations, failures, None, scope, mistakes, wirings)
             for finding in diagnose(evidence, self.budget):
                 self.findings.append(finding)
                 self.report.notes += finding.notes
+                self.report.notes += [_OLD_CHECKPOINT] * self._is_drift(finding)
                 for name in {failure.observation.case.name for failure in finding.failures}:
                     stages[name].faults += [replace(fault, case="") for fault in finding.faults]
+        # Streams are changed on purpose in few layers, and in ways that no coefficient explains.
+        is_rare = 2 * sum(s.status == "failed" for s in self.stages.values()) <= len(self.stages)
         for k, stage in self.stages.items():
             unknown = [fault for fault in stage.faults if fault.name == "unknown"]
-            steps = {step for fault in unknown for step in fault.steps}
+            read = {reading.quantity for fault in unknown for reading in fault.readings}
             if stage.faults[:1] == [_NOT_HANDED_OVER]:  # and the search has not found how
                 stage.faults = [fault for fault in stage.faults if fault not in unknown]
-            elif "mix" in steps and "aggregate" not in steps and not model.has(k, "x_next"):
+            elif is_rare and read == {"x_next"} and not model.has(k, "x_next"):
                 self.report.notes.append(_CHANGED_AT)
+
+    def _is_drift(self, finding: Finding) -> bool:
+        """Whether every layer is a little off, for no known cause, as with other parameters."""
+        failing = {failure.observation.case.name for failure in finding.failures}
+        layers = {self._list([k]) for k in self.model.trace.layers}
+        steps = {step for f in finding.faults if f.name == "unknown" for step in f.steps}
+        if not (len(layers) > 1 and layers <= failing and steps & {"projection", "logits"}):
+            return False
+        verdicts = (failure.verdict for failure in spaced(finding.failures, _SAMPLE_TOKENS))
+        return all((got - e.value).std() < _A_LITTLE * e.value.std() for got, e, _ in verdicts)
 
     def _unchecked(self) -> list[str]:
         """List what was not checked. What the trace could have had goes into `omitted` too."""
@@ -298,7 +336,11 @@ def _faults_of(stages: Sequence[Stage]) -> list[Fault]:
     for stage in stages:
         for fault in dict.fromkeys(stage.faults):
             layers[fault].append(stage.layer)
-    places = {fault: f"at {list_layers(own)}" for fault, own in layers.items()}
+    every = [stage.layer for stage in stages if isinstance(stage.layer, int)]
+    attn, ffn = ([k for k in every if k % 2 == parity] for parity in (0, 1))
+    kinds: dict[Any, str] = {(*attn,): "attn layer", (*ffn,): "ffn layer", (*every,): "layer"}
+    patterns = {own: f" (every {kind})" for own, kind in kinds.items() if len(own) > 1}
+    places = {f: f"at {list_layers(own)}{patterns.get((*own,), '')}" for f, own in layers.items()}
     return merged(replace(f, message=f"{where}, {f.message}") for f, where in places.items())
 
 
@@ -317,15 +359,53 @@ def _check_entry(model: TracedModel) -> Fault | None:
     return Fault("wiring", f"the input {what}; each stream should be a copy") if what else None
 
 
-@quiet
+def _check_draft(model: TracedModel, k: int, name: str, source: str) -> Fault | None:
+    """Check mean_next or draft_x against the streams `source`, and say what else it may be."""
+    key, is_mean, before = model.key(k, name), k < model.depth, min(k, model.depth - 1)
+    if not (reading := _first_difference(model, key, source, lambda x, at: x, is_mean)):
+        return None
+    old, y = model.key(before, "x"), functools.partial(model.tokens.rows, model.key(before, "y"))
+    ways: dict[str, tuple[str, Change]] = {
+        "the old streams, from before the post step": (old, lambda x, at: x),
+        "y plus the old streams": (old, lambda x, at: x + y(at)[:, None]),
+        "the first stream alone": (source, lambda x, at: x[:, :1]),
+        "the mean of the streams": (source, lambda x, at: x.mean(1, keepdims=True)),
+        "the sum of the streams": (source, lambda x, at: x.sum(1, keepdims=True)),
+        "streams in the layout (C, n)": (source, lambda x, at: x.mT.reshape(x.shape)),
+    }
+    known = ((words, way) for words, way in ways.items() if way[0] in model.trace)
+    what = next((w for w, way in known if not _first_difference(model, key, *way, is_mean)), "")
+    right = "the mean of the streams that leave" if is_mean else "the streams that enter"
+    message = f"{name} is {f'made from {what}' if what else 'wrong'}; it should be {right}"
+    return Fault("wiring" if what else "unknown", message, readings=(reading,))
+
+
 def _agree(model: TracedModel, name: str, other: str, change: Elementwise = np.asarray) -> bool:
-    """Whether a tensor of the trace is the `other` after a `change`, up to one rounding.
+    """Whether a tensor of the trace is the `other` after a `change`, up to one rounding."""
+    return _first_difference(model, name, other, lambda values, at: change(values)) is None
+
+
+@quiet
+def _first_difference(
+    model: TracedModel, name: str, other: str, change: Change, is_mean: bool = False
+) -> Reading | None:
+    """Find where a tensor is not the `other` after a `change`, or that one's mean over streams.
 
     Entries that are not finite on both sides agree, since padding holds NaN.
     """
-    for at in model.tokens.chunks(model.tokens.present(name, other)):
-        got, want = model.tokens.rows(name, at), change(model.tokens.rows(other, at))
-        is_close = np.abs(got - want) <= FORMATS[model.dtype].spacing(np.abs(want))
-        if not (is_close | ~(np.isfinite(got) | np.isfinite(want))).all():
-            return False
-    return True
+    tokens = model.tokens
+    formats = FORMATS[model.dtype], FORMATS[tokens.tensor(name).type_name]
+    for at in tokens.chunks(tokens.present(name, other)):
+        got, want = tokens.rows(name, at), change(source := tokens.rows(other, at), at)
+        sizes = np.abs(want) + (np.abs(source) if is_mean else 0)
+        allowed = np.maximum(*(own.spacing(sizes) for own in formats))
+        if is_mean:  # which may be summed in the streams' type
+            want, allowed = want.mean(1), allowed.sum(1)
+        is_right = (np.abs(got - want) <= allowed) | ~(np.isfinite(got) | np.isfinite(want))
+        for row, *entry in np.argwhere(~is_right)[:1]:
+            axes = zip(("stream", "channel")[-len(entry) :], entry, strict=True)
+            where = ", ".join([f"token {at[row]}", *(f"{noun} {k}" for noun, k in axes)])
+            values = (float(np.broadcast_to(a, got.shape)[row, *entry]) for a in (got, want))
+            layer, _, quantity = name.rpartition(".")
+            return Reading(quantity, f"{layer.replace('s.', ' ')}, {where}", *values)
+    return None

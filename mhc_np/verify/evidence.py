@@ -4,6 +4,7 @@ A *finder* takes the *evidence*, and accounts for some of its failures or for no
 in words where a fault occurs, such as at which sizes or in which tokens.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -13,13 +14,22 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.verify.bounds.tape import Node
-from mhc_np.verify.forms import Mistake
-from mhc_np.verify.judge import Failure, Observation, of_first_output, of_first_pass
+from mhc_np.verify.forms import Form, Mistake
+from mhc_np.verify.judge import GROSS, Failure, Observation, of_first_output, of_first_pass
 from mhc_np.verify.mistakes import MISTAKES
 from mhc_np.verify.port import Port
-from mhc_np.verify.report import Fault, first_few, in_words, quoted
+from mhc_np.verify.readings import Measurement, is_unscaled, pattern, read_back
+from mhc_np.verify.report import (
+    Fault,
+    Reading,
+    first_few,
+    in_words,
+    list_numbers,
+    quoted,
+    side_by_side,
+)
 from mhc_np.verify.spec.evaluation import Evaluation, evaluate, generic_inputs, sites_of
-from mhc_np.verify.spec.operations import has_tokens, is_gradient
+from mhc_np.verify.spec.operations import has_channels, has_tokens, is_gradient
 from mhc_np.verify.spec.variant import Edit, Sizes, Variant
 
 # From the observations that have a fault and those that lack it, to words that set the first apart:
@@ -29,9 +39,10 @@ Scope = Callable[[Sequence[Observation], Sequence[Observation]], str | None]
 LARGEST_TILE = 4096  # that a kernel is suspected of
 _MOST_CONDITIONS = 3  # with more, any sizes could be told from any others
 _SIZES_PER_CONDITION = 3  # on either side of a rule: with fewer, the sizes are only listed
-_FAILURES_DESCRIBED = 4  # each is judged again
+_GENERIC_STREAMS = 3  # the fewest with which h_res has all its freedom
+_VALUES_SHOWN = 4  # of a quantity that was read back
+_MOST_OF_A_SPAN = 0.75  # of an axis: errors in more of it may spare the rest by chance
 _LATE_START = 8  # an index before which errors would have shown, were they everywhere
-_MOST_SPREAD = 0.1  # of errors that are called one factor, as a share of its distance from 1
 
 
 def size_rule(wrong: Collection[Sizes], right: Collection[Sizes]) -> str | None:
@@ -76,6 +87,7 @@ class Evidence(NamedTuple):
     port: Port | None = None  # if it can be called again
     scope: Scope = by_size
     mistakes: Sequence[Mistake] = MISTAKES
+    wirings: Sequence[tuple[str, Form]] = ()  # other tensors that the port may have read
 
     @property
     def failing(self) -> list[Observation]:
@@ -84,6 +96,11 @@ class Evidence(NamedTuple):
     @property
     def passing(self) -> list[Observation]:
         return [o for o in self.observations if o.passes(self.variant)]
+
+    @property
+    def wrong(self) -> set[str]:
+        """The outputs that are wrong in some observation."""
+        return {name for o in self.observations for name in o.summary(self.variant).wrong}
 
     @property
     def cases(self) -> str:
@@ -106,37 +123,84 @@ class Finding(NamedTuple):
 
 
 def find_unknown(evidence: Evidence) -> Finding:
-    """The last finder, which describes the errors and locates them."""
-    fault, variant = describe_errors(evidence), evidence.variant
+    """The last finder, which says where the errors are."""
+    fault = describe_errors(evidence)
     if fault.name != "unknown":
         return Finding([fault], evidence.failures)
-    wrong = {name for o in evidence.observations for name in o.summary(variant).wrong}
-    right = [name for name in evidence.failing[0].outputs if name not in wrong]
-    where, steps = evidence.scope(evidence.failing, evidence.passing), locate(evidence)
+    where = evidence.scope(evidence.failing, evidence.passing)
     message = fault.message + (f" It is wrong only {where}." if where else "")
-    message += f" Always right: {in_words(right)}." if right else ""
-    message += f" It lies in the step {' or '.join(steps)}." if len(variant.op.steps) > 1 else ""
-    return Finding([Fault("unknown", message, steps)], evidence.failures, rounding=())
+    return Finding([Fault("unknown", message, locate(evidence))], evidence.failures, rounding=())
+
+
+def with_readings(fault: Fault, evidence: Evidence) -> Fault:
+    """Add to a fault what can be read back from the outputs, and take its steps from that."""
+    variant, failures = evidence.variant, of_first_pass(evidence.failures)
+    fit, sample, steps = read_back(failures, evidence.passing, locate(evidence), evidence.wirings)
+    of_gradients = is_gradient(failures[0].output)
+    given = [name for name in failures[0].observation.outputs if is_gradient(name) == of_gradients]
+    right = [name for name in dict.fromkeys(given + fit.right) if name not in evidence.wrong]
+    described = [_describe(m, sample) for m in fit.changed if m.wrong.any()]
+    ordered = tuple(step for step in variant.op.step_names if step in steps)
+
+    sentences = [fault.message.rstrip(".")]
+    sentences += [f"{in_words(right)} {'is' if len(right) == 1 else 'are'} right"] if right else []
+    sentences += [f"It is as if {fit.wiring}"] if fit.wiring else []
+    source = f'Read back from "{sample.case.name}"' + ", in the backward pass" * of_gradients
+    sentences += [f"{source}: {'. '.join(words for words, _ in described)}"] if described else []
+    sentences += [f"It lies in the step {' or '.join(ordered)}"] * (len(variant.op.steps) > 1)
+    readings = tuple(reading for _, own in described for reading in own)
+    return replace(fault, message=". ".join(sentences) + ".", steps=ordered, readings=readings)
+
+
+@quiet
+def _describe(m: Measurement, o: Observation) -> tuple[str, list[Reading]]:
+    """Say how a measurement is wrong, with a few values of the token that shows it best."""
+    clarity = np.where(m.wrong, np.abs(m.got - m.want) / m.uncertainty, 0)
+    row, name = clarity.reshape(len(clarity), -1).sum(1).argmax(), m.quantity.split()[-1]
+    nouns = ["stream" if name.endswith(("pre", "post")) or name == "r" else "element"]
+    if name.removeprefix("grad_") in ("x", "y", "u", "out", "x_next", "history"):
+        nouns = ["stream", "channel"][3 - m.got.ndim :]
+    nouns = ["row", "column"] if m.got.ndim == 3 and nouns == ["element"] else nouns
+
+    def where(at: Iterable[int]) -> str:
+        axes = [f"{noun} {k}" for noun, k in zip(nouns, at, strict=False) if got.size > 1]
+        token = [] if m.positions is None else [f"token {m.positions[row]}"]
+        return ", ".join(token + axes) or "all tokens"
+
+    got, want, layer = m.got[row], m.want[row], f"{o.case.name}, " * ("layer" in o.inputs)
+    entries = [tuple(at) for at in np.argwhere(m.wrong[row])[:_VALUES_SHOWN]]
+    read = [Reading(m.quantity, layer + where(k), got[k].item(), want[k].item()) for k in entries]
+    relation, is_clear, spans = pattern(m), m.is_gross and np.isfinite(m.got).all(), []
+    for noun, hits, size in zip(["token", *nouns], m.wrong_indices, m.got.shape, strict=False):
+        if len(hits) < size if relation else is_clear and len(hits) <= _MOST_OF_A_SPAN * size:
+            at = m.positions[hits] if noun == "token" and m.positions is not None else hits
+            spans.append(list_numbers(noun, at.tolist()))
+    start = f"{m.quantity} is {relation or 'wrong'}" + (f" in {in_words(spans)}" if spans else "")
+    if name.endswith("res") and got.ndim == 2 and is_clear and not relation:
+        numbers = (array.round(4).tolist() for array in (got, want, got.sum(1), got.sum(0)))
+        matrices = "{} for {}, with row sums {} and column sums {}".format(*numbers)
+        return f"{start}: {where(())} has {matrices}", read
+    shown = [" for ".join(side_by_side(r.got, r.want)) for r in (read[:1] if relation else read)]
+    place = f"{'at' if len(shown) == 1 else 'from'} {where(entries[0])}"
+    return f"{start}: {', '.join(shown)} {place}", read
 
 
 @quiet
 def describe_errors(evidence: Evidence) -> Fault:
-    """Make a fault that says where the errors lie and how large they are.
+    """Make a fault that says where the errors lie.
 
     It is `unknown`, or `undefined` if the reference gives NaN. It describes the output that is
     computed first, since later ones may follow from it.
     """
     first = of_first_output(evidence.failures)
     output, cases = first[0].output, evidence.only(first).cases
-    sampled = spaced([f for f in first if not f.observation.is_large] or first, _FAILURES_DESCRIBED)
-    got = np.concatenate([f.got[f.wrong] for f in sampled])
-    want = np.concatenate([f.verdict.expected.value[f.wrong] for f in sampled])
-    if np.isnan(want).all():
+    smallest = min(first, key=lambda failure: failure.got.size)
+    if np.isnan(smallest.verdict.expected.value[smallest.wrong]).all():
         message = f"the reference gives NaN for {output}, in {cases}"
         return Fault("undefined", f"{message}: the inputs hold NaN, +inf or a wholly masked line")
     spans = [*filter(None, (_span(first, axis) for axis in range(first[0].wrong.ndim)))]
     where = f", only at {in_words(spans)}" if spans else ""
-    message = f"{output} is wrong in {cases}{where}. The wrong entries are {_relation(got, want)}."
+    message = f"{output} is wrong in {cases}{where}."
     later = [*dict.fromkeys(f.output for f in evidence.failures)][1:]
     return Fault("unknown", message + (f" Also wrong: {', '.join(later)}." if later else ""))
 
@@ -144,19 +208,6 @@ def describe_errors(evidence: Evidence) -> Fault:
 def spaced(items: Sequence[Any] | Array, most: int) -> list[Any]:
     """At most so many of the items, evenly spaced from the first to the last."""
     return [items[k] for k in np.linspace(0, len(items) - 1, min(most, len(items))).astype(int)]
-
-
-def _relation(got: Array, want: Array) -> str:
-    """Words for how the wrong entries relate to the right ones."""
-    factors = (got / want)[np.isfinite(got / want)]
-    if not np.isfinite(got).any():
-        return "NaN or infinite"
-    if not (got.any() and len(factors)):
-        return "not 0, as they should be" if got.any() else "all 0"
-    low, middle, high = np.quantile(factors, [0.1, 0.5, 0.9])
-    if len(factors) > 2 and high - low < _MOST_SPREAD * abs(middle - 1):
-        return f"about {middle:.6g} times the right values"
-    return f"off by a median {np.median(np.abs(factors - 1)):.1e} of their size"
 
 
 def _span(failures: Sequence[Failure], axis: int) -> str:
@@ -174,38 +225,52 @@ def _span(failures: Sequence[Failure], axis: int) -> str:
 
 
 def locate(evidence: Evidence) -> tuple[str, ...]:
-    """The steps that the evidence has not cleared, in the op's order.
+    """The steps that could spoil the wrong outputs and spare the right ones, in the op's order.
 
-    A step is cleared if the wrong outputs do not depend on it, or if an output shows its result and
-    is right. An output whose errors may follow from another's adds no steps of its own.
+    An output whose errors may follow from another's adds no steps of its own.
     """
     op, failures = evidence.variant.op, of_first_pass(evidence.failures)
-    groups = steps_before(failures).values()
-    suspects = set().union(*(steps for steps in groups if not any(g < steps for g in groups)))
-    right = set(failures[0].observation.outputs) - {f.output for f in evidence.failures}
-    if not is_gradient(failures[0].output):
-        # What two steps make, or what a later step reads after it has been stored, shows less.
-        shown = {op.made_as(name) for name in right} - {"u", "x_next"}
-        suspects -= {step.name for step in op.steps if step.makes and set(step.makes) <= shown}
-        unscaled = [f for f in failures if not np.any(f.observation.inputs.get("scale", 1))]
-        if any(np.isfinite(failure.got).all() for failure in unscaled):
-            suspects -= {"projection", "norm"}  # which a scale of 0 switches off
+    right = set(failures[0].observation.outputs) - evidence.wrong
+    if max(failure.ratio.max() for failure in failures) < GROSS:  # which a long sum could hide
+        right = {name for name in right if not (has_channels(name) or is_gradient(name))}
+    sparing, groups = steps_before(failures, right), steps_before(failures)
+    groups |= {name: steps for name, steps in sparing.items() if steps}
+    suspects = set().union(*(g for g in groups.values() if not any(h < g for h in groups.values())))
+    if not is_gradient(failures[0].output) and "logits" in suspects:
+        # These can be wrong for one part of the logits alone. A scale of 0 switches them off.
+        unscaled = [f for f in failures if is_unscaled(f.observation)]
+        is_static = any(np.isfinite(failure.got).all() for failure in unscaled)
+        early = {"projection", "norm"}
+        suspects = suspects - early if is_static else suspects | early
     return tuple(step for step in op.step_names if step in suspects or not suspects)
 
 
+def steps_before(failures: Sequence[Failure], right: Collection[str] = ()) -> dict[str, set[str]]:
+    """For each wrong output, the steps that could spoil it, and none of the `right` ones."""
+    first, o = failures[0], failures[0].observation
+    outputs = {name for failure in failures for name in failure.observation.outputs}
+    upstream = tuple(filter(is_gradient, o.inputs)) if is_gradient(first.output) else ()
+    reach = _reach(replace(first.variant, edits=()), upstream, frozenset(outputs))
+    sparing = [(step, spoilt) for step, spoilt in reach if spoilt.isdisjoint(right)]
+    return {f.output: {step for step, spoilt in sparing if f.output in spoilt} for f in failures}
+
+
+@functools.lru_cache(16)
 @quiet
-def steps_before(failures: Sequence[Failure]) -> dict[str, set[str]]:
-    """For each wrong output, the steps on which it depends, found on a small random token."""
-    variant, observation = replace(failures[0].variant, edits=()), failures[0].observation
-    inputs = generic_inputs(variant, observation.sizes.n, filter(is_gradient, observation.inputs))
-    right = evaluate(variant, inputs, {failure.output for failure in failures})
-    found: dict[str, set[str]] = {output: set() for output in right}
-    for step in variant.op.steps:
-        own = tuple(site for site in sites_of(variant) if site.startswith(f"{step.name}."))
-        made = tuple(f"{step.name}.{tensor}" for tensor in step.makes)
-        perturbed = variant.edited(Edit(_perturb, made), Edit(_perturb, own, of="gradient"))
-        for output, value in evaluate(perturbed, inputs, right).items():
-            found[output] |= set() if np.allclose(value, right[output], 1e-9, 0) else {step.name}
+def _reach(
+    variant: Variant, upstream: tuple[str, ...], outputs: frozenset[str]
+) -> list[tuple[str, set[str]]]:
+    """For each tensor that a step reads or makes, the step and the outputs that depend on it."""
+    inputs, found = generic_inputs(variant, _GENERIC_STREAMS, upstream), []
+    right = evaluate(variant, inputs, [n for n in outputs if upstream or not is_gradient(n)])
+    for site in sites_of(variant):
+        if (step := site.partition(".")[0]) in variant.op.step_names and "." in site:
+            edits = [Edit(_perturb, (site,)), Edit(_perturb, (site,), of="gradient")]
+            for edit in edits[: 1 + bool(upstream)]:
+                results = evaluate(variant.edited(edit), inputs, right).items()
+                found.append(
+                    (step, {n for n, a in results if not np.allclose(a, right[n], 1e-9, 0)})
+                )
     return found
 
 

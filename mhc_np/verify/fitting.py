@@ -172,7 +172,8 @@ def _tune(mistake: Mistake, form: Form, base: Variant, misfit: Misfit) -> Form:
     round_ones = [v for v in _USUAL_LIMITS if is_limit and 0.5 < v / best < 2]
     round_ones += [10.0 ** round(math.log10(best))] if is_limit else []
     round_ones += [float(f"{best:.{digits}g}") for digits in range(1, 9)]
-    return tuned(form, next((v for v in round_ones if score(v) <= _AS_GOOD * score(best)), best))
+    as_good = (v for v in round_ones if score(v) <= _AS_GOOD * score(best))
+    return tuned(form, float(next(as_good, best)))
 
 
 def _narrow(score: Score, grid: list[float], best: float, between: Callable[..., float]) -> float:

@@ -29,6 +29,7 @@ _SITES = {
     "x_for_dots": "the projection",
     "x_for_squares": "the norm",
     "aggregate.x": "u",
+    "mix.x": "the mixing",
     "logits.mixes": "the projection",
     "weight": "the weight",
     "bias": "the bias",
@@ -112,7 +113,9 @@ class Mistake:
         if callable(self.words):
             return self.words(form, right)
         last, old = form[-1], {c: right.get(c.field) for c in form if isinstance(c, Set)}
-        new = [f"{c.field}={c.value!r} (not {v!r})" for c, v in old.items() if c.value != v]
+        shown = {c: float(f"{c.value:.6g}") if isinstance(c.value, float) else c.value for c in old}
+        new = [f"{c.field}={shown[c]!r} (not {v!r})" for c, v in old.items() if c.value != v]
+        new += [f"{c.field}={v!r}" for c, v in old.items() if c.value == v and c is last]
         sites = site_words(last) if isinstance(last, Edit) else ""
         return self.words.format(
             value=last.value, sites=sites, right=right, settings=", ".join(new)
@@ -121,8 +124,6 @@ class Mistake:
 
 def site_words(edit: Edit) -> str:
     """Name an edit's sites as a user knows them."""
-    if edit.of == "gradient" and len(edit.sites) == 1 and edit.sites[0].endswith(".x"):
-        return f"the term of grad_x from the step {edit.sites[0].removesuffix('.x')}"
     # A dotted entry names a forward use only: the gradient at "aggregate.x" is x's, not u's.
     known = {site: w for site, w in _SITES.items() if edit.of == "tensor" or "." not in site}
     names = in_words([*dict.fromkeys(known.get(site, site.split(".")[-1]) for site in edit.sites)])
@@ -285,10 +286,6 @@ def recount(e: Evaluation, count: Node, formula: str) -> Node:
     if formula in counts:
         return fill(e, count, counts[formula])
     return fill(e, count, length + -length % int(formula.removeprefix("n·C rounded up to ")))
-
-
-def times_scale(e: Evaluation, bias: Node, _: None) -> Node:
-    return e.tape.scale(bias, np.repeat(e.nodes["scale"].value, e.layout.sizes))
 
 
 def times_n(e: Evaluation, node: Node, _: None) -> Node:

@@ -140,7 +140,7 @@ _FORMULAS = [
             applies=lambda v: len(v.layout(1).parts) > 1),
     Mistake("pre_eps", "pre_gate aggregate", "h_pre matches {settings}", settings(pre_eps=FITTED), EPS, [0, 1e-6]),
     Mistake("pre_eps", "post_gate mix", "h_post matches {settings}", settings(post_eps=FITTED), EPS, [0, 1e-6]),
-    Mistake("pre_scale", "pre_gate aggregate", "h_pre is {value:.8g}·sigmoid; it should have no factor", edit(do.scale, "pre_gate.sigmoid"), FACTORS, [2]),
+    Mistake("pre_scale", "pre_gate aggregate", "h_pre is {value:.8g}·sigmoid; it should have no factor", edit(do.scale, "pre_gate.sigmoid, pre_gate.h_pre"), FACTORS[1:], [2]),
     Mistake("post_scale", "post_gate mix", "h_post is {value:.8g}·sigmoid; the convention's factor is {right.convention.post_scale:g}", settings(post_scale=FITTED), FACTORS[1:], [1, 2]),
     Mistake("clamp", "pre_gate post_gate logits", _SETTINGS, settings(gate_clamp=_CLAMPS), applies=lambda v: v.get("gate_clamp")),
     Mistake("clamp", "residual logits", _SETTINGS, settings(res_clamp=_CLAMPS), applies=lambda v: v.get("res_clamp")),
@@ -273,23 +273,16 @@ _LIMITS = [
     Mistake("clamp", "", "the port takes {sites} for 0 below {value:g}, and where negative", edit(do.cut_off, _WEIGHTS), LIMITS),
 ]
 
-# These have no name, but they say more than "wrong": which term is off, and by how much.
-_TERMS = "dots, mixes, z_pre, z_post, z_res, read_weights, mix.h_post, applied, aggregate.x, projection.x, mix.x, mix.y, weight, bias, scale"
-_FACTORS = [
-    Mistake("unknown", "logits", "the bias is scaled too, as in scale · (mixes + bias)", edit(do.times_scale, "logits.bias")),
-    Mistake("unknown", "", "{sites} is {value:g} times what it should be", edit(do.scale, "mixes, z_pre, z_post, residual.h_res, aggregate.u, mixed, written, mix.x_next"), FACTORS),
-    Mistake("unknown", "", "{sites} is {value:g} times what it should be", edit(do.scale, _TERMS, of="gradient"), (0, *FACTORS)),
-    Mistake("unknown", "logits norm", "the backward pass reads {value} in place of {sites}", edit(swap, "logits.mixes", "dots", "logits", of="saved")),
-]
-
 # A run that could not have shown one of these is blind to it. The words say what would show it.
 _ANY_STREAMS, _DISTINCT_STREAMS = "tokens that are not 0", "streams that differ from each other, and an h_res far from the identity"
-_OUTPUTS = "output.u output.out output.x_next output.h_pre output.h_post output.h_res output.weights output.dots output.next_post output.next_res"
+_OUTPUTS = "output.u output.out output.x_next output.h_pre output.h_post output.h_res output.weights output.dots output.squares output.next_post output.next_res"
 GROSS_MISTAKES = [
     Mistake("wiring", "mix", _DISTINCT_STREAMS, edit(swap, "mixed", "x"), applies=_mixes_streams),
     Mistake("transposed", "mix", _DISTINCT_STREAMS, lambda v: settings(transpose=[not v.get("transpose")]), applies=_mixes_streams),
     Mistake("transposed", "residual", "res logits that are not symmetric", edit(do.transpose, "residual.h_res"), applies=lambda v: v.has_res_logits),
     Mistake("iterations", "residual", "res logits that are spread over several units", settings(iterations=[1]), applies=_runs_sinkhorn),
+    Mistake("wiring", "aggregate", "streams that differ from each other, with unequal weights", edit(do.fix_weights, "read_weights", "mean") + edit(do.fill, "query", 0.0), applies=lambda v: v.op.is_head or not is_exit(v)),
+    Mistake("missing_parameter", "projection", "a weight, scales and tokens that are not 0", edit(do.fill, "weight", 0.0), applies=lambda v: "bias" in v.op.inputs),
     Mistake("pre_scale", "", _ANY_STREAMS, edit(do.scale, "h_pre previous_pre gates", 2)),
     Mistake("post_scale", "", "a y that is not small beside the streams", edit(do.scale, "h_post", 0.5)),
     Mistake("temperature", "simplex", "logits that differ, by less than the temperature", lambda v: settings(temperature=[v.temperature / 2])),
@@ -299,4 +292,4 @@ GROSS_MISTAKES = [
 ]
 # fmt: on
 
-MISTAKES = [*_FORMULAS, *_ROUNDINGS, *_LIMITS, *_FACTORS]
+MISTAKES = [*_FORMULAS, *_ROUNDINGS, *_LIMITS]

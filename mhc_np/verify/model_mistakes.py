@@ -1,7 +1,8 @@
-"""The faults that only a whole model can have or show: further mistakes, and two finders."""
+"""The faults that only a whole model can have or show: further mistakes, a scope and finders."""
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -22,25 +23,46 @@ from mhc_np.verify.recording import Recording
 from mhc_np.verify.report import Fault, in_words, list_numbers
 from mhc_np.verify.spec.evaluation import Evaluation, evaluate
 from mhc_np.verify.spec.operations import PARAMETERS, is_gradient
-from mhc_np.verify.spec.variant import Edit, Variant, round_to
+from mhc_np.verify.spec.variant import Edit, Variant, placements, round_to
 from mhc_np.verify.trace import Tokens
 from mhc_np.verify.traced_model import LAYER_COEFFICIENTS, TracedModel, masked
 
 _RANKS = 2, 3, 4, 8  # the counts of ranks over which the tokens may have been split
 _MOST_CALLS = 16  # in a trace with more calls, no single call is tried as a share
 _WHOLE_ROW = 2**62  # a block size that no row exceeds
+# From the tokens' positions and the length of a sequence, to the tokens whose values they get.
+_OTHER_TOKENS: dict[str, Callable[[Array, int], Array]] = {
+    "the first token's": lambda at, length: 0 * at,
+    "the first sequence's": lambda at, length: at % length,
+    "its sequence's first token's": lambda at, length: at - at % length,
+    "the previous token's": lambda at, length: at - (at % length > 0),
+}
+# The sites at which a layer may read other streams than it should, and the steps that they are in.
+_PROJECTING = "x_for_dots x_for_squares"
+_READERS = {
+    "mix.x": "mix",
+    "aggregate.x": "aggregate",
+    _PROJECTING: "projection norm",
+    f"{_PROJECTING} aggregate.x": "aggregate projection norm",
+    f"{_PROJECTING} aggregate.x mix.x": "mix aggregate projection norm",
+}
 
 
 class Loan(NamedTuple):
-    """Refers to the tensor `name` of the layer that lies `distance` layers further on."""
+    """Refers to the tensor `name` of the layer that lies `distance` layers further on.
+
+    With `whose`, a key of `_OTHER_TOKENS`, each token gets another token's.
+    """
 
     model: TracedModel
     name: str
     distance: int = 0
+    whose: str = ""
 
     def fetch(self, e: Evaluation) -> Bounded | None:
         """The tensor for the evaluation's tokens, from the trace or the checkpoint, if known."""
         model, name, at = self.model, self.name, e.arrays["position"].astype(int)
+        at = _OTHER_TOKENS[self.whose](at, model.tokens.length) if self.whose else at
         k, value = int(e.arrays["layer"][0]) + self.distance, None
         if name in LAYER_COEFFICIENTS:
             is_known = k in model.trace.layers or (name, k) == ("h_pre", -1)
@@ -68,6 +90,19 @@ def _times(e: Evaluation, u: Node, loan: Loan) -> Node:
     return e.tape.multiply(e.tape.may_round(u), e.tape.may_round(_borrow(e, u, loan)))
 
 
+def _with_axes_swapped(e: Evaluation, x: Node, how: str) -> Node:
+    """Take memory that is laid out (n, C) for (C, n), when it is "read" or "written"."""
+    tape, (tokens, n, width) = e.tape, x.shape
+    stored = tape.reshape(x, tokens, width, n) if how == "read" else x
+    return tape.reshape(tape.transpose(stored), *x.shape)
+
+
+def _sums_on_the_diagonal(e: Evaluation, matrix: Node, axis: int) -> Node:
+    ones = e.tape.constant(np.ones(matrix.shape))
+    sums = e.tape.matmul(matrix, ones) if axis == -1 else e.tape.matmul(ones, matrix)
+    return e.tape.scale(sums, np.eye(e.layout.n))
+
+
 def _through_head(e: Evaluation, x_next: Node, model: TracedModel) -> Node:
     """Collapse the streams as the exit does, and copy the result into each."""
     inputs = {"x": x_next.value, **model.parameters(model.depth)}
@@ -83,22 +118,56 @@ def _other_layer(form: Form, right: Variant) -> str:
     return f"it matches the {what} of the layer {abs(distance)} {'after' if distance > 0 else 'before'} it"
 
 
+def _is_forward(variant: Variant) -> bool:
+    """A borrowed tensor has no gradient, so in a backward op it would imitate a detached one."""
+    return not variant.op.is_backward
+
+
 def _has_float_weight(variant: Variant) -> bool:
     return "float" in (variant.precision.weight_type or "float32")
 
 
 def _rounds_as_ggml(variant: Variant) -> list[Form]:
     """Any engine may round to 16 bits, so only a GGUF file's type makes that llama.cpp's way."""
-    is_known = variant.precision.weight_type is not None
-    types = [name for name in ggml_types(variant.precision) if is_known or name in QUANTISERS]
-    return edit(round_to, "normalised", *(s for t in types for s in schemes_of(t))) if types else []
+    if variant.precision.weight_type is not None:
+        return [form for form in placements(variant.declaring(["ggml"])) if form]
+    types = [name for name in ggml_types(variant.precision) if name in QUANTISERS]
+    return edit(round_to, "normalised", *(s for t in types for s in schemes_of(t)))
+
+
+def other_sources(model: TracedModel) -> list[Mistake]:
+    """The mistakes of reading another tensor of the trace, or another layout, in place of x or y."""
+    rows = [
+        (
+            "mix",
+            "reads its own u in place of y: the sublayer is skipped",
+            edit(_borrow, "y", Loan(model, "u")),
+        )
+    ]
+    for distance, layer in (-1, "the layer before"), (-2, "the layer two before"):
+        x, y = (Loan(model, name, distance) for name in "xy")
+        rows.append(("mix", f"adds the y of {layer}, and not its own", edit(_borrow, "y", y)))
+        old = f"reads the old streams, which entered {layer}, for {{sites}}"
+        rows += [(steps, old, edit(_borrow, sites, x)) for sites, steps in _READERS.items()]
+    swapped = "the streams as (C, n), and not (n, C)"
+    read = {steps: edit(_with_axes_swapped, sites, "read") for sites, steps in _READERS.items()}
+    rows += [(steps, f"reads {swapped}, for {{sites}}", forms) for steps, forms in read.items()]
+    written = edit(_with_axes_swapped, "mix.x_next", "written")
+    rows.append(("mix", f"writes {swapped}", written))
+    rows += [
+        (steps, f"reads and writes {swapped}", both(forms, written))
+        for steps, forms in read.items()
+        if "mix" in steps
+    ]
+    wiring = functools.partial(Mistake, "wiring", applies=_is_forward)
+    return [wiring(steps, f"the port {words}", forms) for steps, words, forms in rows]
 
 
 def mistakes_of_model(model: TracedModel) -> list[Mistake]:
     """All the mistakes that this model could make. Its own come first."""
 
-    def borrowing(names: str, distance: int = -1) -> Form:
-        return tuple(Edit(_borrow, (name,), Loan(model, name, distance)) for name in names.split())
+    def borrowing(names: str, distance: int = -1, whose: str = "") -> Form:
+        return tuple(Edit(_borrow, (n,), Loan(model, n, distance, whose)) for n in names.split())
 
     def at(sites: str, name: str, distance: int = 0) -> list[Form]:
         return edit(_borrow, sites, Loan(model, name, distance))
@@ -120,12 +189,12 @@ def mistakes_of_model(model: TracedModel) -> list[Mistake]:
                 both(at("bias", "initial_bias") + edit(do.fill, "bias", 0.0), edit(do.fill, "scale", 0.0, 0.01, 1.0))),
         Mistake("head", "aggregate pre_gate", "the streams are summed with the last layer's h_pre; the convention's exit is {right.convention.exit!r}",
                 at("read_weights", "h_pre", -1), applies=lambda v: is_exit(v) and v.convention.exit != "last_pre"),
-        Mistake("wiring", "mix", "the output y of the sublayer before is added, and not its own", [borrowing("y")]),
-        Mistake("wiring", "mix", "the sublayer is skipped: its input u is added in place of y", at("y", "u")),
+        *other_sources(model),
+        *(Mistake("wiring", "", f"each token gets {whose} {in_words(names.split())}", [borrowing(names, 0, whose)], applies=_is_forward)
+          for whose in _OTHER_TOKENS for names in (*LAYER_COEFFICIENTS, "h_post h_res", "h_pre h_post h_res")),
+        Mistake("wiring", "mix", "the mixing sums over the wrong axis: each stream is only scaled, by a sum of h_res", edit(_sums_on_the_diagonal, "applied", -1, -2)),
         Mistake("wiring", "mix", "the streams go through the head and are copied afresh, as when each stage of a pipeline runs the model's exit and entry",
                 edit(_through_head, "mix.x_next", model), applies=lambda v: model.head is not None),
-        Mistake("wiring", "aggregate projection norm", "the port reads the old streams, from before the last layer's post step, for {sites}",
-                at("x_for_dots x_for_squares aggregate.x, x_for_dots x_for_squares, aggregate.x", "x", -1), applies=lambda v: not is_exit(v)),
         Mistake("wiring", "aggregate", about(EXITS, "the sublayer is fed {}, in place of u"), edit(do.fix_weights, "read_weights", *EXITS), applies=lambda v: not (is_exit(v) or v.has_lag)),
         Mistake("pre_lag", "aggregate", "u is aggregated with the h_pre of the layer before; the convention has no lag", at("read_weights", "h_pre", -1), applies=lambda v: not (is_exit(v) or v.has_lag)),
         Mistake("pre_lag", "aggregate", about(EXITS, "the h_pre of the layer before is lost, as when a pipeline's stage hands on only the streams: u is {}"),
@@ -145,18 +214,21 @@ def mistakes_of_model(model: TracedModel) -> list[Mistake]:
 
 
 def by_token(
-    call: Array | None, inside: Sequence[Observation], outside: Sequence[Observation]
+    tokens: Tokens, inside: Sequence[Observation], outside: Sequence[Observation]
 ) -> str | None:
     """The scope of a model's fault: whole layers, or some calls or tokens in them.
 
-    A layer has one observation of wrong tokens and one of right ones. `call` has each token's call.
+    A layer has one observation of wrong tokens and one of right ones.
     """
     if {o.case for o in inside}.isdisjoint(o.case for o in outside):
         return ""
     ratios = [own > 1 for o in inside for own in o.ratios.values()]
     if not ratios or any(o in outside for o in inside):
         return None
-    wrong = np.any(ratios, axis=0)
+    wrong, call = np.any(ratios, axis=0), tokens.call
+    for length, words in (tokens.count, ""), (tokens.length, " of each sequence"):
+        if length > 2 and (wrong == (np.arange(tokens.count) % length > 0)).all():
+            return f"after the first token{words}, which is right"
     # Calls are named if some are right, and the others are wrong in most of their tokens.
     if call is not None and np.isin(call, call[wrong]).sum() < min(len(call), 2 * wrong.sum()):
         return f"in {list_numbers('call', np.unique(call[wrong]).tolist())}"

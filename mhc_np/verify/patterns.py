@@ -131,8 +131,8 @@ def find_size(evidence: Evidence) -> Finding | None:
     The errors must set in abruptly, and not be a slow drift or a rounding that grows with the size.
     """
     variant, port = evidence.variant, evidence.port
-    kinds = {observation.case.values.name for observation in evidence.failing}
-    right = [o for o in evidence.passing if o.case.values.name in kinds]
+    kinds = {(o.case.values.name, o.case.upstream) for o in evidence.failing}
+    right = [o for o in evidence.passing if (o.case.values.name, o.case.upstream) in kinds]
     gross = [failure for failure in evidence.failures if failure.severity.max() > GROSS]
     if not (gross and (where := by_size(evidence.failing, right))):
         return None
@@ -283,7 +283,7 @@ def find_noise(evidence: Evidence) -> Finding | None:
         return None
     bits = -np.log2(_size_as_noise(samples[0]))
     message = f"{first[0].output} has rounding noise that leaves about {bits:.0f} good bits"
-    message += f", in {evidence.only(first).cases}: some sum or step has too narrow a type"
+    message += f", in {evidence.only(first).cases}: some sum or step loses digits"
     # A port that is careless with one sum may be so with several, so no output clears a step.
     suspects = steps_before(first)[first[0].output]
     steps = tuple(step for step in evidence.variant.op.step_names if step in suspects)

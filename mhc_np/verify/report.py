@@ -31,17 +31,32 @@ _HOW_TO_REPLAY = 'to replay it with no port: report.save("failure"), then mhc-np
 
 
 @dataclass(frozen=True)
+class Reading:
+    """A value that was read back from the port's outputs, beside the right one.
+
+    `quantity` is a name such as "h_post" or "r", and `where` is words: "token 1, stream 0".
+    """
+
+    quantity: str
+    where: str
+    got: float
+    want: float
+
+
+@dataclass(frozen=True)
 class Fault:
     """One thing that is wrong. docs/faults.md lists the names.
 
     `steps` are those that the evidence has not cleared, so the faulty step is among them. An empty
-    tuple makes no claim. `case` is the smallest that shows the fault, if any one case does.
+    tuple makes no claim. `case` is the smallest that shows the fault, if any one case does. A fault
+    with no formula to its name has `readings`: some wrong values of the first wrong quantity.
     """
 
     name: str
     message: str
     steps: tuple[str, ...] = ()
     case: str = field(default="", compare=False)
+    readings: tuple[Reading, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -67,13 +82,10 @@ class Worst:
         return cls(failure.output, tuple(map(int, index)), observation.case.name, *numbers)
 
     def __str__(self) -> str:
-        error, digits = abs(self.got - self.want), _FEWEST_DIGITS
-        if 0 < error < abs(self.want):
-            needed = 2 + int(np.log10(abs(self.want) / error))  # to show where the two differ
-            digits = min(max(needed, _FEWEST_DIGITS), _MOST_DIGITS)
+        got, want = side_by_side(self.got, self.want)
         return (
             f'{self.output}[{", ".join(map(str, self.index))}] in case "{printable(self.case)}": '
-            f"got {self.got:.{digits}g}, want {self.want:.{digits}g}, allowed ±{self.allowed:.1e}"
+            f"got {got}, want {want}, allowed ±{self.allowed:.1e}"
         )
 
 
@@ -222,9 +234,11 @@ class Report(Outcome):
     def title(self) -> str:
         counts = Counter(self.cases.values())
         outcome = f"passed {counts['passed']}" if self.passed else f"FAILED {counts['failed']}"
+        outcome += f" of {len(self.cases) - counts['skipped']} cases"
+        outcome = outcome if self.passed or counts["failed"] else "FAILED"
         parts = [self.op, describe(self.convention), self.dtype, *self.rounding, *self.contract]
         seed = "" if self.seed is None else f" (seed {self.seed})"
-        return f"{', '.join(parts)}: {outcome} of {len(self.cases) - counts['skipped']} cases{seed}"
+        return f"{', '.join(parts)}: {outcome}{seed}"
 
     def _details(self) -> list[str]:
         lines = [f"worst: {self.worst}"] if self.worst else []
@@ -293,9 +307,20 @@ class ModelReport(Outcome):
         counts = {s.layer: s.tokens for s in self.stages if s.status != "not checked"}
         at_exit = counts.pop("exit", None)
         least = min(counts.values(), default=at_exit)
-        words = f"{least} of " * (least != self.tokens) + f"{self.tokens} tokens"
+        words = (
+            f"{least} of " * (least != self.tokens)
+            + f"{self.tokens} {plural('token', self.tokens)}"
+        )
         words += f", and {at_exit} at the exit" * (at_exit not in (None, least))
         return [f"covered: {words}"] if self.passed else []
+
+
+def side_by_side(got: float, want: float) -> tuple[str, str]:
+    """Print two numbers with enough digits to show where they differ."""
+    error = abs(got - want)
+    needed = 2 + int(np.log10(abs(want) / error)) if 0 < error < abs(want) else 0
+    digits = min(max(needed, _FEWEST_DIGITS), _MOST_DIGITS)
+    return f"{got:.{digits}g}", f"{want:.{digits}g}"
 
 
 def in_words(names: Sequence[str]) -> str:

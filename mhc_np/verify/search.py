@@ -16,11 +16,11 @@ from mhc_np.verify.bounds.formats import TYPED_ROUNDINGS
 from mhc_np.verify.evidence import (
     Evidence,
     Finding,
-    by_size,
     find_unknown,
     locate,
     spaced,
     steps_before,
+    with_readings,
 )
 from mhc_np.verify.fitting import Budget, Misfit, clips_only_some, fit
 from mhc_np.verify.forms import LIMITS, Form, Mistake, settings
@@ -39,7 +39,7 @@ from mhc_np.verify.patterns import (
 )
 from mhc_np.verify.report import Fault, first_few, in_words
 from mhc_np.verify.spec.operations import has_tokens, is_gradient
-from mhc_np.verify.spec.variant import Set, Variant, placements
+from mhc_np.verify.spec.variant import Edit, Set, Variant, placements
 
 Cases = list[Observation]
 Guess = dict[Mistake, Form]  # the mistakes that a port is thought to make
@@ -58,6 +58,8 @@ _SAMPLES, _ROWS, _WIDE_ROWS, _WIDE = 3, 6, 2, 1024
 # mistake that the port makes only in some scope. Each fitted number or further mistake needs more.
 _GROSS_TOKEN, _LEAST_TOKENS, _TOKENS_PER_CHOICE = 8, 2, 3
 
+_NO_FORMULA = "unknown", "size", "batch_dependent"  # names that leave open what the port computes
+
 # A fault can hide where the port does its declared rounding, so that is fitted like a mistake.
 _PLACEMENT = Mistake("", "", "", lambda variant: settings(placement=placements(variant)))
 
@@ -74,7 +76,9 @@ def diagnose(evidence: Evidence, budget: Budget) -> list[Finding]:
     while evidence.failures:
         found = (find(evidence) for find in finders if len(findings) < _MOST_FINDINGS)
         finding = next(filter(None, found), None) or find_unknown(evidence)
-        faults = [completed(fault, finding.failures) for fault in finding.faults]
+        own = evidence.only(finding.failures)
+        faults = [with_readings(f, own) if f.name in _NO_FORMULA else f for f in finding.faults]
+        faults = [completed(fault, finding.failures) for fault in faults]
         findings.append(finding._replace(faults=faults))
         explained = {failure.key for failure in finding.failures}
         others = (failure for failure in evidence.failures if failure.key not in explained)
@@ -136,8 +140,8 @@ class _Search:
         if matches := self._other_conventions():
             note = f"the port matches the convention {' or '.join(matches)}"
             return self._finding(min(matches.values(), key=lambda r: len(r.guess)), [], [note])
-        # Limits and plain factors can imitate much, so they are tried last, and only alone.
-        last = [m for m in self.forms if m.grid is LIMITS or m.name == "unknown"]
+        # Limits can imitate much, so they are tried last, and only alone.
+        last = [mistake for mistake in self.forms if mistake.grid is LIMITS]
         tiers = [[mistake for mistake in self.forms if mistake not in last], last]
         chosen: Guess = {}
         samples = self.samples
@@ -251,11 +255,12 @@ class _Search:
         inside = list(dict.fromkeys(failure.observation for failure in mended))
         left = [failure.observation for failure in against if failure.key in self.wrong]
         sizes, cases = {o.sizes for o in inside}, {o.case for o in inside}
-        is_minority = len({o.sizes for o in left} - sizes) >= len(sizes)
-        if is_minority or (left and "unknown" in replay.names):
+        if len({o.sizes for o in left} - sizes) >= len(sizes):  # it mends a minority
             return False
         # While the streams are copies, only the sums of h_res show, and many mistakes change those.
         is_in_h_res = any(m.name == "transposed" or m.steps.startswith("residual") for m in guess)
+        edits = (change for form in guess.values() for change in form if isinstance(change, Edit))
+        is_in_h_res |= any(edit.sites in [("h_res",), ("applied",)] for edit in edits)
         if all(map(_has_copies, inside)) and (left or (against and is_in_h_res)):
             return False
 
@@ -321,9 +326,6 @@ class _Search:
         message = mistake.describe(form, self.intended)
         if self.of_gradients and not op.is_backward and form[-1].of == "tensor":
             message = f"in the backward pass, {message}"
-        if name == "unknown":
-            message = f"{replay.mended[0].output} is wrong. It matches the reference if {message}"
-            name = "size" if replay.scope and self.evidence.scope is by_size else name
         alike = [mistake, *(other for guess in near for other in guess if other.name == name)]
         located = locate(self.evidence.only(replay.mended))
         steps = {step for other in alike for step in other.steps.split() or located}

@@ -36,13 +36,13 @@ from mhc_np.verify.recording import as_float_tensor, as_stored, names_in, read_t
 from mhc_np.verify.report import Fault
 from mhc_np.verify.spec.operations import PARAMETERS, gradients_of
 
-TRACE_VERSION = 2  # which only added names, so version 1 reads alike
+TRACE_VERSION = 3  # each only added names, so the earlier ones read alike
 PARAMETER_GRADIENTS = gradients_of(PARAMETERS)
 _LAYER_KEY = re.compile(r"layers\.(\d{1,9})\.(?:(attn|ffn)\.)?(\w+)")
 _OF_BOTH = "x", "norm_weight", "grad_x", *PARAMETER_GRADIENTS
 _OF_A_LAYER = {"y", "u", "u_normed", "h_pre", "h_post", "h_res", "x_next", *_OF_BOTH}
-_OF_A_LAYER |= {"grad_y", "grad_u", "grad_x_next"}
-_OF_THE_EXIT = "out", "out_normed", "positions", "grad_out", *_OF_BOTH
+_OF_A_LAYER |= {"grad_y", "grad_u", "grad_x_next", "mean_next"}
+_OF_THE_EXIT = "out", "out_normed", "positions", "grad_out", "draft_x", *_OF_BOTH
 _OF_THE_MODEL = "input", "call", "version", *(f"exit.{name}" for name in _OF_THE_EXIT)
 _TOKENS_AT_ONCE = 32  # few, so that a chunk is small at a real width
 _SETTINGS_OF_ONE_OP = "op", "options", "require", "names", "parameter_dtype", "contract"
@@ -122,6 +122,7 @@ class Tokens:
         self.leading: Shape = first.shape[:-2]
         if math.prod(self.leading) != self.count:
             self.leading = (self.count,)
+        self.length = max([1, *self.leading][-1], 1)  # of a sequence
         self.call = self._integers("call") if "call" in trace else None
         if self.call is not None and len(self.call) != self.count:
             expected = f"a number for each of {self.count} tokens"
@@ -180,8 +181,8 @@ class Tokens:
     def _shape(self, name: str) -> Shape:
         """The shape that one token has in this tensor."""
         n, tensor = self.n, name.rpartition(".")[2].removeprefix("grad_")
-        streams = n, self.width
-        shapes = {"x": streams, "x_next": streams, "h_pre": (n,), "h_post": (n,), "h_res": (n, n)}
+        shapes: dict[str, Shape] = {"h_pre": (n,), "h_post": (n,), "h_res": (n, n)}
+        shapes |= dict.fromkeys(("x", "x_next", "draft_x"), (n, self.width))
         return shapes.get(tensor, (self.width,))
 
     def _stored(self, name: str) -> StoredTensor:

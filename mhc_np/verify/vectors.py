@@ -16,7 +16,7 @@ from mhc_np.progress import Progress
 from mhc_np.verify.judge import Observation, as_floats, row_any, take_rows
 from mhc_np.verify.manifest import Manifest, Request, find_manifest
 from mhc_np.verify.port import Port, PortError
-from mhc_np.verify.report import Fault, Report
+from mhc_np.verify.report import Fault, Reading, Report
 from mhc_np.verify.spec.cases import Abilities, Case, Selection, select_cases
 from mhc_np.verify.spec.evaluation import Expected, Inputs, expect
 from mhc_np.verify.spec.inputs import Order, make_inputs, token_order
@@ -273,7 +273,10 @@ def recorded_faults(manifest: Manifest, request: Request) -> list[Fault]:
     for entry in manifest.get(recorded, "faults", list):
         name, message, case = (manifest.get(entry, key, str) for key in ("name", "message", "case"))
         steps = tuple(map(str, manifest.get(entry, "steps", list)))
-        faults.append(Fault(name, message, steps, case))
+        kinds = {"quantity": str, "where": str, "got": float, "want": float}.items()
+        saved = manifest.get(entry, "readings", list, required=False) or ()
+        readings = tuple(Reading(*(manifest.get(own, *kind) for kind in kinds)) for own in saved)
+        faults.append(Fault(name, message, steps, case, readings))
     return faults
 
 

@@ -364,8 +364,7 @@ def test_a_detached_tensor_fails(path, detach, layer, fault, dtype, tmp_path):
     model = loaded("deepseek_v4", dtype, tmp_path)
     change_result(model.base_model.get_submodule(path), detach)
     report = verify.check_model(trained(model), tmp_path)
-    names = {fault, "unknown"} if dtype == "bfloat16" else {fault}
-    assert outcome(report) in [(layer, [name]) for name in names], report
+    assert outcome(report) == (layer, [fault]), report
 
 
 # NeMo Automodel keeps its blocks in a ModuleDict, and its mHC module returns all three h.

@@ -1,10 +1,13 @@
 """Judging the verifier's verdicts on seeded ports. An outcome in capitals is a wrong verdict."""
 
 from mhc_np import verify
+from support.blind_bugs import BUGS
 from support.kernel_cases import KERNEL_CASES
 from support.mutants import mutant, path_mutant
 from support.variations import variation
 
+BLIND_BUGS = {bug.name: bug for bug in BUGS}
+_STEPS_OF_ALL_OPS = {"norm", "aggregate"}
 # A mutant never rounds, and only one kind of them has state.
 _NEVER_TRUE = {"low_precision", "strides", "mutates_input"}
 _OF_STATE = {"state", "nondeterministic"}
@@ -65,13 +68,19 @@ def judge_kernel(name, seed=0):
     return outcome, f"{name}\n{report}"
 
 
-def judge_kernels_in_turn(seed):
-    return judge_kernel(list(KERNEL_CASES)[seed % len(KERNEL_CASES)], seed)
+def judge_blind_bug(name):
+    bug = BLIND_BUGS[name]
+    report = verify.check(bug.op, bug.port, convention=bug.convention)
+    # The relatives have steps of their own, for those that the bugs call the logits or the gates.
+    where = {*bug.where, *(("coefficients", "scores") if {*bug.where} - _STEPS_OF_ALL_OPS else ())}
+    steps = [fault.steps for fault in report.faults]
+    if report.passed:
+        outcome = "ESCAPED"
+    elif any(own and where.isdisjoint(own) for own in steps):
+        outcome = "WRONG STEP"
+    else:
+        outcome = _how_much_is_said(report)
+    return outcome, f"{bug.what} It is in {bug.where}; reported: {steps}\n{report}"
 
 
-JUDGES = {
-    "mutants": judge_mutant,
-    "paths": judge_path_mutant,
-    "variations": judge_variation,
-    "kernels": judge_kernels_in_turn,
-}
+JUDGES = {"mutants": judge_mutant, "paths": judge_path_mutant, "variations": judge_variation}

@@ -292,7 +292,7 @@ def test_names_by_block_flat_streams_and_a_misspelt_name():
         (lambda t: t.pop("layers.2.y"), "lacks layers.2.y"),
         (lambda t: t.pop("exit.x"), "lacks exit.x"),
         (lambda t: t.clear(), "expected tensors such as layers.0.x"),
-        (lambda t: t.update(version=np.array(3)), "needs a newer mhc-np"),
+        (lambda t: t.update(version=np.array(4)), "needs a newer mhc-np"),
         (lambda t: t.update({"layers.0.ffn.x": t["input"]}), "both mean layers.1.x"),
         (lambda t: t.update({"layers.6.x": t["exit.x"], "layers.6.y": t["input"]}), "0 to 5"),
         (lambda t: t.update({"layers.3.y": t["input"][:1]}), "at layer 3, y: expected shape"),
@@ -339,7 +339,7 @@ def test_the_command(tmp_path, capsys):
     assert main([*command, "--op", "layer"]) == main(["verify", trace, "--plot", "a.png"]) == 2
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_trace_of_each_version_still_opens(version):
     folder = Path(__file__).parents[1] / "data" / f"trace-v{version}"
     report = verify.check_model(folder / "trace.npz", folder / "model.npz")

@@ -129,7 +129,8 @@ def test_a_transpose_is_not_named_from_streams_that_are_copies(layers):
         return scaled if k in layers else Engine.post(self, k, x, y, c)
 
     sharp = CHECKPOINT._replace(layers=[p._replace(scale=4 * p.scale) for p in CHECKPOINT.layers])
-    assert outcome(verify.check_model(planted(sharp, post=post).run(), sharp)) == (0, ["unknown"])
+    report = verify.check_model(planted(sharp, post=post).run(), sharp)
+    assert outcome(report) == (0, ["wiring" if len(layers) > 1 else "unknown"])
 
 
 @pytest.mark.parametrize(("slip", "name"), [(lambda h: h / 2, "post_scale"), (np.sqrt, "size")])

@@ -1,4 +1,4 @@
-"""A sample of the ports that docs/score_verifier.py scores."""
+"""Seeded changes to a right port, and ports that imitate real kernels."""
 
 import pytest
 
