@@ -316,6 +316,8 @@ class _Search:
         rest = evidence.only(still[f.key] for f in evidence.failures if f.key in still)
         is_rounding = any("low_precision" in r.names for r in (replay, *rivals))
         rounding = self._declaration(replay.guess) if is_rounding and not rivals else None
+        # A forward rounding that no word declares could pass only under a bound meant for another.
+        rounding = rounding if rounding or self.of_gradients else None
         # Outside the scope, the port is still to be held to the intended variant.
         later = None if replay.against else rest._replace(variant=variant)
         return Finding(faults, explained, later, rounding, notes)

@@ -878,7 +878,7 @@ class ScaleGradientIsProductOfSums(Port):
 
 @bug("gated_pre_backward", None, "pre_gate")
 class SiluSlopeLacksATerm(Port):
-    """The slope of the read gate's silu is sigmoid(z), without the term z · sigmoid′(z)."""
+    """The slope of the read gate's silu is sigmoid(z), without the term z · sigmoid'(z)."""
 
     def silu_slope(self, z):
         return sigmoid(z)
