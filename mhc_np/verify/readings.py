@@ -411,7 +411,8 @@ def _of_an_output(failure: Failure) -> Measurement:
         if misses.max() <= _SLACK and uncertainty.max() < _MOST_UNCERTAINTY:
             shape, positions = ((-1, 1), o.positions) if "token" in quantity else ((1, -1), None)
             read, doubt = factors.reshape(shape), size * uncertainty.reshape(shape)
-            return Measurement(quantity, read * (abs(read) > doubt), read**0, doubt, positions)
+            read[abs(read) < doubt] = 0
+            return Measurement(quantity, read, read**0, doubt, positions)
     return Measurement(name, got[None], want[None], allowed[None] / _CLEARLY, None)
 
 

@@ -1,4 +1,4 @@
-"""Float32 NumPy ports of mHC and its relatives, and 40 buggy versions of them (the fresh set).
+"""Float32 NumPy ports of mHC and its relatives, and 40 buggy versions of them.
 
 The bugs were written by a model that had not seen the verifier's catalogue of known mistakes.
 
