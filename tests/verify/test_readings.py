@@ -135,9 +135,21 @@ class TestBackward:
         assert fault.steps == ("aggregate",)
 
     def test_a_gate(self):
-        fault = self.fault(self.gradients(factor=0.5))
+        def port(grad_u, grad_post, grad_res, x, *params):
+            upstream = grad_u, mhc_np.Mappings(None, grad_post / 2, grad_res)
+            grad_x, grads = mhc_np.layer_pre_backward(upstream, x, PARAMS._make(params), **HOW)[:2]
+            return grad_x, *grads
+
+        report = verify.check("layer_pre_backward", port, convention="plain", cases=["mild"])
+        (fault,) = report.faults
         assert [r.got / r.want for r in fault.readings] == pytest.approx([0.5] * 4, 1e-2)
         assert fault.steps == ("post_gate",)
+
+    def test_grad_x_alone_clears_no_step_behind_the_dots(self):
+        fault = self.fault({"grad_x": self.gradients(factor=0.5)["grad_x"]})
+        dots = [r.got / r.want for r in fault.readings if r.quantity == "grad_dots"]
+        assert dots == pytest.approx([0.5] * 4, 1e-2)
+        assert {"projection", "logits", "post_gate"} <= {*fault.steps}
 
     def test_a_token_that_counts_five_times(self):
         outputs = self.gradients()
