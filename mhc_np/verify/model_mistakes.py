@@ -67,7 +67,8 @@ class Loan(NamedTuple):
         if name in LAYER_COEFFICIENTS:
             is_known = k in model.trace.layers or (name, k) == ("h_pre", -1)
             is_known &= not (model.is_gated and name == "h_pre")  # Qwen4 has other gates
-            return model.coefficient(k, name, at) if is_known else None
+            # Some tokens lend to themselves, so the port's own values would explain any error.
+            return model.coefficient(k, name, at, is_right=bool(self.whose)) if is_known else None
         if name in ("x", "y", "u"):
             value = model.tokens.rows(model.key(k, name), at) if model.has(k, name) else None
         elif name == "output_norm_weight":

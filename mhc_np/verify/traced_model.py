@@ -317,14 +317,15 @@ class TracedModel:
 
     # Coefficients.
 
-    def coefficient(self, k: int, name: str, at: Array) -> Bounded:
+    def coefficient(self, k: int, name: str, at: Array, *, is_right: bool = False) -> Bounded:
         """The h_pre, h_post or h_res that the port had in layer k, for the tokens `at`.
 
-        It is exact if the trace has it. Otherwise it is computed, and has a bound.
+        It is exact if the trace has it. Otherwise, or with `is_right`, it is the reference's, and
+        has a bound.
         """
         if k == -1:  # before layer 0, h_pre selects the first stream
             return Bounded(np.eye(self.n)[0 * at], 0.0)
-        if self.has(k, name):
+        if self.has(k, name) and not is_right:
             return Bounded(self.tokens.rows(self.key(k, name), at), 0.0)
         x = self.tokens.rows(self.key(k, "x"), at)
         # The coefficients depend only on x and the parameters. The rest just need the right shapes.

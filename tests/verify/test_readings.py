@@ -284,3 +284,9 @@ def test_a_wrong_input_of_a_draft_fails(key, make, expected):
 def test_a_mean_whose_streams_are_not_traced_is_not_checked():
     trace = {key: array for key, array in with_drafts().items() if "exit" not in key}
     assert any("5.mean_next" in own for own in verify.check_model(trace, CHECKPOINT).not_checked)
+
+
+@pytest.mark.parametrize("tokens", [(12,), (2, 6)])
+def test_a_recorded_gate_does_not_explain_itself(tokens):
+    trace = Engine(CHECKPOINT, tokens=tokens, post_scale=1).run("u", "h_post")
+    assert outcome(verify.check_model(trace, CHECKPOINT)) == (0, ["post_scale"])
