@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -37,7 +37,8 @@ _AS_GOOD = 1.0001  # a number with fewer digits is preferred if its misfit is wi
 # of logits, and float16's largest, least normal and least number.
 _QUANTILES = 0.03, 0.25, 0.5, 0.75, 0.97
 _USUAL_LIMITS = 10.0, 15.0, 20.0, 30.0, 65504.0, 2.0**-14, 2.0**-24
-_LEAST_SPARED = 0.01  # of the values: a limit that changes all of them stands for another fault
+# A limit that changes all but this share of the values stands for another fault.
+_LEAST_SPARED, _NEAR_LIMIT = 0.01, 0.01
 
 
 @dataclass
@@ -204,9 +205,14 @@ def _limit_grid(form: Form, base: Variant, samples: Sequence[Observation]) -> li
 
 
 def clips_only_some(form: Form, base: Variant, cases: Sequence[Observation]) -> bool:
-    """Whether the form leaves a fair share of the tensor's nonzero values as they are."""
+    """Whether the form leaves a fair share of the tensor's nonzero values as they are.
+
+    Values next to the limit do not count: a floor of 1 spares only gates that have no slope.
+    """
     before, after = _before_and_after(form, base, cases)
-    return bool(np.sum((before == after) & (before != 0)) > _LEAST_SPARED * len(before))
+    limit: Any = form[-1].value if np.isscalar(form[-1].value) else 0  # a tail has none
+    is_spared = (before == after) & (before != 0) & ~np.isclose(abs(before), limit, _NEAR_LIMIT, 0)
+    return bool(is_spared.sum() > _LEAST_SPARED * len(before))
 
 
 def _before_and_after(form: Form, base: Variant, cases: Sequence[Observation]) -> Array:

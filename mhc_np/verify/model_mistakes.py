@@ -113,9 +113,8 @@ def _through_head(e: Evaluation, x_next: Node, model: TracedModel) -> Node:
 
 
 def _other_layer(form: Form, right: Variant) -> str:
-    loans = [change.value for change in form]
-    what = in_words([loan.name for loan in loans])
-    distance = loans[0].distance
+    what = in_words([change.value.name for change in form])
+    distance = form[0].value.distance
     return f"it matches the {what} of the layer {abs(distance)} {'after' if distance > 0 else 'before'} it"
 
 
@@ -138,13 +137,8 @@ def _rounds_as_ggml(variant: Variant) -> list[Form]:
 
 def other_sources(model: TracedModel) -> list[Mistake]:
     """The mistakes of reading another tensor of the trace, or another layout, in place of x or y."""
-    rows = [
-        (
-            "mix",
-            "reads its own u in place of y: the sublayer is skipped",
-            edit(_borrow, "y", Loan(model, "u")),
-        )
-    ]
+    skipped = edit(_borrow, "y", Loan(model, "u"))
+    rows = [("mix", "reads its own u in place of y: the sublayer is skipped", skipped)]
     for distance, layer in (-1, "the layer before"), (-2, "the layer two before"):
         x, y = (Loan(model, name, distance) for name in "xy")
         rows.append(("mix", f"adds the y of {layer}, and not its own", edit(_borrow, "y", y)))
