@@ -19,7 +19,8 @@ from mhc_np.conventions import Convention, describe, plain_fields
 from mhc_np.files.documents import strict_json
 from mhc_np.printing import printable
 from mhc_np.verify.judge import Failure
-from mhc_np.verify.spec.operations import Operation, has_tokens
+from mhc_np.verify.spec.operations import OPERATIONS, Operation, has_tokens
+from mhc_np.verify.spec.steps import SINKHORN
 from mhc_np.verify.spec.variant import Sizes
 
 REPORT_VERSION = 2
@@ -236,7 +237,9 @@ class Report(Outcome):
         outcome = f"passed {counts['passed']}" if self.passed else f"FAILED {counts['failed']}"
         outcome += f" of {len(self.cases) - counts['skipped']} cases"
         outcome = outcome if self.passed or counts["failed"] else "FAILED"
-        parts = [self.op, describe(self.convention), self.dtype, *self.rounding, *self.contract]
+        op = OPERATIONS[self.op]
+        convention = [describe(self.convention)] if op.needs_convention or op.has(SINKHORN) else []
+        parts = [self.op, *convention, self.dtype, *self.rounding, *self.contract]
         seed = "" if self.seed is None else f" (seed {self.seed})"
         return f"{', '.join(parts)}: {outcome}{seed}"
 

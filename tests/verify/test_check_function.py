@@ -262,3 +262,12 @@ def test_a_tuple_may_end_with_optional_outputs_and_they_are_judged(ending):
     how = {"convention": V4, "cases": ["tokens_0", "tokens_1", "mild"], "strict": True}
     verify.check("layer_pre", fn, **how).raise_if_failed()
     assert verify.check("layer_pre", lambda *a: fn(*a, factor=2), **how).worst.output == ending[-1]
+
+
+@pytest.mark.parametrize(
+    ("op", "shown"),
+    [("project_simplex", False), ("project_birkhoff", False), ("project_doubly_stochastic", True)],
+)
+def test_a_title_has_a_convention_only_if_the_op_has(op, shown):
+    report = verify.check(op, lambda z: z, cases=["mild"])
+    assert ("plain" in str(report).splitlines()[0]) == shown
