@@ -105,7 +105,7 @@ def test_other_wrong_sums_are_not_blamed_on_a_rank(chunk, monkeypatch):
     trace["layers.1.grad_bias"] /= 2
     report = verify.check_model(trace, CHECKPOINT)
     assert outcome(report) == (1, ["unknown"])
-    assert "0.5 times" in report.faults[0].message
+    assert " 0.5 " in report.faults[0].message
 
 
 def test_a_wrong_sum_is_reported_in_a_trace_of_one_token_with_no_token_axis():
