@@ -11,7 +11,6 @@ All arrays are checked and C-contiguous, with one token axis. Streams and their 
 replaces. A backend is free to return another array.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -225,10 +224,6 @@ class Backend:
     @quiet
     def add(self, first: Array, second: Array) -> Array:
         return first + second
-
-    def recycling(self) -> contextlib.AbstractContextManager[None]:
-        """A context for many layers, in which new arrays may reuse the memory of dead ones."""
-        return contextlib.nullcontext()
 
     def expand(self, h: Array, n: int) -> Array:
         """Make n streams that equal h. They may be views, so only this backend may read them."""

@@ -93,7 +93,8 @@ def small_chunks(monkeypatch, restore_threads):
         ("gates._CHUNK", 5),
         ("residuals.sinkhorn._LANE_WORK", 1),
         ("residuals.sinkhorn._FACTOR_WORK", 1),
-        ("residuals.sinkhorn._LEAST_SHARED", 1),
+        ("residuals.sinkhorn.LEAST_SHARED", 1),
+        ("residuals.matrix_mixing.LEAST_SHARED", 1),
         ("residuals.birkhoff._CHUNK_WORK", 1),
     ]:
         monkeypatch.setattr(f"mhc_np.kernels.cpu.{name}", value)

@@ -1,6 +1,7 @@
 """Inputs and measures that the benchmarks share."""
 
 import abc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -124,6 +125,9 @@ def leaves(tree):
 
 def peak_bytes(function):
     """The most that is allocated during a call, and the size of what it returns."""
+    # The reuse of spare memory would not count. Some commits that asv may time keep none.
+    buffers = sys.modules.get("mhc_np.kernels.cpu.runtime.buffers")
+    getattr(buffers, "free_spare_memory", lambda: None)()
     tracemalloc.start()
     try:
         results = leaves(function())

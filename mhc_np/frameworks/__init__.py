@@ -6,7 +6,7 @@ Read in this order:
 - `calls` defines a `Call`: one pass of one function with its options. It runs batches for `vmap`,
   and can be written as text.
 - `interface` has the public signatures, which are the same in both frameworks.
-- `torch` and `jax` make an operator of a `Call`. `openmp` and `spare_memory` speed up PyTorch's.
+- `torch` and `jax` make an operator of a `Call`. `openmp` speeds up PyTorch's.
 """
 
 import importlib

@@ -11,10 +11,11 @@ import numpy as np
 
 from mhc_np.arrays import Array, ArrayLike, as_float, bfloat16
 from mhc_np.extras import import_extra
-from mhc_np.frameworks import openmp, spare_memory
+from mhc_np.frameworks import openmp
 from mhc_np.frameworks.calls import NO_FORWARD_MODE, Call, call_of, key_of, parse
 from mhc_np.frameworks.functions import FUNCTIONS
 from mhc_np.frameworks.interface import Interface, Tensor, refuse_type
+from mhc_np.kernels.cpu.runtime import buffers
 from mhc_np.kernels.runtime.threads import borrowed_team
 
 __all__ = [
@@ -42,8 +43,8 @@ def _run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _compute(tensors: list[Tensor], text: str) -> list[Tensor]:
     call, arrays, out = parse(text), [_to_numpy(tensor) for tensor in tensors], []
-    if arrays[0].nbytes >= spare_memory.LEAST_BYTES:
-        out = [spare_memory.empty(*result) for result in call.results(arrays, np)]
+    if arrays[0].nbytes >= buffers.LEAST_LENT:
+        out = [buffers.empty(shape, np.dtype(kind)) for shape, kind in call.results(arrays, np)]
     token = borrowed_team.set(_team)
     try:
         results = [_from_numpy(result) for result in call.run(arrays, out)]

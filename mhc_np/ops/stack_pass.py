@@ -129,10 +129,6 @@ class Stack:
         Each layer's new streams may overwrite its input. But the first layer's input is kept, and
         given an `interval`, so is that of every `interval`-th layer.
         """
-        with self.backend.recycling():
-            return self._forward(sublayer, interval)
-
-    def _forward(self, sublayer: Sublayer, interval: int) -> LastWrite:
         convention, pre = self.convention, self._first_pre()
         post = out = None
         for index, params in enumerate(self.layers):
@@ -214,15 +210,6 @@ class RecordedStack:
         sublayers' own gradients, first layer first. `out` is `grad_x` if that may be overwritten.
         `first_post` is the first layer's `earlier_post`: see `Backend.layer_backward`.
         """
-        with self.stack.backend.recycling():
-            grads = self._backward(grad_x, grad_pre, out, first_post)
-        assert self.stack.streams.kept
-        self.stack.streams.kept.check()
-        return grads
-
-    def _backward(
-        self, grad_x: Array, grad_pre: Array | None, out: Array | None, first_post: Array | None
-    ) -> tuple[Downstream, list[LayerParams], list[Any]]:
         grad_layers, sublayer_grads = [], []
         passes: list[LayerPass] = []
         grad_y: Any = None
@@ -239,6 +226,8 @@ class RecordedStack:
             out = grad_x
             grad_layers.append(give_all(LayerParams, grad_params))
             sublayer_grads.append(own_grads)
+        assert self.stack.streams.kept
+        self.stack.streams.kept.check()
         return grads, grad_layers[::-1], sublayer_grads[::-1]
 
     def _rebuild(self, last: int) -> list[LayerPass]:

@@ -73,7 +73,8 @@ def test_a_forked_child_runs_kernels_on_threads_of_its_own():
         want = mhc_np.sinkhorn(z, backend="numba")
         if os.fork() == 0:
             same = np.array_equal(mhc_np.sinkhorn(z, backend="numba"), want)
-            os._exit(0 if same and threading.active_count() == 2 else 1)
+            kinds = [type(thread) for thread in threading.enumerate()]
+            os._exit(0 if same and kinds.count(threading.Thread) == 1 else 1)
         assert os.wait()[1] == 0
     """)
 

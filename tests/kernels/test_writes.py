@@ -1,6 +1,9 @@
 """Where the kernels write."""
 
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +11,8 @@ import pytest
 
 import mhc_np
 from mhc_np.kernels.cpu import mixing
-from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
+from mhc_np.kernels.cpu.runtime import buffers
+from mhc_np.kernels.cpu.runtime.buffers import empty
 from support.compare import assert_same_bits
 
 
@@ -18,25 +22,67 @@ def test_large_results_start_on_a_cache_line_or_a_huge_page(values, alignment):
     assert [array.ctypes.data % alignment for array in arrays] == [0] * 8
 
 
-def test_memory_is_recycled_only_once_no_view_of_it_is_left():
-    def new():
-        return empty((2**16,), np.dtype(np.float32))
+def lent(extra=0):
+    return empty((buffers.LEAST_LENT + extra,), np.dtype(np.uint8))
 
-    with recycling():
-        first = new()
-        address = first.ctypes.data
-        held = [first[5:].view(np.int32), memoryview(first), np.from_dlpack(first)]
-        del first
-        others = []
-        while held:
-            others.append(new())
-            assert others[-1].ctypes.data != address
-            held.pop()
-        again = new()
-        assert again.ctypes.data == address
-        memory = weakref.ref(again.base.base.obj)
-    del again
-    assert memory() is None
+
+def memory_of(array):
+    return weakref.ref(array.base.base.obj)
+
+
+@pytest.fixture
+def no_timer():
+    """Spare memory that starts empty, and that no timer frees during the test."""
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.cancel()
+            thread.join()
+    buffers._spare = {}
+    yield
+    buffers.free_spare_memory()
+
+
+@pytest.mark.usefixtures("no_timer")
+def test_memory_is_recycled_only_once_no_view_of_it_is_left():
+    first = lent()
+    address = first.ctypes.data
+    held = [first[4:].view(np.int32), memoryview(first), np.from_dlpack(first)]
+    del first
+    others = []
+    while held:
+        others.append(lent())
+        assert others[-1].ctypes.data != address
+        held.pop()
+    assert lent().ctypes.data == address
+
+
+@pytest.mark.usefixtures("no_timer")
+def test_only_the_newest_memory_stays_spare(monkeypatch):
+    monkeypatch.setattr(buffers, "_MOST_SPARE", 4 * buffers.LEAST_LENT)
+    memories = [memory_of(lent(4096 * k)) for k in range(6)]  # none of which fits the next
+    assert [memory() is not None for memory in memories] == [False] * 3 + [True] * 3
+
+
+def test_spare_memory_is_freed_with_no_further_call(monkeypatch):
+    monkeypatch.setattr(buffers, "_SPARE_SECONDS", 0.05)
+    buffers.free_spare_memory()
+    outliving = lent()
+    memories = memory_of(lent()), memory_of(outliving)
+    deadline = time.monotonic() + 60
+    while memories[0]() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    del outliving
+    assert [memory() for memory in memories] == [None, None]
+
+
+def test_threads_never_get_the_same_memory():
+    def is_left_alone(value):
+        array = lent()
+        array[:] = value
+        return (array == value).all()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(is_left_alone, range(256)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mhc_np
+from mhc_np.kernels.cpu.runtime.buffers import free_spare_memory
 from mhc_np.ops import layer_pass
 from support import oracle
 from support.compare import assert_close, assert_gradients, assert_same_bits, map_tree
@@ -119,7 +120,8 @@ def test_recompute_keeps_the_streams_of_every_kth_layer(recompute, depth, kept, 
 @pytest.mark.parametrize("recompute", [None, 2, 9])
 @pytest.mark.parametrize("n", [4, pytest.param(9, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["plain", "deepseek_v4", "deepseek_v41"])
-def test_a_stack_changes_no_array_that_another_holds(name, n, recompute, backend):
+def test_a_stack_changes_no_array_that_another_holds(name, n, recompute, backend, monkeypatch):
+    monkeypatch.setattr("mhc_np.kernels.cpu.runtime.buffers.LEAST_LENT", 0)
     rules, held = CONVENTIONS[name], []
     h, layers, head = model(rules, 5, n=n, leading=(14,), width=1200)  # whose u is recycled
 
@@ -163,6 +165,7 @@ def test_a_stack_on_the_kernels_holds_one_set_of_streams(restore_threads):
     h, layers, _ = model(mhc_np.Convention(), 4, leading=(512,), width=1024, dtype=np.float32)
 
     def peak(depth):
+        free_spare_memory()
         tracemalloc.start()
         mhc_np.stack(h, layers[-depth:], [np.negative] * depth, backend="numba")
         size = tracemalloc.get_traced_memory()[1]

@@ -14,7 +14,7 @@ import pytest
 import mhc_np
 from mhc_np import origins
 from mhc_np.backend import Backend
-from mhc_np.frameworks import calls, openmp, spare_memory
+from mhc_np.frameworks import calls, openmp
 from mhc_np.kernels.runtime import threads
 from support.compare import assert_close, assert_gradients, assert_same_bits, leaves, map_tree
 from support.processes import python
@@ -579,17 +579,6 @@ def test_large_results_have_the_same_bits_in_reused_memory_and_on_torchs_threads
             )
     for got, want in kept:
         assert_same_bits(framework.arrays(got), want)
-
-
-def test_spare_memory_is_reused_and_bounded():
-    def address(array):
-        return array.__array_interface__["data"][0]
-
-    first = address(spare_memory.empty((2**20 + 1,), np.uint8))
-    assert address(spare_memory.empty((2**20 + 1,), np.uint8)) == first
-    for extra in range(10):
-        spare_memory.empty((2**25 + extra,), np.uint8)
-    assert sum(memory.size for memory in spare_memory._spare.values()) <= 2**27
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there are OpenMP's threads borrowed")

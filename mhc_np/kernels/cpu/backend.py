@@ -12,7 +12,7 @@ from mhc_np.conventions import Convention, built_in_residual, cached_per_convent
 from mhc_np.kernels.cpu import gates, history, logits_backward, mixing, mixing_backward
 from mhc_np.kernels.cpu.forward_pass import ForwardPass
 from mhc_np.kernels.cpu.residuals import birkhoff, permutations, sinkhorn
-from mhc_np.kernels.cpu.runtime.buffers import empty, recycling
+from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.layout import Layout
 from mhc_np.params import Mappings
@@ -62,11 +62,12 @@ def _logits_pass(x: Array, params: Params, convention: Convention) -> ForwardPas
 class CpuBackend(Backend):
     """The backend "numba". A step that it does not override runs its reference."""
 
+    pre_gate = staticmethod(gates.pre_gate)
+    pre_gate_backward = staticmethod(gates.pre_gate_backward)
     gates_backward = staticmethod(gates.gates_backward)
     gates = staticmethod(gates.gates)
     aggregate = staticmethod(mixing.aggregate)
     layer_post = staticmethod(mixing.layer_post)
-    recycling = staticmethod(recycling)
     expand = staticmethod(mixing.expand)
     aggregate_backward = staticmethod(mixing_backward.aggregate_backward)
     layer_post_backward = staticmethod(mixing_backward.layer_post_backward)

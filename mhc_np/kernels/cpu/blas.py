@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mhc_np.arrays import Array
+from mhc_np.kernels.cpu.runtime.buffers import empty
 
 _FEW_ROWS, _MANY_ROWS = 4, 128
 
@@ -15,11 +16,12 @@ def product(rows: Array, weight: Array) -> Array:
         return (rows[:, None] @ weight)[:, 0]
     if len(rows) < _MANY_ROWS and not weight.flags.c_contiguous:
         return np.ascontiguousarray((weight.T @ rows.T).T)
-    return rows @ weight
+    return np.matmul(rows, weight, out=empty((len(rows), weight.shape[1]), weight.dtype))
 
 
 def sum_of_outer_products(a: Array, b: Array) -> Array:
-    return np.dot(a.T, b)  # for a single row, @ does not call BLAS
+    out = empty((a.shape[1], b.shape[1]), a.dtype)
+    return (np.multiply if len(a) == 1 else np.matmul)(a.T, b, out=out)  # @ is slow for one row
 
 
 def mix_history_matrix(states: Sequence[Array], weights: Array) -> Array:

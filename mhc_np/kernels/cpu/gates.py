@@ -44,6 +44,27 @@ def gates_backward(
     over_tokens(_gates_backward, _CHUNK, grad_z, grad.pre, grad.post, z, *numbers)
 
 
+def pre_gate(z_pre: Array, convention: Convention) -> Array:
+    out = np.empty_like(z_pre)
+    over_tokens(_pre_gate, _CHUNK, out, z_pre[:0], z_pre, convention.pre_eps)
+    return out
+
+
+def pre_gate_backward(grad: Array, z_pre: Array, convention: Convention) -> Array:
+    out = np.empty_like(z_pre)
+    over_tokens(_pre_gate, _CHUNK, out, grad, z_pre, convention.pre_eps)
+    return out
+
+
+@Kernel
+def _pre_gate(out: Array, grad: Array, z: Array, eps: float) -> None:
+    """Write a head's gate or, unless `grad` is empty, the gradient of z."""
+    for t in range(len(z)):
+        for i in range(z.shape[1]):
+            logit = z[t, i]
+            out[t, i] = grad[t, i] * _sigmoid_slope(logit) if len(grad) else _sigmoid(logit) + eps
+
+
 @helper
 def write_gates(pre: Array, post: Array, z: Array, t: int, settings: GateSettings) -> bool:
     """Write the gates of token t, and return True if one of its logits is NaN or +inf.
@@ -104,7 +125,7 @@ def _sigmoid(z: float) -> float:
 @helper
 def _sigmoid_slope(z: float) -> float:
     small = math.exp(-abs(np.float64(z)))
-    return small / ((1 + small) * (1 + small))
+    return small / ((1 + small) * (1 + small)) if z < math.inf else math.nan
 
 
 @helper

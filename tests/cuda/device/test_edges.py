@@ -146,11 +146,10 @@ def test_every_step_has_a_kernel():
 
     composites = {"constrain", "constrain_backward", "head", "head_backward"}
     composites |= {"post_collapse", "coefficients_backward", "route_pre"}
-    optional = {"recycling"}
     inherited = {name for name in vars(Backend) if name not in vars(CudaBackend)}
     # `clamp` refuses before its backward pass could run.
     public = {name for name in inherited if name[0] != "_"}
-    assert public == composites | optional | {"clamp_backward"}
+    assert public == composites | {"clamp_backward"}
 
 
 @pytest.mark.parametrize(("n", "width"), [(4, 1061), (5, 7)], ids=["fused", "too_many_to_fuse"])

@@ -6,15 +6,19 @@ import numpy as np
 from numba import types
 
 from mhc_np.arrays import Array
+from mhc_np.kernels.cpu.runtime.buffers import LEAST_LENT, aligned
 from mhc_np.kernels.cpu.runtime.compiler import helper
 from mhc_np.kernels.cpu.tile.memory import INDEX
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES, intrinsic
 from mhc_np.kernels.runtime import numba_internals as internals
 
+_BYTE = np.dtype(np.uint8)
+
 
 def workspace(vectors: int) -> Array:
     """Allocate that many vectors of scratch for a kernel. One more allows for alignment."""
-    return np.empty((vectors + 1) * VECTOR_BYTES, np.uint8)
+    size = (vectors + 1) * VECTOR_BYTES
+    return np.empty(size, _BYTE) if size < LEAST_LENT else aligned((size,), _BYTE)
 
 
 @intrinsic
