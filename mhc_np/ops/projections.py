@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, cast
+from mhc_np.arrays import FLOAT64, Array, ArrayLike, as_computed, as_float, cast, compute_type
 from mhc_np.checks import check_integer, check_temperature
 from mhc_np.conventions import Convention
 from mhc_np.ops.backends import (
@@ -127,7 +127,8 @@ def project_matrix_mixing(
     temperature = check_temperature(temperature)
     if kernels := _mixing_kernels(backend, z, convention):
         return kernels.project(None, z, convention, temperature)
-    return cast(matrix_mixing.matrix_mixing(cast(z, FLOAT64), iterations, temperature), z.dtype)
+    weights = matrix_mixing.matrix_mixing(cast(z, FLOAT64), iterations, temperature)
+    return cast(weights, compute_type(z.dtype))
 
 
 def project_matrix_mixing_backward(
@@ -145,12 +146,12 @@ def project_matrix_mixing_backward(
     grad_logits : (C, C, H) array
     """
     z, convention = _check_mixing_logits(logits), _plain_with(iterations)
-    temperature = check_temperature(temperature)
+    temperature, dtype = check_temperature(temperature), compute_type(z.dtype)
     if kernels := _mixing_kernels(backend, z, convention):
-        grad = as_gradient("grad", grad, z.shape, z.dtype)
+        grad = as_gradient("grad", grad, z.shape, dtype)
         return kernels.project(grad, z, convention, temperature)
     wide = as_gradient("grad", grad, z.shape, FLOAT64), cast(z, FLOAT64)
-    return cast(matrix_mixing.matrix_mixing_backward(*wide, iterations, temperature), z.dtype)
+    return cast(matrix_mixing.matrix_mixing_backward(*wide, iterations, temperature), dtype)
 
 
 def _plain_with(iterations: int) -> Convention:
@@ -187,7 +188,7 @@ def _check_matrices(logits: ArrayLike, place: Place = HOST) -> Array:
 
 
 def _check_mixing_logits(logits: ArrayLike) -> Array:
-    z = as_computed("logits", logits)
+    z = as_float("logits", logits)
     if z.ndim != 3 or z.shape[0] != z.shape[1] or z.size == 0:
         raise ValueError(f"logits: expected shape (C, C, H) with C, H >= 1, got {z.shape}")
     return z

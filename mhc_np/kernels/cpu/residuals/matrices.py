@@ -46,14 +46,13 @@ class Form(NamedTuple):
     vectors: int  # in a row
     copied: bool  # or else the loops read and write the caller's matrices as they lie
     transposed: bool  # the copies are the transposes
-    exponentiated: bool  # the caller has one matrix, and has taken exp of its logits already
 
 
-def form_of(n: int, itemsize: int, transposed: bool = False, exponentiated: bool = False) -> Form:
+def form_of(n: int, itemsize: int, transposed: bool = False, alone: bool = False) -> Form:
     count = VECTOR_BYTES // itemsize
-    abreast = count if n <= _MOST_ABREAST and not exponentiated else 1
+    abreast = count if n <= _MOST_ABREAST and not alone else 1
     sizes = -(-n // ROWS) * ROWS, -(-n // BLOCK), -(-n * abreast // count)
-    return Form(n, abreast, *sizes, abreast > 1 or transposed, transposed, exponentiated)
+    return Form(n, abreast, *sizes, abreast > 1 or transposed, transposed)
 
 
 @helper

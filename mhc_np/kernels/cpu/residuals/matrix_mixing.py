@@ -1,42 +1,82 @@
-"""The projection onto weights that mix channels and states, as `reference.matrix_mixing` does it.
+"""The projection onto weights that mix channels and states. `reference.matrix_mixing` defines it.
 
-One pass takes exp of the (C, C, H) logits, and sums each pair of channels over its states.
-`sinkhorn_factors` balances those totals. A second pass spreads each pair's factor over its states.
-All of these carry the headroom of `sinkhorn_factors`.
+The first stage takes e = exp of the (C, C, H) logits, and sums each pair of channels over its
+states. Those totals are the k of `sinkhorn_factors`, whose stages find the factors a and b. The
+last stage writes a · e · b, or e · (a · b · grad + what comes through the factors).
+
+For the sums, a vector holds as many whole pairs as fit, or else some states of one pair.
 """
 
-import functools
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from mhc_np.arrays import FLOAT64, Array, DType, cast
-from mhc_np.conventions import Convention
+from mhc_np.arrays import FLOAT64, Array, DType, cast, compute_type
+from mhc_np.conventions import Convention, cached_per_convention
+from mhc_np.kernels.cpu.residuals import sinkhorn_factors_backward as backward
 from mhc_np.kernels.cpu.residuals.matrices import (
     ROWS,
     Form,
+    add_rows,
+    fill,
     form_of,
     get,
-    get_logits,
+    get_rows,
     get_unpadded,
+    largest_size,
+    put,
     put_unpadded,
-    row_maxima,
+    row_dots,
 )
-from mhc_np.kernels.cpu.residuals.running import scale_of
-from mhc_np.kernels.cpu.residuals.sinkhorn import try_factors
-from mhc_np.kernels.cpu.residuals.sinkhorn_factors import exponential, lowering
+from mhc_np.kernels.cpu.residuals.running import EXP_WORK, rules_for_factors, run_haltably, scale_of
+from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
+    Settings,
+    State,
+    carve_state,
+    exponential,
+    lowering,
+    out_of_range,
+    run_step,
+    scratch_size,
+)
+from mhc_np.kernels.cpu.residuals.stages import ALONE, LEAST_SHARED, Team, next_task, share_rows
 from mhc_np.kernels.cpu.runtime.buffers import empty
-from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.lanes import load_row_sums, max_of_lanes
-from mhc_np.kernels.cpu.tile.memory import lanes, prefetch, repeat, token_rows, zeros
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
+from mhc_np.kernels.cpu.tile.lanes import max_of_lanes, permute, sum_of_lanes
+from mhc_np.kernels.cpu.tile.memory import is_set, lanes, load, prefetch, store, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
-from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
-from mhc_np.kernels.sinkhorn.rules import is_moderate
-from mhc_np.kernels.sinkhorn.steps import Scale
-from mhc_np.kernels.tile.arithmetic import Tile, absolute, fma, if_above, maximum, row_max, row_sum
+from mhc_np.kernels.cpu.tile.workspace import carve, workspace
+from mhc_np.kernels.sinkhorn.rules import Rules, is_moderate
+from mhc_np.kernels.sinkhorn.steps import SMALLEST_SIZE
+from mhc_np.kernels.tile.arithmetic import (
+    Tile,
+    absolute,
+    filled,
+    fma,
+    if_above,
+    maximum,
+    row_max,
+    row_sum,
+)
 from mhc_np.reference import matrix_mixing as reference
 
 _MOST_CANCELLING = 64  # times, by which a gradient may be smaller than its terms
+# The rows of a table that has a column for each lane: its number, and where the pair of that number
+# begins. Then, for 1, 2, 4, …: a 1 if the lane that far on is of the same pair.
+_LANE, _START, _IS_SHARED = range(3)
+
+
+class _Matrices(NamedTuple):
+    """The arguments, each with a row for an output channel, and how a vector holds their pairs."""
+
+    out: Array
+    grad: Array
+    z: Array
+    table: Array
+    states: int
+    pairs: int  # in a vector
 
 
 def project(grad: Array | None, z: Array, convention: Convention, temperature: float) -> Array:
@@ -49,130 +89,204 @@ def project(grad: Array | None, z: Array, convention: Convention, temperature: f
         return result
     wide, grad = cast(z, FLOAT64), grad if grad is None else cast(grad, FLOAT64)
     if z.dtype != FLOAT64:
-        return cast(project(grad, wide, convention, temperature), z.dtype)
+        return cast(project(grad, wide, convention, temperature), compute_type(z.dtype))
     if grad is None:
         return reference.matrix_mixing(z, convention.iterations, temperature)
     return reference.matrix_mixing_backward(grad, z, convention.iterations, temperature)
 
 
 def _try(grad: Array | None, z: Array, convention: Convention, temperature: float) -> Array | None:
-    (n, _, states), has_grad = z.shape, grad is not None
-    form, padding, pairs = _layout(n, states, z.dtype)
-    out, totals = empty(z.shape, z.dtype), empty((1, n, n), z.dtype)
-    means = empty(totals.shape, z.dtype) if has_grad else totals
-    scale, chunk = scale_of(temperature, z.dtype), chunk_of(z, ROWS)
-    arrays = out, totals[0], means[0], z if grad is None else grad
+    (n, _, states), dtype, has_grad = z.shape, compute_type(z.dtype), grad is not None or None
+    form, rules, vectors, table, pairs = _plan(convention, n, states, dtype, has_grad)
+    out = empty((n, n * states), dtype)
+    given = out if grad is None else grad.reshape(out.shape)
+    matrices = _Matrices(out, given, z.reshape(out.shape), table, states, pairs)
 
-    def gather(*parts: Array) -> None:
-        _gather(*parts, np.empty((ROWS, n, states), z.dtype), padding, form, scale, has_grad)
+    def run(halt: Array, failed: Array) -> bool:
+        settings = Settings(form, rules, scale_of(temperature, dtype), halt)
+        args = failed, matrices, workspace(vectors), has_grad, settings
+        if z.size >= LEAST_SHARED:
+            share_rows(_project, args, form, z.size)
+        else:
+            _project(*args, ALONE)
+        return bool(failed[0])
 
-    over_tokens(gather, chunk, *arrays, z)
-    p, redo = try_factors(convention, 1.0, True, totals)
-    through = p
-    if has_grad and redo is None:
-        through, redo = try_factors(convention, 1.0, True, means, totals)
-    spread = functools.partial(_spread, pairs, scale[0], has_grad)
-    failed = redo is not None or over_tokens(spread, chunk, *arrays, p[0], through[0])
-    return None if failed else out
+    work = (n * n * rules.iterations + z.size * EXP_WORK) * (2 if has_grad else 1)
+    return None if run_haltably(run, form, work, 0, np.zeros(1, bool)) else out.reshape(z.shape)
 
 
-@functools.lru_cache(maxsize=16)
-def _layout(n: int, states: int, dtype: DType) -> tuple[Form, Array, Array]:
-    """The form, and two lines: the padding, and the input channel that each entry belongs to."""
-    count = VECTOR_BYTES // dtype.itemsize
-    pairs = np.arange(-(-n * states // count) * count)[None] // states
-    form = form_of(n, dtype.itemsize, exponentiated=True)
-    return form, (pairs >= n).astype(dtype), np.minimum(pairs, n - 1).astype(dtype)
+@cached_per_convention
+def _plan(
+    convention: Convention, n: int, states: int, dtype: DType, has_grad: Switch
+) -> tuple[Form, Rules, int, Array, int]:
+    """The form, the rules, the vectors of scratch, and the `table` and `pairs` of `_Matrices`."""
+    form, lane = form_of(n, dtype.itemsize, alone=True), np.arange(VECTOR_BYTES // dtype.itemsize)
+    distances = 2 ** np.arange((min(states, len(lane)) - 1).bit_length())[:, None]
+    is_shared = lane % states + distances < min(states, len(lane))
+    table = np.vstack([lane, lane * states % len(lane), is_shared]).astype(dtype)
+    vectors = scratch_size(form)
+    if has_grad:
+        vectors = backward.scratch_size(form, convention.iterations) + form.rows * form.vectors
+    return form, rules_for_factors(convention), vectors, table, len(lane) // states or 1
 
 
 @Kernel
-def _gather(
-    out: Array,
-    totals: Array,
-    means: Array,
-    grad: Array,
-    z: Array,
-    products: Array,
-    padding: Array,
-    form: Form,
-    scale: Scale,
-    has_grad: bool,
+def _project(
+    failed: Array, m: _Matrices, scratch: Array, has_grad: Switch, settings: Settings, team: Team
 ) -> None:
-    """Write exp(z) to `out`, each pair's total, and the mean of its gradient under that weight."""
-    logits, step = token_rows(z), lanes(z)
-    for i in range(0, len(z), ROWS):
-        top = row_maxima(logits[i : i + ROWS], padding, form)
-        for c in range(0, logits.shape[1], step):
-            e = exponential(get_logits(logits, i, c, padding), top, scale, z)
-            prefetch(logits, (i + ROWS, c), ROWS, 1)
-            put_unpadded(token_rows(out), i, c, e)
-            if has_grad:
-                put_unpadded(token_rows(products), 0, c, e * get_unpadded(token_rows(grad), i, c))
-        for row in range(i, min(i + ROWS, len(z))):
-            for j in range(0, form.n, step):
-                total = _sum_states(out[row], j)
-                put_unpadded(totals, row, j, total)
-                if has_grad:
-                    mean = _sum_states(products[row - i], j) / if_above(total, 0, total, 1)
-                    put_unpadded(means, row, j, mean)
+    """Write `m.out`, or else set `failed`."""
+    form, rules, _, halt = settings
+    state, scratch = carve_state(scratch, m.out, int(has_grad is not None), settings)
+    stage, turn = -1, 2 * rules.iterations
+    last = turn + 1
+    if has_grad is None:
+        products = state.k
+    else:
+        sums, scratch = backward.carve_sums(scratch, m.out, form)
+        products, _ = carve(scratch, m.out, form.rows, form.vectors)  # each pair's sum of e · grad
+        last += turn
+    while True:
+        stage, rows = next_task(stage, last + 1, team, halt, form.n)
+        if stage < 0:
+            return
+        if stage == 1:
+            for i in rows:
+                a, size = (
+                    _exponentiate(m, i, settings),
+                    _sum_pairs(state.k, products, m, i, has_grad),
+                )
+                put(state.rows[: form.n], i, 0, filled(a, 0))
+                put(state.rows[: form.n], i, lanes(m.out), a)
+                add_rows(state.sums, a, state.k, i, ROWS)
+                if has_grad is not None:
+                    put(sums.by_row, i, 0, size)
+                    put(sums.by_row, i, lanes(m.out), size)
+        elif stage <= turn:
+            run_step(stage, rows, state, form, rules)
+            if stage == turn and lane_sum(out_of_range(state, form))[0] > 0:
+                failed[0] = True
+        elif has_grad is None:
+            for i in rows:
+                _write_weights(m, i, state)
+        if has_grad is None:
+            continue
+        if stage == turn:
+            put(sums.size, 0, 0, maximum(largest_size(sums.by_row, form), SMALLEST_SIZE))
+            fill(sums.by_column, 0.0)
+        elif stage == turn + 1:
+            _begin_backward(rows, products, sums, state, form)
+        elif stage > turn:
+            backward.run_step(2 * turn - stage, rows, sums, state, form)
+        if stage == last:
+            for i in rows:
+                if not is_set(halt) and _write_gradient(m, i, products, sums, state, settings):
+                    failed[0] = True
 
 
-@Kernel
-def _spread(
-    pairs: Array,
-    scale: float,
-    has_grad: bool,
-    out: Array,
-    totals: Array,
-    means: Array,
-    grad: Array,
-    p: Array,
-    through: Array,
+@helper
+def _exponentiate(m: _Matrices, i: int, settings: Settings) -> Tile:
+    """Write e to `ROWS` rows of `m.out`, and return the factors that normalise those rows."""
+    out, z, lane, length = m.out, m.z, get(m.table, _LANE, 0), m.z.shape[1]
+    total = zeros(out, ROWS, 1)
+    top = filled(total, -math.inf)
+    for c in range(0, length, lanes(out)):
+        top = maximum(if_above(length - c, lane, get_unpadded(z, i, c), top), top)
+    top = max_of_lanes(top)
+    for c in range(0, length, lanes(out)):
+        prefetch(z, (i + ROWS, c), ROWS, 1)
+        prefetch(m.grad, (i, c), ROWS, 1)
+        e = exponential(get_unpadded(z, i, c), top, settings.scale, out)
+        put_unpadded(out, i, c, e)
+        total = if_above(length - c, lane, total + e, total)
+    return 1 / (sum_of_lanes(total) * lowering(out))
+
+
+@helper
+def _sum_pairs(k: Array, products: Array, m: _Matrices, i: int, has_grad: Switch) -> Tile:
+    """Sum each pair's e, and e · grad, in `ROWS` rows. Returns the gradient's largest sizes."""
+    n, step = len(m.out), lanes(k)
+    zero = size = zeros(k, ROWS, 1)
+    for matrix in (k, products):  # the padding
+        put(matrix, i, matrix.shape[1] - step, zero)
+        fill(matrix[n : i + ROWS], 0.0)
+    for j in range(0, n, m.pairs):
+        count = min(m.pairs, n - j)
+        total, weighted, stop = zero, zero, (j + count) * m.states
+        for c in range(j * m.states, stop, step):
+            e = load(m.out, (i, c), stop - c, ROWS, 1)
+            total = total + e
+            if has_grad is not None:
+                g = load(m.grad, (i, c), stop - c, ROWS, 1)
+                weighted, size = fma(e, g, weighted), maximum(absolute(g), size)
+        store(k[:n], (i, j), count, _sum_states(total, m.table))
+        if has_grad is not None:
+            store(products[:n], (i, j), count, _sum_states(weighted, m.table))
+    return size
+
+
+@helper
+def _sum_states(entries: Tile, table: Array) -> Tile:
+    """Put the sum of each pair into the lane that has its number."""
+    for row in range(_IS_SHARED, len(table)):
+        further = permute(entries, get(table, _LANE, 0) + (1 << row - _IS_SHARED))
+        entries = fma(further, get(table, row, 0), entries)
+    return permute(entries, get(table, _START, 0))
+
+
+@helper
+def _of_entries(of_pairs: Array, i: int, c: int, rows: int, m: _Matrices) -> Tile:
+    """Give each entry of a vector, from c on, the number that belongs to its pair."""
+    (j, state), period = divmod(c, m.states), min(m.states, lanes(of_pairs))
+    pairs = (get(m.table, _LANE, 0) + (max(state + period - m.states, 0) + 0.5)) * (1 / period)
+    return permute(load(of_pairs, (i, j), of_pairs.shape[1] - j, rows, 1), pairs)
+
+
+@helper
+def _write_weights(m: _Matrices, i: int, state: State) -> None:
+    a = get_rows(state.rows, i, lanes(m.out)) * lowering(m.out)
+    for c in range(0, m.out.shape[1], lanes(m.out)):
+        prefetch(m.out, (i + ROWS, c), ROWS, 1)
+        b = _of_entries(state.columns, 0, c, 1, m)
+        put_unpadded(m.out, i, c, a * (get_unpadded(m.out, i, c) * b))
+
+
+@helper
+def _begin_backward(
+    rows: range, products: Array, sums: backward.Sums, state: State, form: Form
+) -> None:
+    """Sum a · products · b along the rows, and a · products along the columns."""
+    for i in rows:
+        a = get_rows(state.rows[-form.n :], i, lanes(products)) / get(sums.size, 0, 0)
+        dots = row_dots(products, i, state.columns, len(state.columns) - 1, form)
+        put(sums.by_row, i, 0, a * dots * lowering(products))
+        add_rows(state.sums, a, products, i, ROWS)
+
+
+@helper
+def _write_gradient(
+    m: _Matrices, i: int, through: Array, sums: backward.Sums, state: State, settings: Settings
 ) -> bool:
-    """Multiply `out` by p / total, or by (p · (grad − mean) + through) / total.
+    """Write `ROWS` rows of the gradient. Those rows of `through` are scratch.
 
-    Overwrites p and `through`, the gradient of log(total). Returns True if a result is not finite,
-    or if the terms of some rows cancel beyond float32's digits, as they do for weights near 1.
+    Returns True if one is not finite, or if its terms cancel beyond float32's digits, as they do
+    for weights near 1.
     """
-    rows, nan = token_rows(out), zeros(out, ROWS, 1)
-    for i in range(0, len(out), ROWS):
-        for j in range(0, p.shape[1], lanes(p)):
-            total, weight = get_unpadded(totals, i, j), get_unpadded(p, i, j) / lowering(p)
-            total = if_above(total, 0, total, 1)
-            if has_grad:
-                rest = get_unpadded(through, i, j) / lowering(p)
-                put_unpadded(through, i, j, (rest - weight * get_unpadded(means, i, j)) / total)
-            put_unpadded(p, i, j, weight / total)
-        terms = sums = zeros(out, ROWS, 1)
-        for c in range(0, rows.shape[1], lanes(p)):
-            e = get_unpadded(rows, i, c)
-            result = e * _of_entries(p, i, c, pairs)
-            if has_grad:
-                term = result * (get_unpadded(token_rows(grad), i, c) * scale)
-                result = fma(e, _of_entries(through, i, c, pairs) * scale, term)
-                terms, sums = maximum(absolute(term), terms), maximum(absolute(result), sums)
-            put_unpadded(rows, i, c, result * lowering(p))
-            nan = fma(0, result, nan)
-        terms, sums = max_of_lanes(row_max(terms.T)), max_of_lanes(row_max(sums.T))
-        if out.itemsize == 4:
-            nan = if_above(terms, sums * _MOST_CANCELLING, 1, nan)
+    out, grad, (form, rules, scale, _) = m.out, m.grad, settings
+    n, step, size = form.n, lanes(out), get(sums.size, 0, 0)
+    nan = terms = results = zeros(out, ROWS, 1)
+    for j in range(0, n, step):
+        put(through, i, j, backward.add_pulls(nan, i, j, state, n, rules))
+    a = get_rows(state.rows[-n:], i, step) * lowering(out)
+    for c in range(0, out.shape[1], step):
+        prefetch(out, (i + ROWS, c), ROWS, 1)
+        prefetch(grad, (i + ROWS, c), ROWS, 1)
+        e, b = get_unpadded(out, i, c), _of_entries(state.columns, len(state.columns) - 1, c, 1, m)
+        term = a * (e * b) * get_unpadded(grad, i, c)
+        result = fma(e * _of_entries(through, i, c, ROWS, m) * lowering(out), size, term)
+        terms, results = maximum(absolute(term), terms), maximum(absolute(result), results)
+        put_unpadded(out, i, c, result * scale[0])
+        nan = fma(0, result * scale[0], nan)
+    terms, results = max_of_lanes(row_max(terms.T)), max_of_lanes(row_max(results.T))
+    if out.itemsize == 4:
+        nan = if_above(terms, results * _MOST_CANCELLING, 1, nan)
     return lane_sum(row_sum(nan.T))[0] != 0
-
-
-@helper
-def _sum_states(pairs: Array, j: int) -> Tile:
-    """The sums of a vector of pairs, from j on."""
-    total = zeros(pairs, 1, 1)
-    for h in range(0, pairs.shape[1], lanes(pairs)):
-        total = total + load_row_sums(pairs, (j, h), pairs.shape[1] - h)
-    return total
-
-
-@helper
-def _of_entries(of_pairs: Array, i: int, c: int, pairs: Array) -> Tile:
-    """Give each entry of the tile at (i, c) the number of the pair that it belongs to."""
-    first, last = int(pairs[0, c]), int(pairs[0, c + lanes(pairs) - 1])
-    tile = repeat(of_pairs, (i, first), ROWS, 1)
-    for j in range(first + 1, last + 1):
-        tile = if_above(j, get(pairs, 0, c), tile, repeat(of_pairs, (i, j), ROWS, 1))
-    return tile

@@ -1,4 +1,4 @@
-"""What the Python sides of `sinkhorn` and `birkhoff` share."""
+"""What the Python sides of `sinkhorn`, `matrix_mixing` and `birkhoff` share."""
 
 import functools
 from collections.abc import Callable
@@ -6,12 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from mhc_np.arrays import Array, DType
+from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.residuals.matrices import Form
 from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.kernels.runtime.threads import run_apart
+from mhc_np.kernels.sinkhorn.rules import Rules, rules_of
 from mhc_np.kernels.sinkhorn.steps import Scale
 from mhc_np.layout import Layout
 
+EXP_WORK = 8  # iterations that take as long as exp
+_MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
 _LONG_WORK = 2**28  # a chunk of more may keep Ctrl-C waiting for a second
 _NEVER_HALT = np.zeros(1, np.uint8)
 
@@ -36,6 +40,12 @@ def run_haltably(
         return run_apart(task)
     finally:
         halt[0] = 1
+
+
+def rules_for_factors(convention: Convention) -> Rules:
+    if convention.iterations > _MOST_ITERATIONS:
+        raise ValueError(f"iterations: expected at most 2**60, got {convention.iterations}")
+    return rules_of(convention)
 
 
 def where_marked(redo: Array, *arrays: Array) -> tuple[Array, ...]:

@@ -14,15 +14,21 @@ from mhc_np.kernels.cpu.residuals import (
     sinkhorn_lanes,
     sinkhorn_wide,
 )
-from mhc_np.kernels.cpu.residuals.matrices import BLOCK, Form, form_of
-from mhc_np.kernels.cpu.residuals.running import matrices_in, run_haltably, scale_of, where_marked
+from mhc_np.kernels.cpu.residuals.matrices import Form, form_of
+from mhc_np.kernels.cpu.residuals.running import (
+    EXP_WORK,
+    matrices_in,
+    rules_for_factors,
+    run_haltably,
+    scale_of,
+    where_marked,
+)
 from mhc_np.kernels.cpu.residuals.sinkhorn_factors import Settings
-from mhc_np.kernels.cpu.residuals.stages import ALONE, Team
+from mhc_np.kernels.cpu.residuals.stages import ALONE, LEAST_SHARED, share_rows
 from mhc_np.kernels.cpu.runtime.buffers import empty
-from mhc_np.kernels.cpu.runtime.compiler import Constant
+from mhc_np.kernels.cpu.runtime.compiler import Constant, Kernel
 from mhc_np.kernels.cpu.tile.workspace import workspace
 from mhc_np.kernels.cpu.tokens import over_tokens
-from mhc_np.kernels.runtime.threads import free_threads, run_in_chunks
 from mhc_np.kernels.sinkhorn import wide
 from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, is_moderate, rules_of
 from mhc_np.kernels.sinkhorn.steps import Scale
@@ -30,11 +36,8 @@ from mhc_np.layout import Layout
 from mhc_np.reference.float_range import shift_rows_then_columns
 from mhc_np.reference.residuals import sinkhorn as reference
 
-# Work is entries × iterations, and exp counts as _EXP_WORK iterations.
-_LANE_WORK, _FACTOR_WORK, _EXP_WORK = 2**21, 2**20, 8  # the first two are in one chunk
-_LEAST_SHARED = 3 * 2**17  # entries of a single matrix, from which threads share its rows
+_LANE_WORK, _FACTOR_WORK = 2**21, 2**20  # entries × iterations in one chunk
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
-_MOST_ITERATIONS = 2**60  # kernels count the stages in 64 bits
 _LOWEST_COLUMN = -80.0  # a column further below the rows' maxima may be raised to here
 
 
@@ -133,7 +136,7 @@ def _by_factors(convention: Convention, temperature: float, *inputs: Array) -> A
     z = inputs[-1]
     if not (is_moderate(temperature) and is_moderate(convention.eps or 1)):
         return _after_dividing(_beyond_range, convention, temperature, *inputs)
-    out, redo = try_factors(convention, temperature, False, *inputs)
+    out, redo = _try_factors(convention, temperature, *inputs)
     if redo is not None:
         marked, *rest = where_marked(redo, *inputs)
         if z.dtype == FLOAT64:
@@ -165,7 +168,7 @@ def _beyond_range(convention: Convention, _: float, *inputs: Array) -> Array:
         tops = (s - s.max(-1, keepdims=True)).max(-2, keepdims=True)
         s = shift_rows_then_columns(s) + np.maximum(tops, _LOWEST_COLUMN)
         raised = np.ascontiguousarray(reference.first_axis_as_rows(s, convention))
-        out, redo = try_factors(convention, 1.0, False, *grad, raised)
+        out, redo = _try_factors(convention, 1.0, *grad, raised)
     if redo is not None:
         marked, *rest = where_marked(redo, *inputs)
         exact: Callable[..., Array] = reference.sinkhorn_backward if grad else reference.sinkhorn
@@ -173,43 +176,36 @@ def _beyond_range(convention: Convention, _: float, *inputs: Array) -> Array:
     return out
 
 
-def try_factors(
-    convention: Convention, temperature: float, exponentiated: bool, *inputs: Array
+def _try_factors(
+    convention: Convention, temperature: float, *inputs: Array
 ) -> tuple[Array, Array | None]:
     """Run `sinkhorn_factors` on (z,) or (grad, z). Returns the result, and `redo` or None."""
-    z, is_backward = inputs[-1], len(inputs) > 1
-    form, run = _runner(convention, z.shape[1], z.dtype, is_backward, temperature, exponentiated)
-    work = form.n**2 * (convention.iterations + _EXP_WORK) * (1 + is_backward)
-    out, redo = empty(z.shape, z.dtype), np.empty(len(z), z.dtype)
+    z = inputs[-1]
+    kernel, vectors, settings, form, work = _plan_factors(
+        convention, z.shape[1], z.dtype, len(inputs), temperature
+    )
+    out, redo = empty(z.shape, z.dtype), np.zeros(len(z), z.dtype)
+
+    def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
+        args = out, redo[None], *inputs, workspace(vectors), settings(halt)
+        if len(out) == 1 and out.size >= LEAST_SHARED:
+            share_rows(kernel, args, form, out.size)
+            return bool(redo[0])
+        failed: bool = kernel(*args, ALONE)
+        return failed
+
     return out, redo if run_haltably(run, form, work, _FACTOR_WORK, out, redo, *inputs) else None
 
 
 @cached_per_convention
-def _runner(
-    convention: Convention,
-    n: int,
-    dtype: DType,
-    is_backward: bool,
-    temperature: float,
-    exponentiated: bool,
-) -> tuple[Form, Callable[..., bool]]:
-    """The form of the matrices, and a function that runs `sinkhorn_factors` on one chunk."""
-    if convention.iterations > _MOST_ITERATIONS:
-        raise ValueError(f"iterations: expected at most 2**60, got {convention.iterations}")
-    form = form_of(n, dtype.itemsize, convention.first == "column", exponentiated)
-    settings = form, rules_of(convention), scale_of(temperature, dtype)
+def _plan_factors(
+    convention: Convention, n: int, dtype: DType, inputs: int, temperature: float
+) -> tuple[Kernel, int, Callable[[Array], Settings], Form, int]:
+    """The kernel, its vectors of scratch, its settings given `halt`, the form, and the work."""
+    form = form_of(n, dtype.itemsize, convention.first == "column")
+    settings = partial(Settings, form, rules_for_factors(convention), scale_of(temperature, dtype))
     kernel, vectors = sinkhorn_factors.forward, sinkhorn_factors.scratch_size(form)
-    if is_backward:
+    if inputs > 1:
         kernel = sinkhorn_factors_backward.backward
         vectors = sinkhorn_factors_backward.scratch_size(form, convention.iterations)
-
-    def run(halt: Array, out: Array, redo: Array, *inputs: Array) -> bool:
-        args = out, redo[None], *inputs, workspace(vectors), Settings(*settings, halt)
-        if len(out) != 1 or n * n < _LEAST_SHARED:
-            return kernel(*args, ALONE)
-        rows = -(-form.blocks // free_threads()) * BLOCK
-        counts = np.zeros(-(-n // rows) + 2, np.intp)
-        run_in_chunks(lambda i, _: kernel(*args, Team(counts, i // rows, rows)), n, rows)
-        return not halt[0] and bool(redo[0])
-
-    return form, run
+    return kernel, vectors, settings, form, n * n * (convention.iterations + EXP_WORK) * inputs

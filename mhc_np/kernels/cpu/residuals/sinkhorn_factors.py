@@ -21,7 +21,6 @@ from mhc_np.kernels.cpu.residuals.matrices import (
     get,
     get_logits,
     get_rows,
-    get_unpadded,
     mark,
     prepare,
     put,
@@ -113,14 +112,21 @@ def iterate(
     stage: int, rows: range, z: Array, t: int, own: Array, state: State, settings: Settings
 ) -> None:
     """Run one stage of the iteration, for the matrices from t on. `own` is for their copy."""
-    form, rules = settings.form, settings.rules
-    if stage == 0:
-        prepare(state.k, state.sums, state.padding, form)
-        fill(state.columns[:1], 1.0)
-    elif stage == 1:
+    form = settings.form
+    if stage == 1:
         copy(z, t, own, rows, True, form)
         logits, whole = own if form.copied else z[t], own if form.abreast > 1 else z[t]
         _start(rows, logits, whole, state, settings)
+    else:
+        run_step(stage, rows, state, form, settings.rules)
+
+
+@helper
+def run_step(stage: int, rows: range, state: State, form: Form, rules: Rules) -> None:
+    """Run any stage of the iteration but number 1, which fills k."""
+    if stage == 0:
+        prepare(state.k, state.sums, state.padding, form)
+        fill(state.columns[:1], 1.0)
     elif stage % 2:
         _row_step(stage // 2, rows, state, form, rules)
     else:
@@ -135,7 +141,7 @@ def _start(rows: range, z: Array, whole: Array, state: State, settings: Settings
     top = zero = zeros(k, ROWS, 1)
     unit = zero + 1
     for i in rows:
-        if i == rows.start or not (rules.shifts_matrix or form.exponentiated):
+        if i == rows.start or not rules.shifts_matrix:
             top = row_maxima(whole if rules.shifts_matrix else z[i : i + ROWS], state.padding, form)
         if rules.shifts_matrix:
             top = filled(top, row_max(top.T))
@@ -144,9 +150,7 @@ def _start(rows: range, z: Array, whole: Array, state: State, settings: Settings
             unit = exp(0 - top)
         total = zero
         for c in range(0, k.shape[1], step):
-            e = get_unpadded(z, i, c)
-            if not form.exponentiated:
-                e = exponential(get_logits(z, i, c, state.padding), top, scale, k)
+            e = exponential(get_logits(z, i, c, state.padding), top, scale, k)
             prefetch(z, (i + ROWS, c), ROWS, 1)
             put(k, i, c, e)
             total = total + e

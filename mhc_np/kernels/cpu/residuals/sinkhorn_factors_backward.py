@@ -69,9 +69,7 @@ def backward(
     state, scratch = carve_state(scratch, z, 1, settings)
     own_z, scratch = carve(scratch, z, form.n * form.copied, form.vectors)
     own_g, scratch = carve(scratch, z, form.n * form.copied, form.vectors)
-    by_row, scratch = carve(scratch, z, form.n, 2)
-    by_column, scratch = carve(scratch, z, 1, form.vectors)
-    sums = Sums(by_row, by_column, carve(scratch, z, 3, 1)[0])
+    sums, _ = carve_sums(scratch, z, form)
     stage, turn, any_failed = -1, 2 * rules.iterations, False
     for t in range(0, len(z), form.abreast):
         logits, given, result = (own_z, own_g, own_g) if form.copied else (z[t], grad[t], out[t])
@@ -86,13 +84,11 @@ def backward(
                 if stage == turn:
                     size = largest_size(own_g if form.abreast > 1 else grad[t], form)
                     put(sums.size, 0, 0, maximum(size, SMALLEST_SIZE))
-                    fill(by_column, 0.0)
+                    fill(sums.by_column, 0.0)
             elif stage == turn + 1:
                 _begin(rows, given, sums, state, form)
-            elif stage <= 2 * turn and stage % 2 == 0:
-                _column_step(turn - stage // 2, sums, state, form)
             elif stage <= 2 * turn:
-                _row_step(turn - stage // 2, rows, sums, state, form)
+                run_step(2 * turn - stage, rows, sums, state, form)
             elif stage == 2 * turn + 1:
                 _finish(result, rows, given, logits, sums, state, settings)
             elif stage == 2 * turn + 2:
@@ -106,6 +102,14 @@ def backward(
 
 
 @helper
+def carve_sums(scratch: Array, like: Array, form: Form) -> tuple[Sums, Array]:
+    by_row, scratch = carve(scratch, like, form.n, 2)
+    by_column, scratch = carve(scratch, like, 1, form.vectors)
+    size, scratch = carve(scratch, like, 3, 1)
+    return Sums(by_row, by_column, size), scratch
+
+
+@helper
 def _begin(rows: range, given: Array, sums: Sums, state: State, form: Form) -> None:
     """Sum given · a · k · b along the rows, and given · a · k along the columns."""
     k, unit = state.k, 1 / get(sums.size, 0, 0)
@@ -116,6 +120,15 @@ def _begin(rows: range, given: Array, sums: Sums, state: State, form: Form) -> N
             add_to(state.sums, (i // BLOCK, c), None, g.T @ entries)
             dots = fma(g * get(state.columns, len(state.columns) - 1, c), entries, dots)
         put(sums.by_row, i, 0, whole_sum(dots, form) * lowering(k))
+
+
+@helper
+def run_step(step: int, rows: range, sums: Sums, state: State, form: Form) -> None:
+    """Go back through a normalisation. Step 0 is the first of the columns, and −1 of the rows."""
+    if step % 2:
+        _row_step((step + 1) // 2, rows, sums, state, form)
+    else:
+        _column_step(step // 2, sums, state, form)
 
 
 @helper
@@ -149,6 +162,15 @@ def _pull(total: Tile, share: Tile) -> Tile:
 
 
 @helper
+def add_pulls(g: Tile, i: int, c: int, state: State, n: int, rules: Rules) -> Tile:
+    """Add what every step gives to a tile of the gradient of k."""
+    for iteration in range(rules.iterations):
+        left = load(state.rows[iteration * n :][:n], (i, 0), None, ROWS, 2)
+        g = add_product(left, load(state.columns, (2 * iteration, c), None, 2, 1), g)
+    return g
+
+
+@helper
 def _finish(
     out: Array, rows: range, given: Array, z: Array, sums: Sums, state: State, settings: Settings
 ) -> None:
@@ -164,10 +186,7 @@ def _finish(
         total = ties = nan = zeros(k, ROWS, 1)
         for c in range(0, k.shape[1], step):
             b = get(state.columns, 2 * rules.iterations, c)
-            g = (get_unpadded(given, i, c) * unit) * a * b
-            for iteration in range(rules.iterations):
-                left = load(state.rows[iteration * n :][:n], (i, 0), 2 * step, ROWS, 2)
-                g = add_product(left, load(state.columns, (2 * iteration, c), step, 2, 1), g)
+            g = add_pulls((get_unpadded(given, i, c) * unit) * a * b, i, c, state, n, rules)
             if rules.has_eps:
                 logits = get_logits(z, i, c, state.padding)
                 ties = if_above(top, logits, ties, ties + 1)

@@ -11,10 +11,11 @@ import numpy as np
 from numba import types
 
 from mhc_np.arrays import Array
-from mhc_np.kernels.cpu.residuals.matrices import ROWS
-from mhc_np.kernels.cpu.runtime.compiler import helper
+from mhc_np.kernels.cpu.residuals.matrices import BLOCK, ROWS, Form
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import is_set
 from mhc_np.kernels.cpu.tile.registers import intrinsic
+from mhc_np.kernels.runtime.threads import free_threads, run_in_chunks
 
 
 class Team(NamedTuple):
@@ -23,9 +24,20 @@ class Team(NamedTuple):
     counts: Array  # of the tasks begun: by part, and then the single ones. Last, of all that ended.
     own: int  # the part that this thread tries first, so that it stays in its cache
     rows: int  # in a part
+    patience: int  # tries to get a task, which last about as long as the longest task
 
 
-ALONE = Team(np.empty(0, np.intp), 0, 0)
+ALONE = Team(np.empty(0, np.intp), 0, 0, 0)
+LEAST_SHARED = 2**17  # entries of a single matrix, from which threads share its rows
+
+
+def share_rows(kernel: Kernel, args: tuple[object, ...], form: Form, entries: int) -> None:
+    """Call ``kernel(*args, team)`` on several threads, for one matrix of so many entries."""
+    rows = -(-form.blocks // free_threads()) * BLOCK
+    counts = np.zeros(-(-form.n // rows) + 2, np.intp)
+    run_in_chunks(
+        lambda i, _: kernel(*args, Team(counts, i // rows, rows, entries // 32)), form.n, rows
+    )
 
 
 @helper
@@ -36,7 +48,7 @@ def next_task(stage: int, stages: int, team: Team, halt: Array, n: int) -> tuple
         following, ended = stages, team.counts[-1:]
         while stage >= 0 and not _step(ended, _read(ended)):
             pass
-        for _ in range(n * n // 64 + 1):  # about as long as a task takes
+        for _ in range(team.patience + 1):
             pair, place = divmod(_read(ended), parts + 1)
             part = _claim(team, pair, place > 0)
             if part >= 0 or 2 * pair >= stages:

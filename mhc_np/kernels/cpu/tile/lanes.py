@@ -6,10 +6,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from mhc_np.kernels.cpu.tile.memory import Cursor, index_of, tile_of
+from mhc_np.kernels.cpu.tile.memory import INT32, Cursor, index_of, tile_of
 from mhc_np.kernels.cpu.tile.registers import intrinsic
 from mhc_np.kernels.cpu.tile.shuffles import shuffle, transpose
-from mhc_np.kernels.tile.llvm import elementwise, maximum
+from mhc_np.kernels.tile.llvm import elementwise, in_lanes_of, maximum
 
 
 @intrinsic
@@ -38,20 +38,19 @@ def load_columns(typer: Any, array: Any, index: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load_row_sums(typer: Any, array: Any, index: Any, count: Any) -> Any:
-    """Load a vector from each of as many rows as it has lanes. Lane i gets the sum of row i."""
-    result = tile_of(array, 1, 1)
-    tile, evens = result.reshaped(result.lanes, 1), np.arange(0, 2 * result.lanes, 2)
+def permute(typer: Any, tile: Any, sources: Any) -> Any:
+    """Give each lane the value of the lane that `sources` names: truncated, modulo the lanes."""
 
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = Cursor(context, builder, signature, args).read_tile(tile, args[2])
-        vectors = list(tile.unpack(context, builder, rows, tile).ravel())
-        while len(vectors) > 1:
-            a, b, *vectors = vectors
-            vectors.append(builder.fadd(*(shuffle(builder, a, b, evens + k) for k in (0, 1))))
-        return result.pack(builder, vectors)
+    def emit(builder: Any, vector: Any, numbers: Any) -> Any:
+        integers = in_lanes_of(vector, ir.IntType(tile.dtype.bitwidth))
+        numbers, result = builder.fptosi(numbers, integers), vector
+        numbers = builder.and_(numbers, integers(tile.lanes - 1))
+        for lane in map(INT32, range(tile.lanes)):  # LLVM makes one instruction of these
+            value = builder.extract_element(vector, builder.extract_element(numbers, lane))
+            result = builder.insert_element(result, value, lane)
+        return result
 
-    return result(array, index_of(array), types.intp), codegen
+    return elementwise(emit)(tile, sources)
 
 
 def _combine_lanes(combine: Any, tile: Any) -> Any:

@@ -100,11 +100,15 @@ class Cursor:
             args = value, address, INT32(self.size), self._mask(column, count, value.type)
             call_llvm(self.builder, _masked("store", value.type), ir.VoidType(), *args)
 
-    def write_nontemporal(self, row: int, column: int, value: Any) -> None:
-        """Write a whole, aligned vector straight to memory, past the caches."""
-        address = self._address(row, column, value.type)
-        store = self.builder.store(value, address, align=VECTOR_BYTES)
-        store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
+    def write_nontemporal(self, row: int, vectors: list[Any]) -> None:
+        """Write whole, aligned vectors past the caches. A row past the end would cost as much."""
+        builder = self.builder
+        exists = builder.icmp_signed("<", builder.add(self.index[-2], INDEX(row)), self.shape[-2])
+        with builder.if_then(exists, likely=True):
+            for j, vector in enumerate(vectors):
+                address = self._address(row, j * self.lanes, vector.type)
+                store = builder.store(vector, address, align=VECTOR_BYTES)
+                store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
     def write_tile(self, tile: TileType, value: Any, count: Any) -> None:
         # Rows past the end land on the last one, so they go first and are overwritten.

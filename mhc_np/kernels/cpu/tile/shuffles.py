@@ -124,11 +124,11 @@ def store_pairs(typer: Any, array: Any, index: Any, count: Any, tile: Any, nonte
             rows.append(_join_pair(builder, pair, array.dtype))
         for limit in cursor.whole_or_part(tile, args[2]):
             for row, vectors in reversed(list(enumerate(rows))):  # as in `Cursor.write_tile`
+                if nontemporal.literal_value and limit is None:
+                    cursor.write_nontemporal(row, vectors)
+                    continue
                 for j, vector in enumerate(vectors):
-                    if nontemporal.literal_value and limit is None:
-                        cursor.write_nontemporal(row, j * tile.lanes, vector)
-                    else:
-                        cursor.write_stored(row, j * tile.lanes, vector, limit)
+                    cursor.write_stored(row, j * tile.lanes, vector, limit)
 
     return types.void(array, index_of(array), types.intp, tile, nontemporal), codegen
 
