@@ -4,7 +4,6 @@ Streams may be n copies of one row, as `np.broadcast_to` gives them. Kernels get
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,16 @@ from mhc_np.arrays import Array, DType
 from mhc_np.backend import Post
 from mhc_np.conventions import Convention
 from mhc_np.kernels.cpu.runtime.buffers import CACHE_LINE, empty
-from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import finish_nontemporal, lanes, load, repeat, store, zeros
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
+from mhc_np.kernels.cpu.tile.memory import (
+    finish_nontemporal,
+    lanes,
+    load,
+    prefetch,
+    repeat,
+    store,
+    zeros,
+)
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import load_pair, store_pairs
 from mhc_np.kernels.cpu.tokens import chunk_of, over_tokens
@@ -22,7 +29,8 @@ from mhc_np.kernels.tile.arithmetic import Tile, fma
 
 STREAMS = 4  # in one tile, so that the usual four are read only once
 _SPAN = 4  # vectors that are aggregated at a time, so that their sums overlap
-_NONTEMPORAL_BYTES = 2**26  # an output this large would not stay in the caches anyway
+_MOST_CACHED = 2**17  # values
+_NONTEMPORAL_BYTES = 2**25  # an output this large would not stay in the caches anyway
 
 
 class Mixing(NamedTuple):
@@ -85,26 +93,19 @@ def layer_post(post: Post, convention: Convention, out: Array | None = None) -> 
 
 def mix(like: Array, mixing: Mixing, out: Array | None) -> Array:
     """Compute `mixing` into `out`, or else into a new array of the shape and type of `like`."""
-    work: Callable[[Array, Mixing], None]
-    if out is None:
-        out, work = empty(like.shape, like.dtype), _mix
-    elif _should_bypass_caches(out, mixing):
+    work = _mix if out is None else _mix_safely
+    out = empty(like.shape, like.dtype) if out is None else out
+    if out.nbytes >= _NONTEMPORAL_BYTES and _can_bypass_caches(out, mixing):
         work = _mix_nontemporal
-    else:
-        work = _mix_safely
     over_tokens(work, chunk_of(out), out, mixing)
     return out
 
 
-def _should_bypass_caches(out: Array, mixing: Mixing) -> bool:
-    """True if `out` is best written past the caches, which saves reading it into them first.
-
-    That pays only in whole cache lines. A new array gains nothing: zeroing it fills the caches.
-    """
+def _can_bypass_caches(out: Array, mixing: Mixing) -> bool:
+    """Writing past the caches saves reading `out` into them first, but only in whole lines."""
     pair_bytes = 2 * VECTOR_BYTES if out.itemsize > 2 else VECTOR_BYTES
     return (
-        out.nbytes >= _NONTEMPORAL_BYTES
-        and pair_bytes >= CACHE_LINE
+        pair_bytes >= CACHE_LINE
         and out.shape[2] * out.itemsize % CACHE_LINE == 0
         and not np.may_share_memory(out, mixing.streams)
     )
@@ -124,9 +125,7 @@ def _aggregate(u: Array, weights: Array, x: Array) -> None:
 @Kernel
 def _mix(out: Array, mixing: Mixing) -> None:
     for t in range(len(out)):
-        mix_token(
-            out, mixing, t, np.intp(0), out.shape[2], False
-        )  # a literal would compile it anew
+        mix_token(out, mixing, t, range(out.shape[2]), False, True)
 
 
 @Kernel
@@ -137,8 +136,8 @@ def _mix_nontemporal(out: Array, mixing: Mixing) -> None:
     """
     unaligned = -np.int64(out.ctypes.data) % CACHE_LINE // out.itemsize
     for t in range(len(out)):
-        mix_token(out, mixing, t, 0, unaligned, False)
-        mix_token(out, mixing, t, unaligned, out.shape[2], True)
+        mix_token(out, mixing, t, range(unaligned), False, True)
+        mix_token(out, mixing, t, range(unaligned, out.shape[2]), True, True)
     finish_nontemporal()
 
 
@@ -151,6 +150,8 @@ def aggregate_token(u: Array, weights: Array, x: Array, t: int) -> None:
     width, span = x.shape[2], _SPAN * lanes(x)
     rest = width % span
     for c in range(0, width - rest, span):
+        if x.itemsize == 2:  # wider streams are read as fast without it
+            fetch_next(x, t, 0, x.shape[1], c, _SPAN)
         _aggregate_span(u, weights, x, t, c, span)
     if rest:
         _aggregate_span(u, weights, x, t, width - rest, rest)
@@ -165,15 +166,22 @@ def _aggregate_span(u: Array, weights: Array, x: Array, t: int, c: int, count: i
 
 
 @helper
-def mix_token(out: Array, mixing: Mixing, t: int, start: int, stop: int, nontemporal: bool) -> None:
-    """Write token t of the mixing to `out`, in the channels from `start` to `stop`.
+def mix_token(
+    out: Array, mixing: Mixing, t: int, channels: range, nontemporal: bool, fetches: Switch
+) -> None:
+    """Write those channels of token t of the mixing to `out`.
 
-    With `nontemporal`, whole spans go past the caches, and must be aligned.
+    With `nontemporal`, whole spans go past the caches, and must be aligned. With `fetches`, the
+    next token is fetched meanwhile.
     """
-    span = 2 * lanes(out)
+    start, stop, span = channels.start, channels.stop, 2 * lanes(out)
     rest = (stop - start) % span
     for i in range(0, out.shape[1], STREAMS):
         for c in range(start, stop - rest, span):
+            if fetches is not None:
+                fetch_next(mixing.streams, t, i, STREAMS, c, 2)
+                if i == 0 and has_next(mixing.vector, t):
+                    prefetch(mixing.vector, (t + 1, c), 1, 2)
             store_pairs(out, (t, i, c), span, mixed_tile(out, mixing, t, i, c, span), nontemporal)
         if rest:
             c = stop - rest
@@ -195,6 +203,23 @@ def mixed_tile(like: Array, mixing: Mixing, t: int, i: int, c: int, count: int) 
         values = load_pair(streams, (t, stream_row(streams, j), c), count, like)
         total = fma(repeat(own, (i, j), STREAMS, 1), values, total)
     return total
+
+
+@helper
+def has_next(x: Array, t: int) -> bool:
+    """True if there is a token after t, and x is too large to be in the cache already."""
+    return t + 1 < len(x) and x.size > _MOST_CACHED
+
+
+@helper
+def fetch_next(x: Array, t: int, i: int, most: int, c: int, vectors: int) -> None:
+    """Fetch as much of token t + 1 as a tile at (i, c) covers, with at `most` so many streams.
+
+    It goes in the order of the addresses, which memory delivers faster than rows side by side.
+    """
+    rows = min(most, x.shape[1] - i) if has_next(x, t) else 0
+    for j in range(rows):
+        prefetch(x, (t + 1, i, c * rows + j * vectors * lanes(x)), 1, vectors)
 
 
 @helper

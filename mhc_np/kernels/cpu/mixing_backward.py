@@ -13,6 +13,7 @@ from mhc_np.kernels.cpu.mixing import (
     Mixing,
     aggregate_token,
     distinct_streams,
+    fetch_next,
     mix,
     mix_token,
     no_mixing,
@@ -104,7 +105,7 @@ def _post_backward(
     for t in range(len(x)):
         _add_dots(dots, grad, y, x, y, t, not mixing.transposed)
         aggregate_token(grad_y, h_post, grad, t)
-        mix_token(grad_x, mixing, t, np.intp(0), width, False)
+        mix_token(grad_x, mixing, t, range(width), False, None)
 
 
 @helper
@@ -119,6 +120,10 @@ def _add_dots(
                 pre = post = zeros(x, STREAMS, 1)
                 res = zeros(x, STREAMS, STREAMS)
                 for c in range(start, min(start + block, width), lanes(x)):
+                    if i == 0:
+                        fetch_next(x, t, j, STREAMS, c, 1)
+                    if j == 0:
+                        fetch_next(grad, t, i, STREAMS, c, 1)
                     grads = load(grad, (t, stream_row(grad, i), c), width - c, STREAMS, 1)
                     streams = load(x, (t, stream_row(x, j), c), width - c, STREAMS, 1)
                     pre = fma(streams, load(grad_u, (t, c), width - c, 1, 1), pre)

@@ -248,7 +248,7 @@ def _mix_panel(x: Array, mixing: Mixing, first: int, stop: int, start: int, coun
     """Write a panel of the mixing, if any, to x for the tokens from `first` to `stop`."""
     if len(mixing.gate):
         for t in range(first, stop):
-            mix_token(x, mixing, t, start, start + count, False)
+            mix_token(x, mixing, t, range(start, start + count), False, None)
 
 
 @helper
