@@ -6,6 +6,9 @@ from numbers import Integral, Real
 
 import numpy as np
 
+# The concrete types come first, because asking an abstract one is slow.
+_INTEGERS, _NUMBERS = (int, Integral), (float, int, Real)
+
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
@@ -21,7 +24,7 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def check_integer(name: str, value: object, *, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name}: expected an integer, got {value!r}")
     if int(value) < minimum:
         raise ValueError(f"{name}: expected an integer of at least {minimum}, got {value}")
@@ -32,7 +35,7 @@ def check_number(
     name: str, value: object, *, positive: bool = False, maximum: float = math.inf
 ) -> float:
     """Return `value` as a finite float from 0 to `maximum`. With `positive`, 0 is refused too."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name}: expected a number, got {value!r}")
     try:
         number = float(value)

@@ -1,5 +1,7 @@
 """Converts a weight from the layouts of other projects to this package's."""
 
+import numpy as np
+
 from mhc_np.arrays import Array, ArrayLike, as_computed, as_shaped, quiet
 from mhc_np.checks import check_integer
 from mhc_np.conventions import RESIDUALS, Convention
@@ -40,8 +42,8 @@ def adapt_weight(
     if gain is not None:
         rows = rows * gain
     if streams_last:
-        rows = rows.reshape(m, length // n, n).mT.reshape(m, length)
-    return rows.copy()
+        rows = rows.reshape(m, length // n, n).mT
+    return rows.copy().reshape(m, length)
 
 
 @quiet
@@ -66,7 +68,8 @@ def adapt_weight_backward(
     m, length = rows.shape
     grad_rows = as_gradient("grad", grad, rows.shape, rows.dtype)
     if streams_last:
-        grad_rows = grad_rows.reshape(m, n, length // n).mT.reshape(m, length)
+        streams = grad_rows.reshape(m, n, length // n).swapaxes(0, 1)
+        grad_rows = np.stack([*streams], -1).reshape(m, length)  # a transposing copy is far slower
     grad_gain = None
     if gain is not None:
         grad_gain = (grad_rows * rows).sum(0)

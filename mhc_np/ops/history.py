@@ -29,6 +29,7 @@ from mhc_np.reference import history as reference
 _MANY_VALUES = 2**15  # in all the states together
 
 History = Any  # a list, tuple or deque of H arrays, or an array whose first axis is H
+States = Any  # a checked history: a list, or one array, which saves a small call much Python
 
 
 def mix_history(history: History, weights: ArrayLike, *, backend: str = "auto") -> Array:
@@ -203,7 +204,7 @@ def mix_history_matrix_backward(
 
 @quiet
 def _mix_matrix_backward(
-    grad: ArrayLike, states: list[Array], weights: Array, backend: str
+    grad: ArrayLike, states: States, weights: Array, backend: str
 ) -> tuple[Array, Array]:
     first, rows = states[0], _by_token(states)
     grad = as_gradient("grad", grad, first.shape, weights.dtype).reshape(rows[0].shape)
@@ -220,18 +221,18 @@ def _choose_matrix_mix(rows: list[Array], backend: str) -> ModuleType:
     return blas if blas and is_few else reference
 
 
-def _by_token(states: list[Array]) -> list[Array]:
+def _by_token(states: States) -> list[Array]:
     """Reshape each state to (tokens, C), and widen it if it has 16 bits."""
     return [widen(state).reshape(-1, state.shape[-1]) for state in states]
 
 
-def _mix(states: list[Array], weights: Array, backend: str) -> Array:
+def _mix(states: States, weights: Array, backend: str) -> Array:
     chosen = select_backend(backend, weights, is_sizeable(states[0], len(states)))
     return chosen.mix_history(*_by_sample(states, weights)).reshape(states[0].shape)
 
 
 def _mix_backward(
-    grad: ArrayLike, states: list[Array], weights: Array, backend: str
+    grad: ArrayLike, states: States, weights: Array, backend: str
 ) -> tuple[Array, Array]:
     first, (rows, weight_rows) = states[0], _by_sample(states, weights)
     grad = as_gradient("grad", grad, first.shape, first.dtype, place_of(first))
@@ -242,14 +243,16 @@ def _mix_backward(
     return grad_states.reshape(len(states), *first.shape), grad_weights.reshape(weights.shape)
 
 
-def _by_sample(states: list[Array], weights: Array) -> tuple[list[Array], Array]:
+def _by_sample(states: States, weights: Array) -> tuple[States, Array]:
     """Reshape the states to (samples, length), and the weights to (samples, H).
 
     A sample is the part of a state that shares one row of weights.
     """
     samples, length = math.prod(weights.shape[:-1]), math.prod(states[0].shape[weights.ndim - 1 :])
-    rows = [state.reshape(samples, length) for state in states]
-    return rows, weights.reshape(samples, len(states))
+    weights = weights.reshape(samples, len(states))
+    if isinstance(states, np.ndarray):
+        return states.reshape(len(states), samples, length), weights
+    return [state.reshape(samples, length) for state in states], weights
 
 
 def is_sizeable(state: Array, count: int = 1) -> bool:
@@ -274,23 +277,24 @@ def _open_place(backend: str, history: History) -> Place:
     return open_place(backend, history[0] if _is_sequence(history) and history else history)
 
 
-def _check_states(history: History, place: Place, x: Array | None = None) -> list[Array]:
-    """Return the history as a list of arrays, each shaped like x or, without x, like the first."""
+def _check_states(history: History, place: Place, x: Array | None = None) -> States:
+    """Return the states, each shaped like x or, without x, like the first."""
     if not _is_sequence(history):
         array = place.take("history", history)
         if array.ndim == 0:
             raise ValueError("history: expected a sequence of states or an array of them, got ()")
-        history = [array[h, ...] for h in range(len(array))]
-        if history and (x is None or (x.shape, x.dtype) == (array.shape[1:], array.dtype)):
+        is_whole = place is HOST and array.ndim > 1  # or else an index would not give an array
+        history = array if is_whole else [array[h, ...] for h in range(len(array))]
+        if len(array) and (x is None or (x.shape, x.dtype) == (array.shape[1:], array.dtype)):
             return history
-    if x is None and not history:
+    if x is None and not len(history):
         raise ValueError("history: expected at least one state, got none")
     like, name = (place.take("history[0]", history[0]), "history[0]") if x is None else (x, "x")
     expected = like.shape, like.dtype, f"that of {name}", place.take
     return [as_shaped(f"history[{h}]", state, *expected) for h, state in enumerate(history)]
 
 
-def _check_weights(weights: ArrayLike, states: list[Array]) -> Array:
+def _check_weights(weights: ArrayLike, states: States) -> Array:
     array = cast(place_of(states[0]).take("weights", weights), compute_type(states[0].dtype))
     _check_leading_axes("weights", array.shape, states[0].shape, len(states))
     return array
@@ -307,8 +311,8 @@ def _check_leading_axes(name: str, shape: Shape, state: Shape, count: int | None
     )
 
 
-def check_states_with_channels(history: History) -> list[Array]:
-    """Return the history as a list of (..., C) arrays on the host."""
+def check_states_with_channels(history: History) -> States:
+    """Return the history as (..., C) states on the host."""
     states = _check_states(history, HOST)
     shape = states[0].shape
     if not shape or shape[-1] == 0:
@@ -316,7 +320,7 @@ def check_states_with_channels(history: History) -> list[Array]:
     return states
 
 
-def _check_matrix(history: History, weights: ArrayLike) -> tuple[list[Array], Array]:
+def _check_matrix(history: History, weights: ArrayLike) -> tuple[States, Array]:
     states = check_states_with_channels(history)
     width, dtype = states[0].shape[-1], compute_type(states[0].dtype)
     shape = width, width, len(states)
@@ -325,7 +329,7 @@ def _check_matrix(history: History, weights: ArrayLike) -> tuple[list[Array], Ar
 
 def _check_skip(
     x: ArrayLike, history: History, logits: ArrayLike, constraint: str, backend: str
-) -> tuple[Array, list[Array], Array, int]:
+) -> tuple[Array, States, Array, int]:
     """Check the arrays of `history_skip`. Returns x, the states, the logits, and its K.
 
     The logits are as wide as the arithmetic, or wider, so that they cost it no digits.

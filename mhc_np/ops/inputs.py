@@ -97,8 +97,7 @@ class Streams:
 
     def params(self, params: Any, layout: Layout, name: str = "params") -> LayerParams:
         """Check a layer's parameters, and convert them to the type that is computed with."""
-        shapes = _shapes_of(layout, self.width)
-        if not (self.place is HOST and _are_ready(params, shapes, self.compute_type)):
+        if not (type(params) is LayerParams and self._are_ready(params, layout)):
             weight, bias, scale = as_tuple(name, params, LayerParams._fields)
             bias = self._parameter(name, "bias", bias, layout)
             if weight is not None or scale is not None:
@@ -109,10 +108,22 @@ class Streams:
 
     def head(self, head: Any) -> Params:
         """Check a head's parameters, and convert them to the type that is computed with."""
-        given = zip(Params._fields, as_tuple("head", head, Params._fields), strict=True)
-        layout = Layout.of_head(self.n)
-        params = Params(*(self._parameter("head", field, value, layout) for field, value in given))
+        params, layout = Params(*as_tuple("head", head, Params._fields)), Layout.of_head(self.n)
+        if not self._are_ready(params, layout):
+            given = zip(Params._fields, params, strict=True)
+            params = Params(*(self._parameter("head", *item, layout) for item in given))
         return self.kept.add_params("head", params) if self.kept else params
+
+    def _are_ready(self, params: Any, layout: Layout) -> bool:
+        """True if the full checks would change nothing. For one token they would take too long."""
+        dtype, shapes = self.compute_type, _shapes_of(layout, self.width)
+        for array, shape in zip(params, shapes):  # noqa: B905, since `strict` is slow
+            if not (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
+                return False
+            flags = array.flags
+            if not (flags.c_contiguous and flags.aligned):
+                return False
+        return self.place is HOST
 
     def _parameter(self, owner: str, field: str, value: ArrayLike, layout: Layout) -> Array:
         shape, meaning = _expected(field, layout, self.width, self.n_source)
@@ -153,19 +164,6 @@ class Destination:
         if result is not self.direct:
             self.streams.place.copy_into(self.out, result)
         return self.out
-
-
-def _are_ready(params: Any, shapes: list[Shape], dtype: DType) -> bool:
-    """True if the full checks would change nothing. For one token they would take too long."""
-    if type(params) is not LayerParams:
-        return False
-    for array, shape in zip(params, shapes):  # noqa: B905, since `strict` is slow
-        if not (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
-            return False
-        flags = array.flags
-        if not (flags.c_contiguous and flags.aligned):
-            return False
-    return True
 
 
 @functools.lru_cache(maxsize=_CACHED_SHAPES)

@@ -21,6 +21,7 @@ from mhc_np.arrays import (
     quiet,
 )
 from mhc_np.kernels.runtime.threads import run_unbroken
+from mhc_np.ops.backends import MANY_VALUES, REFERENCE, select_backend
 
 
 class Place(Protocol):
@@ -124,8 +125,11 @@ class Host:
 
     @quiet
     def sum_streams(self, x: Array) -> Array:
-        total = x[:, 0].astype(compute_type(x.dtype))
-        for stream in range(1, x.shape[1]):
+        backend, dtype = select_backend("auto", x, x.size >= MANY_VALUES), compute_type(x.dtype)
+        if backend is not REFERENCE:  # which adds in the same order
+            return backend.aggregate(x, np.ones(x.shape[:2], dtype))
+        total = np.zeros((len(x), x.shape[2]), dtype)
+        for stream in range(x.shape[1]):
             total += x[:, stream]
         return cast(total, x.dtype)
 

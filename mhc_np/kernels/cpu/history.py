@@ -13,14 +13,14 @@ from mhc_np.arrays import Array, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel
 from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, prefetch_to_l1, store, zeros
-from mhc_np.kernels.cpu.tile.shuffles import lane_sum, load_pair, store_pairs
+from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
 from mhc_np.kernels.tile.arithmetic import fma, row_sum
 
 _SPAN = 4  # vectors that are multiplied at a time, so that their sums overlap
 _BLOCK = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
-_AHEAD = 512  # values, by which a prefetch leads
+_AHEAD = 1024  # values, by which a prefetch leads
 _LEAST_VALUES = 2**19  # in a chunk: fewer do not repay waking a thread
 
 
@@ -41,6 +41,8 @@ def _address(array: Array) -> int:
 
 
 def states_of(matrices: Sequence[Array]) -> States:
+    if isinstance(matrices, np.ndarray):
+        return states_along(matrices, 0)
     addresses = np.array([*map(_address, matrices)]).view(_Addresses)
     addresses.owners = matrices
     return States(addresses, matrices[0])
@@ -56,7 +58,8 @@ def states_along(array: Array, axis: int) -> States:
 
 def of_one_type(states: Sequence[Array]) -> Sequence[Array]:
     """Widen 16-bit states if others have 32 bits."""
-    return [*map(widen, states)] if len({state.dtype for state in states}) > 1 else states
+    is_mixed = not isinstance(states, np.ndarray) and len({state.dtype for state in states}) > 1
+    return [*map(widen, states)] if is_mixed else states
 
 
 def mix_history(states: Sequence[Array], weights: Array) -> Array:
@@ -94,14 +97,14 @@ def _forward(out: Array, states: States, weights: Array, start: int, stop: int) 
     (addresses, like), length, blocks = states, out.shape[1], -(-out.shape[1] // _BLOCK)
     for task in range(start, stop):
         b, first = task // blocks, task % blocks * _BLOCK
-        for c in range(first, min(first + _BLOCK, length), 2 * lanes(like)):
-            total = zeros(like, 1, 2)
+        for c in range(first, min(first + _BLOCK, length), _SPAN * lanes(like)):
+            total = zeros(like, 1, _SPAN)
             for h in range(len(addresses)):
                 state = array_at(addresses[h], like)
                 if like.itemsize == 2:  # wider states are read faster without it
-                    prefetch_to_l1(state, (b, c + _AHEAD), 1, 2)
-                total = fma(weights[b, h], load_pair(state, (b, c), length - c, out), total)
-            store_pairs(out, (b, c), length - c, total, False)
+                    prefetch_to_l1(state, (b, c + _AHEAD), 1, _SPAN)
+                total = fma(weights[b, h], load(state, (b, c), length - c, 1, _SPAN), total)
+            store(out, (b, c), length - c, total)
 
 
 @Kernel

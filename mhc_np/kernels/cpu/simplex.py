@@ -30,7 +30,7 @@ from mhc_np.kernels.cpu.tile.wide import (
     store_wide,
 )
 from mhc_np.kernels.cpu.tile.workspace import carve, workspace
-from mhc_np.kernels.runtime.threads import run_in_chunks
+from mhc_np.kernels.cpu.tokens import over_tokens
 from mhc_np.kernels.tile.arithmetic import (
     Tile,
     exp,
@@ -70,12 +70,11 @@ def project(
     height = -(-(entries - 1) // SPAN) + 1 if is_long else entries
     grad = out[:0] if grad is None else grad
 
-    def work(start: int, stop: int) -> None:
-        part, scratch = slice(start, stop), workspace(2 * height * VECTORS)
+    def work(out: Array, grad: Array, rows: Array) -> None:
         starts = np.arange(0, height * SPAN, SPAN)
-        _project(out[part], grad[part], widen(rows[part]), plan, scratch, starts)
+        _project(out, grad, widen(rows), plan, workspace(2 * height * VECTORS), starts)
 
-    run_in_chunks(work, len(rows), _CHUNK_VALUES // entries + 1)
+    over_tokens(work, _CHUNK_VALUES // entries + 1, out, grad, rows)
     return out
 
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from mhc_np.arrays import Array, DType, compute_type
 from mhc_np.kernels.cpu.blas import product, sum_of_outer_products
+from mhc_np.kernels.cpu.mixing import fetch_next
 from mhc_np.kernels.cpu.relatives.states import inverse_norm_of, sum_over_chunks
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
-from mhc_np.kernels.cpu.tile.memory import lanes, load, store, zeros
+from mhc_np.kernels.cpu.tile.memory import add_to, lanes, load, prefetch, store, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
-from mhc_np.kernels.cpu.tile.wide import SPAN, VECTORS, WIDE, load_wide, store_wide
+from mhc_np.kernels.cpu.tile.wide import SPAN, VECTORS, WIDE, load_wide
 from mhc_np.kernels.cpu.tokens import chunk_of, cut, over_tokens
 from mhc_np.kernels.tile.arithmetic import Tile, absolute, exp, fma, if_above, row_sum
 
@@ -20,6 +21,7 @@ Params = tuple[Array, Array, Array, Array | None]  # norm_weight, down, up, inje
 
 # An array with no larger entry may owe much to terms that underflowed in float32.
 _FAINT = 1e-25
+_SPAN = 4  # vectors that are normalised at a time
 
 
 def forward(x: Array, params: Params, eps: float) -> tuple[Array, Array | None]:
@@ -48,11 +50,13 @@ def backward(
         is_faint |= _is_faint(grad_z_post, grad_h_post)
 
     grad_x, inject = empty(x.shape, x.dtype), down[:0] if inject is None else inject
-    arrays = grad_x, grad_v, through_gate, grad_z_post, x, inverse_norm
+    arrays = grad_x, grad_v.reshape(x.shape), through_gate.reshape(x.shape), grad_z_post, x
+    weights = norm_weight.reshape(n, width), inject.reshape(-1, n, width)
 
     def work(grad_weight: Array, start: int, stop: int) -> None:
-        grad_weight[:] = 0
-        _normalise_backward(grad_weight, *cut(arrays, start, stop), norm_weight[None], inject)
+        own = np.zeros(grad_weight.shape, v.dtype)
+        _normalise_backward(own, *cut((*arrays, inverse_norm), start, stop), *weights)
+        grad_weight[:] = own
 
     grad_weight = sum_over_chunks(work, tokens, n * width, n, width).ravel().astype(v.dtype)
     if is_faint or _is_faint(grad_v, grad_u) or _is_faint(grad_v, grad_z_post, inject):
@@ -75,9 +79,9 @@ def _read_gate_logits(
     v, inverse_norm = empty((tokens, n * width), compute_type(x.dtype)), np.empty((tokens, n))
 
     def normalise(*arrays: Array) -> None:
-        _normalise(*arrays, norm_weight[None], eps)
+        _normalise(*arrays, norm_weight.reshape(n, width), eps)
 
-    over_tokens(normalise, chunk_of(x), v, inverse_norm, x)
+    over_tokens(normalise, chunk_of(x), v.reshape(x.shape), inverse_norm, x)
     z_low = product(v, down.T)[:, None] / n
     low = _gate(z_low, z_low, v.dtype)
     z_post = None if inject is None else product(v, inject.T)[:, None] / n
@@ -107,10 +111,11 @@ def _normalise(v: Array, inverse_norm: Array, x: Array, norm_weight: Array, eps:
                 values = load_wide(x, (t, j, c), width - c)
                 squares = fma(values, values, squares)
             inverse_norm[t, j] = inverse_norm_of(lane_sum(row_sum(squares))[0], width, eps)
-            for c in range(0, width, SPAN):
-                normed = inverse_norm[t, j] * load_wide(x, (t, j, c), width - c)
-                gain = 1 + load_wide(norm_weight, (0, j * width + c), width - c)
-                store_wide(v, (t, j * width + c), width - c, normed * gain)
+            for c in range(0, width, _SPAN * lanes(x)):
+                prefetch(x, (t, j + 1, c), 1, _SPAN)
+                normed = inverse_norm[t, j] * load(x, (t, j, c), width - c, 1, _SPAN)
+                gain = 1 + load(norm_weight, (j, c), width - c, 1, _SPAN)
+                store(v, (t, j, c), width - c, normed * gain)
 
 
 @Kernel
@@ -129,22 +134,25 @@ def _normalise_backward(
     tokens, n, width = x.shape
     for t in range(tokens):
         for j in range(n):
-            radial, factor = zeros(WIDE, 1, VECTORS), inverse_norm[t, j]
-            for c in range(0, width, SPAN):
-                at, count = j * width + c, width - c
-                g = load_wide(grad_v, (t, at), count) + load_wide(through_gate, (t, at), count)
-                for i in range(grad_z_post.shape[1]):
-                    g = fma(grad_z_post[t, i], load_wide(inject, (i, at), count), g)
-                store_wide(grad_v, (t, at), count, g)
-                term = g * (factor * load_wide(x, (t, j, c), count))
-                store_wide(grad_weight, (j, c), count, load_wide(grad_weight, (j, c), count) + term)
-                radial = fma(term, 1 + load_wide(norm_weight, (0, at), count), radial)
-            mean = lane_sum(row_sum(radial))[0] / width
-            for c in range(0, width, SPAN):
-                at, count = j * width + c, width - c
-                g = load_wide(grad_v, (t, at), count) * (1 + load_wide(norm_weight, (0, at), count))
-                normed = factor * load_wide(x, (t, j, c), count)
-                store_wide(grad_x, (t, j, c), count, factor * fma(-mean, normed, g))
+            radial, factor = zeros(x, 1, _SPAN), inverse_norm[t, j]
+            for c in range(0, width, _SPAN * lanes(x)):
+                at, count = (t, j, c), width - c
+                prefetch(x, (t, j + 1, c), 1, _SPAN)
+                prefetch(through_gate, (t, j + 1, c), 1, _SPAN)
+                g = load(grad_v, at, count, 1, _SPAN) + load(through_gate, at, count, 1, _SPAN)
+                for i in range(len(inject)):
+                    g = fma(grad_z_post[t, i], load(inject, (i, j, c), count, 1, _SPAN), g)
+                normed = factor * load(x, at, count, 1, _SPAN)
+                add_to(grad_weight, (j, c), count, g * normed)
+                g = g * (1 + load(norm_weight, (j, c), count, 1, _SPAN))
+                store(grad_v, at, count, g)
+                radial = fma(g, normed, radial)
+            mean = lane_sum(row_sum(radial * (1 / width)))[0]
+            for c in range(0, width, _SPAN * lanes(x)):
+                at, count = (t, j, c), width - c
+                prefetch(grad_v, (t, j + 1, c), 1, _SPAN)
+                normed, g = factor * load(x, at, count, 1, _SPAN), load(grad_v, at, count, 1, _SPAN)
+                store(grad_x, at, count, factor * fma(-mean, normed, g))
 
 
 @Kernel
@@ -152,6 +160,8 @@ def _gate_kernel(out: Array, z: Array, v: Array) -> None:
     tokens, n, width = z.shape
     for t in range(tokens):
         for c in range(0, width, 2 * lanes(z)):
+            fetch_next(z, t, 0, n, c, 2)
+            fetch_next(v, t, 0, n, c, 2)
             total = zeros(z, 1, 2)
             for j in range(n):
                 gate, _ = _sigmoid(load(z, (t, j, c), width - c, 1, 2))
@@ -164,6 +174,8 @@ def _gate_backward_kernel(grad_z: Array, z: Array, grad: Array, v: Array) -> Non
     tokens, n, width = z.shape
     for t in range(tokens):
         for c in range(0, width, 2 * lanes(z)):
+            fetch_next(z, t, 0, n, c, 2)
+            fetch_next(v, t, 0, n, c, 2)
             g = load(grad, (t, c), width - c, 1, 2) / n
             for j in range(n):
                 gate, slope = _sigmoid(load(z, (t, j, c), width - c, 1, 2))
