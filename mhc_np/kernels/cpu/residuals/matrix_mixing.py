@@ -151,10 +151,8 @@ def _project(
             return
         if stage == 1:
             for i in rows:
-                a, size = (
-                    _exponentiate(m, i, settings),
-                    _sum_pairs(state.k, products, m, i, has_grad),
-                )
+                a = _exponentiate(m, i, settings)
+                size = _sum_pairs(state.k, products, m, i, has_grad)
                 put(state.rows[: form.n], i, 0, filled(a, 0))
                 put(state.rows[: form.n], i, lanes(m.out), a)
                 add_rows(state.sums, a, state.k, i, ROWS)
