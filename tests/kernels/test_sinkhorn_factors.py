@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -163,6 +164,25 @@ def test_matrix_mixing_with_masks_and_in_any_range(shape, dtype, tolerance, rng,
     assert_same_bits(both(grad, z, **options), shared)
     z[0, 0, 0] = np.nan
     assert np.isnan(both(grad, z, **options)).all()
+
+
+@DTYPES
+@pytest.mark.parametrize("n", [3, 21])
+def test_matrix_mixing_of_any_number_of_states(n, dtype, tolerance, rng, small_chunks):
+    """A vector holds several pairs, one pair, or a part of one."""
+    for states in range(1, 36):
+        z, grad = rng.standard_normal((2, n, n, states)).astype(dtype)
+        assert_like_the_reference(grad, 3 * z, tolerance, name="project_matrix_mixing")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("deviation", [1, 300])
+def test_matrix_mixing_reads_16_bits_as_their_float32(dtype, deviation, rng):
+    z, grad = rng.standard_normal((2, 19, 19, 3), np.float32)
+    z[0, 1] = -np.inf
+    z = (deviation * z).astype(dtype)
+    got, want = (both(grad, z, name="project_matrix_mixing") for z in (z, z.astype(np.float32)))
+    assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("diagonal", [4, 8, 12, 16])

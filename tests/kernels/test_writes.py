@@ -86,12 +86,13 @@ def test_threads_never_get_the_same_memory():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
-@pytest.mark.parametrize(("n", "width"), [(4, 32), (3, 160), (5, 96), (4, 33)])
+@pytest.mark.parametrize(("n", "width"), [(4, 32), (2, 64), (3, 160), (5, 96), (4, 33)])
 def test_a_large_out_is_right_at_every_alignment(dtype, n, width, rng, monkeypatch):
-    monkeypatch.setattr(mixing, "_NONTEMPORAL_BYTES", 0)
     x, y = (rng.standard_normal(shape).astype(dtype) for shape in [(3, n, width), (3, width)])
     args = x, y, rng.random((3, n)), rng.random((3, n, n))
     want = mhc_np.layer_post(*args, backend="numba")
+    monkeypatch.setattr(mixing, "_NONTEMPORAL_BYTES", 0)
+    assert_same_bits(mhc_np.layer_post(*args, backend="numba"), want)
     for offset in range(33):
         memory = np.zeros(x.size + 64, dtype)
         out = memory[offset : offset + x.size].reshape(x.shape)

@@ -10,6 +10,7 @@ import pytest
 import mhc_np
 from mhc_np.kernels.cpu.runtime.buffers import free_spare_memory
 from mhc_np.ops import layer_pass
+from mhc_np.ops.backends import MANY_VALUES
 from support import oracle
 from support.compare import assert_close, assert_gradients, assert_same_bits, map_tree
 from support.table import VARIANTS, Inputs, tanh_vjp
@@ -184,6 +185,16 @@ def test_expand_makes_copies_that_collapse_adds_or_averages(backend, rng):
     assert_close(mhc_np.collapse(x, backend=backend), 4 * h, 1e-15)
     assert_close(mhc_np.collapse(x, convention="glm5", backend=backend), h, 1e-15)
     assert mhc_np.collapse_backward(h, x, backend=backend)[1] is None
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("n", [1, 4, 7])
+def test_expand_backward_has_the_same_bits_in_a_batch_that_runs_on_the_kernels(dtype, n, rng):
+    grad = rng.standard_normal((MANY_VALUES // 101 + 1, n, 101)).astype(dtype)
+    grad[0, 0, :3] = np.inf, np.nan, -0.0
+    got = mhc_np.expand_backward(grad, grad[:, 0], n)
+    assert_same_bits(got[:3], mhc_np.expand_backward(grad[:3], grad[:3, 0], n))
+    assert_close(got[1:], grad[1:].astype(float).sum(1), 2 * float(ml_dtypes.finfo(dtype).eps))
 
 
 def test_an_infinite_logit_in_the_head_gives_nan(backend):
