@@ -18,6 +18,8 @@ TINY = 1e-5
 SMALLEST_FLOAT64_NORM = 1e-154
 # exp of this is finite in float64, and so large that adding an eps to it changes nothing.
 LARGEST_EXPONENT = 300.0
+# exp of this adds nothing to a row's sum that is at least 1.
+_LOWEST_COLUMN = -80.0
 
 Forward = Callable[[Array, Array, Array, Convention], Array]
 Gradients = tuple[Array, Array, Array]
@@ -61,6 +63,16 @@ def shift_rows_then_columns(z: Array) -> Array:
     lost = np.where(np.isfinite(rounded), (half - (rounded + subtracted)) + (subtracted - top), 0)
     shifted = (rounded - rounded.max(-2, keepdims=True)) + lost
     return 2 * (shifted - shifted.max(-2, keepdims=True))
+
+
+def near_zero_for_sinkhorn(z: Array) -> Array:
+    """Logits with the same plain Sinkhorn, in which no row and no column lies far from 0.
+
+    The first step cancels a shift of a row, and does not see a very low column. The second cancels
+    a shift of that column.
+    """
+    tops = (z - z.max(-1, keepdims=True)).max(-2, keepdims=True)
+    return shift_rows_then_columns(z) + np.maximum(tops, _LOWEST_COLUMN)
 
 
 def tiny_tokens_in_float64(project: Forward) -> Forward:

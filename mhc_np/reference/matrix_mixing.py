@@ -4,6 +4,7 @@ import numpy as np
 
 from mhc_np.arrays import Array, quiet
 from mhc_np.conventions import Convention
+from mhc_np.reference.float_range import near_zero_for_sinkhorn
 from mhc_np.reference.residuals.sinkhorn import sinkhorn, sinkhorn_backward
 
 
@@ -31,8 +32,9 @@ def matrix_mixing_backward(
 
 
 def _split_over_states(s: Array) -> tuple[Array, Array]:
-    """log Σ_h exp(s), and each state's fraction of that sum."""
+    """log Σ_h exp(s), up to shifts that Sinkhorn cancels, and each state's fraction of that sum."""
     top = s.max(-1, keepdims=True)
     e = np.exp(s - np.where(top == -np.inf, 0, top))
     total = e.sum(-1, keepdims=True)
-    return (top + np.log(total))[..., 0], e / np.where(total == 0, 1, total)
+    log_total = near_zero_for_sinkhorn(top[..., 0]) + np.log(total[..., 0])
+    return log_total, e / np.where(total == 0, 1, total)

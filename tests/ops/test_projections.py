@@ -63,6 +63,27 @@ def test_matrix_mixing_follows_its_definition(deviation, backend, rng):
     )
 
 
+def test_matrix_mixing_counts_tied_states_in_rows_and_columns_far_from_0(backend, rng):
+    masks = np.where(rng.random((4, 4, 3)) < 0.4, -np.inf, 0)
+    masks[..., 0], grad = 0, rng.standard_normal(masks.shape)
+
+    def both(shifts):
+        weights = project_matrix_mixing(masks + shifts, backend=backend)
+        return weights, project_matrix_mixing_backward(grad, masks + shifts, backend=backend)
+
+    assert_close(both(np.array([1e24, 0, -1e30, 5])[:, None, None]), both(0), 1e-13)
+    low_column = np.array([0, 0, -1, 0])[:, None]
+    assert_close(both(1e30 * low_column), both(64 * low_column), 1e-13)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 256), (2, 2, 20001), (100, 100, 200)])
+def test_matrix_mixing_sums_many_equal_states_accurately(shape, backend):
+    logits = np.zeros(shape, np.float32)
+    logits[..., 0] = 0.3
+    weights = project_matrix_mixing(logits, 1, backend=backend)
+    np.testing.assert_allclose(weights.sum((0, 2), float), 1, rtol=2e-6)
+
+
 def test_matrix_mixing_of_one_age_is_doubly_stochastic(rng):
     logits = rng.standard_normal((5, 5)).astype(np.float16)
     got = project_matrix_mixing(logits[..., None])

@@ -164,6 +164,23 @@ def test_a_gated_gradient_that_underflows_on_the_way_is_not_lost(backend):
     assert_close(got[0], want[0], 1e-6)
 
 
+@pytest.mark.parametrize(("eps", "size"), [(1e-80, 0), (1e-60, 0), (1e60, 1e30), (1e88, 1e30)])
+def test_the_gated_norm_takes_any_eps(eps, size, backend):
+    inputs = Inputs(dtype=np.float32)
+    args = size * inputs.x(), gated(inputs)
+    want = relatives.gated_pre(*as_float64(args), eps, backend="numpy")
+    assert_close(relatives.gated_pre(*args, eps, backend=backend), want, 1e-6)
+
+
+def test_the_gated_norms_gradient_stays_accurate_over_many_equal_tokens(backend, rng):
+    x, norm_weight, down, up = (rng.random(s, np.float32) for s in [(2, 4), 8, (2, 8), (8, 2)])
+    grad, params, tokens = x[0], GatedParams(norm_weight, down, up, None), 2**15 + 5
+    _, of_one = relatives.gated_pre_backward(*as_float64(((grad, None), x, params)))
+    grad, x = np.tile(grad, (tokens, 1)), np.tile(x, (tokens, 1, 1))
+    _, got = relatives.gated_pre_backward((grad, None), x, params, backend=backend)
+    assert_close(got.norm_weight, tokens * of_one.norm_weight, 1e-6)
+
+
 @pytest.mark.parametrize("zero", ["x", "grad_u", *GatedParams._fields])
 def test_an_argument_of_zeros_keeps_the_gated_gradient_on_the_kernels(zero, monkeypatch):
     inputs = Inputs(dtype=np.float32)

@@ -29,7 +29,7 @@ from mhc_np.kernels.tile.arithmetic import Tile, fma
 
 STREAMS = 4  # in one tile, so that the usual four are read only once
 _SPAN = 4  # vectors that are aggregated at a time, so that their sums overlap
-_MOST_CACHED = 2**17  # values
+_LEAST_FETCHED = 2**17  # values. Smaller streams are in the cache already.
 _NONTEMPORAL_BYTES = 2**25  # an output this large would not stay in the caches anyway
 
 
@@ -207,17 +207,17 @@ def mixed_tile(like: Array, mixing: Mixing, t: int, i: int, c: int, count: int) 
 
 @helper
 def has_next(x: Array, t: int) -> bool:
-    """True if there is a token after t, and x is too large to be in the cache already."""
-    return t + 1 < len(x) and x.size > _MOST_CACHED
+    """True if there is a token after t that is worth fetching."""
+    return t + 1 < len(x) and x.size > _LEAST_FETCHED
 
 
 @helper
-def fetch_next(x: Array, t: int, i: int, most: int, c: int, vectors: int) -> None:
-    """Fetch as much of token t + 1 as a tile at (i, c) covers, with at `most` so many streams.
+def fetch_next(x: Array, t: int, i: int, streams: int, c: int, vectors: int) -> None:
+    """Fetch the share of token t + 1 that matches a tile at (i, c) of `streams` × `vectors`.
 
     It goes in the order of the addresses, which memory delivers faster than rows side by side.
     """
-    rows = min(most, x.shape[1] - i) if has_next(x, t) else 0
+    rows = min(streams, x.shape[1] - i) if has_next(x, t) else 0
     for j in range(rows):
         prefetch(x, (t + 1, i, c * rows + j * vectors * lanes(x)), 1, vectors)
 

@@ -22,6 +22,7 @@ Params = tuple[Array, Array, Array, Array | None]  # norm_weight, down, up, inje
 # An array with no larger entry may owe much to terms that underflowed in float32.
 _FAINT = 1e-25
 _SPAN = 4  # vectors that are normalised at a time
+_BLOCK = 32  # tokens that are summed before their sum joins the float64 total
 
 
 def forward(x: Array, params: Params, eps: float) -> tuple[Array, Array | None]:
@@ -50,13 +51,13 @@ def backward(
         is_faint |= _is_faint(grad_z_post, grad_h_post)
 
     grad_x, inject = empty(x.shape, x.dtype), down[:0] if inject is None else inject
-    arrays = grad_x, grad_v.reshape(x.shape), through_gate.reshape(x.shape), grad_z_post, x
+    grads = grad_x, grad_v.reshape(x.shape), through_gate.reshape(x.shape), grad_z_post
+    arrays = *grads, x, inverse_norm
     weights = norm_weight.reshape(n, width), inject.reshape(-1, n, width)
 
     def work(grad_weight: Array, start: int, stop: int) -> None:
-        own = np.zeros(grad_weight.shape, v.dtype)
-        _normalise_backward(own, *cut((*arrays, inverse_norm), start, stop), *weights)
-        grad_weight[:] = own
+        grad_weight[:], block = 0, np.zeros(grad_weight.shape, v.dtype)
+        _normalise_backward(grad_weight, block, *cut(arrays, start, stop), *weights)
 
     grad_weight = sum_over_chunks(work, tokens, n * width, n, width).ravel().astype(v.dtype)
     if is_faint or _is_faint(grad_v, grad_u) or _is_faint(grad_v, grad_z_post, inject):
@@ -121,6 +122,7 @@ def _normalise(v: Array, inverse_norm: Array, x: Array, norm_weight: Array, eps:
 @Kernel
 def _normalise_backward(
     grad_weight: Array,
+    block: Array,
     grad_x: Array,
     grad_v: Array,
     through_gate: Array,
@@ -143,7 +145,7 @@ def _normalise_backward(
                 for i in range(len(inject)):
                     g = fma(grad_z_post[t, i], load(inject, (i, j, c), count, 1, _SPAN), g)
                 normed = factor * load(x, at, count, 1, _SPAN)
-                add_to(grad_weight, (j, c), count, g * normed)
+                add_to(block, (j, c), count, g * normed)
                 g = g * (1 + load(norm_weight, (j, c), count, 1, _SPAN))
                 store(grad_v, at, count, g)
                 radial = fma(g, normed, radial)
@@ -153,6 +155,10 @@ def _normalise_backward(
                 prefetch(grad_v, (t, j + 1, c), 1, _SPAN)
                 normed, g = factor * load(x, at, count, 1, _SPAN), load(grad_v, at, count, 1, _SPAN)
                 store(grad_x, at, count, factor * fma(-mean, normed, g))
+            if (tokens - 1 - t) % _BLOCK == 0:
+                for c in range(width):
+                    grad_weight[j, c] += block[j, c]
+                    block[j, c] = 0
 
 
 @Kernel

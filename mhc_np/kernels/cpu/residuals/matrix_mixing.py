@@ -43,7 +43,7 @@ from mhc_np.kernels.cpu.residuals.sinkhorn_factors import (
 from mhc_np.kernels.cpu.residuals.stages import ALONE, LEAST_SHARED, Team, next_task, share_rows
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, Switch, helper
-from mhc_np.kernels.cpu.tile.lanes import max_of_lanes, permute, sum_of_lanes
+from mhc_np.kernels.cpu.tile.lanes import max_of_lanes, permute
 from mhc_np.kernels.cpu.tile.memory import is_set, lanes, load, prefetch, store, zeros
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
@@ -63,6 +63,7 @@ from mhc_np.kernels.tile.arithmetic import (
 from mhc_np.reference import matrix_mixing as reference
 
 _MOST_CANCELLING = 64  # times, by which a gradient may be smaller than its terms
+_MOST_STATES = 256  # that float32 sums accurately, one vector after another
 # The rows of a table that has a column for each lane: its number, and where the pair of that number
 # begins. Then, for 1, 2, 4, …: a 1 if the lane that far on is of the same pair.
 _LANE, _START, _IS_SHARED = range(3)
@@ -84,7 +85,8 @@ def project(grad: Array | None, z: Array, convention: Convention, temperature: f
 
     What float32 cannot hold is redone in float64, and what that cannot hold by the reference.
     """
-    result = _try(grad, z, convention, temperature) if is_moderate(temperature) else None
+    fits = is_moderate(temperature) and (z.shape[2] <= _MOST_STATES or z.dtype == FLOAT64)
+    result = _try(grad, z, convention, temperature) if fits else None
     if result is not None:
         return result
     wide, grad = cast(z, FLOAT64), grad if grad is None else cast(grad, FLOAT64)
@@ -151,8 +153,9 @@ def _project(
             return
         if stage == 1:
             for i in rows:
-                a = _exponentiate(m, i, settings)
+                _exponentiate(m, i, settings)
                 size = _sum_pairs(state.k, products, m, i, has_grad)
+                a = 1 / (row_dots(state.k, i, state.columns, 0, form) * lowering(m.out))
                 put(state.rows[: form.n], i, 0, filled(a, 0))
                 put(state.rows[: form.n], i, lanes(m.out), a)
                 add_rows(state.sums, a, state.k, i, ROWS)
@@ -182,26 +185,22 @@ def _project(
 
 
 @helper
-def _exponentiate(m: _Matrices, i: int, settings: Settings) -> Tile:
-    """Write e to `ROWS` rows of `m.out`, and return the factors that normalise those rows."""
+def _exponentiate(m: _Matrices, i: int, settings: Settings) -> None:
+    """Write e to `ROWS` rows of `m.out`."""
     out, z, lane, length = m.out, m.z, get(m.table, _LANE, 0), m.z.shape[1]
-    total = zeros(out, ROWS, 1)
-    top = filled(total, -math.inf)
+    top = filled(zeros(out, ROWS, 1), -math.inf)
     for c in range(0, length, lanes(out)):
         top = maximum(if_above(length - c, lane, get_unpadded(z, i, c), top), top)
     top = max_of_lanes(top)
     for c in range(0, length, lanes(out)):
         prefetch(z, (i + ROWS, c), ROWS, 1)
         prefetch(m.grad, (i, c), ROWS, 1)
-        e = exponential(get_unpadded(z, i, c), top, settings.scale, out)
-        put_unpadded(out, i, c, e)
-        total = if_above(length - c, lane, total + e, total)
-    return 1 / (sum_of_lanes(total) * lowering(out))
+        put_unpadded(out, i, c, exponential(get_unpadded(z, i, c), top, settings.scale, out))
 
 
 @helper
 def _sum_pairs(k: Array, products: Array, m: _Matrices, i: int, has_grad: Switch) -> Tile:
-    """Sum each pair's e, and e · grad, in `ROWS` rows. Returns the gradient's largest sizes."""
+    """Sum each pair's e in `ROWS` rows. With a grad, sum e · grad too, and return its maxima."""
     n, step = len(m.out), lanes(k)
     zero = size = zeros(k, ROWS, 1)
     for matrix in (k, products):  # the padding
@@ -235,7 +234,9 @@ def _sum_states(entries: Tile, table: Array) -> Tile:
 def _of_entries(of_pairs: Array, i: int, c: int, rows: int, m: _Matrices) -> Tile:
     """Give each entry of a vector, from c on, the number that belongs to its pair."""
     (j, state), period = divmod(c, m.states), min(m.states, lanes(of_pairs))
-    pairs = (get(m.table, _LANE, 0) + (max(state + period - m.states, 0) + 0.5)) * (1 / period)
+    # The pair changes every `period` lanes, and the half keeps the quotient clear of rounding.
+    behind = max(state + period - m.states, 0)  # the part of a period that lies before c
+    pairs = (get(m.table, _LANE, 0) + (behind + 0.5)) * (1 / period)
     return permute(load(of_pairs, (i, j), of_pairs.shape[1] - j, rows, 1), pairs)
 
 
@@ -271,9 +272,9 @@ def _write_gradient(
     """
     out, grad, (form, rules, scale, _) = m.out, m.grad, settings
     n, step, size = form.n, lanes(out), get(sums.size, 0, 0)
-    nan = terms = results = zeros(out, ROWS, 1)
+    zero = failed = terms = results = zeros(out, ROWS, 1)
     for j in range(0, n, step):
-        put(through, i, j, backward.add_pulls(nan, i, j, state, n, rules))
+        put(through, i, j, backward.add_pulls(zero, i, j, state, n, rules))
     a = get_rows(state.rows[-n:], i, step) * lowering(out)
     for c in range(0, out.shape[1], step):
         prefetch(out, (i + ROWS, c), ROWS, 1)
@@ -283,8 +284,8 @@ def _write_gradient(
         result = fma(e * _of_entries(through, i, c, ROWS, m) * lowering(out), size, term)
         terms, results = maximum(absolute(term), terms), maximum(absolute(result), results)
         put_unpadded(out, i, c, result * scale[0])
-        nan = fma(0, result * scale[0], nan)
+        failed = fma(0, result * scale[0], failed)
     terms, results = max_of_lanes(row_max(terms.T)), max_of_lanes(row_max(results.T))
     if out.itemsize == 4:
-        nan = if_above(terms, results * _MOST_CANCELLING, 1, nan)
-    return lane_sum(row_sum(nan.T))[0] != 0
+        failed = if_above(terms, results * _MOST_CANCELLING, 1, failed)
+    return lane_sum(row_sum(failed.T))[0] != 0

@@ -33,12 +33,11 @@ from mhc_np.kernels.sinkhorn import wide
 from mhc_np.kernels.sinkhorn.rules import Rules, fits_in_registers, is_moderate, rules_of
 from mhc_np.kernels.sinkhorn.steps import Scale
 from mhc_np.layout import Layout
-from mhc_np.reference.float_range import shift_rows_then_columns
+from mhc_np.reference.float_range import near_zero_for_sinkhorn
 from mhc_np.reference.residuals import sinkhorn as reference
 
 _LANE_WORK, _FACTOR_WORK = 2**21, 2**20  # entries × iterations in one chunk
 _MOST_LANES = 16  # in any vector. A multiple of this many matrices leaves no lane idle.
-_LOWEST_COLUMN = -80.0  # a column further below the rows' maxima may be raised to here
 
 
 class Plan(NamedTuple):
@@ -163,10 +162,7 @@ def _beyond_range(convention: Convention, _: float, *inputs: Array) -> Array:
     out: Array = np.empty_like(z)
     redo: Array | None = np.ones(len(z))
     if not rules_of(convention).has_eps:
-        # The second step cancels a factor on a column, and the first does not see a very low one.
-        s = reference.first_axis_as_rows(z, convention)
-        tops = (s - s.max(-1, keepdims=True)).max(-2, keepdims=True)
-        s = shift_rows_then_columns(s) + np.maximum(tops, _LOWEST_COLUMN)
+        s = near_zero_for_sinkhorn(reference.first_axis_as_rows(z, convention))
         raised = np.ascontiguousarray(reference.first_axis_as_rows(s, convention))
         out, redo = _try_factors(convention, 1.0, *grad, raised)
     if redo is not None:
