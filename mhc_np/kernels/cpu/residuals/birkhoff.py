@@ -217,11 +217,12 @@ def _rescale(state: State, active: Tile, form: Form) -> Tile:
     Fills in the column sums, the Hessian's diagonal and the residual. Returns its largest size.
     """
     p, lines, _, padding = state
+    unpadded = p[: form.n]
     fill(lines[_SUM : _DIAGONAL + 1], 0.0)
     for i in range(0, form.n, ROWS):
         a = if_above(active, 0, 1 / row_dots(p, i, lines, _FACTOR, form), 1)
         for c in range(0, p.shape[1], lanes(p)):
-            put(p[: form.n], i, c, a * (get_rows(p[: form.n], i, c) * get(lines, _FACTOR, c)))
+            put(unpadded, i, c, a * (get_rows(unpadded, i, c) * get(lines, _FACTOR, c)))
             rows = get_rows(p, i, c)
             add_to(lines, (_SUM, c), None, row_sum(rows.T))
             add_to(lines, (_DIAGONAL, c), None, rows.T @ (1 - rows))
@@ -237,12 +238,13 @@ def _centre(g: Array, state: State, active: Tile, form: Form) -> Tile:
     Makes the column sums of p · g the residual, and returns its largest size.
     """
     p, lines, _, _ = state
+    unpadded = p[: form.n]
     fill(lines[_RESIDUAL : _RESIDUAL + 1], 0.0)
     for i in range(0, form.n, ROWS):
         mean = zeros(p, ROWS, 1)
         for c in range(0, p.shape[1], lanes(p)):
             put(g, i, c, get_rows(g, i, c) - get(lines, _SOLUTION, c))
-            mean = fma(get_rows(g, i, c), get_rows(p[: form.n], i, c), mean)
+            mean = fma(get_rows(g, i, c), get_rows(unpadded, i, c), mean)
         mean = whole_sum(mean, form) * active
         for c in range(0, p.shape[1], lanes(p)):
             rows = get_rows(g, i, c) - mean

@@ -138,10 +138,11 @@ def largest_size(matrix: Array, form: Form) -> Tile:
 def row_dots(k: Array, i: int, lines: Array, line: int, form: Form) -> Tile:
     """The products of a line with `ROWS` rows from i on. The last row stands in for added ones."""
     total, width, block = zeros(k, ROWS, 1), k.shape[1], BLOCK * lanes(k)
+    k = k[: form.n]  # in the loop, a slice would cost more than the products
     for first in range(0, width, block):
         part = zeros(k, ROWS, 1)
         for c in range(first, min(first + block, width), lanes(k)):
-            part = fma(get_rows(k[: form.n], i, c), get(lines, line, c), part)
+            part = fma(get_rows(k, i, c), get(lines, line, c), part)
         total = total + part
     return whole_sum(total, form)
 

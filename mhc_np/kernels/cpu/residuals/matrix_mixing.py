@@ -206,6 +206,7 @@ def _sum_pairs(k: Array, products: Array, m: _Matrices, i: int, has_grad: Switch
     for matrix in (k, products):  # the padding
         put(matrix, i, matrix.shape[1] - step, zero)
         fill(matrix[n : i + ROWS], 0.0)
+    k, products = k[:n], products[:n]
     for j in range(0, n, m.pairs):
         count = min(m.pairs, n - j)
         total, weighted, stop = zero, zero, (j + count) * m.states
@@ -215,9 +216,9 @@ def _sum_pairs(k: Array, products: Array, m: _Matrices, i: int, has_grad: Switch
             if has_grad is not None:
                 g = load(m.grad, (i, c), stop - c, ROWS, 1)
                 weighted, size = fma(e, g, weighted), maximum(absolute(g), size)
-        store(k[:n], (i, j), count, _sum_states(total, m.table))
+        store(k, (i, j), count, _sum_states(total, m.table))
         if has_grad is not None:
-            store(products[:n], (i, j), count, _sum_states(weighted, m.table))
+            store(products, (i, j), count, _sum_states(weighted, m.table))
     return size
 
 
