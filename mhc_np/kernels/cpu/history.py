@@ -11,16 +11,15 @@ import numpy as np
 
 from mhc_np.arrays import Array, widen
 from mhc_np.kernels.cpu.runtime.buffers import empty
-from mhc_np.kernels.cpu.runtime.compiler import Kernel
-from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, prefetch_to_l1, store, zeros
+from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.tile.memory import array_at, lanes, load, store, zeros
 from mhc_np.kernels.cpu.tile.shuffles import lane_sum
 from mhc_np.kernels.cpu.tokens import CHUNK_VALUES
 from mhc_np.kernels.runtime.threads import run_in_chunks
-from mhc_np.kernels.tile.arithmetic import fma, row_sum
+from mhc_np.kernels.tile.arithmetic import Tile, fma, row_sum
 
 _SPAN = 4  # vectors that are multiplied at a time, so that their sums overlap
 _BLOCK = 3 * 2**11  # values of one sample that are summed together: a whole number of spans
-_AHEAD = 1024  # values, by which a prefetch leads
 _LEAST_VALUES = 2**19  # in a chunk: fewer do not repay waking a thread
 
 
@@ -99,12 +98,23 @@ def _forward(out: Array, states: States, weights: Array, start: int, stop: int) 
         b, first = task // blocks, task % blocks * _BLOCK
         for c in range(first, min(first + _BLOCK, length), _SPAN * lanes(like)):
             total = zeros(like, 1, _SPAN)
-            for h in range(len(addresses)):
-                state = array_at(addresses[h], like)
-                if like.itemsize == 2:  # wider states are read faster without it
-                    prefetch_to_l1(state, (b, c + _AHEAD), 1, _SPAN)
-                total = fma(weights[b, h], load(state, (b, c), length - c, 1, _SPAN), total)
+            # Unrolled: one load that hops from state to state misleads the processor's prefetcher.
+            for h in range(0, len(addresses), 4):
+                total = _add_state(total, states, weights, h, b, c, length - c)
+                total = _add_state(total, states, weights, h + 1, b, c, length - c)
+                total = _add_state(total, states, weights, h + 2, b, c, length - c)
+                total = _add_state(total, states, weights, h + 3, b, c, length - c)
             store(out, (b, c), length - c, total)
+
+
+@helper
+def _add_state(
+    total: Tile, states: States, weights: Array, h: int, b: int, c: int, count: int
+) -> Tile:
+    if h >= len(states.addresses):
+        return total
+    state = array_at(states.addresses[h], states.like)
+    return fma(weights[b, h], load(state, (b, c), count, 1, _SPAN), total)
 
 
 @Kernel
