@@ -14,7 +14,7 @@ import pytest
 import mhc_np
 from mhc_np import origins, relatives, verify
 from mhc_np.relatives import GatedParams, TanhParams
-from support.compare import as_float64, assert_close
+from support.compare import as_float64, assert_close, random_like
 from support.own_port import own_port
 from support.table import Inputs, gated, tanh_params
 
@@ -149,6 +149,21 @@ def test_the_kernels_attend_to_any_number_of_states_of_mixed_types(count, mix_no
         (
             relatives.attend_history(*args, mix_normed=mix_normed, backend=name),
             relatives.attend_history_backward(grad, *args, mix_normed=mix_normed, backend=name),
+        )
+        for name in ("numba", "numpy")
+    )
+    assert_close(got, want, 1e-6)
+
+
+@pytest.mark.parametrize("n", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 5, 6, 7))])
+def test_the_tanh_kernels_take_any_number_of_streams(n, rng):
+    inputs = Inputs((5,), n=n, width=37, dtype=np.float32, rng=rng)
+    args = inputs.x(), tanh_params(inputs)
+    grad = random_like(relatives.tanh_pre(*args, backend="numpy"), rng)
+    got, want = (
+        (
+            relatives.tanh_pre(*args, backend=name),
+            relatives.tanh_pre_backward(grad, *args, backend=name),
         )
         for name in ("numba", "numpy")
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from mhc_np.arrays import Array
 from mhc_np.kernels.cpu.history import States, of_one_type, states_along, states_of
 from mhc_np.kernels.cpu.relatives import states as passes
+from mhc_np.kernels.cpu.relatives.states import GROUP
 from mhc_np.kernels.cpu.runtime.buffers import empty
 from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
 from mhc_np.kernels.cpu.tile.workspace import clear
@@ -45,7 +46,7 @@ def _forward(u: Array, states: States, q: _Query, memory: Array, start: int, sto
     n = len(states.addresses)
     scratch = passes.prepare(memory, n, q.query, q.norm_weight, q.score_scale, 1)
     for t in range(start, stop):
-        passes.project(scratch, states, t, u.shape[1], q.eps, 1)
+        passes.project(scratch, states, t, u.shape[1], q.eps, 1, GROUP)
         _softmax(scratch.mixing[0], scratch.z[0], n)
         for j in range(n if q.mix_normed else 0):
             scratch.mixing[0, j] *= scratch.inverse_norm[0, j]
@@ -68,8 +69,8 @@ def _backward(
     p, grad_p, inverse_norm = scratch.mixing[0], scratch.grad_mixing[0], scratch.inverse_norm[0]
     clear(scratch.grad_weight)
     for t in range(start, stop):
-        passes.project(scratch, states, t, grad.shape[1], q.eps, 1)
-        passes.mix_backward(scratch, grad, states, t)
+        passes.project(scratch, states, t, grad.shape[1], q.eps, 1, GROUP)
+        passes.mix_backward(scratch, grad, states, t, GROUP)
         top, mean = _softmax(p, scratch.z[0], n), 0.0
         for j in range(n):
             grad_p[j] *= inverse_norm[j] if q.mix_normed else 1.0
@@ -79,7 +80,7 @@ def _backward(
         for j in range(n):
             scratch.grad_z[0, j] = p[j] * (grad_p[j] - grad_p[top] - mean)
             scratch.mixing[0, j] *= inverse_norm[j] if q.mix_normed else 1.0
-        passes.write_gradients(grad_states, grad, scratch, states, t)
+        passes.write_gradients(grad_states, grad, scratch, states, t, GROUP)
     passes.unpack_grad_weight(grad_direction, scratch)
 
 

@@ -1,7 +1,8 @@
 """The passes over a token's states, or streams, that `attention` and `tanh` share. All in float64.
 
 `project` multiplies each normalised state by the rows of a weight, which gives the logits z. `mix`
-then sums the states, which by now are in the cache.
+then sums the states, which by now are in the cache. A pass takes a `group` of states and so many
+`rows` of the weight at a time. Both must be constants.
 """
 
 import math
@@ -23,7 +24,7 @@ from mhc_np.kernels.thresholds import SMALLEST_FLOAT64_NORM
 from mhc_np.kernels.tile.arithmetic import add_product, fma
 
 _LEAST_VALUES, _MOST_VALUES = 2**18, 2**21  # of the states in one chunk
-_STATES = 4  # that are multiplied at a time, by `rows` rows of the weight
+GROUP = 4  # the most states that are taken at a time
 
 
 class Scratch(NamedTuple):
@@ -75,7 +76,7 @@ def _chunk(tokens: int, values: int) -> int:
 
 def _scratch(logits: int, n: int, width: int) -> Array:
     """Memory for n states of that width, each with so many logits, rounded up to whole tiles."""
-    return workspace(2 * (logits + ACCUMULATORS // _STATES) * (width // LANES + n + _STATES + 1))
+    return workspace(2 * (logits + ACCUMULATORS // GROUP) * (width // LANES + n + GROUP + 1))
 
 
 @helper
@@ -85,7 +86,7 @@ def prepare(memory: Array, n: int, weight: Array, gain: Array, scale: float, row
     padded = -(-logits // rows) * rows
     widened, memory = carve(memory, WIDE, -(-width // LANES), padded)
     grad, memory = carve(memory, WIDE, -(-width // LANES), padded)
-    small, memory = carve(memory, WIDE, 4 + 2 * logits, -(-(n + _STATES) // LANES))
+    small, memory = carve(memory, WIDE, 4 + 2 * logits, -(-(n + GROUP) // LANES))
     clear(small)  # so that the padding of grad_z adds nothing
     for k in range(padded):
         for c in range(0, width, LANES):
@@ -105,13 +106,15 @@ def inverse_norm_of(squares: float, width: int, eps: float) -> float:
 
 
 @helper
-def project(scratch: Scratch, states: States, t: int, width: int, eps: float, rows: int) -> None:
+def project(
+    scratch: Scratch, states: States, t: int, width: int, eps: float, rows: int, group: int
+) -> None:
     """Find the norms and z of token t, and fetch the next token meanwhile."""
     n = len(states.addresses)
-    for first in range(0, n, _STATES):
-        addresses = _next_addresses(states, first)
+    for first in range(0, n, group):
+        addresses = wide.next_entries(states.addresses, first, group)
         for row in range(0, len(scratch.z), rows):
-            products, squares = zeros(WIDE, rows, _STATES), zeros(WIDE, 1, _STATES)
+            products, squares = zeros(WIDE, rows, group), zeros(WIDE, 1, group)
             for i in range(len(scratch.weight)):
                 values = gather(states.like, (t, i * LANES), width - i * LANES, addresses).T
                 for address in addresses:
@@ -120,11 +123,11 @@ def project(scratch: Scratch, states: States, t: int, width: int, eps: float, ro
                 products = add_product(weights.T, values, products)
                 squares = fma(values, values, squares)
             dots, sums_of_squares = lane_sum(products), lane_sum(squares)
-            for j in range(min(_STATES, n - first)):
+            for j in range(min(group, n - first)):
                 inverse_norm = inverse_norm_of(sums_of_squares[j], width, eps)
                 scratch.inverse_norm[0, first + j] = inverse_norm
                 for k in range(min(rows, len(scratch.z) - row)):
-                    scratch.z[row + k, first + j] = dots[k * _STATES + j] * inverse_norm
+                    scratch.z[row + k, first + j] = dots[k * group + j] * inverse_norm
 
 
 @helper
@@ -139,22 +142,23 @@ def mix(u: Array, scratch: Scratch, states: States, t: int) -> None:
 
 
 @helper
-def mix_backward(scratch: Scratch, grad_u: Array, states: States, t: int) -> None:
+def mix_backward(scratch: Scratch, grad_u: Array, states: States, t: int, group: int) -> None:
     """Find `grad_mixing`."""
     n, width = len(states.addresses), grad_u.shape[1]
-    for first in range(0, n, _STATES):
-        addresses, products = _next_addresses(states, first), zeros(WIDE, _STATES, 1)
+    for first in range(0, n, group):
+        addresses = wide.next_entries(states.addresses, first, group)
+        products = zeros(WIDE, group, 1)
         for c in range(0, width, LANES):
             values = gather(states.like, (t, c), width - c, addresses)
             products = fma(load_vector(grad_u, (t, c), width - c), values, products)
         dots = lane_sum(products)
-        for j in range(min(_STATES, n - first)):
+        for j in range(min(group, n - first)):
             scratch.grad_mixing[0, first + j] = dots[j]
 
 
 @helper
 def write_gradients(
-    grad_states: States, grad_u: Array, scratch: Scratch, states: States, t: int
+    grad_states: States, grad_u: Array, scratch: Scratch, states: States, t: int, group: int
 ) -> None:
     """Write the states' gradients, through u and through z, and add to that of the weight."""
     n, width = len(states.addresses), grad_u.shape[1]
@@ -162,20 +166,21 @@ def write_gradients(
         for k in range(len(scratch.z)):
             scratch.radial[0, j] += scratch.grad_z[k, j] * scratch.z[k, j]
         scratch.radial[0, j] /= -width
-    for j in range(0, n, _STATES):
-        sources, targets = _next_addresses(states, j), _next_addresses(grad_states, j)
+    for j in range(0, n, group):
+        sources = wide.next_entries(states.addresses, j, group)
+        targets = wide.next_entries(grad_states.addresses, j, group)
         for i in range(len(scratch.weight)):
-            c, inverse_norm = i * LANES, repeat(scratch.inverse_norm, (0, j), 1, _STATES)
+            c, inverse_norm = i * LANES, repeat(scratch.inverse_norm, (0, j), 1, group)
             normed = inverse_norm * gather(states.like, (t, c), width - c, sources).T
-            total = repeat(scratch.radial, (0, j), 1, _STATES) * normed
+            total = repeat(scratch.radial, (0, j), 1, group) * normed
             for k in range(len(scratch.z)):
-                grad_z = repeat(scratch.grad_z, (k, j), 1, _STATES)
+                grad_z = repeat(scratch.grad_z, (k, j), 1, group)
                 total = fma(grad_z, load(scratch.weight, (i, k * LANES), LANES, 1, 1), total)
                 so_far = load(scratch.grad_weight, (i, k * LANES), LANES, 1, 1)
                 so_far = add_product(grad_z, normed.T, so_far)
                 store(scratch.grad_weight, (i, k * LANES), LANES, so_far)
             g = load_vector(grad_u, (t, c), width - c)
-            total = fma(repeat(scratch.mixing, (0, j), 1, _STATES), g, inverse_norm * total)
+            total = fma(repeat(scratch.mixing, (0, j), 1, group), g, inverse_norm * total)
             scatter(grad_states.like, (t, c), width - c, targets, total.T)
 
 
@@ -185,10 +190,3 @@ def unpack_grad_weight(out: Array, scratch: Scratch) -> None:
         for i in range(len(scratch.weight)):
             values = load(scratch.grad_weight, (i, k * LANES), LANES, 1, 1)
             store(out, (k, i * LANES), out.shape[1] - i * LANES, values)
-
-
-@helper
-def _next_addresses(states: States, j: int) -> tuple[int, int, int, int]:
-    """Those of four states from the j-th on. The last one stands in for any that are lacking."""
-    at, last = states.addresses, len(states.addresses) - 1
-    return at[j], at[min(j + 1, last)], at[min(j + 2, last)], at[min(j + 3, last)]

@@ -1,26 +1,27 @@
 """The kernels for `tanh_pre`."""
 
+import math
+from functools import cache
+
 import numpy as np
 
 from mhc_np.arrays import Array, compute_type
 from mhc_np.kernels.cpu.history import States, states_along
 from mhc_np.kernels.cpu.relatives import states as passes
 from mhc_np.kernels.cpu.runtime.buffers import empty
-from mhc_np.kernels.cpu.runtime.compiler import Kernel, helper
+from mhc_np.kernels.cpu.runtime.compiler import Constant, Kernel, helper
 from mhc_np.kernels.cpu.tile.memory import load, store
 from mhc_np.kernels.cpu.tile.registers import ACCUMULATORS
 from mhc_np.kernels.cpu.tile.wide import LANES
 from mhc_np.kernels.cpu.tile.workspace import clear
 from mhc_np.kernels.tile.arithmetic import absolute, exp, if_above
 
-_ROWS = ACCUMULATORS // 4  # of the weight, that four streams are multiplied by at a time
-
 
 def forward(x: Array, weight: Array, bias: Array, scale: Array, eps: float) -> tuple[Array, ...]:
     (tokens, n, width), dtype = x.shape, compute_type(x.dtype)
     u, res = empty((tokens, width), x.dtype), np.empty((tokens, n, n), dtype)
     pre, post = np.empty((tokens, n), dtype), np.empty((tokens, n), dtype)
-    args = u, pre, post, res, states_along(x, 1), weight, bias, scale, eps
+    args = u, pre, post, res, states_along(x, 1), weight, bias, scale, eps, *_tile(n)
     passes.run(_forward, args, tokens, n + 2, n, width)
     return u, pre, post, res
 
@@ -30,8 +31,21 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     (tokens, n, width), out, tanh = x.shape, empty(x.shape, x.dtype), np.empty_like(grad_h)
     arrays = states_along(out, 1), tanh, grad_h, grad_u, states_along(x, 1)
-    args = *arrays, weight, bias, scale, eps
+    args = *arrays, weight, bias, scale, eps, *_tile(n)
     return out, passes.run_backward(_backward, args, tokens, n + 2, n, width), tanh
+
+
+@cache
+def _tile(n: int) -> tuple[Constant, Constant]:
+    """How many rows of the weight and streams to take at a time, so that few are padding."""
+    rows, group = ACCUMULATORS // passes.GROUP, passes.GROUP
+    if n <= 8:  # all larger n share one compilation
+        rows, group = _even_part(n + 2, rows), _even_part(n, group)
+    return Constant(rows), Constant(group)
+
+
+def _even_part(count: int, most: int) -> int:
+    return math.ceil(count / math.ceil(count / most))
 
 
 @Kernel
@@ -45,15 +59,17 @@ def _forward(
     bias: Array,
     scale: Array,
     eps: float,
+    rows: int,
+    group: int,
     memory: Array,
     start: int,
     stop: int,
 ) -> None:
     n = len(x.addresses)
-    scratch = passes.prepare(memory, n, weight, weight[:0], 1.0, _ROWS)
+    scratch = passes.prepare(memory, n, weight, weight[:0], 1.0, rows)
     tanh = scratch.z
     for t in range(start, stop):
-        passes.project(scratch, x, t, u.shape[1], eps, _ROWS)
+        passes.project(scratch, x, t, u.shape[1], eps, rows, group)
         _write_tanh(tanh, scratch.grad_z, scratch.z, n)
         for j in range(n):
             pre[t, j] = scratch.mixing[0, j] = scale[0] * tanh[0, j] + bias[0, j]
@@ -75,23 +91,25 @@ def _backward(
     bias: Array,
     scale: Array,
     eps: float,
+    rows: int,
+    group: int,
     memory: Array,
     start: int,
     stop: int,
 ) -> None:
     n = len(x.addresses)
-    scratch = passes.prepare(memory, n, weight, weight[:0], 1.0, _ROWS)
+    scratch = passes.prepare(memory, n, weight, weight[:0], 1.0, rows)
     clear(scratch.grad_weight)
     for t in range(start, stop):
-        passes.project(scratch, x, t, grad_u.shape[1], eps, _ROWS)
-        passes.mix_backward(scratch, grad_u, x, t)
+        passes.project(scratch, x, t, grad_u.shape[1], eps, rows, group)
+        passes.mix_backward(scratch, grad_u, x, t, group)
         _write_tanh(tanh[t], scratch.grad_z, scratch.z, n)
         for j in range(n):
             grad_h[t, 0, j] += scratch.grad_mixing[0, j]
             for k in range(n + 2):
                 scratch.grad_z[k, j] *= scale[min(k, 2)] * grad_h[t, k, j]
             scratch.mixing[0, j], scratch.radial[0, j] = scale[0] * tanh[t, 0, j] + bias[0, j], 0.0
-        passes.write_gradients(grad_x, grad_u, scratch, x, t)
+        passes.write_gradients(grad_x, grad_u, scratch, x, t, group)
     passes.unpack_grad_weight(grad_weight, scratch)
 
 

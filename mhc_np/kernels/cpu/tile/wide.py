@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from mhc_np.kernels.cpu.tile.memory import Cursor, index_of
+from mhc_np.kernels.cpu.tile.memory import INDEX, Cursor, index_of
 from mhc_np.kernels.cpu.tile.registers import VECTOR_BYTES, intrinsic
 from mhc_np.kernels.cpu.tile.shuffles import transpose
 from mhc_np.kernels.runtime.numba_internals import unpack_tuple
@@ -91,6 +91,23 @@ class _ScatteredCursor(_WideCursor):
     def locate(self, row: int, column: Any, check: bool) -> Any:
         self.array.data = self.builder.inttoptr(self.addresses[row], self.array.data.type)
         return super().locate(0, column, check)
+
+
+@intrinsic
+def next_entries(typer: Any, array: Any, first: Any, count: Any) -> Any:
+    """A tuple of `count` entries, from `first` on. The last stands in for any that are lacking."""
+    entries = types.UniTuple(array.dtype, count.literal_value)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        given = context.make_array(array)(context, builder, args[0])
+        last, values = builder.sub(given.nitems, INDEX(1)), []
+        for k in range(len(entries)):
+            index = builder.add(args[1], INDEX(k))
+            index = builder.select(builder.icmp_signed("<", index, last), index, last)
+            values.append(builder.load(builder.gep(given.data, [index])))
+        return context.make_tuple(builder, entries, values)
+
+    return entries(array, types.intp, count), codegen
 
 
 @intrinsic
