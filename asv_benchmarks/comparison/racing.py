@@ -14,6 +14,7 @@ HOPELESS = 1.5  # a way that takes this many times as long as the fastest is not
 QUICK_PEER = 20e-6  # seconds, of which the checks of our arguments take a good part
 TARGET_BESIDE_A_QUICK_PEER = 0.7
 SAMPLED_VALUES = 100_003
+TOUCHED_BYTES = 2**31
 
 
 class Disagreement(Exception):
@@ -46,6 +47,8 @@ def race(work, libraries, rounds):
     for pass_, target in zip(work.passes, work.targets, strict=False):
         calls = {name: way[pass_] for name, way in ways.items()}
         check(work, ours[pass_], calls)
+        if not work.is_small:
+            _touch_free_memory()
         outcomes[pass_] = _time(ours[pass_], calls, rounds, target)
     return outcomes
 
@@ -65,6 +68,11 @@ def check(work, ours, calls):
 def _sample(results):
     flat = [result.reshape(-1) for result in leaves(results)]
     return [peers.on_host(values[:: len(values) // SAMPLED_VALUES | 1]) for values in flat]
+
+
+def _touch_free_memory():
+    """A virtual machine gives free memory to its host, and a peer would pay to get it back."""
+    np.ones(TOUCHED_BYTES, np.uint8)
 
 
 def _time(ours, calls, rounds, target):
