@@ -33,7 +33,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for works")
     parser.add_argument("--list", action="store_true", help="only name the works")
     parser.add_argument("--shape", help="time them at this shape instead, such as 700x3x1000")
-    parser.add_argument("--rounds", type=int, default=5, help="turns of each side")
+    parser.add_argument("--rounds", type=int, default=11, help="turns of each side")
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which is slow")
     parser.add_argument("--page", type=Path, help="replace the table in this Markdown file")
     parser.add_argument("--plot", type=Path, help="draw the leads in this file")
@@ -43,7 +43,7 @@ def main():
         parser.error(f"no work matches {args.pattern!r}; --list names them")
     if args.page and (args.pattern or args.shape):
         parser.error("--page needs all the works, at their own shapes")
-    if args.page:  # so that a mistake shows now, and not in ten minutes
+    if args.page:  # so that a mistake shows now, and not at the end
         report.with_table(args.page.read_text("utf-8"), {})
     if args.plot:
         pictures.check_can_draw(args.plot)
