@@ -1,6 +1,7 @@
 """Qwen4's gated residual: a gate on every channel of every stream, and no mixing of the streams."""
 
-from types import ModuleType
+import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mhc_np.arrays import Array, ArrayLike, as_float, quiet
@@ -78,8 +79,8 @@ def gated_pre(
     """
     streams = Streams(x)
     params, eps = _check_params(params, streams), _check_eps(eps, params)
-    kernels = _choose_kernels(backend, streams.values, eps)
-    u, h_post = (kernels.forward if kernels else _forward)(streams.values, params, eps)
+    kernels = select_kernels(backend, "relatives.gated", is_sizeable(streams.values))
+    u, h_post = _run(kernels and kernels.forward, _forward, streams.values, params, eps)
     return streams.restore(u), None if h_post is None else streams.restore(h_post)
 
 
@@ -102,16 +103,17 @@ def gated_pre_backward(
     streams = Streams(x)
     params, eps = _check_params(params, streams), _check_eps(eps, params)
     args = *_check_gradient(grad, streams, params), streams.values, params, eps
-    kernels = _choose_kernels(backend, streams.values, eps)
-    # The kernels decline a call whose products underflow.
-    grad_x, grads = (kernels and kernels.backward(*args)) or _backward(*args)
+    kernels = select_kernels(backend, "relatives.gated", is_sizeable(streams.values))
+    grad_x, grads = _run(kernels and kernels.backward, _backward, *args)
     return streams.restore(grad_x), GatedParams(*grads)
 
 
-def _choose_kernels(backend: str, x: Array, eps: float) -> ModuleType | None:
-    """The kernels, unless this eps could take the norm's inverse out of their float32."""
-    kernels = select_kernels(backend, "relatives.gated", is_sizeable(x))
-    return kernels if 1e-60 <= (eps or 1) <= 1e60 else None
+def _run(kernel: Any, reference: Callable[..., Any], *args: Any) -> Any:
+    """The kernels decline a call that float32 could get wrong."""
+    if kernel:
+        with contextlib.suppress(FloatingPointError):
+            return kernel(*args)
+    return reference(*args)
 
 
 def _forward(x: Array, params: GatedParams, eps: float) -> tuple[Array, Array | None]:

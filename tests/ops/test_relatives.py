@@ -187,6 +187,30 @@ def test_the_gated_norm_takes_any_eps(eps, size, backend):
     assert_close(relatives.gated_pre(*args, eps, backend=backend), want, 1e-6)
 
 
+@pytest.mark.parametrize("large", ["down", "up", "inject"])
+def test_a_gate_that_is_open_between_large_terms_is_right(large, backend):
+    """The first token's terms cancel, which in float32 would leave mostly their rounding."""
+    inputs = Inputs((9,), dtype=np.float32)
+    x, params, grad = inputs.x(), gated(inputs), (inputs.y(), np.ones((9, 4), np.float32))
+    normed = x[0] / np.sqrt(np.mean(x[0].astype(float) ** 2, -1, keepdims=True) + 1e-6)
+    v = normed.ravel() * (1 + params.norm_weight.astype(float))
+    z_low = params.down @ v / 4
+    read = z_low / (1 + np.exp(-z_low)) if large == "up" else v
+    weight = 1e5 * getattr(params, large).astype(float)
+    weight -= np.outer(weight @ read, read) / (read @ read)
+    args = x, params._replace(**{large: weight.astype(np.float32)})
+    assert_close(
+        relatives.gated_pre(*args, backend=backend),
+        relatives.gated_pre(*as_float64(args), backend="numpy"),
+        1e-6,
+    )
+    assert_close(
+        relatives.gated_pre_backward(grad, *args, backend=backend),
+        relatives.gated_pre_backward(*as_float64((grad, *args)), backend="numpy"),
+        1e-6,
+    )
+
+
 def test_the_gated_norms_gradient_stays_accurate_over_many_equal_tokens(backend, rng):
     x, norm_weight, down, up = (rng.random(s, np.float32) for s in [(2, 4), 8, (2, 8), (8, 2)])
     grad, params, tokens = x[0], GatedParams(norm_weight, down, up, None), 2**15 + 5

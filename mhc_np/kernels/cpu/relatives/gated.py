@@ -1,6 +1,7 @@
 """`gated_pre`, with its matrix products left to BLAS, and kernels for all that lies between them.
 
 One gate serves three times: mean_j sigmoid(z_j) · v_j is u, and with one j it is silu or h_post.
+A call that float32 could get wrong raises `FloatingPointError`, so that the reference can take it.
 """
 
 import numpy as np
@@ -21,6 +22,7 @@ Params = tuple[Array, Array, Array, Array | None]  # norm_weight, down, up, inje
 
 # An array with no larger entry may owe much to terms that underflowed in float32.
 _FAINT = 1e-25
+_LARGEST_LOGIT = 128  # a gate's error grows with the logits, and is up to 2e-5 here
 _SPAN = 4  # vectors that are normalised at a time
 _BLOCK = 32  # tokens that are summed before their sum joins the float64 total
 
@@ -33,8 +35,7 @@ def forward(x: Array, params: Params, eps: float) -> tuple[Array, Array | None]:
 
 def backward(
     grad_u: Array, grad_h_post: Array, x: Array, params: Params, eps: float
-) -> tuple[Array, Params] | None:
-    """The gradients of x and the parameters, or None if underflow may have spoiled them."""
+) -> tuple[Array, Params]:
     (tokens, n, width), (norm_weight, down, up, inject) = x.shape, params
     v, inverse_norm, z_low, low, z_read, z_post = _read_gate_logits(x, params, eps)
     grad_z_read, through_gate = _gate_backward(grad_u, z_read, v.reshape(x.shape))
@@ -60,9 +61,13 @@ def backward(
         _normalise_backward(grad_weight, block, *cut(arrays, start, stop), *weights)
 
     grad_weight = sum_over_chunks(work, tokens, n * width, n, width).ravel().astype(v.dtype)
-    if is_faint or _is_faint(grad_v, grad_u) or _is_faint(grad_v, grad_z_post, inject):
-        return None
+    _decline_if(is_faint or _is_faint(grad_v, grad_u) or _is_faint(grad_v, grad_z_post, inject))
     return grad_x, (grad_weight, sum_of_outer_products(grad_z_low, v), grad_up, grad_inject)
+
+
+def _decline_if(is_unsafe: bool) -> None:
+    if is_unsafe:
+        raise FloatingPointError
 
 
 def _is_faint(array: Array, *factors: Array) -> bool:
@@ -76,6 +81,7 @@ def _read_gate_logits(
     x: Array, params: Params, eps: float
 ) -> tuple[Array, Array, Array, Array, Array, Array | None]:
     """v, 1 / r, the low-rank values before and after silu, and the logits of both kinds of gate."""
+    _decline_if(not 1e-60 <= (eps or 1) <= 1e60)  # 1 / r could leave float32's range
     (tokens, n, width), (norm_weight, down, up, inject) = x.shape, params
     v, inverse_norm = empty((tokens, n * width), compute_type(x.dtype)), np.empty((tokens, n))
 
@@ -91,14 +97,14 @@ def _read_gate_logits(
 
 def _gate(z: Array, v: Array, dtype: DType) -> Array:
     out = empty((len(z), z.shape[2]), dtype)
-    over_tokens(_gate_kernel, chunk_of(z), out, z, v)
+    _decline_if(over_tokens(_gate_kernel, chunk_of(z), out, z, v))
     return out
 
 
 def _gate_backward(grad: Array, z: Array, v: Array) -> tuple[Array, Array]:
     """The gradients of z and of v, with a row for each token. The second takes z's memory."""
     grad_z, shape = empty(z.shape, z.dtype), (len(z), z.shape[1] * z.shape[2])
-    over_tokens(_gate_backward_kernel, chunk_of(z), grad_z, z, grad, v)
+    _decline_if(over_tokens(_gate_backward_kernel, chunk_of(z), grad_z, z, grad, v))
     return grad_z.reshape(shape), z.reshape(shape)
 
 
@@ -162,36 +168,39 @@ def _normalise_backward(
 
 
 @Kernel
-def _gate_kernel(out: Array, z: Array, v: Array) -> None:
-    tokens, n, width = z.shape
+def _gate_kernel(out: Array, z: Array, v: Array) -> bool:
+    """Returns True if a logit is too large, as does the backward kernel."""
+    (tokens, n, width), large = z.shape, zeros(z, 1, 2)
     for t in range(tokens):
         for c in range(0, width, 2 * lanes(z)):
             fetch_next(z, t, 0, n, c, 2)
             fetch_next(v, t, 0, n, c, 2)
             total = zeros(z, 1, 2)
             for j in range(n):
-                gate, _ = _sigmoid(load(z, (t, j, c), width - c, 1, 2))
+                gate, _, large = _sigmoid(load(z, (t, j, c), width - c, 1, 2), large)
                 total = fma(gate, load(v, (t, j, c), width - c, 1, 2), total)
             store(out, (t, c), width - c, total / n)
+    return lane_sum(row_sum(large))[0] > 0
 
 
 @Kernel
-def _gate_backward_kernel(grad_z: Array, z: Array, grad: Array, v: Array) -> None:
-    tokens, n, width = z.shape
+def _gate_backward_kernel(grad_z: Array, z: Array, grad: Array, v: Array) -> bool:
+    (tokens, n, width), large = z.shape, zeros(z, 1, 2)
     for t in range(tokens):
         for c in range(0, width, 2 * lanes(z)):
             fetch_next(z, t, 0, n, c, 2)
             fetch_next(v, t, 0, n, c, 2)
             g = load(grad, (t, c), width - c, 1, 2) / n
             for j in range(n):
-                gate, slope = _sigmoid(load(z, (t, j, c), width - c, 1, 2))
+                gate, slope, large = _sigmoid(load(z, (t, j, c), width - c, 1, 2), large)
                 store(grad_z, (t, j, c), width - c, g * load(v, (t, j, c), width - c, 1, 2) * slope)
                 store(z, (t, j, c), width - c, g * gate)
+    return lane_sum(row_sum(large))[0] > 0
 
 
 @helper
-def _sigmoid(z: Tile) -> tuple[Tile, Tile]:
-    """The sigmoid and its slope. Both are NaN for a logit that has overflowed."""
-    small = exp(0 * z - absolute(z))
+def _sigmoid(z: Tile, large: Tile) -> tuple[Tile, Tile, Tile]:
+    """The sigmoid, its slope, and `large` with a 1 in each lane where z is too large."""
+    small, large = exp(0 - absolute(z)), if_above(absolute(z), _LARGEST_LOGIT, 1, large)
     larger = 1 / (1 + small)
-    return if_above(z, 0, larger, small * larger), small * larger * larger
+    return if_above(z, 0, larger, small * larger), small * larger * larger, large
