@@ -71,7 +71,7 @@ def _sample(results):
 
 
 def _touch_free_memory():
-    """A virtual machine gives free memory to its host, and a peer would pay to get it back."""
+    """Take back free memory from a virtual machine's host, so that no peer pays to do so."""
     np.ones(TOUCHED_BYTES, np.uint8)
 
 

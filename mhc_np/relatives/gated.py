@@ -109,7 +109,7 @@ def gated_pre_backward(
 
 
 def _run(kernel: Any, reference: Callable[..., Any], *args: Any) -> Any:
-    """The kernels decline a call that float32 could get wrong."""
+    """Call the kernel, or the reference if there is none or it declines these values."""
     if kernel:
         with contextlib.suppress(FloatingPointError):
             return kernel(*args)

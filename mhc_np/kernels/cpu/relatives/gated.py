@@ -1,7 +1,7 @@
 """`gated_pre`, with its matrix products left to BLAS, and kernels for all that lies between them.
 
 One gate serves three times: mean_j sigmoid(z_j) · v_j is u, and with one j it is silu or h_post.
-A call that float32 could get wrong raises `FloatingPointError`, so that the reference can take it.
+Large logits, underflow or an extreme eps raise `FloatingPointError`, and the reference takes over.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ Params = tuple[Array, Array, Array, Array | None]  # norm_weight, down, up, inje
 
 # An array with no larger entry may owe much to terms that underflowed in float32.
 _FAINT = 1e-25
-_LARGEST_LOGIT = 128  # a gate's error grows with the logits, and is up to 2e-5 here
+_LARGEST_LOGIT = 128  # float32's error grows with the logits, and nears 2e-5 at this size
 _SPAN = 4  # vectors that are normalised at a time
 _BLOCK = 32  # tokens that are summed before their sum joins the float64 total
 
@@ -169,7 +169,7 @@ def _normalise_backward(
 
 @Kernel
 def _gate_kernel(out: Array, z: Array, v: Array) -> bool:
-    """Returns True if a logit is too large, as does the backward kernel."""
+    """Write mean_j sigmoid(z_j) · v_j. Like its backward, return True if a logit is too large."""
     (tokens, n, width), large = z.shape, zeros(z, 1, 2)
     for t in range(tokens):
         for c in range(0, width, 2 * lanes(z)):

@@ -45,6 +45,7 @@ def _tile(n: int) -> tuple[Constant, Constant]:
 
 
 def _even_part(count: int, most: int) -> int:
+    """The least size that cuts `count` into as few parts as the size `most` does."""
     return math.ceil(count / math.ceil(count / most))
 
 
